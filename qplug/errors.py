@@ -1,0 +1,38 @@
+"""The errors that qplug raises on purpose. Each message is one line that names the cause and the fix."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class QplugError(Exception):
+    """A fault that the user can mend. The command line prints it without a traceback."""
+
+
+class UsageError(QplugError, ValueError):
+    """A wrong call: an unknown name, a bad value or a missing file."""
+
+
+class PluginError(QplugError):
+    """A plugin could not be loaded, or broke the contract of a hook."""
+
+
+class CheckpointError(QplugError):
+    """A saved model could not be written or read."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about a misspelling: the nearest valid word, and all of them."""
+    choices = list(valid)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
+    listing = f"choose from {', '.join(choices)}"
+    return f"did you mean {nearest[0]!r}? ({listing})" if nearest else listing
+
+
+def one_line(error: BaseException) -> str:
+    """An exception as a single line. Foreign ones keep their type, which is often half of the message."""
+    text = " ".join(str(error).split())
+    if isinstance(error, QplugError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

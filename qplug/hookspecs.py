@@ -1,0 +1,138 @@
+"""The extension points. An implementation takes only the arguments that it wants, by name.
+
+Backends are found in the entry-point group `qplug.backends`, models in `qplug.models` and metrics in
+`qplug.metrics`. Each plugin gets a manager of its own, so a backend's hooks are called only for its own
+variants. Keep a hook module light, and import torch inside the hooks: listing backends loads them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from qplug.records import (
+    Backend,
+    Context,
+    Export,
+    ExportPlan,
+    Metric,
+    Plan,
+    Settings,
+    Skip,
+    Statistics,
+    Workload,
+)
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+hookspec = pluggy.HookspecMarker("qplug")
+hookimpl = pluggy.HookimplMarker("qplug")
+
+
+@hookspec(firstresult=True)
+def qplug_describe_backend() -> Backend | None:
+    """Say what the backend does, which options it takes and what it needs. Runs before any model loads.
+
+    Without this hook a backend has no options of its own, and asks for no statistics.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_plan_backend(options: Any, context: Context) -> Plan | Skip | None:
+    """Settle the options that depend on the device or the data. Runs once, before the first layer.
+
+    Return a `Plan`, whose options and statistics replace the described ones; `Skip(reason)` if the variant
+    cannot run here at all; or `None` to go on as described.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_quantize_layer(
+    layer: nn.Linear | nn.Conv2d, name: str, options: Any, statistics: Statistics | None
+) -> nn.Module | Skip | None:
+    """Compress one layer. Runs for each layer that passes the core's filters, without gradients.
+
+    `layer` is a plain `nn.Linear` or `nn.Conv2d` with finite weights, and must not be changed. `options` is
+    an instance of the backend's options dataclass, or `None` if it has none. `statistics` is `None` without
+    calibration. Return the replacement module, or `Skip(reason)` to leave the layer as it is.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_load_layer(
+    layer: nn.Linear | nn.Conv2d, name: str, options: Any, tensors: Mapping[str, torch.Tensor]
+) -> nn.Module | None:
+    """Rebuild a saved layer. Runs in `qplug.load`, once for each layer that this backend compressed.
+
+    `layer` is the original on the meta device: it gives the shape and the dtype, and holds no values.
+    `tensors` is the `state_dict()` that the replacement had when it was saved, on the target device. Check
+    them, and raise `ValueError` for a wrong shape or an index out of range. Return the finished module.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_finalize_model(model: nn.Module, options: Any) -> None:
+    """Change the whole model in place, for work that spans layers. Runs after quantizing and after loading.
+
+    What it does is not saved, so it must leave the model's `state_dict()` keys as they are.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_plan_export(options: Any) -> ExportPlan | None:
+    """For a backend that exports: name its reference variant, and say whether it needs a model.
+
+    Runs before any model loads. `None` means that it needs the model and has no reference variant.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_export_model(
+    workload: Workload | None,
+    options: Any,
+    destination: Path,
+    scratch: Path,
+    settings: Settings,
+    repeats: int,
+) -> Export | Skip | None:
+    """Write the whole model for another runtime, and measure it. Takes the place of `qplug_quantize_layer`.
+
+    `destination` is an empty folder for the product. `scratch` is shared by this backend's variants in one
+    run, which come one at a time and the reference first, so a conversion can be done once. `workload` is
+    `None` if `qplug_plan_export` said that no model is needed. `repeats` is how many timings to take.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_build_model(
+    ref: str, device: torch.device, dtype: torch.dtype, seed: int, settings: Settings
+) -> Workload | None:
+    """Build the model that `--model` names, in evaluation mode, with inputs for it. Runs in each worker.
+
+    The same arguments must give the same weights and inputs. Return `None` if `ref` is not this plugin's,
+    and raise `qplug.UsageError` if it is but cannot be built. Plugins marked `tryfirst` are asked first,
+    and those marked `trylast` last.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_measure(
+    subject: nn.Module,
+    workload: Workload,
+    reference: Any,
+    baseline: nn.Module,
+    variant: str,
+    settings: Settings,
+) -> Metric | Iterable[Metric] | None:
+    """Measure one model. Runs once for the baseline and once for each variant, without gradients.
+
+    `subject` is the compressed model, and `reference` is the baseline's output for the workload's call.
+    `baseline` is the uncompressed model: it is `subject` itself in the baseline's row, and it waits on the
+    CPU where both do not fit on the GPU. `variant` is the row's name. Each `Metric` becomes a column; return
+    `None` where none applies. An exception costs only this plugin's metrics, and the row says so.
+    """

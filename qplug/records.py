@@ -1,0 +1,181 @@
+"""The plain data that passes between the core and its plugins. Importing this imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+StatisticName = Literal["amax", "hessian"]
+Task = Literal["causal-lm", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"]
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A hook's way to decline. Reports group equal reasons, so keep layer names out of them."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A library that a backend needs: the module to look for, and the command that installs it."""
+
+    module: str
+    install: str
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a backend says about itself.
+
+    `options` is a dataclass whose fields all have defaults and are `bool`, `int`, `float`, `str` or a
+    `Literal`, optionally `| None`. A field's `metadata["help"]` is shown by `qplug backends`, and a
+    `ValueError` from `__post_init__` is shown as a wrong call.
+    """
+
+    summary: str = ""
+    options: type[Any] | None = None
+    statistics: tuple[StatisticName, ...] = ()
+    requires: tuple[Requirement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a variant is about to run. `calibrated` says whether there is data to gather statistics on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    calibrated: bool = False
+    random_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A backend's options with their automatic values settled, and the statistics that those need.
+
+    `notes` appear in the variant's row of the report.
+    """
+
+    options: Any
+    statistics: tuple[StatisticName, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What calibration saw at one layer's input. Each field is `None` unless the backend asked for it.
+
+    All are FP32 on the layer's device, and may be shared between layers: never change them in place.
+
+    amax: [C], the largest magnitude in each input feature or channel.
+    weight_amax: [C], the largest weight magnitude for each input feature or channel, over all layers that
+        read this same tensor (such as Q, K and V). Comes with `amax`. A smoothing vector made from these
+        two alone is therefore the same for all of those layers.
+    hessian: [K, K], twice the mean outer product of the input rows, undamped and possibly singular. For a
+        convolution a row is one patch, ordered like `weight.flatten(1)`.
+    """
+
+    amax: torch.Tensor | None = None
+    hessian: torch.Tensor | None = None
+    weight_amax: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's flags that concern models, data and metrics. `None` leaves the choice to the plugin."""
+
+    batch: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+    data: str | None = None
+    samples: int | None = None
+    calibration: str | None = None
+    calibration_samples: int | None = None
+    steps: int | None = None
+    prompt: str | None = None
+    trust_remote_code: bool = False
+    out: str | None = None
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Batches to calibrate on (each a tensor, a tuple of arguments or a dict), and where they came from."""
+
+    batches: Sequence[Any]
+    source: str
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and the call that is timed: `model(*args, **kwargs)`.
+
+    evaluation: batches for quality metrics, each a tensor, a tuple of arguments or a dict.
+    calibration: makes the calibration data. It is called only if a backend asks for statistics, and before
+        `model` is changed. Without it the core draws inputs like `args` and `kwargs` under another seed.
+    companions: what is saved with the model and is not compressed, by role: "tokenizer", "processor", or
+        "pipeline" (the diffusers pipeline whose denoiser is `model`).
+    details: facts for the report's `workload` object, such as the batch size.
+    """
+
+    model: torch.nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    task: Task = "other"
+    random_weights: bool = False
+    evaluation: Sequence[Any] = ()
+    calibration: Callable[[], Calibration] | None = None
+    companions: Mapping[str, Any] = field(default_factory=dict)
+    details: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One measured figure.
+
+    `low` and `high` bound a 95% interval, and `stderr` is a standard error. `simulated` marks a figure that
+    did not come from the runtime that the row is named for.
+    """
+
+    name: str
+    value: float
+    unit: str = ""
+    low: float | None = None
+    high: float | None = None
+    stderr: float | None = None
+    samples: tuple[float, ...] = ()
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a whole-model backend wrote and measured.
+
+    `absent` maps the name of each metric that could not be measured here to the reason.
+    """
+
+    path: str
+    implementation: str
+    metrics: tuple[Metric, ...] = ()
+    quantized: int | None = None
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    absent: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """What a run needs to know about an exporting variant before any model loads.
+
+    reference: the options, as typed after the backend's name, of the variant that this one is compared
+        with ("nbits=none"). The run adds that variant if the user left it out, and runs it first.
+    needs_model: false if the variant measures a file as it is.
+    """
+
+    reference: str | None = None
+    needs_model: bool = True

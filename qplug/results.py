@@ -1,0 +1,49 @@
+"""What a comparison found: the records behind `report.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from qplug.records import Metric
+
+BASELINE = "baseline"
+
+Status = Literal["ok", "skipped", "failed"]
+ReportKind = Literal["run", "linear", "bsr", "matvec"]
+Case = Mapping[str, str | int | float]
+
+
+@dataclass(frozen=True)
+class LayerCounts:
+    """How many layers a variant compressed, and how many it left alone for each reason."""
+
+    quantized: int
+    skipped: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason."""
+
+    variant: str
+    status: Status
+    reason: str | None = None
+    implementation: str | None = None
+    layers: LayerCounts | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    absent: Mapping[str, str] = field(default_factory=dict)
+    case: Case | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """All rows of one command, with the machine and the workload that they hold for."""
+
+    environment: Mapping[str, Any]
+    workload: Mapping[str, Any]
+    results: tuple[Result, ...]
+    kind: ReportKind = "run"
+    warnings: tuple[str, ...] = ()

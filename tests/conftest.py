@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if (needs_hopper or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Third-party reference files, which are kept beside the checkout and not in it."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the reference data in ../shared/data is absent")
+    return SHARED_DATA
