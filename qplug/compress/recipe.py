@@ -1,0 +1,98 @@
+"""`recipe.toml`: a map from layer globs to variants. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from qplug.errors import UsageError, one_line
+from qplug.results import BASELINE
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Variants by layer glob. The last glob that matches a layer decides, and `baseline` leaves it alone."""
+
+    layers: Mapping[str, str]
+
+    @property
+    def variants(self) -> list[str]:
+        """The distinct variants that compress something, in order of appearance."""
+        return [variant for variant in dict.fromkeys(self.layers.values()) if variant != BASELINE]
+
+    def assign(self, names: Iterable[str]) -> dict[str, str]:
+        """The variant for each of a model's layers. Layers that are left alone are absent."""
+        chosen = {name: self.layers[glob] for name, glob in self._deciding_globs(names).items()}
+        return {name: variant for name, variant in chosen.items() if variant != BASELINE}
+
+    def overridden(self, names: Iterable[str]) -> list[str]:
+        """The globs that decide nothing, because later ones match all of their layers."""
+        deciding = set(self._deciding_globs(names).values())
+        return [glob for glob in self.layers if glob not in deciding]
+
+    def to_toml(self) -> str:
+        """The text of a file that `read_recipe` turns back into this recipe."""
+        lines = [
+            f"version = {VERSION}",
+            "",
+            f'# The last line that matches a layer decides. "{BASELINE}" leaves a layer as it is.',
+            "[layers]",
+            *(f"{_quoted(glob)} = {_quoted(variant)}" for glob, variant in self.layers.items()),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _deciding_globs(self, names: Iterable[str]) -> dict[str, str]:
+        layers = list(names)
+        deciding: dict[str, str] = {}
+        for glob in self.layers:
+            matched = [name for name in layers if fnmatchcase(name, glob)]
+            if not matched:
+                raise UsageError(f"the recipe's line {glob!r} matches no layer; {_hint(glob, layers)}")
+            deciding.update(dict.fromkeys(matched, glob))
+        return {name: deciding[name] for name in layers if name in deciding}
+
+
+def read_recipe(path: str | os.PathLike[str]) -> Recipe:
+    """Read a recipe and check its form. Its variants are checked when they are resolved."""
+    try:
+        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read the recipe {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UsageError(f"the recipe {path} is not TOML in UTF-8: {one_line(error)}") from error
+
+    version = document.get("version", VERSION)
+    if version != VERSION:
+        raise UsageError(f"the recipe {path} has version {version!r}; this qplug reads version {VERSION}")
+    if unknown := [key for key in document if key not in ("version", "layers")]:
+        raise UsageError(f"the recipe {path} has the unknown key {unknown[0]!r}; globs go under [layers]")
+    layers = document.get("layers")
+    if not isinstance(layers, dict) or not layers:
+        raise UsageError(f'the recipe {path} needs a [layers] table with lines such as "*" = "dense"')
+    for glob, variant in layers.items():
+        if not isinstance(variant, str):
+            raise UsageError(
+                f"the recipe {path} gives no variant for {glob!r}; "
+                'quote both sides, as in "blocks.0.*" = "dense"'
+            )
+    return Recipe({glob: variant.strip() for glob, variant in layers.items()})
+
+
+def _quoted(text: str) -> str:
+    # TOML's basic strings take JSON's escapes, except for surrogate pairs.
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _hint(glob: str, layers: list[str]) -> str:
+    if not layers:
+        return "the model has no uncompressed linear or convolution layer"
+    nearest = difflib.get_close_matches(glob, layers, n=1, cutoff=0)[0]
+    return f"correct or remove it (the nearest layer is {nearest!r})"
