@@ -1,0 +1,1 @@
+"""Compress a model layer by layer, and save and load the result."""
