@@ -1,0 +1,43 @@
+"""The facts about a GPU that choosing and compiling a kernel need."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+# The names that `types.cuh` gives to torch's floating-point types.
+ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """`shared_bytes` is the most dynamic shared memory that one block may ask for."""
+
+    index: int
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def architecture(self) -> str:
+        # `wgmma` and `setmaxnreg` exist only in the architecture-specific target.
+        return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
+
+
+def device_info(device: torch.device) -> DeviceInfo:
+    return _device_info(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _device_info(index: int) -> DeviceInfo:
+    properties = torch.cuda.get_device_properties(index)
+    capability = (properties.major, properties.minor)
+    return DeviceInfo(
+        index, capability, properties.multi_processor_count, properties.shared_memory_per_block_optin
+    )

@@ -1,0 +1,85 @@
+"""Finds plugins by entry point. Each is loaded alone, so that a broken one cannot stop the others."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from dataclasses import dataclass
+
+import pluggy
+
+from qplug import hookspecs
+from qplug.errors import PluginError, UsageError, one_line, suggest
+
+BACKENDS = "qplug.backends"
+MODELS = "qplug.models"
+METRICS = "qplug.metrics"
+
+_NOUNS = {BACKENDS: "backend", MODELS: "model plugin", METRICS: "metric plugin"}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """One loaded entry point, in a plugin manager that holds nothing else."""
+
+    name: str
+    package: str
+    version: str
+    manager: pluggy.PluginManager
+
+    @property
+    def hook(self) -> pluggy.HookRelay:
+        return self.manager.hook
+
+    def implementations(self, hook_name: str) -> list[pluggy.HookImpl]:
+        caller: pluggy.HookCaller = getattr(self.hook, hook_name)
+        return caller.get_hookimpls()
+
+    def implements(self, hook_name: str) -> bool:
+        return bool(self.implementations(hook_name))
+
+
+def plugin_names(group: str) -> list[str]:
+    """The installed plugins of a group, in alphabetical order. Imports none of them."""
+    return sorted(importlib.metadata.entry_points(group=group).names)
+
+
+def find_entry_point(group: str, name: str) -> importlib.metadata.EntryPoint:
+    """The one entry point with this name. Imports nothing."""
+    matches = list(importlib.metadata.entry_points(group=group, name=name))
+    if not matches:
+        raise UsageError(f"unknown {_NOUNS[group]} {name!r}; {suggest(name, plugin_names(group))}")
+    if len(matches) > 1:
+        packages = " and ".join(sorted(package_of(match)[0] for match in matches))
+        raise PluginError(f"{packages} both provide the {_NOUNS[group]} {name!r}; uninstall one")
+    return matches[0]
+
+
+def package_of(entry_point: importlib.metadata.EntryPoint) -> tuple[str, str]:
+    """The name and version of the distribution that declares an entry point."""
+    distribution = entry_point.dist
+    return (distribution.name, distribution.version) if distribution else ("unknown", "unknown")
+
+
+def load_plugin(group: str, name: str) -> Plugin:
+    """Import one plugin and check its hooks. Raises `UsageError` if unknown and `PluginError` if broken."""
+    # Listing entry points reads every installed package's metadata, so callers should keep the result.
+    entry_point = find_entry_point(group, name)
+    package, version = package_of(entry_point)
+    try:
+        manager = _manager_for(entry_point.value)
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            f"the {_NOUNS[group]} {name!r} of {package} failed to load: {one_line(error)}"
+        ) from error
+    return Plugin(name, package, version, manager)
+
+
+@functools.cache
+def _manager_for(target: str) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("qplug")
+    manager.add_hookspecs(hookspecs)
+    manager.register(importlib.metadata.EntryPoint("plugin", target, "qplug").load())
+    # Turns a misspelled hook into an error, where it would otherwise never be called.
+    manager.check_pending()
+    return manager
