@@ -24,23 +24,34 @@ from qplug.records import (
 from qplug.results import Report, Result
 
 if TYPE_CHECKING:
-    from qplug.compress.checkpoint import load, save
+    from qplug.compress.checkpoint import is_saved, load, load_companions, save
     from qplug.compress.hessian import inverse_hessian_factor
-    from qplug.compress.layer import QuantizedLinear
+    from qplug.compress.layer import QuantizedConv2d, QuantizedLinear
     from qplug.compress.quantize import Summary, quantize
+    from qplug.compress.runner_cache import Runner
+    from qplug.graphs import graphed
+    from qplug.inputs.sampling import sample_pipeline
+    from qplug.inputs.text import text_workload
     from qplug.measure.outputs import output_metrics
     from qplug.run.compare import compare
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
+    "QuantizedConv2d": "qplug.compress.layer",
     "QuantizedLinear": "qplug.compress.layer",
+    "Runner": "qplug.compress.runner_cache",
     "Summary": "qplug.compress.quantize",
     "compare": "qplug.run.compare",
+    "graphed": "qplug.graphs",
     "inverse_hessian_factor": "qplug.compress.hessian",
+    "is_saved": "qplug.compress.checkpoint",
     "load": "qplug.compress.checkpoint",
+    "load_companions": "qplug.compress.checkpoint",
     "output_metrics": "qplug.measure.outputs",
     "quantize": "qplug.compress.quantize",
+    "sample_pipeline": "qplug.inputs.sampling",
     "save": "qplug.compress.checkpoint",
+    "text_workload": "qplug.inputs.text",
 }
 
 __all__ = [
@@ -54,10 +65,12 @@ __all__ = [
     "Plan",
     "PluginError",
     "QplugError",
+    "QuantizedConv2d",
     "QuantizedLinear",
     "Report",
     "Requirement",
     "Result",
+    "Runner",
     "Settings",
     "Skip",
     "Statistics",
@@ -65,16 +78,23 @@ __all__ = [
     "UsageError",
     "Workload",
     "compare",
+    "graphed",
     "hookimpl",
     "inverse_hessian_factor",
+    "is_saved",
     "load",
+    "load_companions",
     "output_metrics",
     "quantize",
+    "sample_pipeline",
     "save",
+    "text_workload",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("qplug.testing")
     if name not in _LAZY:
         raise AttributeError(f"module 'qplug' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -96,7 +96,7 @@ class Launch:
         host_bytes = ctypes.sizeof(params_type)
         if not 0 <= kernel.params_bytes - host_bytes < _PARAMS_ALIGNMENT:
             raise KernelError(
-                f"{params_type.__name__} has {host_bytes} bytes, but {kernel.name} takes {kernel.params_bytes}"
+                f"{kernel.name} takes {kernel.params_bytes} bytes of parameters, not {host_bytes}"
             )
         storage = ctypes.create_string_buffer(kernel.params_bytes + _PARAMS_ALIGNMENT)
         self.params: Any = params_type.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
