@@ -22,6 +22,9 @@ import torch
 K_ALIGNMENT = 64
 # Keeps 127 / peak finite, so that an all-zero row gives the bias.
 SMALLEST_PEAK = 1e-30
+LARGEST_CODE = 127
+# The most products in one INT32 sum. It leaves room for oneDNN, which shifts the codes to 0..255.
+MOST_FEATURES = 65536
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,12 @@ class Int8Weights:
     @property
     def padded_features(self) -> int:
         return self.values.shape[1] * (2 if self.sparse else 1)
+
+    @property
+    def taps(self) -> int:
+        """The height times the width of a convolution's kernel, and 1 for a linear layer."""
+        return self.padded_features // aligned(self.in_features)
+
+
+def aligned(features: int) -> int:
+    return features + -features % K_ALIGNMENT

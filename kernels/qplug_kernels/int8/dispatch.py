@@ -1,0 +1,67 @@
+"""Chooses the implementation that runs an INT8 layer."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.int8 import cpu
+from qplug_kernels.int8.geometry import ConvGeometry
+from qplug_kernels.int8.reference import ExactProduct, Product, TorchConv, TorchLinear
+from qplug_kernels.int8.weights import Int8Weights
+
+CUDA_KERNELS = ("sm90", "sm80")
+_DEVICE_TYPES = {"sm90": "cuda", "sm80": "cuda", "cpu": "cpu"}
+
+
+class Runner(Protocol):
+    @property
+    def implementation(self) -> str: ...
+
+    def __call__(self, input: Tensor, /) -> Tensor: ...
+
+
+def obstacle(kernel: str, device: torch.device) -> str | None:
+    """Why a kernel cannot run on a device, or `None` if it can."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    capability = torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+    if kernel == "sm90" and capability != (9, 0):
+        need = "a Hopper GPU"
+    elif kernel == "sm80" and capability < (8, 0):
+        need = "an NVIDIA GPU of compute capability 8.0 or more"
+    elif kernel == "cpu" and not (device.type == "cpu" and cpu.is_available()):
+        need = "the model on an x86 CPU with AVX2, and a torch built with oneDNN"
+    else:
+        return None
+    return f"kernel={kernel} needs {need}; use kernel=auto on {device}"
+
+
+def choose_kernel(requested: str, device: torch.device, sparse: bool) -> str:
+    """Settle "auto". A request holds on its own type of device, so that a model can still be moved."""
+    if requested != "auto" and _DEVICE_TYPES.get(requested, device.type) == device.type:
+        if reason := obstacle(requested, device):
+            raise RuntimeError(reason)
+        return requested
+    # oneDNN has no use for 2:4, and its dense copy would more than undo the saving.
+    candidates = CUDA_KERNELS if sparse else (*CUDA_KERNELS, "cpu")
+    return next((kernel for kernel in candidates if obstacle(kernel, device) is None), "reference")
+
+
+def linear_runner(weights: Int8Weights, requested: str) -> Runner:
+    kernel = choose_kernel(requested, weights.values.device, weights.sparse)
+    if kernel in CUDA_KERNELS:
+        from qplug_kernels.int8 import cuda
+
+        return cuda.linear_runner(weights, kernel)
+    return TorchLinear(weights, _product(weights, kernel))
+
+
+def conv_runner(weights: Int8Weights, geometry: ConvGeometry, requested: str) -> Runner:
+    kernel = choose_kernel(requested, weights.values.device, weights.sparse)
+    return TorchConv(weights, _product(weights, kernel), geometry)
+
+
+def _product(weights: Int8Weights, kernel: str) -> Product:
+    return cpu.OneDnnProduct(weights) if kernel == "cpu" else ExactProduct(weights)

@@ -1,0 +1,12 @@
+"""The entry point of the `dense` backend."""
+
+import qplug
+from qplug_int8.layer_hooks import qplug_load_layer, qplug_plan_backend, qplug_quantize_layer
+from qplug_int8.options import DenseOptions
+
+__all__ = ["qplug_describe_backend", "qplug_load_layer", "qplug_plan_backend", "qplug_quantize_layer"]
+
+
+@qplug.hookimpl
+def qplug_describe_backend() -> qplug.Backend:
+    return qplug.Backend("INT8 weights and activations", DenseOptions, statistics=("amax",))

@@ -1,0 +1,46 @@
+"""The hooks that `dense` and `sparse` share. The type of the options tells the two apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import qplug
+from qplug_int8.options import DenseOptions, SparseOptions, plan
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@qplug.hookimpl
+def qplug_plan_backend(options: DenseOptions, context: qplug.Context) -> qplug.Plan | qplug.Skip:
+    return plan(options, context)
+
+
+@qplug.hookimpl
+def qplug_quantize_layer(
+    layer: nn.Linear | nn.Conv2d, options: DenseOptions, statistics: qplug.Statistics | None
+) -> nn.Module | qplug.Skip:
+    from qplug_int8.layers import build_layer, unsupported
+    from qplug_int8.quantizer import quantize_weight
+    from qplug_kernels.int8.dispatch import CUDA_KERNELS, choose_kernel
+
+    if reason := unsupported(layer):
+        return qplug.Skip(reason)
+    if layer.weight.ndim == 4 and choose_kernel(options.kernel, layer.weight.device, False) in CUDA_KERNELS:
+        return qplug.Skip("no CUDA kernel for convolutions")
+    weights = quantize_weight(layer.weight, options, statistics or qplug.Statistics())
+    return build_layer(layer, weights, options.kernel)
+
+
+@qplug.hookimpl
+def qplug_load_layer(
+    layer: nn.Linear | nn.Conv2d, options: DenseOptions, tensors: Mapping[str, Tensor]
+) -> nn.Module:
+    from qplug_int8.layers import build_layer, read_weights
+    from qplug_kernels.int8.dispatch import obstacle
+
+    weights = read_weights(layer, tensors, isinstance(options, SparseOptions))
+    # A checkpoint loads anywhere, whichever kernel it was made with.
+    kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
+    return build_layer(layer, weights, kernel)

@@ -1,0 +1,118 @@
+"""The modules that replace `nn.Linear` and `nn.Conv2d`, and the checks on their saved tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import qplug
+from qplug_kernels.int8 import dispatch
+from qplug_kernels.int8.geometry import ConvGeometry
+from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights
+from qplug_kernels.int8.weights import MOST_FEATURES, Int8Weights
+
+_TENSOR_NAMES = ("values", "positions", "scale", "input_scale", "bias")
+
+
+class Int8Layer(nn.Module):
+    """What both layers share. `kernel` is the option as it was given, which is settled for each device."""
+
+    kernel: str
+    bias: Tensor | None
+
+    def _weights(self, channels: int) -> Int8Weights:
+        return _from_tensors({**self._buffers, "bias": self.bias}, channels)
+
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        # The values are wrong without the smoothing that they were made with, so it comes and goes with them.
+        if prefix + "values" in state:
+            input_scale = state.get(prefix + "input_scale")
+            if input_scale is None and "input_scale" in self._buffers:
+                del self.input_scale
+            elif input_scale is not None and "input_scale" not in self._buffers:
+                self.register_buffer("input_scale", self.get_buffer("scale").new_ones(self.weight.shape[1]))
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def extra_repr(self) -> str:
+        sparse, smooth = "positions" in self._buffers, "input_scale" in self._buffers
+        return f"{super().extra_repr()}, sparse={sparse}, smooth={smooth}, kernel={self.kernel}"
+
+
+class Int8Linear(Int8Layer, qplug.QuantizedLinear):
+    def int8_weights(self) -> Int8Weights:
+        return self._weights(self.in_features)
+
+    def dequantize(self) -> Tensor:
+        return dequantize(self.int8_weights()).flatten(1)
+
+    def build_runner(self) -> dispatch.Runner:
+        return dispatch.linear_runner(self.int8_weights(), self.kernel)
+
+
+class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):
+    def int8_weights(self) -> Int8Weights:
+        return self._weights(self.in_channels)
+
+    def dequantize(self) -> Tensor:
+        return dequantize(self.int8_weights()).transpose(1, 2).unflatten(2, self.kernel_size).contiguous()
+
+    def build_runner(self) -> dispatch.Runner:
+        return dispatch.conv_runner(self.int8_weights(), ConvGeometry.of(self), self.kernel)
+
+
+def build_layer(layer: nn.Linear | nn.Conv2d, weights: Int8Weights, kernel: str) -> Int8Layer:
+    tensors = _to_tensors(weights)
+    built = Int8Conv2d(layer, tensors) if isinstance(layer, nn.Conv2d) else Int8Linear(layer, tensors)
+    built.kernel = kernel
+    return built
+
+
+def unsupported(layer: nn.Linear | nn.Conv2d) -> str | None:
+    if isinstance(layer, nn.Conv2d) and layer.groups != 1:
+        return "grouped convolution"
+    if isinstance(layer, nn.Conv2d) and layer.padding_mode != "zeros":
+        return "padding other than zeros"
+    if layer.weight.numel() == 0:
+        return "no weights"
+    if math.prod(layer.weight.shape[1:]) > MOST_FEATURES:
+        return f"more than {MOST_FEATURES} inputs for each output would overflow INT32 sums"
+    return None
+
+
+def read_weights(layer: nn.Linear | nn.Conv2d, tensors: Mapping[str, Tensor], sparse: bool) -> Int8Weights:
+    """Check saved tensors against the layer that they belong to. Raises `ValueError`."""
+    if reason := unsupported(layer):
+        raise ValueError(f"this layer cannot be an INT8 layer: {reason}")
+    outputs, channels, *kernel_size = layer.weight.shape
+    template = empty_weights(outputs, math.prod(kernel_size), channels, sparse, "meta")
+    if "input_scale" in tensors:
+        template = replace(template, input_scale=torch.empty(channels, dtype=torch.float32, device="meta"))
+    expected = _to_tensors(template)
+    if (found := tensors.keys() - {"bias"}) != expected.keys():
+        raise ValueError(f"expected the tensors {sorted(expected)}, but found {sorted(found)}")
+    for name, wanted in expected.items():
+        if (tensors[name].dtype, tensors[name].shape) != (wanted.dtype, wanted.shape):
+            raise ValueError(f'"{name}" must be {_describe(wanted)}, but is {_describe(tensors[name])}')
+    if "bias" in tensors and not tensors["bias"].is_floating_point():
+        raise ValueError(f'"bias" must be floating-point, but is {_describe(tensors["bias"])}')
+    weights = _from_tensors({name: tensor.contiguous() for name, tensor in tensors.items()}, channels)
+    check_contents(weights)
+    return weights
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _to_tensors(weights: Int8Weights) -> dict[str, Tensor]:
+    return {name: tensor for name in _TENSOR_NAMES if (tensor := getattr(weights, name)) is not None}
+
+
+def _from_tensors(tensors: Mapping[str, Any], channels: int) -> Int8Weights:
+    values, positions, scale, input_scale, bias = (tensors.get(name) for name in _TENSOR_NAMES)
+    return Int8Weights(values, positions, scale, input_scale, bias, channels)
