@@ -25,7 +25,10 @@ class LayerCounts:
 
 @dataclass(frozen=True)
 class Result:
-    """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason."""
+    """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason.
+
+    `notes` say what a backend settled for itself, such as the way it pruned.
+    """
 
     variant: str
     status: Status
@@ -36,6 +39,29 @@ class Result:
     warnings: tuple[str, ...] = ()
     absent: Mapping[str, str] = field(default_factory=dict)
     case: Case | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The estimated `share` of a variant's squared error that one layer causes, and what that layer got."""
+
+    layer: str
+    variant: str
+    share: float
+    chosen: str
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `qplug tune` was asked for and what it found. `chosen` names the row that it recommends."""
+
+    objective: str
+    metric: str
+    limit: float
+    chosen: str
+    recipe: Mapping[str, str]
+    worst_layers: tuple[LayerError, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,3 +73,4 @@ class Report:
     results: tuple[Result, ...]
     kind: ReportKind = "run"
     warnings: tuple[str, ...] = ()
+    tuning: Tuning | None = None

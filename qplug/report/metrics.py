@@ -1,0 +1,124 @@
+"""What the built-in metrics are called in a table, how they are printed, and which way is better."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from qplug.records import Metric
+
+
+@dataclass(frozen=True)
+class Clock:
+    """One way of timing, and the names of its two metrics."""
+
+    name: str
+    time: str
+    speedup: str
+
+
+EAGER = Clock("eager", "latency_ms", "speedup")
+DEVICE = Clock("device", "device_ms", "device_speedup")
+CLOCKS = (EAGER, DEVICE)
+
+# Measures of distance from the baseline's output, the one closest to the user's task first.
+QUALITY = ("image_psnr_db", "kl", "rel_error", "psnr_db")
+
+
+def number(value: float) -> str:
+    """At least three significant digits, with an exponent only for the very small and very large."""
+    if value == 0:
+        return "0"
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.2e}"
+    # Rounding comes first, or 9.999 would be printed as 10.00.
+    magnitude = math.floor(math.log10(abs(float(f"{value:.3g}"))))
+    return f"{value:.{max(0, 2 - magnitude)}f}"
+
+
+def ratio(value: float) -> str:
+    return f"{_factor(value)}x"
+
+
+def size(value: float) -> str:
+    """Bytes in decimal units."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(value) >= 0.9995 * scale:
+            return f"{number(value / scale)} {unit}"
+    return f"{value:.0f} B"
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%" if abs(fraction) < 1 else f"{fraction:.0%}"
+
+
+def _factor(value: float) -> str:
+    return f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
+
+
+def _count(value: float) -> str:
+    return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else number(value)
+
+
+@dataclass(frozen=True)
+class Style:
+    """`group` keeps related columns together when a table is split to fit a terminal."""
+
+    label: str
+    group: Literal["speed", "size", "quality", "other"]
+    format: Callable[[float], str] = number
+    better: Literal["higher", "lower"] | None = "lower"
+
+
+# In the order of a table's columns.
+STYLES = {
+    "latency_ms": Style("latency ms", "speed"),
+    "latency_min_ms": Style("min latency ms", "speed"),
+    "speedup": Style("speed-up", "speed", ratio, "higher"),
+    "device_ms": Style("device ms", "speed"),
+    "device_speedup": Style("device speed-up", "speed", ratio, "higher"),
+    "tops": Style("TOPS", "speed", better="higher"),
+    "decode_tokens_per_s": Style("decode tokens/s", "speed", better="higher"),
+    "weight_bytes": Style("weights", "size", size),
+    "bits_per_weight": Style("bits per weight", "size"),
+    "peak_memory_bytes": Style("peak memory", "size", size),
+    "disk_bytes": Style("on disk", "size", size),
+    "disk_ratio": Style("size ratio", "size"),
+    "load_s": Style("load s", "size"),
+    "quantize_s": Style("quantize s", "size"),
+    "rel_error": Style("rel. error", "quality"),
+    "psnr_db": Style("PSNR dB", "quality", "{:.1f}".format, "higher"),
+    "nonfinite": Style("non-finite", "quality", _count),
+    "perplexity": Style(
+        "perplexity", "quality", lambda value: f"{value:.2f}" if value < 1e3 else number(value)
+    ),
+    "kl": Style("KL", "quality"),
+    "trajectory_rel_error": Style("trajectory rel. error", "quality"),
+    "trajectory_psnr_db": Style("trajectory PSNR dB", "quality", "{:.1f}".format, "higher"),
+    "image_psnr_db": Style("image PSNR dB", "quality", "{:.1f}".format, "higher"),
+}
+
+
+def style(name: str, unit: str = "") -> Style:
+    """A built-in metric's style, or a plain one for a plugin's."""
+    return STYLES.get(name) or Style(f"{name} {unit}".strip(), "other", _count, None)
+
+
+def label(name: str) -> str:
+    return style(name).label
+
+
+def show(metric: Metric, *, uncertainty: bool = True) -> str:
+    """A metric as a cell. Times go without their interval, since the speed-up beside them has one."""
+    form = style(metric.name).format
+    text = form(metric.value)
+    if uncertainty and metric.stderr:
+        text += f" ±{metric.stderr:.2g}"
+    elif uncertainty and metric.low is not None and metric.high is not None:
+        if form is ratio:
+            text += f" ({_factor(metric.low)}-{_factor(metric.high)})"
+        elif metric.name not in STYLES:
+            text += f" ({form(metric.low)} to {form(metric.high)})"
+    return f"{text}*" if metric.simulated else text

@@ -1,0 +1,64 @@
+"""A report in the format asked for, and the files of `--out`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, get_args
+
+from qplug.errors import QplugError, UsageError, suggest
+from qplug.report.grids import select_wins
+from qplug.report.layout import arrange
+from qplug.report.markdown import to_markdown
+from qplug.report.spreadsheet import to_csv
+from qplug.report.store import to_json, without_nonfinite
+from qplug.report.terminal import to_text
+from qplug.results import Report
+
+Format = Literal["table", "markdown", "csv", "json"]
+FORMATS: tuple[Format, ...] = get_args(Format)
+
+
+def render(report: Report, format: Format = "table", *, wins_only: bool = False) -> str:
+    """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins."""
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {format!r}; {suggest(format, FORMATS)}")
+    report = _finite(report)
+    if format in ("table", "markdown"):
+        document = arrange(report, wins_only=wins_only)
+        return to_text(document) if format == "table" else to_markdown(document)
+    if wins_only:
+        winners = (result for row in select_wins(report) for result in row.results.values())
+        report = replace(report, results=tuple(winners))
+    return to_csv(report) if format == "csv" else to_json(report)
+
+
+def write_reports(report: Report, folder: str | os.PathLike[str]) -> None:
+    """Write the report in every format. Each file is always whole: the old one, or the new one."""
+    # JSON goes first, since the others can be made again from it.
+    write_atomically(Path(folder, "report.json"), render(report, "json"))
+    write_atomically(Path(folder, "report.md"), render(report, "markdown"))
+    write_atomically(Path(folder, "report.csv"), render(report, "csv"))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise QplugError(
+            f"cannot write {path}: {error.strerror}; free space or choose another --out"
+        ) from error
+
+
+def _finite(report: Report) -> Report:
+    return replace(report, results=tuple(map(without_nonfinite, report.results)))
