@@ -124,8 +124,9 @@ class QuantizedLayer(nn.Module):
         input = _autocast(input)
         if self._needs_gradient(input):
             output = _WithGradient.apply(input, self.bias, self)
-            return output
-        return self._run_checked(input)
+        else:
+            output = self._run_checked(input)
+        return output
 
     def _is_laid_out(self, input: Tensor) -> bool:
         """Whether a runner can take this shape and these strides as they are."""
@@ -242,9 +243,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
         return bool(shape) and shape[-1] == self.in_features and 0 not in shape and input.is_contiguous()
 
     def _output_shape(self, shape: Sequence[int]) -> list[int]:
-        if len(shape) == 0 or shape[-1] != self.in_features:
-            raise RuntimeError(f"expected {self.in_features} input features, but got the shape {list(shape)}")
-        return [*shape[:-1], self.out_features]
+        return linear_output_shape(shape, self.in_features, self.out_features)
 
     def _float_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(input, weight, bias)
@@ -323,6 +322,12 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         of_input, of_bias = ctx.layer._gradients(gradient, ctx.input_shape)
         return of_input, of_bias if ctx.needs_input_grad[1] else None, None
+
+
+def linear_output_shape(shape: Sequence[int], in_features: int, out_features: int) -> list[int]:
+    if len(shape) == 0 or shape[-1] != in_features:
+        raise RuntimeError(f"expected {in_features} input features, but got the shape {list(shape)}")
+    return [*shape[:-1], out_features]
 
 
 def _autocast(input: Tensor) -> Tensor:

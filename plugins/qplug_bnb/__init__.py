@@ -1,0 +1,1 @@
+"""The `bnb` backend: bitsandbytes' LLM.int8(), NF4 and FP4."""

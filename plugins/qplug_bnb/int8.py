@@ -1,0 +1,75 @@
+"""LLM.int8(): INT8 weights and activations, with outlier features multiplied as floats.
+
+Stored: `codes` INT8 [N, K] and `absmax` FP32 [N]. A weight is `code * absmax / 127`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
+from torch import Tensor, nn
+
+import qplug
+from qplug_bnb.stored import IMPLEMENTATION, cast_bias, check_tensors
+
+
+def quantize(layer: nn.Linear, threshold: float) -> Int8Linear | qplug.Skip:
+    codes, absmax, _ = int8_vectorwise_quant(layer.weight.detach().to(torch.float16).contiguous())
+    if not absmax.isfinite().all():
+        return qplug.Skip("weights beyond the range of FP16, which bitsandbytes quantizes from")
+    return Int8Linear(layer, {"codes": codes, "absmax": absmax}, threshold)
+
+
+class Int8Linear(qplug.QuantizedLinear):
+    codes: Tensor
+    absmax: Tensor
+
+    def __init__(self, layer: nn.Linear, tensors: Mapping[str, Tensor], threshold: float) -> None:
+        check_tensors(tensors, (layer.out_features, layer.in_features), torch.int8, layer.out_features)
+        super().__init__(layer, tensors)
+        self.threshold = threshold
+
+    def dequantize(self) -> Tensor:
+        weight: Tensor = int8_vectorwise_dequant(self.codes, self.absmax)
+        return weight
+
+    def build_runner(self) -> qplug.Runner:
+        return _Runner(self.codes, self.absmax, self.bias, self.threshold)
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """The operators that `bitsandbytes.nn.Linear8bitLt` calls for inference, in the same order.
+
+    That class itself takes at most three dimensions, logs a warning on each call that is not FP16, and on
+    CUDA turns a NaN in the input into a finite output.
+    """
+
+    codes: Tensor
+    absmax: Tensor
+    bias: Tensor | None
+    threshold: float
+    implementation: str = IMPLEMENTATION
+
+    def __call__(self, input: Tensor) -> Tensor:
+        rows = input.view(-1, input.shape[-1])
+        # On the CPU bitsandbytes writes into its input for a moment, so it must not get the caller's.
+        halves = rows.to(torch.float16, copy=rows.is_cpu)
+        row_codes, row_absmax, outlier_columns = int8_vectorwise_quant(halves, threshold=self.threshold)
+        if not rows.is_cpu:
+            # The CUDA kernel's maximum passes over NaN. Zero times the row's sum brings it back.
+            row_absmax.add_(rows.sum(1, dtype=torch.float32), alpha=0)
+        output: Tensor
+        output, _ = torch.ops.bitsandbytes.int8_mixed_scaled_mm.default(
+            rows,
+            row_codes,
+            self.codes,
+            row_absmax,
+            self.absmax,
+            outlier_columns,
+            cast_bias(self.bias, input.dtype),
+        )
+        return output.view(*input.shape[:-1], -1)

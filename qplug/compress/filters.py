@@ -1,0 +1,171 @@
+"""Why a layer is left as it is: the variant says so, or replacing it would break something."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from qplug.compress.origin import origin_of
+from qplug.compress.walk import Site, conv1d_class, is_conv1d, weight_shape
+from qplug.options import CoreOptions
+
+ALREADY_COMPRESSED = "already compressed"
+
+
+class LayerFilter:
+    """Judges the layers of one model. Make it before any of them is replaced."""
+
+    def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
+        self._sites = sites
+        self._uses = Counter(
+            _memory_of(tensor)
+            for module in model.modules()
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        )
+        self._adapters = {id(module) for module in _adapter_modules(model)}
+        self._heads = {id(module) for module in _output_heads(model)}
+        convolutions = [
+            site
+            for site in sites.values()
+            if len(weight_shape(site.module)) == 4 and id(site.module) not in self._adapters
+        ]
+        self._outer_convolutions = {site.name for site in convolutions[:1] + convolutions[-1:]}
+
+    def reason_to_skip(self, site: Site, core: CoreOptions) -> str | None:
+        if origin_of(site.module) is not None:
+            return ALREADY_COMPRESSED
+        return self._unwanted(site, core) or self._unsafe(site)
+
+    def idle_globs(self, core: CoreOptions) -> list[str]:
+        """The globs of `include` and `exclude` that match no layer, and so are likely misspelled."""
+        globs = [glob for joined in (core.include, core.exclude) if joined for glob in joined.split("+")]
+        return [glob for glob in globs if not any(_matches(site, glob) for site in self._sites.values())]
+
+    def _unwanted(self, site: Site, core: CoreOptions) -> str | None:
+        module = site.module
+        is_conv = isinstance(module, nn.Conv2d)
+        if core.layers == ("linear" if is_conv else "conv"):
+            return f"layers={core.layers}"
+        if core.include is not None and not _matches(site, core.include):
+            return "not matched by include"
+        if core.exclude is not None and _matches(site, core.exclude):
+            return "matched by exclude"
+        if core.protect and id(module) in self._heads:
+            return "protected output head"
+        if core.protect and site.name in self._outer_convolutions:
+            return "protected first or last convolution"
+        if core.protect and _matches(site, "*time_emb*"):
+            return "protected time embedding"
+        if isinstance(module, nn.Conv2d):
+            return f"fewer than {core.min_k} input channels" if module.in_channels < core.min_k else None
+        return f"fewer than {core.min_k} input features" if weight_shape(module)[1] < core.min_k else None
+
+    def _unsafe(self, site: Site) -> str | None:
+        module = site.module
+        if not site.places:
+            return "is the whole model; wrap it in nn.Sequential"
+        if id(module) in self._adapters:
+            return "part of an adapter"
+        if any(isinstance(parent, nn.MultiheadAttention) for parent, _ in site.places):
+            return "nn.MultiheadAttention reads the weight and never calls the layer"
+        if reason := _departure_from_plain(module):
+            return reason
+        if any(self._uses[_memory_of(tensor)] > 1 for tensor in module.parameters()):
+            return "tied weights"
+        if is_conv1d(module) and any(_reads_values(*place) for place in site.places):
+            return "its parent reads Conv1D's transposed weight"
+        return None
+
+
+def parent_reads_weight(site: Site) -> bool:
+    """Whether a parent is known to read the layer's `.weight`, if only for the dtype."""
+    return any(_is_adapter_wrapper(place[0]) or _reads_values(*place) for place in site.places)
+
+
+def _departure_from_plain(module: nn.Module) -> str | None:
+    """What a module has that a backend, which sees only a weight and a bias, would drop."""
+    if hasattr(module, "_hf_hook"):
+        return "under accelerate's hooks; quantize first and offload afterwards"
+    base = next(kind for kind in (nn.Linear, nn.Conv2d, conv1d_class()) if kind and isinstance(module, kind))
+    if "forward" in vars(module) or any(
+        getattr(type(module), method, None) is not getattr(base, method, None)
+        for method in ("forward", "_conv_forward", "__call__")
+    ):
+        return "has its own forward"
+    weight = module._parameters.get("weight")
+    if weight is None:
+        return "its weight is computed, as by weight_norm or pruning"
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.numel() == 0:
+        return "its weight is not a plain float tensor"
+    if weight.is_meta:
+        return "its weight is on the meta device"
+    if module._parameters.keys() - {"weight", "bias"} or module._buffers or module._modules:
+        return "holds more than a weight and a bias"
+    if module._state_dict_hooks or module._load_state_dict_pre_hooks:
+        return "has state_dict hooks"
+    return None
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for tied tensors, also where one is another `Parameter` over the same values or a transpose."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse and not tensor.is_sparse_csr
+    return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)
+
+
+def _matches(site: Site, globs: str) -> bool:
+    # PEFT moves a layer to NAME.base_layer, but people still know it as NAME.
+    names = {spelling for name in site.names for spelling in (name, name.removesuffix(".base_layer"))}
+    return any(fnmatchcase(name, glob) for name in names for glob in globs.split("+"))
+
+
+def _is_adapter_wrapper(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def _adapter_modules(model: nn.Module) -> Iterator[nn.Module]:
+    for wrapper in filter(_is_adapter_wrapper, model.modules()):
+        for name, child in wrapper.named_children():
+            if name not in ("base_layer", "original_module"):
+                yield from child.modules()
+
+
+def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        getter = getattr(type(module), "get_output_embeddings", None)
+        try:
+            head = getter and getter(module)
+        except (AttributeError, NotImplementedError):
+            continue
+        if isinstance(head, nn.Module):
+            yield from head.modules()
+
+
+def _reads_values(parent: nn.Module, attribute: str) -> bool:
+    # Of PEFT's LoRA wrappers only DoRA reads the values on each call.
+    return bool(getattr(parent, "lora_magnitude_vector", None)) or attribute in _weights_read(type(parent))
+
+
+@functools.cache
+def _weights_read(kind: type) -> frozenset[str]:
+    """Each NAME for which a method of the class, other than one that initializes, says `.NAME.weight`."""
+    methods = [
+        inspect.unwrap(method)
+        for ancestor in kind.__mro__
+        if ancestor is not nn.Module
+        for name, method in vars(ancestor).items()
+        if inspect.isfunction(method) and "init" not in name and "reset" not in name
+    ]
+    return frozenset(
+        first.argval
+        for method in filter(inspect.isfunction, methods)
+        for first, second in pairwise(dis.get_instructions(method))
+        if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight"
+    )

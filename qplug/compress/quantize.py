@@ -1,0 +1,210 @@
+"""`qplug.quantize`: compress a model in place, one layer at a time."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.backends import ResolvedVariant, resolve_variant
+from qplug.compress.filters import ALREADY_COMPRESSED, LayerFilter
+from qplug.compress.recipe import Recipe, read_recipe
+from qplug.compress.replace import PlannedVariant, compress_layer, plan_variant
+from qplug.compress.summary import QuantizeError, Summary
+from qplug.compress.walk import Site, find_layers, require_module
+from qplug.errors import UsageError, one_line
+from qplug.records import Calibration, Context, Skip, Statistics
+from qplug.variants import Variant
+
+__all__ = ["QuantizeError", "Summary", "quantize"]
+
+VariantLike = str | Variant | ResolvedVariant | Recipe | os.PathLike[str]
+CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
+
+
+def quantize(
+    model: nn.Module,
+    variant: VariantLike,
+    calibration: CalibrationLike | None = None,
+    *,
+    random_weights: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+    device: torch.device | str | None = None,
+    finalize: bool = True,
+) -> Summary:
+    """Replace the model's layers with compressed ones, and say what was quantized and what was skipped.
+
+    variant: such as "dense" or "bnb:kind=nf4:min_k=640", or a recipe or the path of its `.toml` file.
+    calibration: batches (each a tensor, a tuple of arguments or a dict of keyword arguments), or a function
+        that makes them, which is called only if the backend asks for statistics.
+    random_weights: tells backends that the weights are untrained, so that costly methods are pointless.
+    progress: called with the number of layers done and their total.
+    device: where the work is done. Layers move there a few at a time, and return.
+    finalize: false leaves out the backends' work that spans layers, such as fusion.
+
+    A wrong call raises `UsageError` and changes nothing. A later fault raises `QuantizeError`.
+    """
+    require_module(model)
+    target = None if device is None else torch.device(device)
+    sites = find_layers(model)
+    summary = Summary(_model=weakref.ref(model))
+    context = _context(model, sites, target, calibration is not None, random_weights)
+    work = _plan_work(model, sites, variant, context, summary)
+    _refuse_nonfinite(sites[name] for name in work)
+    batches: list[Any] = []
+    if calibration is not None and any(planned.plan.statistics for planned in work.values()):
+        batches = _calibration_batches(calibration, summary)
+
+    step = "calibration"
+    try:
+        with closing(_statistics(model, sites, work, batches, target)) as layers:
+            for done, (name, statistics) in enumerate(layers, start=1):
+                step = f"{work[name].resolved.variant.text} on the layer {name!r}"
+                result = compress_layer(sites[name], work[name], statistics, target)
+                if isinstance(result, Skip):
+                    summary.skipped[name] = result.reason
+                else:
+                    sites[name].put(result)
+                    summary.quantized.append(name)
+                step = "calibration"
+                if progress is not None:
+                    progress(done, len(work))
+        for planned in _distinct(work[name] for name in summary.quantized) if finalize else ():
+            step = f"finalizing {planned.resolved.variant.text}"
+            with torch.inference_mode(False), torch.no_grad():
+                planned.resolved.plugin.hook.qplug_finalize_model(model=model, options=planned.plan.options)
+    except Exception as error:
+        raise QuantizeError(f"{step} failed: {one_line(error)}; {_converted(summary)}", summary) from error
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(_converted(summary))
+        raise
+    if not summary.quantized:
+        _warn_of_no_change(summary)
+    return summary
+
+
+def _context(
+    model: nn.Module, sites: Mapping[str, Site], device: torch.device | None, calibrated: bool, random: bool
+) -> Context:
+    modules = [*(site.module for site in sites.values()), model]
+    weights = (weight for module in modules for weight in module.parameters() if weight.is_floating_point())
+    sample = next(weights, torch.empty(0))
+    return Context(device or sample.device, sample.dtype, calibrated, random)
+
+
+def _assign(
+    variant: VariantLike, names: list[str], summary: Summary
+) -> list[tuple[ResolvedVariant, list[str]]]:
+    """Each variant with the names of the layers that are meant for it."""
+    if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
+        variant = read_recipe(variant)
+    if isinstance(variant, Recipe):
+        chosen = variant.assign(names)
+        summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})
+        summary.warnings += tuple(
+            f"later lines of the recipe override all of {glob!r}" for glob in variant.overridden(names)
+        )
+        return [
+            (resolve_variant(text), [name for name in chosen if chosen[name] == text])
+            for text in variant.variants
+        ]
+    if isinstance(variant, ResolvedVariant):
+        return [(variant, names)]
+    if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
+        raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
+    return [(resolve_variant(variant), names)]
+
+
+def _plan_work(
+    model: nn.Module, sites: Mapping[str, Site], variant: VariantLike, context: Context, summary: Summary
+) -> dict[str, PlannedVariant]:
+    """The variant for each layer that passes the filters, in order. The others go in the summary."""
+    layer_filter = LayerFilter(model, sites)
+    work: dict[str, PlannedVariant] = {}
+    for resolved, names in _assign(variant, list(sites), summary):
+        planned = plan_variant(resolved, context)
+        if isinstance(planned, Skip):
+            summary.skipped.update(dict.fromkeys(names, planned.reason))
+            continue
+        summary.notes += tuple(note for note in planned.plan.notes if note not in summary.notes)
+        summary.warnings += tuple(
+            f"the glob {glob!r} matches no layer" for glob in layer_filter.idle_globs(resolved.core)
+        )
+        for name in names:
+            if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
+                summary.skipped[name] = reason
+            else:
+                work[name] = planned
+    return {name: work[name] for name in sites if name in work}
+
+
+def _refuse_nonfinite(sites: Iterable[Site]) -> None:
+    for site in sites:
+        for role, tensor in site.module.named_parameters():
+            # The extremes show NaN and inf too, and need no mask as large as the tensor.
+            if not torch.stack(tensor.detach().aminmax()).isfinite().all():
+                raise UsageError(
+                    f"the {role} of the layer {site.name!r} holds NaN or inf, so nothing was quantized; "
+                    f"mend it, or leave it out with exclude={site.name}"
+                )
+
+
+def _calibration_batches(calibration: CalibrationLike, summary: Summary) -> list[Any]:
+    data = calibration() if callable(calibration) else calibration
+    if isinstance(data, Calibration):
+        summary.calibration_source = data.source
+        summary.warnings += data.warnings
+        data = data.batches
+    batches = [data] if isinstance(data, torch.Tensor | Mapping) else list(data)
+    if not batches or any(isinstance(batch, str) for batch in batches):
+        raise UsageError("calibration needs one or more batches: tensors, tuples of arguments or dicts")
+    return batches
+
+
+def _statistics(
+    model: nn.Module,
+    sites: Mapping[str, Site],
+    work: Mapping[str, PlannedVariant],
+    batches: list[Any],
+    device: torch.device | None,
+) -> Generator[tuple[str, Statistics | None]]:
+    """Every layer of `work`. Those that need no statistics come first, so that the others see their error."""
+    yield from ((name, None) for name, planned in work.items() if not planned.plan.statistics)
+    calibrated = [name for name, planned in work.items() if planned.plan.statistics]
+    if calibrated:
+        from qplug.compress.calibration import gather_statistics
+
+        wanted = tuple(dict.fromkeys(kind for name in calibrated for kind in work[name].plan.statistics))
+        # Weak, so that each float layer is freed when it has been replaced.
+        layers = weakref.WeakValueDictionary({name: sites[name].module for name in calibrated})
+        yield from gather_statistics(model, layers, batches, wanted, device=device)
+
+
+def _distinct(variants: Iterable[PlannedVariant]) -> Iterable[PlannedVariant]:
+    """Variants that differ only in the core's filters are the same to their backend."""
+    return {(each.resolved.plugin.name, *each.options.items()): each for each in variants}.values()
+
+
+def _converted(summary: Summary) -> str:
+    names = summary.quantized
+    if not names:
+        return "no layer was converted"
+    listing = ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
+    return f"the model still runs, with {len(names)} of its layers converted ({listing})"
+
+
+def _warn_of_no_change(summary: Summary) -> None:
+    counts = summary.counts().skipped
+    reasons = ", ".join(f"{reason} ({count})" for reason, count in counts.items())
+    if ALREADY_COMPRESSED in counts:
+        message = f"the model is already quantized, so nothing was changed: {reasons}"
+    else:
+        message = f"no layer was quantized: {reasons or 'the model has no nn.Linear or nn.Conv2d'}"
+    summary.warnings += (message,)
+    warnings.warn(message, stacklevel=3)

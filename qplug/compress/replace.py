@@ -1,0 +1,97 @@
+"""Has a backend compress one layer, and fits the result to the layer's place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from qplug.backends import ResolvedVariant
+from qplug.compress.adoption import adopt
+from qplug.compress.filters import parent_reads_weight
+from qplug.compress.origin import Origin, set_origin, spell_options
+from qplug.compress.walk import PlainLayer, Site, inherit, plain_layer
+from qplug.errors import PluginError, UsageError
+from qplug.records import Context, Plan, Skip, Statistics
+
+
+@dataclass(frozen=True)
+class PlannedVariant:
+    """A variant with its automatic options settled for one device."""
+
+    resolved: ResolvedVariant
+    plan: Plan
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        return spell_options(self.plan.options)
+
+
+def plan_variant(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
+    name = resolved.plugin.name
+    if resolved.exports:
+        raise UsageError(f"{name} exports whole models; use `qplug quantize --backend {name} --out DIR`")
+    if resolved.missing:
+        raise UsageError(f"{name} {resolved.missing}")
+    plan = resolved.plugin.hook.qplug_plan_backend(options=resolved.options, context=context)
+    if isinstance(plan, Skip):
+        return plan
+    if plan is None:
+        plan = Plan(resolved.options, resolved.description.statistics)
+    if not isinstance(plan, Plan):
+        raise PluginError(f"qplug_plan_backend of {name!r} must return a qplug.Plan, a qplug.Skip or None")
+    return PlannedVariant(resolved, plan if context.calibrated else replace(plan, statistics=()))
+
+
+def compress_layer(
+    site: Site, variant: PlannedVariant, statistics: Statistics | None, device: torch.device | None = None
+) -> nn.Module | Skip:
+    """A module for `site.put`, made on `device` and moved back. The model is unchanged."""
+    layer = plain_layer(site.module)
+    home = layer.weight.device
+    layer.to(device or home)
+    given = (layer.weight.data_ptr(), layer.weight._version)
+    origin = Origin(variant.resolved.plugin.name, variant.options, (*layer.weight.shape,), layer.weight.dtype)
+    # Tensors made under inference mode would refuse load_state_dict ever after.
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        result = variant.resolved.plugin.hook.qplug_quantize_layer(
+            layer=layer,
+            name=site.name,
+            options=variant.plan.options,
+            statistics=statistics and _asked_for(statistics, variant.plan),
+        )
+    if isinstance(result, Skip):
+        return result
+    if result is None or (result is layer and given == (layer.weight.data_ptr(), layer.weight._version)):
+        return Skip("the backend left it unchanged")
+    if not isinstance(result, nn.Module):
+        kind = type(result).__name__
+        raise PluginError(f"qplug_quantize_layer must return an nn.Module or a qplug.Skip, not {kind}")
+    fit(result, site, layer, origin)
+    if parent_reads_weight(site) and not _shows_float_weight(result, origin):
+        return Skip("its parent reads .weight, which the replacement does not give as floats")
+    return result if device is None else result.to(home)
+
+
+def fit(replacement: nn.Module, site: Site, layer: PlainLayer, origin: Origin) -> None:
+    """Label a backend's module, and give it what the model expects of the layer at `site`."""
+    if isinstance(layer, nn.Linear):
+        adopt(replacement, layer)
+    inherit(replacement, site.module)
+    set_origin(replacement, origin)
+
+
+def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:
+    """A recipe's variants share one calibration pass, but each sees only what it would have seen alone."""
+    if "hessian" not in plan.statistics:
+        statistics = replace(statistics, hessian=None)
+    return statistics if "amax" in plan.statistics else replace(statistics, amax=None, weight_amax=None)
+
+
+def _shows_float_weight(module: nn.Module, origin: Origin) -> bool:
+    weight = getattr(module, "weight", None)
+    if not isinstance(weight, torch.Tensor):
+        return False
+    return weight.is_floating_point() and weight.element_size() > 1 and weight.shape == origin.shape

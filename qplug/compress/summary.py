@@ -1,0 +1,65 @@
+"""What `qplug.quantize` did."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qplug.compress.origin import compressed_layers
+from qplug.errors import QplugError
+from qplug.results import LayerCounts
+
+
+@dataclass
+class Summary:
+    """The names of the layers that were compressed, and the reason for each one that was not."""
+
+    quantized: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    calibration_source: str | None = None
+    _model: weakref.ref[nn.Module] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def implementation(self) -> str | None:
+        """What the model's compressed layers run where they are now. Asking prepares them to run."""
+        model = self._model and self._model()
+        return None if model is None else implementation_of(model)
+
+    def counts(self) -> LayerCounts:
+        return LayerCounts(len(self.quantized), dict(Counter(self.skipped.values()).most_common()))
+
+    def __str__(self) -> str:
+        lines = [f"quantized {len(self.quantized)} of {len(self.quantized) + len(self.skipped)} layers"]
+        lines += [f"skipped {count}: {reason}" for reason, count in self.counts().skipped.items()]
+        lines += [f"note: {note}" for note in self.notes]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
+
+
+class QuantizeError(QplugError, RuntimeError):
+    """`qplug.quantize` stopped partway. The model still runs, and `summary` lists what was converted."""
+
+    def __init__(self, message: str, summary: Summary | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary or Summary()
+
+
+def implementation_of(model: nn.Module) -> str | None:
+    """The implementations of a model's compressed layers, joined by `+`, with the commonest first.
+
+    A layer that names none counts under its backend's name.
+    """
+    names = Counter(
+        str(getattr(module, "qplug_implementation", origin.backend))
+        for _, module, origin in compressed_layers(model)
+    )
+    return "+".join(name for name, _ in names.most_common()) or None

@@ -1,0 +1,130 @@
+"""Finds a model's layers, shows them to backends as plain ones, and puts replacements in their places."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from qplug.compress.layer import CONV_GEOMETRY
+from qplug.compress.origin import origin_of
+from qplug.errors import UsageError
+
+PlainLayer = nn.Linear | nn.Conv2d
+
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs"),
+    *("_forward_hooks_always_called", "_backward_pre_hooks", "_backward_hooks"),
+)
+
+
+@dataclass
+class Site:
+    """One layer and every place where the model uses it. The model's root has no place.
+
+    A site holds the parents and not the layer, so that a replaced layer's memory is freed at once.
+    """
+
+    model: nn.Module
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def module(self) -> nn.Module:
+        """What stands there now."""
+        return self.model.get_submodule(self.name)
+
+    def put(self, module: nn.Module) -> None:
+        """Put `module` in all of the layer's places, as it is. Also serves to put the original back."""
+        for parent, attribute in self.places:
+            parent.register_module(attribute, module)
+
+
+def require_module(model: object) -> None:
+    if isinstance(model, nn.Module):
+        return
+    parts = getattr(model, "components", {})
+    denoiser = next((name for name in ("unet", "transformer") if name in parts), None)
+    hint = f"; for a pipeline pass pipeline.{denoiser}" if denoiser else ""
+    raise UsageError(f"the model must be a torch.nn.Module, not {type(model).__name__}{hint}")
+
+
+def find_layers(model: nn.Module) -> dict[str, Site]:
+    """Each linear layer and 2-D convolution once, compressed ones too, by its first name, in order."""
+    sites: dict[int, Site] = {}
+
+    def visit(module: nn.Module, name: str, place: tuple[nn.Module, str] | None) -> None:
+        compressed = origin_of(module) is not None
+        if compressed or isinstance(module, nn.Linear | nn.Conv2d) or is_conv1d(module):
+            site = sites.setdefault(id(module), Site(model))
+            site.names.append(name)
+            site.places += [place] if place else []
+        if not compressed:
+            # named_children() would leave out the second use of a module.
+            for attribute, child in module._modules.items():
+                if child is not None:
+                    visit(child, f"{name}.{attribute}" if name else attribute, (module, attribute))
+
+    visit(model, "", None)
+    return {site.name: site for site in sites.values()}
+
+
+def conv1d_class() -> type[nn.Module] | None:
+    """GPT-2's `Conv1D`, a linear layer with a transposed weight. `None` if no model can contain one yet."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    kind = conv1d_class()
+    return kind is not None and isinstance(module, kind)
+
+
+def weight_shape(module: nn.Module) -> tuple[int, ...]:
+    """[N, K] or [N, C, R, S], for any module that `find_layers` finds."""
+    if (origin := origin_of(module)) is not None:
+        return origin.shape
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    if isinstance(module, nn.Conv2d):
+        return module.out_channels, module.in_channels // module.groups, *module.kernel_size
+    return tuple(reversed(module.get_parameter("weight").shape))
+
+
+def plain_layer(module: nn.Module) -> PlainLayer:
+    """An exact `nn.Linear` or `nn.Conv2d` with no hooks. It shares the weight unless it must transpose it."""
+    weight = module.get_parameter("weight")
+    layer: PlainLayer
+    if isinstance(module, nn.Conv2d):
+        layer = nn.Conv2d(1, 1, 1, device="meta")
+        vars(layer).update({attribute: getattr(module, attribute) for attribute in CONV_GEOMETRY})
+    else:
+        layer = nn.Linear(1, 1, device="meta")
+        layer.out_features, layer.in_features = weight_shape(module)
+    values = weight.detach().T.contiguous() if is_conv1d(module) else weight.detach()
+    layer.weight = nn.Parameter(values, weight.requires_grad)
+    bias = module.bias
+    is_tensor = isinstance(bias, torch.Tensor)
+    layer.register_parameter("bias", nn.Parameter(bias.detach(), bias.requires_grad) if is_tensor else None)
+    return layer.train(module.training)
+
+
+def inherit(replacement: nn.Module, original: nn.Module) -> None:
+    """Give a replacement the original's mode, its hooks, and the attributes that a parent may read."""
+    replacement.train(original.training)
+    for table in _HOOK_TABLES:
+        own = vars(replacement)[table]
+        # The very same table, because the handle that removes a hook refers to it.
+        if inherited := vars(original)[table]:
+            inherited.update(own)
+            vars(replacement)[table] = inherited
+    if original._backward_hooks:
+        replacement._is_full_backward_hook = original._is_full_backward_hook
+    for attribute, value in vars(original).items():
+        if not hasattr(replacement, attribute):
+            vars(replacement)[attribute] = value
