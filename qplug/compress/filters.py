@@ -101,7 +101,7 @@ def _departure_from_plain(module: nn.Module) -> str | None:
     ):
         return "has its own forward"
     weight = module._parameters.get("weight")
-    if weight is None:
+    if weight is None or isinstance(vars(module).get("bias"), Tensor):
         return "its weight is computed, as by weight_norm or pruning"
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.numel() == 0:
         return "its weight is not a plain float tensor"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qplug.compress.layer import CONV_GEOMETRY
 from qplug.options import option_names, spell_value
 
 _ATTRIBUTE = "_qplug_origin"
@@ -16,12 +17,41 @@ _ATTRIBUTE = "_qplug_origin"
 
 @dataclass(frozen=True)
 class Origin:
-    """A backend, its settled options as a user would type them, and the float weight that it was given."""
+    """A backend, its settled options as a user would type them, and the float layer that it was given."""
 
     backend: str
     options: Mapping[str, str]
     shape: tuple[int, ...]
     dtype: torch.dtype
+    has_bias: bool
+    geometry: Mapping[str, Any]
+
+    @staticmethod
+    def of(layer: nn.Linear | nn.Conv2d, backend: str, options: Mapping[str, str]) -> Origin:
+        weight = layer.weight
+        geometry = geometry_of(layer)
+        return Origin(backend, options, tuple(weight.shape), weight.dtype, layer.bias is not None, geometry)
+
+    def meta_layer(self) -> nn.Linear | nn.Conv2d:
+        """The float layer, without its values."""
+        weight = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        bias = nn.Parameter(weight.new_empty(self.shape[0])) if self.has_bias else None
+        return make_layer(nn.Parameter(weight), bias, self.geometry)
+
+
+def geometry_of(layer: nn.Module) -> dict[str, Any]:
+    """A convolution's stride, padding and so on. The weight's shape says all about any other layer."""
+    return {name: getattr(layer, name) for name in CONV_GEOMETRY} if isinstance(layer, nn.Conv2d) else {}
+
+
+def make_layer(
+    weight: nn.Parameter, bias: nn.Parameter | None, geometry: Mapping[str, Any]
+) -> nn.Linear | nn.Conv2d:
+    layer = nn.Conv2d(1, 1, 1, device="meta") if geometry else nn.Linear(1, 1, device="meta")
+    vars(layer).update(geometry or {"out_features": weight.shape[0], "in_features": weight.shape[1]})
+    layer.register_parameter("weight", weight)
+    layer.register_parameter("bias", bias)
+    return layer
 
 
 def spell_options(options: Any) -> dict[str, str]:

@@ -53,7 +53,7 @@ def compress_layer(
     home = layer.weight.device
     layer.to(device or home)
     given = (layer.weight.data_ptr(), layer.weight._version)
-    origin = Origin(variant.resolved.plugin.name, variant.options, (*layer.weight.shape,), layer.weight.dtype)
+    origin = Origin.of(layer, variant.resolved.plugin.name, variant.options)
     # Tensors made under inference mode would refuse load_state_dict ever after.
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         result = variant.resolved.plugin.hook.qplug_quantize_layer(

@@ -5,11 +5,9 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
-from qplug.compress.layer import CONV_GEOMETRY
-from qplug.compress.origin import origin_of
+from qplug.compress.origin import geometry_of, make_layer, origin_of
 from qplug.errors import UsageError
 
 PlainLayer = nn.Linear | nn.Conv2d
@@ -98,19 +96,10 @@ def weight_shape(module: nn.Module) -> tuple[int, ...]:
 
 def plain_layer(module: nn.Module) -> PlainLayer:
     """An exact `nn.Linear` or `nn.Conv2d` with no hooks. It shares the weight unless it must transpose it."""
-    weight = module.get_parameter("weight")
-    layer: PlainLayer
-    if isinstance(module, nn.Conv2d):
-        layer = nn.Conv2d(1, 1, 1, device="meta")
-        vars(layer).update({attribute: getattr(module, attribute) for attribute in CONV_GEOMETRY})
-    else:
-        layer = nn.Linear(1, 1, device="meta")
-        layer.out_features, layer.in_features = weight_shape(module)
+    weight, bias = module.get_parameter("weight"), module._parameters.get("bias")
     values = weight.detach().T.contiguous() if is_conv1d(module) else weight.detach()
-    layer.weight = nn.Parameter(values, weight.requires_grad)
-    bias = module.bias
-    is_tensor = isinstance(bias, torch.Tensor)
-    layer.register_parameter("bias", nn.Parameter(bias.detach(), bias.requires_grad) if is_tensor else None)
+    own_bias = None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
+    layer = make_layer(nn.Parameter(values, weight.requires_grad), own_bias, geometry_of(module))
     return layer.train(module.training)
 
 

@@ -1,0 +1,78 @@
+"""Writes and reads a model's tensors as safetensors files, each shared tensor once."""
+
+from __future__ import annotations
+
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from qplug.errors import CheckpointError
+
+# Saving holds one file's tensors on the host, and loading maps one file, so this bounds their extra memory.
+FILE_BYTES = 2**29
+
+
+def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each distinct tensor under its first name, and for each of its other names that first one."""
+    first_names: dict[object, str] = {}
+    ties = {}
+    for name, tensor in tensors.items():
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        first = first_names.setdefault(view if tensor.numel() else name, name)
+        if first != name:
+            ties[name] = first
+    return {name: tensors[name] for name in first_names.values()}, ties
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Returns the names of the files."""
+    names: list[str] = []
+    for part in _parts(tensors):
+        path = folder / f"qplug-{len(names) + 1:05}.safetensors"
+        save_file(_on_host(part), path, metadata={"format": "pt"})
+        # safetensors makes its files private to their owner, whatever the umask says.
+        path.chmod(stat.S_IMODE(folder.stat().st_mode) & 0o666)
+        names.append(path.name)
+    return names
+
+
+def read_tensors(folder: Path, names: Iterable[str], device: torch.device) -> dict[str, Tensor]:
+    tensors = {}
+    for name in names:
+        try:
+            with safe_open(folder / name, framework="pt") as file:
+                for key in file.keys():  # noqa: SIM118 (the file is not iterable)
+                    # A copy, because a mapped tensor is not aligned for kernels and changes with its file.
+                    tensors[key] = file.get_tensor(key).to(device, copy=True)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{folder / name} is not a valid safetensors file: {error}") from error
+    return tensors
+
+
+def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if part and size + tensor.nbytes > FILE_BYTES:
+            yield part
+            part, size = {}, 0
+        part[name] = tensor
+        size += tensor.nbytes
+    yield part
+
+
+def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors that share no storage, which is all that safetensors takes."""
+    separate = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        dense = tensor.detach().cpu().contiguous()
+        storage = dense.untyped_storage().data_ptr()
+        separate[name] = dense.clone() if storage in storages else dense
+        storages.add(separate[name].untyped_storage().data_ptr())
+    return separate
