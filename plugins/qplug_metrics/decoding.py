@@ -1,0 +1,63 @@
+"""How fast a language model writes, one token at a time with a key-value cache."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+from torch import Tensor
+
+import qplug
+from qplug_metrics.calls import device_of
+
+_PROMPT_TOKENS = 32
+_WARM_UP_STEPS = 3
+_LEAST_STEPS = 5
+_MOST_STEPS = 64
+_SECONDS = 2.0
+
+
+class _Stopwatch:
+    """A streamer for `generate`, which hands it each token on the CPU, and so after the device has finished."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def steps(self) -> list[float]:
+        """Seconds for each step after the warm-up. The first two entries are the prompt and its prefill."""
+        times = self.times[1 + _WARM_UP_STEPS :]
+        return [after - before for before, after in zip(times, times[1:], strict=False)]
+
+    def has_enough(self, *_: Any, **__: Any) -> bool:
+        steps = self.steps()
+        return len(steps) >= _LEAST_STEPS and sum(steps) >= _SECONDS
+
+
+def decoding_speed(model: Any, tokens: Tensor) -> qplug.Metric:
+    """The median over greedy steps after a short prompt, counting the tokens of all rows of the batch."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    room = positions if positions > 0 else _PROMPT_TOKENS + 2 * _MOST_STEPS
+    prompt = tokens[:, : min(_PROMPT_TOKENS, room // 4)].to(device_of(model))
+    new_tokens = min(1 + _WARM_UP_STEPS + _MOST_STEPS, room - prompt.shape[1])
+    stopwatch = _Stopwatch()
+    model.generate(
+        input_ids=prompt,
+        attention_mask=prompt.new_ones(prompt.shape),
+        min_new_tokens=new_tokens,
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        pad_token_id=0,
+        streamer=stopwatch,
+        stopping_criteria=[stopwatch.has_enough],
+    )
+    rates = tuple(len(prompt) / seconds for seconds in stopwatch.steps())
+    return qplug.Metric("decode_tokens_per_s", statistics.median(rates), "tokens/s", samples=rates)

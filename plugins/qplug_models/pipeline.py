@@ -1,0 +1,97 @@
+"""The workload of a diffusers pipeline: its denoiser, on inputs from the pipeline's own trajectories."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import qplug
+from qplug_models.images import read_images
+
+# The timed call is the second of a trajectory this short, so it lies near the middle of the noise schedule.
+_SHORT_STEPS = 4
+_PIXEL_BATCH = 4
+_CALIBRATION_IMAGES = 32
+
+
+def denoiser_of(pipeline: Any) -> Any:
+    for role in ("unet", "transformer"):
+        if getattr(pipeline, role, None) is not None:
+            return getattr(pipeline, role)
+    raise qplug.UsageError(
+        f"{type(pipeline).__name__} has no unet or transformer; give its denoiser as file.py:function"
+    )
+
+
+def pipeline_workload(pipeline: Any, settings: qplug.Settings) -> qplug.Workload:
+    denoiser = denoiser_of(pipeline).eval()
+    makes_pixels = set(pipeline.components) == {"unet", "scheduler"}
+    batch = settings.batch or (_PIXEL_BATCH if makes_pixels else 1)
+    short = dataclasses.replace(settings, samples=batch, steps=_SHORT_STEPS)
+    call = qplug.sample_pipeline(pipeline, denoiser, short).calls[1]
+
+    if settings.calibration and Path(settings.calibration).is_dir():
+        if not makes_pixels:
+            raise qplug.UsageError(
+                "this pipeline calibrates on prompts; give --calibration a text file of them"
+            )
+        calibration = functools.partial(_noised_images, pipeline, settings.calibration, settings)
+    else:
+        calibration = functools.partial(_trajectories, pipeline, settings)
+    return qplug.Workload(
+        denoiser,
+        args=call if isinstance(call, tuple) else (),
+        kwargs={} if isinstance(call, tuple) else call,
+        task="diffusion",
+        evaluation=_OnFirstUse(lambda: qplug.sample_pipeline(pipeline, denoiser, settings).calls),
+        calibration=calibration,
+        companions={"pipeline": pipeline},
+        details={"batch": batch, "pipeline": type(pipeline).__name__}
+        | {key: value for key in ("steps", "prompt", "samples", "data") if (value := getattr(settings, key))},
+    )
+
+
+def _trajectories(pipeline: Any, settings: qplug.Settings) -> qplug.Calibration:
+    samples = qplug.sample_pipeline(pipeline, denoiser_of(pipeline), settings, calibration=True)
+    source = f"the pipeline's own trajectories: {len(samples.images)} images, {len(samples.calls)} steps"
+    return qplug.Calibration(samples.calls, source)
+
+
+def _noised_images(pipeline: Any, folder: str, settings: qplug.Settings) -> qplug.Calibration:
+    """The user's images as the denoiser meets them in training, spread evenly over the noise schedule."""
+    import numpy as np
+    from diffusers import DDPMScheduler
+    from PIL import ImageOps
+
+    unet, schedule = pipeline.unet, DDPMScheduler.from_config(pipeline.scheduler.config)
+    size = unet.config.sample_size
+    height, width = (size, size) if isinstance(size, int) else size
+    mode = "L" if unet.config.in_channels == 1 else "RGB"
+    images = read_images(folder, settings.calibration_samples, _CALIBRATION_IMAGES, "--calibration-samples")
+    fitted = [np.atleast_3d(ImageOps.fit(image, (width, height)).convert(mode)) for image in images]
+    pixels = torch.from_numpy(np.stack(fitted)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+    # A few images are each used at several timesteps.
+    pixels = pixels[torch.arange(max(len(pixels), _CALIBRATION_IMAGES)) % len(pixels)]
+    timesteps = torch.linspace(0, schedule.config.num_train_timesteps - 1, len(pixels)).long()
+    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(settings.seed + 1))
+    noised = schedule.add_noise(pixels, noise, timesteps).to(unet.device, unet.dtype)
+    batches = zip(noised.split(_PIXEL_BATCH), timesteps.to(unet.device).split(_PIXEL_BATCH), strict=True)
+    return qplug.Calibration(list(batches), f"{len(images)} images of {folder}, noised to all timesteps")
+
+
+class _OnFirstUse(Sequence[Any]):
+    """Batches that take a whole sampling run to make, and that most commands never ask for."""
+
+    def __init__(self, make: Callable[[], list[Any]]) -> None:
+        self._batches = functools.cache(make)
+
+    def __len__(self) -> int:
+        return len(self._batches())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._batches()[index]

@@ -1,0 +1,144 @@
+"""Loads a transformers model, a diffusers model or a pipeline, whether float or saved by qplug."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+
+import qplug
+from qplug_models.denoiser import denoiser_workload
+from qplug_models.pipeline import denoiser_of, pipeline_workload
+from qplug_models.source import Source
+from qplug_models.speech import speech_workload
+from qplug_models.vision import vision_workload
+
+Companions = dict[str, Any]
+
+_SPEECH_INPUTS = ("input_features", "input_values")
+# Auto classes that a repository with its own code may offer, the most specific first.
+_REMOTE_CLASSES = (
+    "AutoModelForCausalLM",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForImageClassification",
+)
+
+
+def pretrained_workload(
+    source: Source, device: torch.device, dtype: torch.dtype, seed: int, settings: qplug.Settings
+) -> qplug.Workload:
+    model, companions, warnings = _load(source, device, dtype, settings.trust_remote_code)
+    if source.kind == "pipeline":
+        workload = pipeline_workload(companions["pipeline"].to(device), settings)
+    elif source.kind == "diffusers":
+        workload = denoiser_workload(model.to(device), settings, seed)
+    else:
+        workload = _transformers_workload(model.to(device).eval(), companions, settings)
+    return dataclasses.replace(workload, companions=companions, warnings=warnings + workload.warnings)
+
+
+def _transformers_workload(model: Any, companions: Companions, settings: qplug.Settings) -> qplug.Workload:
+    if model.main_input_name in _SPEECH_INPUTS:
+        return speech_workload(model, companions.get("processor"), settings)
+    if _sees(model):
+        return vision_workload(model, companions.get("processor"), settings)
+    if model.main_input_name == "input_ids":
+        return qplug.text_workload(model, companions.get("tokenizer"), settings)
+    raise qplug.UsageError(
+        f"qplug cannot make the input {model.main_input_name!r} of {type(model).__name__}; "
+        "give the model with its inputs as file.py:function"
+    )
+
+
+def _sees(model: Any) -> bool:
+    """True for dual encoders such as CLIP too. A language model that can also see is measured on text."""
+    is_dual = hasattr(model.config, "vision_config") and not model.can_generate()
+    return is_dual or model.main_input_name == "pixel_values"
+
+
+def _load(
+    source: Source, device: torch.device, dtype: torch.dtype, trusted: bool
+) -> tuple[Any, Companions, tuple[str, ...]]:
+    """The model, its companions, and warnings."""
+    try:
+        if qplug.is_saved(source.ref):
+            return *_load_saved(source.ref, device, dtype), ()
+        if source.kind == "transformers":
+            return _load_transformers(source, dtype, trusted)
+        return *_load_diffusers(source, dtype, trusted), ()
+    except (qplug.QplugError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error) and not trusted:
+            raise _untrusted(source) from error
+        raise qplug.UsageError(f"cannot load {source.ref}: {' '.join(str(error).split())}") from error
+
+
+def _untrusted(source: Source) -> qplug.UsageError:
+    return qplug.UsageError(f"{source.ref} runs code of its own; read it, then add --trust-remote-code")
+
+
+def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Companions]:
+    model = qplug.load(folder, device=device)
+    companions = dict(qplug.load_companions(folder, model))
+    # Only if it differs, since a cast would also reach the buffers that a library keeps in FP32.
+    if getattr(model, "dtype", None) != dtype:
+        model.to(dtype)
+    if "pipeline" in companions:
+        companions["pipeline"].to(dtype=dtype)
+    return model, companions
+
+
+def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> tuple[Any, Companions]:
+    import diffusers
+
+    if source.kind == "pipeline":
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            source.ref, torch_dtype=dtype, trust_remote_code=trusted
+        )
+        return denoiser_of(pipeline), {"pipeline": pipeline}
+    model_class = source.model_class() or diffusers.AutoModel
+    return model_class.from_pretrained(source.ref, torch_dtype=dtype, trust_remote_code=trusted), {}
+
+
+def _load_transformers(
+    source: Source, dtype: torch.dtype, trusted: bool
+) -> tuple[Any, Companions, tuple[str, ...]]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    own_code = source.config.get("auto_map", {})
+    model_class = source.model_class()
+    if model_class is None or (own_code and trusted):
+        if own_code and not trusted:
+            raise _untrusted(source)
+        model_class = getattr(
+            transformers, next((name for name in _REMOTE_CLASSES if name in own_code), "AutoModel")
+        )
+    model, loading = model_class.from_pretrained(
+        source.ref, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+    )
+    missing = sorted(loading["missing_keys"])
+    warnings = (
+        (f"{source.ref} lacks {len(missing)} tensors, which are random here: {missing[0]}",)
+        if missing
+        else ()
+    )
+
+    if model.main_input_name in _SPEECH_INPUTS or _sees(model):
+        role, loader = "processor", transformers.AutoProcessor
+    else:
+        role, loader = "tokenizer", transformers.AutoTokenizer
+    companion = None
+    # A folder may well hold a model alone. A workload that cannot do without its companion says so.
+    with contextlib.suppress(OSError, ValueError):
+        companion = loader.from_pretrained(source.ref, trust_remote_code=trusted)
+    return model, {} if companion is None or _is_blank(companion) else {role: companion}, warnings
+
+
+def _is_blank(companion: Any) -> bool:
+    """Where a folder has no tokenizer files, transformers makes up a tokenizer of special tokens only."""
+    return hasattr(companion, "get_vocab") and len(companion) <= len(companion.all_special_tokens) + 1

@@ -1,0 +1,96 @@
+"""Finds out what a folder or a hub repository holds, from its configuration alone."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import qplug
+from qplug_models.unet_hooks import UNETS
+
+_PIPELINE_INDEX, _CONFIG = "model_index.json", "config.json"
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FORMS = f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, or file.py:function"
+
+
+@dataclass(frozen=True)
+class Source:
+    ref: str
+    kind: Literal["pipeline", "diffusers", "transformers"]
+    config: dict[str, Any]
+
+    def model_class(self) -> Any:
+        """The library's own class that the configuration names, or `None` if it has no such class."""
+        if self.kind == "transformers":
+            library, name = "transformers", (self.config.get("architectures") or [""])[0]
+        else:
+            library, name = "diffusers", self.config.get("_class_name")
+        found = getattr(importlib.import_module(library), str(name), None)
+        return found if isinstance(found, type) else None
+
+
+def names_folder_or_repository(ref: str) -> bool:
+    return Path(ref).is_dir() or ("/" in ref and _REPOSITORY.fullmatch(ref) is not None)
+
+
+def find_source(ref: str) -> Source:
+    folder = Path(ref).expanduser()
+    if folder.is_dir():
+        ref = str(folder)
+    elif folder.exists():
+        raise qplug.UsageError(f"{ref} is a file; {_FORMS}")
+    elif near := difflib.get_close_matches(ref.partition(":")[0].lower(), UNETS, n=1, cutoff=0.7):
+        raise qplug.UsageError(f"unknown model {ref!r}; did you mean {near[0]!r}? ({_FORMS})")
+    elif not _REPOSITORY.fullmatch(ref):
+        raise qplug.UsageError(f"there is no folder {ref}; {_FORMS}")
+
+    if (index := _read(ref, _PIPELINE_INDEX)) is not None:
+        return Source(ref, "pipeline", index)
+    if (config := _read(ref, _CONFIG)) is not None:
+        return Source(ref, "diffusers" if "_class_name" in config else "transformers", config)
+    raise qplug.UsageError(
+        f"{ref} has neither {_CONFIG} nor {_PIPELINE_INDEX}, so it is no transformers or diffusers model; "
+        "load it in a function of your own, and give that as file.py:function"
+    )
+
+
+def _read(ref: str, name: str) -> dict[str, Any] | None:
+    path = Path(ref, name) if Path(ref).is_dir() else _download(ref, name)
+    if path is None or not path.is_file():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise qplug.UsageError(f"cannot read {name} of {ref}: {error}") from error
+    if not isinstance(config, dict):
+        raise qplug.UsageError(f"{name} of {ref} is not a JSON object")
+    return config
+
+
+def _download(ref: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(ref, name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError as error:
+        raise qplug.UsageError(
+            f"{ref} is gated; accept its terms on the hub and run `hf auth login`"
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        # Offline, the cache may hold a model and know nothing of a pipeline index.
+        if name == _PIPELINE_INDEX:
+            return None
+        raise qplug.UsageError(
+            f"{ref} is no folder, is not cached, and the hub did not give it; {_FORMS}"
+        ) from error
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise qplug.UsageError(
+            f"{ref} is no folder, and no model that you can see on the hub; {_FORMS}"
+        ) from error

@@ -1,0 +1,80 @@
+"""The workload of a transformers model that looks at images."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import qplug
+from qplug_models.features import model_call
+from qplug_models.images import read_images, refuse_overlap
+
+_EVALUATION_IMAGES = 16
+_CALIBRATION_IMAGES = 32
+_CAPTIONS = ["a photograph of a dog", "a drawing of a harbour at night"]
+
+
+def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qplug.Workload:
+    if processor is None and (settings.data or settings.calibration):
+        raise qplug.UsageError(
+            "this model has no image processor to read images with; save one in its folder"
+        )
+    batch = settings.batch or 1
+    call = functools.partial(_call, model, processor, settings)
+    held_out: list[Image.Image] = []
+    if settings.data:
+        held_out = read_images(settings.data, settings.samples, _EVALUATION_IMAGES, "--samples")
+    calibration = None
+    if settings.calibration:
+        images = read_images(
+            settings.calibration, settings.calibration_samples, _CALIBRATION_IMAGES, "--calibration-samples"
+        )
+        refuse_overlap(held_out, images)
+        source = f"{len(images)} images of {settings.calibration}"
+
+        def calibration() -> qplug.Calibration:
+            return qplug.Calibration([call([image]) for image in images], source)
+
+    timed = held_out or _colour_fields(batch, settings.seed)
+    details: dict[str, str | int] = {"batch": batch, "inputs": settings.data or "random colour fields"}
+    return qplug.Workload(
+        model,
+        kwargs=call([timed[index % len(timed)] for index in range(batch)]),
+        task="vision",
+        evaluation=[call([image]) for image in held_out],
+        calibration=calibration,
+        details=details | ({"samples": len(held_out)} if held_out else {}),
+    )
+
+
+def _colour_fields(count: int, seed: int) -> list[Image.Image]:
+    """Smooth patches of colour, which are nearer to photographs than white noise is."""
+    coarse = np.random.default_rng(seed).integers(256, size=(count, 12, 12, 3), dtype=np.uint8)
+    return [Image.fromarray(pixels).resize((256, 256), Image.Resampling.BICUBIC) for pixels in coarse]
+
+
+def _call(
+    model: Any, processor: Any, settings: qplug.Settings, images: Sequence[Image.Image]
+) -> dict[str, Any]:
+    if processor is None:
+        features = {"pixel_values": _plain_pixels(model.config, images)}
+    elif "input_ids" in inspect.signature(model.forward).parameters and hasattr(processor, "tokenizer"):
+        features = processor(images=list(images), text=_CAPTIONS, padding=True, return_tensors="pt")
+    else:
+        features = processor(images=list(images), return_tensors="pt")
+    return model_call(model, features, settings)
+
+
+def _plain_pixels(config: Any, images: Sequence[Image.Image]) -> torch.Tensor:
+    """[N, C, H, W] from -1 to 1, for a model that came without a processor."""
+    size = getattr(config, "image_size", 224)
+    height, width = (size, size) if isinstance(size, int) else size
+    pixels = torch.from_numpy(np.stack([np.asarray(image.resize((width, height))) for image in images]))
+    channels = torch.arange(getattr(config, "num_channels", 3)) % 3
+    return pixels.permute(0, 3, 1, 2)[:, channels].contiguous() / 127.5 - 1

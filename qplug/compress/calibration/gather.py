@@ -1,0 +1,203 @@
+"""Gathers statistics block by block, each block on the outputs of the compressed blocks before it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.compress.calibration import lockstep
+from qplug.compress.calibration.blocks import Block, find_blocks
+from qplug.compress.calibration.observer import Observer
+from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
+from qplug.compress.calibration.trace import trace_blocks
+from qplug.errors import QplugError, UsageError, one_line
+from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
+from qplug.measure.outputs import tensors_in
+from qplug.records import StatisticName, Statistics
+
+Gathered = tuple[str, Statistics | None]
+
+
+def gather_statistics(
+    model: nn.Module,
+    layers: Mapping[str, nn.Module],
+    batches: Iterable[Any],
+    wanted: Collection[StatisticName],
+    *,
+    device: torch.device | str | None = None,
+) -> Generator[Gathered, None, None]:
+    """Yield each of `layers` by name with its statistics, or with `None` if no batch reached it.
+
+    Replace a layer in the model before asking for the next, and later blocks see the replacement's outputs.
+    Each block runs twice for each batch: once to be observed, and once as it is afterwards. While a layer is
+    yielded its block is on `device`, if one is given. Close the generator if you leave it early.
+    """
+    calls = [split_batch(batch) for batch in batches]
+    if not calls:
+        raise UsageError("the calibration data is empty; give at least one batch")
+    if not layers:
+        return
+    gatherer = _Gatherer(model, layers, calls, wanted, None if device is None else torch.device(device))
+    # This frame would otherwise keep every replaced layer's weights until the end.
+    del layers
+    with _calibration_mode(model):
+        yield from gatherer.gather()
+
+
+class _Gatherer:
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Mapping[str, nn.Module],
+        calls: Sequence[Call],
+        wanted: Collection[StatisticName],
+        device: torch.device | None,
+    ) -> None:
+        self._model = model
+        self._calls = calls
+        self._wanted = wanted
+        self._device = device
+        self._home = model_device(model)
+        self._blocks = find_blocks(model, layers)
+        self._pending = set(layers)
+
+    def gather(self) -> Iterator[Gathered]:
+        with self._streaming():
+            run_first = functools.partial(self._run_model, self._calls[0])
+            schedule = trace_blocks(self._model, self._blocks, run_first)
+        yield from self._step_through(schedule.stepped)
+        for group in schedule.replayed:
+            observer = self._observer(group)
+            with self._streaming(), observer.watching():
+                for call in self._calls:
+                    self._run_model(call)
+            yield from self._hand_over(group, observer)
+        unreached = [block for block in self._blocks if self._pending.intersection(block.layers)]
+        yield from self._hand_over(unreached, self._observer(unreached))
+
+    def _step_through(self, blocks: Sequence[Block]) -> Iterator[Gathered]:
+        """Takes all batches through the model together, stopping at each block."""
+        unfinished = {block for block in blocks if block.layers}
+        if not unfinished:
+            return
+        with contextlib.ExitStack() as stack:
+            gates = {block: stack.enter_context(contextlib.ExitStack()) for block in blocks}
+            for block, gate in gates.items():
+                module = self._model.get_submodule(block.name)
+                gate.enter_context(intercepted(module, functools.partial(lockstep.wait_at, block)))
+            del module
+            runs = [functools.partial(self._run_model, call) for call in self._calls]
+            passes = stack.enter_context(lockstep.started(runs))
+            while unfinished and (waiting := {each.request.block for each in passes if each.request}):
+                block = next(block for block in blocks if block in waiting)
+                # Backends must find the layers as they were.
+                gates[block].close()
+                unfinished.discard(block)
+                here = [each for each in passes if each.request and each.request.block == block]
+                yield from self._step(block, here, go_on=bool(unfinished))
+
+    def _step(self, block: Block, passes: Sequence[lockstep.Pass], go_on: bool) -> Iterator[Gathered]:
+        with lent(self._model, block.name, self._device) as run:
+            if block.layers:
+                requests = [each.request for each in passes if each.request]
+                yield from self._take(block, self._rehearse(block, requests, run))
+                del requests
+            # Not the module itself: its hooks are already running, around the call that waits.
+            forward = self._model.get_submodule(block.name).forward
+            for each in passes if go_on else ():
+                assert each.request is not None
+                with each.request.modes.applied(), _blamed_on_batch():
+                    output = run(forward, each.request.call)
+                each.answer(output)
+
+    def _rehearse(self, block: Block, requests: Sequence[lockstep.Request], run: Invoker) -> Observer:
+        """Observes the block on each of the waiting calls, and throws its outputs away."""
+        observer, module = self._observer([block]), self._model.get_submodule(block.name)
+        with observer.watching():
+            for request in requests:
+                with request.modes.applied(), _blamed_on_batch():
+                    if block.is_layer:
+                        observer.observe(block.layers[0], module, *request.call)
+                    else:
+                        run(module.forward, self._copy(request.call))
+        return observer
+
+    def _hand_over(self, blocks: Sequence[Block], observer: Observer) -> Iterator[Gathered]:
+        for block in blocks:
+            with lent(self._model, block.name, self._device):
+                yield from self._take(block, observer)
+
+    def _take(self, block: Block, observer: Observer) -> Iterator[Gathered]:
+        for name in block.layers:
+            self._pending.remove(name)
+            yield name, observer.take(name)
+
+    def _observer(self, blocks: Sequence[Block]) -> Observer:
+        layers = {name: self._model.get_submodule(name) for block in blocks for name in block.layers}
+        return Observer(layers, self._wanted, self._device)
+
+    @contextlib.contextmanager
+    def _streaming(self) -> Iterator[None]:
+        """Has whole forward passes take each block to the device and back as they come to it."""
+
+        def visit(block: Block, forward: Forward, call: Call) -> Any:
+            with lent(self._model, block.name, self._device) as run:
+                return run(forward, call)
+
+        with contextlib.ExitStack() as stack:
+            for block in self._blocks if self._device is not None else ():
+                module = self._model.get_submodule(block.name)
+                stack.enter_context(intercepted(module, functools.partial(visit, block)))
+            yield
+
+    def _run_model(self, call: Call) -> None:
+        call = self._copy(call)
+        # A batch that is partly on the model's device has the rest elsewhere on purpose.
+        if self._home.type != "meta" and all(tensor.device != self._home for tensor in tensors_in(call)):
+            call = move_tensors(call, self._home)
+        args, kwargs = call
+        with torch.no_grad(), _blamed_on_batch():
+            self._model(*args, **kwargs)
+
+    def _copy(self, call: Call) -> Call:
+        """Arguments for a run that must leave no trace: models write into their inputs and caches."""
+        shared = {id(module): module for module in self._model.modules()}
+        copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(call)}
+        return copy.deepcopy(call, shared | copies)
+
+
+@contextlib.contextmanager
+def _blamed_on_batch() -> Iterator[None]:
+    try:
+        yield
+    except (QplugError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"the model failed on a calibration batch: {one_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _calibration_mode(model: nn.Module) -> Iterator[None]:
+    """No dropout, no key-value caches that fill up, and no fused path that goes around the layers."""
+    training = {name for name, module in model.named_modules() if module.training}
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    caching: list[Any] = [config for config in configs if getattr(config, "use_cache", None) is True]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    model.eval()
+    torch.backends.mha.set_fastpath_enabled(False)
+    for config in caching:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for name, module in model.named_modules():
+            module.training = name in training
