@@ -15,9 +15,14 @@ WORST_LAYERS_SHOWN = 5
 
 
 def arrange(report: Report, *, wins_only: bool = False) -> Document:
-    tables = [run_table(report.results)] if report.kind == "run" else grid_tables(report, wins_only=wins_only)
     tuning = _tuning_blocks(report.tuning) if report.tuning else []
-    return Document(heading(report), nonempty([*tables, *notes(report), *tuning]))
+    return Document(heading(report), [*tables_and_notes(report, wins_only=wins_only), *nonempty(tuning)])
+
+
+def tables_and_notes(report: Report, *, wins_only: bool = False) -> list[Block]:
+    if report.kind == "run":
+        return nonempty([_run_table(report.results), *_notes(report)])
+    return nonempty([*grid_tables(report, wins_only=wins_only), *_notes(report)])
 
 
 def heading(report: Report) -> str:
@@ -34,7 +39,7 @@ def heading(report: Report) -> str:
     return ", ".join(str(fact) for fact in facts if fact)
 
 
-def run_table(results: Sequence[Result]) -> Table:
+def _run_table(results: Sequence[Result]) -> Table:
     names = metric_names(results)
     # The minimum earns its width only in a table of exported models, which have no second clock.
     if "disk_ratio" not in names:
@@ -46,7 +51,7 @@ def run_table(results: Sequence[Result]) -> Table:
     return Table("", [text_column("variant", (result.variant for result in results))], filled(columns))
 
 
-def notes(report: Report) -> list[Block]:
+def _notes(report: Report) -> list[Block]:
     """Everything that a row says in words, with equal sentences gathered."""
     results = report.results
     return [

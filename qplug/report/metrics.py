@@ -39,7 +39,7 @@ def number(value: float) -> str:
 
 
 def ratio(value: float) -> str:
-    return f"{_factor(value)}x"
+    return f"{value:.2f}x" if abs(value) >= 0.1 else f"{value:.2g}x"
 
 
 def size(value: float) -> str:
@@ -52,10 +52,6 @@ def size(value: float) -> str:
 
 def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if abs(fraction) < 1 else f"{fraction:.0%}"
-
-
-def _factor(value: float) -> str:
-    return f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
 
 
 def _count(value: float) -> str:
@@ -111,14 +107,14 @@ def label(name: str) -> str:
 
 
 def show(metric: Metric, *, uncertainty: bool = True) -> str:
-    """A metric as a cell. Times go without their interval, since the speed-up beside them has one."""
+    """A metric as a cell. A speed-up has the longer side of its interval, which spares times their own."""
     form = style(metric.name).format
     text = form(metric.value)
     if uncertainty and metric.stderr:
         text += f" ±{metric.stderr:.2g}"
     elif uncertainty and metric.low is not None and metric.high is not None:
         if form is ratio:
-            text += f" ({_factor(metric.low)}-{_factor(metric.high)})"
+            text += f" ±{max(metric.value - metric.low, metric.high - metric.value):.2f}"
         elif metric.name not in STYLES:
             text += f" ({form(metric.low)} to {form(metric.high)})"
     return f"{text}*" if metric.simulated else text

@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 from qplug.errors import QplugError, UsageError, suggest
 from qplug.report.grids import select_wins
+from qplug.report.html.page import to_html
 from qplug.report.layout import arrange
 from qplug.report.markdown import to_markdown
 from qplug.report.spreadsheet import to_csv
@@ -34,12 +35,16 @@ def render(report: Report, format: Format = "table", *, wins_only: bool = False)
     return to_csv(report) if format == "csv" else to_json(report)
 
 
-def write_reports(report: Report, folder: str | os.PathLike[str]) -> None:
-    """Write the report in every format. Each file is always whole: the old one, or the new one."""
+def write_reports(report: Report, folder: str | os.PathLike[str], *, images: Path | None = None) -> None:
+    """Write the report in every format. Each file is always whole: the old one, or the new one.
+
+    `images` is where metrics left their pictures, if not in the folder's own `images`.
+    """
     # JSON goes first, since the others can be made again from it.
     write_atomically(Path(folder, "report.json"), render(report, "json"))
     write_atomically(Path(folder, "report.md"), render(report, "markdown"))
     write_atomically(Path(folder, "report.csv"), render(report, "csv"))
+    write_atomically(Path(folder, "report.html"), to_html(_finite(report), images or Path(folder, "images")))
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -34,13 +34,17 @@ def to_csv(report: Report) -> str:
         taken.add(header)
         headers.append(header)
 
-    stream = io.StringIO()
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(_inert([*keys, *_BEFORE, *headers, *_AFTER]))
+    lines: list[Iterable[object]] = [[*keys, *_BEFORE, *headers, *_AFTER]]
     for result in results:
         case = map((result.case or {}).get, keys)
         values = (_figure(result, name, part) for name, part in figures)
-        writer.writerow(_inert([*case, *_before(result), *values, *_after(result)]))
+        lines.append([*case, *_before(result), *values, *_after(result)])
+    return csv_text(lines)
+
+
+def csv_text(lines: Iterable[Iterable[object]]) -> str:
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n").writerows(map(_inert, lines))
     return stream.getvalue()
 
 

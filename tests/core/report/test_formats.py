@@ -61,8 +61,8 @@ def test_a_split_table_loses_no_column():
 
 def test_a_row_shows_wins_and_losses_alike():
     text = render(run_report())
-    assert re.search(r"dense +sm90 +38\.1 +1\.05x \(1\.04-1\.06\) +12\.5 +1\.60x \(1\.58-1\.62\)", text)
-    assert re.search(r"bnb +bitsandbytes +182 +0\.22x \(0\.22-0\.22\) +- +-", text)
+    assert re.search(r"dense +sm90 +38\.1 +1\.05x ±0\.01 +12\.5 +1\.60x ±0\.02", text)
+    assert re.search(r"bnb +bitsandbytes +182 +0\.22x ±0\.00 +- +-", text)
     assert re.search(r"dense +250/282 +900 MB +1\.80 GB +0\.0120 +52\.0 +0", text)
     assert "other: failed: the worker died of SIGSEGV" in text
     assert "dense: protected (26); fewer than 640 input features (6)" in text

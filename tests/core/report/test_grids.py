@@ -22,7 +22,8 @@ def with_changes(report, variant, where, **changes):
 
 def test_linear_cells_and_geomeans():
     text = render(linear_report())
-    assert has_line(text, *"1280 5120 4096 dense sm90 20.0 4.00x 10.0 8.00x 900 50% 0.0100".split(" "))
+    case, figures = ("1280", "5120", "4096"), ("20.0", "4.00x", "10.0", "8.00x", "900", "50%", "0.0100")
+    assert has_line(text, *case, "dense", "sm90", *figures)
     assert has_line(text, "dense", "sm90", "1.00x", "0.25x", "2.00x", "0.50x")
     assert "dense (2 of 4 cases): slower than the baseline in device time" in text
 

@@ -1,0 +1,191 @@
+"""What changed between two reports, beyond the noise."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, astuple, dataclass, fields
+from typing import Any
+
+from qplug.records import Metric
+from qplug.report.document import EMPTY, Cell, Column, Document, Notes, Table, nonempty, text_column
+from qplug.report.layout import heading
+from qplug.report.markdown import to_markdown
+from qplug.report.metrics import CLOCKS, style
+from qplug.report.output import Format
+from qplug.report.spreadsheet import csv_text
+from qplug.report.terminal import to_text
+from qplug.results import Report, Result
+
+# Even a figure with no spread moves a little with the order of floating-point sums.
+SMALLEST_CHANGE = 0.01
+# These come from one reading of a clock or of the allocator. With no interval, only a large move counts.
+SINGLE_READINGS = frozenset(
+    {"latency_min_ms", "load_s", "quantize_s", "tops", "decode_tokens_per_s", "peak_memory_bytes"}
+)
+SMALLEST_SINGLE_READING_CHANGE = 0.25
+# These are expected to differ: they are what a comparison is usually about.
+REVISION_KEYS = frozenset({"git_sha", "qplug"})
+
+
+@dataclass(frozen=True)
+class Change:
+    """One figure of one row. `verdict` is "better", "worse", or "changed" for a plugin's metric."""
+
+    row: str
+    metric: str
+    before: float
+    after: float
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`events` are changes that are no figure: a row that failed, or another implementation."""
+
+    heading: str
+    changes: list[Change]
+    events: list[str]
+    warnings: list[str]
+    failures: list[str]
+
+
+def compare_reports(before: Report, after: Report, *, fail_if_slower: float | None = None) -> Comparison:
+    """`fail_if_slower` is in percent. Without it nothing counts as a failure."""
+    old, new = _by_name(before), _by_name(after)
+    changes = [change for name in old if name in new for change in _changes(name, old[name], new[name])]
+    events = [f"{name}: {event}" for name in old | new for event in _events(old.get(name), new.get(name))]
+    warnings = [
+        *_differences(
+            "workload", {"kind": before.kind, **before.workload}, {"kind": after.kind, **after.workload}
+        ),
+        *_differences("machine", before.environment, after.environment),
+    ]
+    failures = []
+    if fail_if_slower is not None:
+        for message, is_certain in _slowdowns(old, new, fail_if_slower):
+            (failures if is_certain else warnings).append(message)
+    return Comparison(heading(after), changes, events, warnings, failures)
+
+
+def render_comparison(comparison: Comparison, format: Format = "table") -> str:
+    if format == "json":
+        return json.dumps(asdict(comparison), indent=1, allow_nan=False) + "\n"
+    if format == "csv":
+        return csv_text([[field.name for field in fields(Change)], *map(astuple, comparison.changes)])
+    verdict = [] if comparison.changes else ["no figure changed beyond the noise"]
+    blocks = nonempty(
+        [
+            _table(comparison.changes),
+            Notes("Other changes" if comparison.changes else "Changes", [*verdict, *comparison.events]),
+            Notes("Warnings", comparison.warnings),
+            Notes("Check failed", comparison.failures),
+        ]
+    )
+    document = Document(comparison.heading, blocks)
+    return to_text(document) if format == "table" else to_markdown(document)
+
+
+def _by_name(report: Report) -> dict[str, Result]:
+    def name(result: Result) -> str:
+        return " ".join([result.variant, *(f"{key}={x}" for key, x in sorted((result.case or {}).items()))])
+
+    return {name(result): result for result in report.results}
+
+
+def _bounds(metric: Metric) -> tuple[float, float]:
+    if metric.low is not None and metric.high is not None:
+        return metric.low, metric.high
+    reach = 2 * (metric.stderr or 0)
+    return metric.value - reach, metric.value + reach
+
+
+def _apart(before: Metric, after: Metric) -> bool:
+    """Whether the two 95% intervals share no value."""
+    (old_low, old_high), (new_low, new_high) = _bounds(before), _bounds(after)
+    return new_low > old_high or new_high < old_low
+
+
+def _changes(row: str, old: Result, new: Result) -> Iterator[Change]:
+    for name, before in old.metrics.items():
+        after = new.metrics.get(name)
+        if after is None or not _apart(before, after):
+            continue
+        is_single = name in SINGLE_READINGS and before.low is None
+        tolerance = SMALLEST_SINGLE_READING_CHANGE if is_single else SMALLEST_CHANGE
+        if not math.isclose(before.value, after.value, rel_tol=tolerance):
+            better = style(name).better
+            rose = after.value > before.value
+            verdict = "changed" if better is None else "better" if rose == (better == "higher") else "worse"
+            yield Change(row, name, before.value, after.value, verdict)
+
+
+def _events(old: Result | None, new: Result | None) -> Iterator[str]:
+    if old is None or new is None:
+        yield f"only in the {'second' if old is None else 'first'} report"
+    elif old.status != new.status:
+        yield f"was {old.status}, and is now {new.status}" + (f": {new.reason}" if new.reason else "")
+    else:
+        if old.implementation != new.implementation:
+            yield f"ran {old.implementation}, and now runs {new.implementation}"
+        if old.layers and new.layers and old.layers.quantized != new.layers.quantized:
+            yield f"quantized {old.layers.quantized} layers, and now {new.layers.quantized}"
+        if lost := [name for name in old.metrics if name not in new.metrics]:
+            yield f"no longer has {', '.join(lost)}"
+
+
+def _differences(subject: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    facts = [
+        f"{key} was {before.get(key, 'absent')} and is {after.get(key, 'absent')}"
+        for key in {**before, **after}
+        if key not in REVISION_KEYS and before.get(key) != after.get(key)
+    ]
+    if facts:
+        yield f"the {subject} differs, so the figures may not be comparable: {'; '.join(facts)}"
+
+
+def _slowdowns(
+    old: Mapping[str, Result], new: Mapping[str, Result], percent: float
+) -> Iterator[tuple[str, bool]]:
+    """Each objection, and whether it is certain. A time that went missing is one: a crash must not pass."""
+    times = [
+        (name, metric)
+        for name, result in old.items()
+        for clock in CLOCKS
+        if (metric := result.metrics.get(clock.time)) and metric.value > 0
+    ]
+    if not times:
+        yield "the first report holds no timing to compare with", True
+    for name, before in times:
+        title = style(before.name).label
+        after = new[name].metrics.get(before.name) if name in new else None
+        if after is None:
+            yield f"{name}: the second report has no {title}", True
+        elif (growth := after.value / before.value - 1) > percent / 100:
+            slower = f"{name}: {title} rose by {growth:.1%}, over the limit of {percent:g}%"
+            is_certain = _apart(before, after)
+            yield (slower if is_certain else f"{slower} but within the noise; raise --repeats"), is_certain
+
+
+def _table(changes: list[Change]) -> Table:
+    def figures(header: str, values: list[float]) -> Column:
+        forms = [style(change.metric).format for change in changes]
+        return Column(header, [Cell(form(value), value) for form, value in zip(forms, values, strict=True)])
+
+    growths = [change.after / change.before - 1 if change.before > 0 else None for change in changes]
+    return Table(
+        "Changes beyond the noise",
+        [
+            text_column("row", (change.row for change in changes)),
+            text_column("metric", (style(change.metric).label for change in changes)),
+        ],
+        [
+            figures("before", [change.before for change in changes]),
+            figures("after", [change.after for change in changes]),
+            Column(
+                "change", [EMPTY if growth is None else Cell(f"{growth:+.1%}", growth) for growth in growths]
+            ),
+            text_column("verdict", (change.verdict for change in changes)),
+        ],
+    )
