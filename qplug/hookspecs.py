@@ -109,6 +109,26 @@ def qplug_export_model(
 
 
 @hookspec(firstresult=True)
+def qplug_make_bench_layer(
+    case: Mapping[str, str | int | float], options: Any, device: torch.device, dtype: torch.dtype, seed: int
+) -> nn.Module | None:
+    """Make a compressed layer for `qplug bench matvec` directly, with no float layer to start from.
+
+    `case` has `k`, `n` and `outliers` for a seeded random layer, or `path` for a stored one. Return a
+    `QuantizedLinear`, whose decoded weights become the baseline's, or `None` to get a float layer as usual.
+    """
+
+
+@hookspec
+def qplug_prepare_model(ref: str, settings: Settings) -> None:
+    """Import what building `ref` will need, and do nothing if it is not this plugin's.
+
+    Runs in several workers at once, before any timing starts, so that slow imports overlap. Build no model
+    here. An exception is ignored: `qplug_build_model` is the place to refuse a reference.
+    """
+
+
+@hookspec(firstresult=True)
 def qplug_build_model(
     ref: str, device: torch.device, dtype: torch.dtype, seed: int, settings: Settings
 ) -> Workload | None:

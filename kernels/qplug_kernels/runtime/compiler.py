@@ -36,8 +36,7 @@ class KernelSpec:
 
     @classmethod
     def of(cls, source: Path, entry: str, generated: str = "", **defines: str | int) -> KernelSpec:
-        macros = {name: int(value) if isinstance(value, bool) else value for name, value in defines.items()}
-        return cls(source, entry, tuple(macros.items()), generated)
+        return cls(source, entry, tuple(defines.items()), generated)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def compile_kernel(spec: KernelSpec, architecture: str) -> CompiledKernel:
     source = spec.source.read_text(encoding="utf-8")
     headers = _gather_headers(source, spec)
     flags = [f"-arch={architecture}", "-std=c++20", "--ptxas-options=-v"]
-    flags += [f"-D{name}={value}" for name, value in spec.defines]
+    flags += [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in spec.defines]
     key = hashlib.sha256(repr((source, headers, flags, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
     path = cache_folder() / f"{spec.source.stem}-{architecture}-{key[:32]}.bin"
     if compiled := _read_cached(path):

@@ -24,7 +24,12 @@ class TensorMap:
 
     `shape` and `box` count elements, innermost dimension first. `strides` are in bytes, multiples of 16, and
     leave out the innermost dimension. `swizzle` is the span in bytes, or 0. `steps` takes every nth element
-    of the box. A load gives zeros outside the tensor, and a store skips what is outside.
+    of the box. A load gives zeros outside the tensor, and a store skips what is outside. `index` picks
+    one map of a field that is an array.
+
+    With `corners` the map walks over convolution windows (im2col) of a [images, y, x, channels] tensor. They
+    give, as (x, y), where the first window starts and how far the last start lies from the far edge; `box` is
+    then (channels, windows) and `steps` holds the convolution's strides.
     """
 
     def __init__(
@@ -37,25 +42,32 @@ class TensorMap:
         box: Sequence[int],
         swizzle: int = 0,
         steps: Sequence[int] | None = None,
+        corners: tuple[Sequence[int], Sequence[int]] | None = None,
+        index: int = 0,
     ) -> None:
         rank = len(shape)
         self._device_index = launch.kernel.device.index
         self._address = ctypes.c_void_p()
+        self._function = "cuTensorMapEncodeIm2col" if corners else "cuTensorMapEncodeTiled"
+        extent: list[object] = [(ctypes.c_uint32 * rank)(*box)]
+        if corners:
+            extent = [*((ctypes.c_int * len(corner))(*corner) for corner in corners), *box]
+        offset = getattr(type(launch.params), field).offset + index * ctypes.sizeof(TensorMapField)
         self._arguments = (
-            getattr(launch.params, field),
+            ctypes.byref(launch.params, offset),
             _DATA_TYPES[element_bytes],
             rank,
             self._address,
             (ctypes.c_uint64 * rank)(*shape),
             (ctypes.c_uint64 * rank)(*strides),
-            (ctypes.c_uint32 * rank)(*box),
+            *extent,
             (ctypes.c_uint32 * rank)(*(steps or [1] * rank)),
             _NO_INTERLEAVE,
             _SWIZZLES[swizzle],
             _L2_PROMOTION_128_BYTES,
             _FILL_WITH_ZEROS,
         )
-        self._encode = driver.library().cuTensorMapEncodeTiled
+        self._encode = getattr(driver.library(), self._function)
         self._encoded_address: int | None = None
 
     def point_at(self, address: int) -> None:
@@ -66,5 +78,5 @@ class TensorMap:
         self._address.value = address
         if self._encode(*self._arguments):
             with driver.context_of(self._device_index):
-                driver.call("cuTensorMapEncodeTiled", *self._arguments)
+                driver.call(self._function, *self._arguments)
         self._encoded_address = address

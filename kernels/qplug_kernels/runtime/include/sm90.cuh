@@ -37,11 +37,11 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 }
 
 // A position in a ring of pipeline stages, with the parity of the lap.
-template <int STAGES> struct Ring {
+template <int LENGTH> struct Ring {
   int stage = 0;
   u32 parity = 0;
   DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+    if (++stage == LENGTH) stage = 0, parity ^= 1;
   }
 };
 
@@ -59,6 +59,25 @@ DEVICE void tma_multicast(u32 destination, const TensorMap& map, int x, int y, u
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3}], [%4], %5;"
                ::"r"(destination), "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(blocks) : "memory");
+}
+
+// Fetches a box into L2 only.
+DEVICE void tma_prefetch(const TensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
+}
+
+// Loads one tap of a run of convolution windows, the first of which has its corner at (image, y, x).
+template <bool MULTICAST>
+DEVICE void tma_load_windows(u32 destination, const TensorMap& map, int channel, int x, int y, int image, u16 tap_x,
+                             u16 tap_y, u32 barrier, u16 blocks) {
+#define QPLUG_IM2COL(SUFFIX, MASK)                                                                            \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" SUFFIX    \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" MASK ";"                                       \
+               ::"r"(destination), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(barrier),         \
+                 "h"(tap_x), "h"(tap_y), "h"(blocks) : "memory")
+  if constexpr (MULTICAST) QPLUG_IM2COL(".multicast::cluster", ", %9");
+  else QPLUG_IM2COL("", "");
+#undef QPLUG_IM2COL
 }
 
 DEVICE void tma_store(const TensorMap& map, int x, int y, u32 source) {

@@ -48,6 +48,12 @@ template <class T> DEVICE T from_float(float value) {
 // The 32-bit address that PTX wants for shared memory.
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+DEVICE u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads()'s.
 DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -1,0 +1,23 @@
+// [rows, features] floats -> [rows, padded features] INT8 codes and a scale for each row.
+//
+// Macros: BLOCK_THREADS, and those of rows.cuh.
+#include "rows.cuh"
+
+struct Params {
+  Rows rows;
+  i8* codes;
+  float* scales;
+};
+
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void quantize_rows(const __grid_constant__ Params params) {
+  __shared__ float scratch[BLOCK_THREADS / 32];
+  allow_next_kernel();
+  wait_for_previous_kernel();
+
+  const int row = blockIdx.x * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+  i8* codes = params.codes + i64(row) * params.rows.padded_features;
+  const float scale = quantize_row<BLOCK_THREADS>(params.rows, row, scratch, [&](int column, uint2 packed) {
+    *reinterpret_cast<uint2*>(codes + column) = packed;
+  });
+  if (threadIdx.x % ROW_THREADS == 0 && row < params.rows.count) params.scales[row] = scale;
+}

@@ -1,0 +1,104 @@
+// Quantizes rows of a linear layer's input. Each row stays in registers between finding its peak and encoding
+// it, so it is read once.
+//
+// Macros: ROW_THREADS share a row and hold ROW_VECTORS vectors each; ROWS_ALIGNED if 8 divides the features;
+// SMOOTH if there is an input scale; LAYER_NORM to normalize each row first.
+#pragma once
+#include "codes.cuh"
+
+struct Rows {
+  const Element* data;         // [count, features]
+  const float* input_scale;    // [features]
+  const Element* norm_weight;  // [features]
+  const Element* norm_bias;    // [features]
+  float norm_epsilon;
+  int count;
+  int features;
+  int padded_features;
+};
+
+using RowValues = float[ROW_VECTORS][VECTOR];
+
+DEVICE int vector_column(int vector) { return (vector * ROW_THREADS + threadIdx.x % ROW_THREADS) * VECTOR; }
+
+template <int THREADS> DEVICE void normalize_row(const Rows& rows, RowValues& values, float* scratch) {
+  static_assert(ROWS_ALIGNED || !LAYER_NORM);
+  float sum = 0, squares = 0;
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++)
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) sum += values[v][i];
+  const float mean = reduce<ROW_THREADS, THREADS>(sum, scratch, Sum{}) / rows.features;
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++)
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) {
+      if (vector_column(v) < rows.features) values[v][i] -= mean;
+      squares += values[v][i] * values[v][i];
+    }
+  const float variance = reduce<ROW_THREADS, THREADS>(squares, scratch, Sum{}) / rows.features;
+  const float inverse_deviation = rsqrtf(variance + rows.norm_epsilon);
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++) {
+    const int column = vector_column(v);
+    const auto weight = load_vector<true>(rows.norm_weight + column, rows.features - column);
+    const auto bias = load_vector<true>(rows.norm_bias + column, rows.features - column);
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++)
+      values[v][i] = values[v][i] * inverse_deviation * to_float(weight.values[i]) + to_float(bias.values[i]);
+  }
+}
+
+// Calls store(column, codes) for this thread's share of `row`, padding included, and returns the row's scale.
+// The block's first THREADS threads call it together; a row past the end stores nothing.
+template <int THREADS, class Store> DEVICE float quantize_row(const Rows& rows, int row, float* scratch, Store store) {
+  const bool present = row < rows.count;
+  const Element* source = rows.data + i64(row) * rows.features;
+  Vector<Element> loaded[ROW_VECTORS];
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++)
+    loaded[v] = load_vector<ROWS_ALIGNED>(source + vector_column(v), present ? rows.features - vector_column(v) : 0);
+
+  RowValues values;
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++)
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) values[v][i] = to_float(loaded[v].values[i]);
+  if constexpr (LAYER_NORM) normalize_row<THREADS>(rows, values, scratch);
+
+  // Two running maxima halve the chain of dependent instructions, which a short kernel has to wait for.
+  float peaks[2] = {SMALLEST_PEAK, SMALLEST_PEAK};
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++) {
+    if constexpr (SMOOTH) {
+      const int column = vector_column(v);
+      const auto factors = load_vector<ROWS_ALIGNED>(rows.input_scale + column, rows.features - column);
+#pragma unroll
+      for (int i = 0; i < VECTOR; i++) values[v][i] = __fmul_rn(values[v][i], factors.values[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) peaks[i % 2] = max_keeping_nan(peaks[i % 2], fabsf(values[v][i]));
+  }
+  const float peak = reduce<ROW_THREADS, THREADS>(max_keeping_nan(peaks[0], peaks[1]), scratch, Largest{});
+
+  const float multiplier = 127.0f / peak;
+#pragma unroll
+  for (int v = 0; v < ROW_VECTORS; v++)
+    if (present && vector_column(v) < rows.padded_features) store(vector_column(v), encode(values[v], multiplier));
+  return peak / 127.0f;
+}
+
+// Quantizes TOKENS rows from `first_row` into shared memory, for a kernel that keeps its input there.
+// address_of(token, column) places each 8 codes.
+template <int THREADS, int TOKENS, class Place>
+DEVICE void quantize_tile(const Rows& rows, int first_row, float* token_scales, float* scratch, Place address_of) {
+  static_assert(TOKENS % (THREADS / ROW_THREADS) == 0);
+#pragma unroll 1
+  for (int first = 0; first < min(TOKENS, rows.count - first_row); first += THREADS / ROW_THREADS) {
+    const int token = first + threadIdx.x / ROW_THREADS;
+    const float scale = quantize_row<THREADS>(rows, first_row + token, scratch, [&](int column, uint2 codes) {
+      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address_of(token, column)), "r"(codes.x), "r"(codes.y) : "memory");
+    });
+    if (threadIdx.x % ROW_THREADS == 0) token_scales[token] = scale;
+  }
+}
