@@ -1,0 +1,1 @@
+"""The `bsr` backend: linear layers pruned by whole blocks."""
