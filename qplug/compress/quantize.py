@@ -62,6 +62,7 @@ def quantize(
         batches = _calibration_batches(calibration, summary)
 
     step = "calibration"
+    unreached = []
     try:
         with closing(_statistics(model, sites, work, batches, target)) as layers:
             for done, (name, statistics) in enumerate(layers, start=1):
@@ -72,6 +73,7 @@ def quantize(
                 else:
                     sites[name].put(result)
                     summary.quantized.append(name)
+                    unreached += [name] if statistics is None and work[name].plan.statistics else []
                 step = "calibration"
                 if progress is not None:
                     progress(done, len(work))
@@ -84,6 +86,11 @@ def quantize(
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(_converted(summary))
         raise
+    if unreached:
+        summary.warnings += (
+            f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
+            "so they were compressed without statistics",
+        )
     if not summary.quantized:
         _warn_of_no_change(summary)
     return summary

@@ -29,12 +29,17 @@ class PlannedVariant:
         return spell_options(self.plan.options)
 
 
-def plan_variant(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
+def require_layer_backend(resolved: ResolvedVariant) -> None:
     name = resolved.plugin.name
     if resolved.exports:
         raise UsageError(f"{name} exports whole models; use `qplug quantize --backend {name} --out DIR`")
     if resolved.missing:
         raise UsageError(f"{name} {resolved.missing}")
+
+
+def plan_variant(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
+    require_layer_backend(resolved)
+    name = resolved.plugin.name
     plan = resolved.plugin.hook.qplug_plan_backend(options=resolved.options, context=context)
     if isinstance(plan, Skip):
         return plan

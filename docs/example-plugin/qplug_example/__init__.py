@@ -1,0 +1,1 @@
+"""A backend, a model and a metric for qplug, to copy from."""
