@@ -1,0 +1,1 @@
+"""The `coreml` backend: Core ML packages whose weights are indices into small tables."""

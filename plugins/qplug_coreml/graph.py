@@ -1,0 +1,114 @@
+"""Captures a call with torch.export, and reduces the graph to operations that coremltools can convert."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
+from torch import fx
+from torch.export import ExportedProgram
+
+import qplug
+from qplug_coreml.call import FlatCall
+
+
+@dataclass(frozen=True)
+class Capture:
+    """`parameters` names those that can be swapped: no other constant was computed from their old values."""
+
+    program: ExportedProgram
+    parameters: list[str]
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.program.call_spec.out_spec.context)
+
+
+def capture(call: FlatCall) -> Capture:
+    with torch.no_grad():
+        program = _decompose(torch.export.export(call, tuple(call.inputs.values())))
+        _drop_bookkeeping(program.graph)
+        constants = _evaluate_constants(program)
+    targets = program.graph_signature.inputs_to_parameters
+    parameters = [
+        targets[node.name]
+        for node in program.graph.find_nodes(op="placeholder")
+        if node.name in targets and (len(node.users) == 1 or constants.keys().isdisjoint(node.users))
+    ]
+    _fold(program.graph_module, constants)
+    if lacking := _lacking_operations(program):
+        names = ", ".join(sorted(str(operation) for operation in lacking))
+        raise qplug.QplugError(f"Core ML has no operation for {names}; rewrite that part of the model")
+    return Capture(program, parameters)
+
+
+def _lacking_operations(program: ExportedProgram) -> set[Any]:
+    operations: set[Any] = {node.target for node in program.graph.nodes if node.op == "call_function"}
+    return {operation for operation in operations if not _TORCH_OPS_REGISTRY.get_func(_kind(operation))}
+
+
+def _kind(operation: Any) -> str:
+    return str(operation.name() if isinstance(operation, torch._ops.OpOverload) else operation.__name__)
+
+
+def _decompose(program: ExportedProgram) -> ExportedProgram:
+    """Break up only what Core ML lacks: whole linear layers and attention are what it runs fastest."""
+    known = torch.export.default_decompositions()
+    table: dict[Any, Any] = {}
+    while True:
+        table |= {operation: known[operation] for operation in _lacking_operations(program) & known.keys()}
+        # Even with an empty table this is needed, to remove in-place operations.
+        program = program.run_decompositions(dict(table))
+        if _lacking_operations(program) & known.keys() <= table.keys():
+            return program
+
+
+def _drop_bookkeeping(graph: fx.Graph) -> None:
+    """Assertions and aliases compute nothing, and coremltools does not know all of them."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    for node in list(graph.nodes):
+        if node.op == "call_function" and _kind(node.target).startswith("aten::_assert"):
+            graph.erase_node(node)
+
+
+def _evaluate_constants(program: ExportedProgram) -> dict[fx.Node, Any]:
+    """The value of each node that depends on no input, such as a mask or a resized position embedding."""
+    signature = program.graph_signature
+    stored = {**program.state_dict, **program.constants}
+    for mutated in signature.buffers_to_mutate.values():
+        del stored[mutated]
+    targets = {spec.arg.name: spec.target for spec in signature.input_specs}
+    values: dict[fx.Node, Any] = {}
+    for node in program.graph.nodes:
+        if node.op == "placeholder" and targets[node.name] in stored:
+            values[node] = stored[targets[node.name]]
+        elif _is_foldable(node) and all(source in values for source in node.all_input_nodes):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+    return values
+
+
+def _is_foldable(node: fx.Node) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    # The program's signature knows an output by its node's name, so that node has to stay.
+    is_output = any(user.op == "output" for user in node.users)
+    return node.op == "call_function" and not is_random and not is_output
+
+
+def _fold(module: fx.GraphModule, constants: dict[fx.Node, Any]) -> None:
+    """Replace computed constants by their values, so that it does not matter whether Core ML could."""
+    for node, value in reversed(constants.items()):
+        if node.op == "placeholder":
+            continue
+        if node.users and torch.is_tensor(value):
+            # coremltools looks a constant up by its node's name, so the attribute must bear the same.
+            name = f"folded_{node.name}"
+            module.register_buffer(name, value.contiguous())
+            with module.graph.inserting_before(node):
+                node.replace_all_uses_with(module.graph.get_attr(name), propagate_meta=True)
+        if not node.users:
+            module.graph.erase_node(node)
