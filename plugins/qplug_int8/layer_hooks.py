@@ -27,7 +27,7 @@ def qplug_quantize_layer(
 
     if reason := unsupported(layer):
         return qplug.Skip(reason)
-    if layer.weight.ndim == 4 and choose_kernel(options.kernel, layer.weight.device, False) in CUDA_KERNELS:
+    if layer.weight.ndim == 4 and choose_kernel(options.kernel, layer.weight.device) in CUDA_KERNELS:
         return qplug.Skip("no CUDA kernel for convolutions")
     weights = quantize_weight(layer.weight, options, statistics or qplug.Statistics())
     return build_layer(layer, weights, options.kernel)

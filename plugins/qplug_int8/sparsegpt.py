@@ -52,7 +52,7 @@ def sparsegpt(weight: Tensor, hessian: Tensor, input_scale: Tensor | None) -> tu
 
 
 def _scale_with_headroom(weight: Tensor) -> Tensor:
-    """Kept weights grow by what they take over from pruned ones, and the scale has to be fixed before that."""
+    """Kept weights grow by what they take over from pruned ones, and the scale is fixed before that."""
     magnitude = weight.abs()
     pruned = magnitude.masked_fill(largest_pairs(weight), 0)
     peak = magnitude.amax((1, 2)) + 2 * pruned.amax((1, 2))
@@ -60,7 +60,7 @@ def _scale_with_headroom(weight: Tensor) -> Tensor:
 
 
 def _settle(weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """The int8 codes and the mask, both [K, N], for a weight of [K, N] in units of one code, which is used up."""
+    """The int8 codes and the mask for a weight in units of one code, all [K, N]. Overwrites the weight."""
     features, outputs = weight.shape
     patterns = torch.tensor(_KEPT_PATTERNS, device=weight.device)
     losses, moves, whitening = _group_tables(factor, patterns)

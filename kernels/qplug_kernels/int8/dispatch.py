@@ -38,19 +38,19 @@ def obstacle(kernel: str, device: torch.device) -> str | None:
     return f"kernel={kernel} needs {need}; use kernel=auto on {device}"
 
 
-def choose_kernel(requested: str, device: torch.device, sparse: bool) -> str:
+def choose_kernel(requested: str, device: torch.device, prefer_onednn: bool = False) -> str:
     """Settle "auto". A request holds on its own type of device, so that a model can still be moved."""
     if requested != "auto" and _DEVICE_TYPES.get(requested, device.type) == device.type:
         if reason := obstacle(requested, device):
             raise RuntimeError(reason)
         return requested
-    # oneDNN has no use for 2:4, and its dense copy would more than undo the saving.
-    candidates = CUDA_KERNELS if sparse else (*CUDA_KERNELS, "cpu")
+    candidates = (*CUDA_KERNELS, "cpu") if prefer_onednn else CUDA_KERNELS
     return next((kernel for kernel in candidates if obstacle(kernel, device) is None), "reference")
 
 
 def linear_runner(weights: Int8Weights, requested: str) -> Runner:
-    kernel = choose_kernel(requested, weights.values.device, weights.sparse)
+    # oneDNN has no use for 2:4, and its dense copy would more than undo the saving.
+    kernel = choose_kernel(requested, weights.values.device, prefer_onednn=not weights.sparse)
     if kernel in CUDA_KERNELS:
         from qplug_kernels.int8 import cuda
 
@@ -59,7 +59,8 @@ def linear_runner(weights: Int8Weights, requested: str) -> Runner:
 
 
 def conv_runner(weights: Int8Weights, geometry: ConvGeometry, requested: str) -> Runner:
-    kernel = choose_kernel(requested, weights.values.device, weights.sparse)
+    # Unfolding the input costs most of what oneDNN gains, which leaves too little to pay for its copy.
+    kernel = choose_kernel(requested, weights.values.device)
     return TorchConv(weights, _product(weights, kernel), geometry)
 
 

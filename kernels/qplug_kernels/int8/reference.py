@@ -1,4 +1,4 @@
-"""The arithmetic of `weights.py` in plain torch, for any device. The CPU path swaps only the integer product."""
+"""The arithmetic of `weights.py` in plain torch, for any device. The CPU path swaps only the product."""
 
 from __future__ import annotations
 

@@ -1,0 +1,66 @@
+"""The stored form of an FP8 layer, and its arithmetic in plain torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+LARGEST_VALUE = 448
+# Keeps 448 / peak finite, so that an all-zero row gives the bias.
+SMALLEST_PEAK = 1e-30
+# `torch._scaled_mm` takes only multiples of this for K and N.
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Fp8Weights:
+    """Kp and Np are the features rounded up to ALIGNMENT, with zero weights.
+
+    values: uint8 [Np, Kp], the bits of E4M3 numbers. Libraries would cast a floating-point type to FP16.
+    scale: float32 [Np].
+    bias: [out_features], or `None`.
+    """
+
+    values: Tensor
+    scale: Tensor
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+
+    def decode(self) -> Tensor:
+        """The float32 [out_features, in_features] that the weights stand for."""
+        decoded = self.values.view(FP8).float().mul_(self.scale[:, None])
+        return decoded[: self.out_features, : self.in_features]
+
+
+def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Round [M, K] to E4M3 with one scale for each row, float32 [M, 1]."""
+    rows = rows.float()
+    peak = rows.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK)
+    largest = torch.full_like(peak, LARGEST_VALUE)
+    return (rows * (largest / peak)).to(FP8), peak / largest
+
+
+def pack_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The `values` and the `scale` for a float [N, K]."""
+    outputs, features = weight.shape
+    values, scale = quantize_rows(functional.pad(weight, (0, -features % ALIGNMENT, 0, -outputs % ALIGNMENT)))
+    return values.view(torch.uint8), scale.flatten()
+
+
+class ReferenceRunner:
+    implementation = "reference"
+
+    def __init__(self, weights: Fp8Weights) -> None:
+        self.weights = weights
+
+    def __call__(self, input: Tensor) -> Tensor:
+        values, scale = quantize_rows(input.reshape(-1, input.shape[-1]))
+        output = functional.linear(values.float(), self.weights.decode()).mul_(scale)
+        if self.weights.bias is not None:
+            output += self.weights.bias
+        return output.to(input.dtype).view(*input.shape[:-1], -1)

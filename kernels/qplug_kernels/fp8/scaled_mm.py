@@ -1,0 +1,90 @@
+"""Runs an FP8 layer on the tensor cores: one launch of `quantize.cu`, then `torch._scaled_mm`."""
+
+from __future__ import annotations
+
+import ctypes
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qplug_kernels.fp8.reference import FP8, Fp8Weights
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel
+
+_CHUNK_ELEMENTS = 8
+_MOST_THREADS = 1024
+# Four 16-byte loads in flight for each thread fill the memory bus.
+_FEWEST_CHUNKS = 4
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        ("input", ctypes.c_void_p),
+        ("values", ctypes.c_void_p),
+        ("scales", ctypes.c_void_p),
+        ("row_chunks", ctypes.c_int),
+    )
+
+
+_launches: PlanCache[Launch] = PlanCache()
+
+
+def has_fp8_cores(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def kernel_spec(dtype: torch.dtype, chunks: int = _FEWEST_CHUNKS) -> KernelSpec:
+    source = Path(__file__).with_name("quantize.cu")
+    return KernelSpec.of(source, "quantize", ELEMENT=ELEMENT_TYPES[dtype], CHUNKS=chunks)
+
+
+def quantize_on_gpu(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`quantize_rows` for a contiguous, 16-byte aligned [M, K], with K a multiple of 8."""
+    key = (rows.shape, rows.dtype, rows.device)
+    launch = _launches.plans.get(key) or _launches.add(key, _plan(rows))
+    values = torch.empty_like(rows, dtype=FP8)
+    scales = rows.new_empty((rows.shape[0], 1), dtype=torch.float32)
+    params = launch.params
+    params.input, params.values, params.scales = rows.data_ptr(), values.data_ptr(), scales.data_ptr()
+    launch()
+    return values, scales
+
+
+def _plan(rows: Tensor) -> Launch:
+    row_chunks = rows.shape[1] // _CHUNK_ELEMENTS
+    chunks = max(_FEWEST_CHUNKS, -(-row_chunks // _MOST_THREADS))
+    warps = -(-row_chunks // (32 * chunks))
+    kernel = load_kernel(kernel_spec(rows.dtype, chunks), rows.device)
+    launch = Launch(kernel, _Params, grid=rows.shape[0], block=32 * warps)
+    launch.params.row_chunks = row_chunks
+    return launch
+
+
+class ScaledMmRunner:
+    implementation = "torch._scaled_mm"
+
+    def __init__(self, weights: Fp8Weights) -> None:
+        self.weights = weights
+        self.matrix = weights.values.view(FP8).T
+        self.scale = weights.scale[None]
+        self.input_padding = weights.values.shape[1] - weights.in_features
+        self.output_padding = weights.values.shape[0] - weights.out_features
+
+    def __call__(self, input: Tensor) -> Tensor:
+        rows = input.view(-1, self.weights.in_features)
+        if self.input_padding:
+            rows = functional.pad(rows, (0, self.input_padding))
+        values, scales = quantize_on_gpu(rows)
+        # With row-wise scales, only the 16-bit outputs work on every GPU, and the bias must be of their type.
+        dtype = torch.bfloat16 if input.dtype == torch.float32 else input.dtype
+        bias = self.weights.bias
+        if bias is not None and (self.output_padding or bias.dtype != dtype):
+            bias = functional.pad(bias.to(dtype), (0, self.output_padding))
+        output = torch._scaled_mm(
+            values, self.matrix, scales, self.scale, bias, out_dtype=dtype, use_fast_accum=True
+        )
+        if self.output_padding or dtype != input.dtype:
+            output = output[:, : self.weights.out_features].to(input.dtype).contiguous()
+        return output.view(*input.shape[:-1], -1)

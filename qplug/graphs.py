@@ -1,0 +1,203 @@
+"""`qplug.graphed`: replays a model's calls from CUDA graphs, which spares the host their launches."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import itertools
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from qplug.compress.layer import QuantizedLayer
+from qplug.compress.walk import require_module
+from qplug.errors import UsageError, one_line
+from qplug.measure.capture import CaptureError, record, side_stream
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+# Besides `__dict__` itself, the tables of a module that say what a call does, even while they are empty.
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+
+
+def graphed(model: Model, max_graphs: int = 8) -> Model:
+    """A second handle on `model` whose calls are replayed from CUDA graphs, for inference.
+
+    It has the model's class, layers and weights, so it can take its place, as in
+    `pipeline.unet = qplug.graphed(pipeline.unet)`. Calls to `model` itself stay eager.
+
+    The first call with new input shapes or other constant arguments captures a graph, and the `max_graphs`
+    most recently used ones are kept. Outputs are copies, which later calls leave alone. A model that has been
+    moved, quantized or given an adapter or a hook is captured again. Off the GPU it warns, and runs eagerly.
+    """
+    require_module(model)
+    if max_graphs < 1:
+        raise UsageError(f"max_graphs must be 1 or more, not {max_graphs}")
+    # A wrapper module would fail the `isinstance` checks of pipelines, and rename the `state_dict()` keys.
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    if isinstance(vars(twin).get("forward"), GraphedForward):
+        del twin.forward
+    forward = GraphedForward(twin, twin.forward, max_graphs)
+    vars(twin).update(forward=forward, _apply=forward.apply_to_model)
+    return twin
+
+
+class ModelState:
+    """What a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
+
+    It keeps the objects alive, so that a new one is never mistaken for an old one at the same address.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self.tables = [vars(module) for module in modules]
+        # The other tables hold settings such as an adapter's scale.
+        self.tables += [
+            value
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, dict) and (value or name in _TABLES)
+        ]
+        self.contents = [dict(table) for table in self.tables]
+        self.tensors = [*model.parameters(), *model.buffers()]
+        self.addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.layers = [module for module in modules if isinstance(module, QuantizedLayer)]
+        self.runners = [layer.runner for layer in self.layers]
+
+    def holds(self) -> bool:
+        try:
+            if self.tables != self.contents:
+                return False
+        except (RuntimeError, ValueError):
+            # Only a tensor or an array that has been replaced gets as far as `==`.
+            return False
+        return self.addresses == [tensor.data_ptr() for tensor in self.tensors] and all(
+            layer.runner is runner for layer, runner in zip(self.layers, self.runners, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    output: Any
+    state: ModelState
+
+
+class GraphedForward:
+    """Stands in a model's `forward`."""
+
+    def __init__(self, model: nn.Module, eager: Callable[..., Any], max_graphs: int) -> None:
+        self.model, self.eager, self.max_graphs = model, eager, max_graphs
+        self.captures: OrderedDict[Hashable, _Capture] = OrderedDict()
+        self.stream: torch.cuda.Stream | None = None
+        self.lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphedForward, (self.model, self.eager, self.max_graphs)
+
+    @functools.cached_property
+    def __signature__(self) -> inspect.Signature:
+        """Libraries read a model's signature to learn which arguments to pass."""
+        return inspect.signature(self.eager)
+
+    def apply_to_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Serves `.to()` and its like. The graphs would keep the old tensors on the GPU."""
+        self.captures.clear()
+        return type(self.model)._apply(self.model, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        held = next(itertools.chain(self.model.parameters(), self.model.buffers()), None)
+        if held is None or not held.is_cuda:
+            warnings.warn("qplug.graphed runs this model eagerly, as it is not on a CUDA GPU", stacklevel=1)
+            return self.eager(*args, **kwargs)
+        if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+            return self.eager(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten(self._with_timestep_tensor(args, kwargs))
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = (structure, autocast, *map(_describe, leaves))
+        with self.lock, torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
+            self._follow_last_call()
+            if key in self.captures and not self.captures[key].state.holds():
+                del self.captures[key]
+            if key not in self.captures:
+                self._add_capture(key, leaves, structure)
+            self.captures.move_to_end(key)
+            return _replay(self.captures[key], leaves)
+
+    def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """A denoiser would copy a plain number to the GPU itself, which no graph can record."""
+        positional = dict(enumerate(args))
+        position = next((i for i, name in enumerate(self.__signature__.parameters) if name == "timestep"), -1)
+        tables: list[tuple[dict[Any, Any], int | str]] = [(positional, position), (kwargs, "timestep")]
+        for table, place in tables:
+            if type(table.get(place)) in (int, float):
+                table[place] = torch.tensor(table[place], device="cpu")
+        return tuple(positional.values()), kwargs
+
+    def _follow_last_call(self) -> None:
+        """The graphs share their memory, so a call on another stream must wait for the one before it."""
+        stream = torch.cuda.current_stream()
+        if self.stream is not None and self.stream != stream:
+            stream.wait_stream(self.stream)
+        self.stream = stream
+
+    def _add_capture(self, key: Hashable, leaves: list[Any], structure: pytree.TreeSpec) -> None:
+        inputs = [leaf.to("cuda", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+        def call() -> Any:
+            args, kwargs = pytree.tree_unflatten(inputs, structure)
+            return self.eager(*args, **kwargs)
+
+        if len(self.captures) == self.max_graphs:
+            self.captures.popitem(last=False)
+        pool = next((capture.graph.pool() for capture in self.captures.values()), None)
+        # Weights that autocast has cached are freed when its block ends, long before the graph is.
+        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side_stream(torch.cuda.current_device())), uncached:
+            # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
+            call()
+            try:
+                graph, output = record([call], pool)
+            except Exception as error:
+                raise CaptureError(
+                    f"this call cannot be captured in a CUDA graph, so make it on the model itself: "
+                    f"{one_line(error)}"
+                ) from error
+        self.captures[key] = _Capture(graph, inputs, output, ModelState(self.model))
+
+
+def _describe(leaf: Any) -> Hashable:
+    """What must be the same about an argument for a graph to be replayed."""
+    if isinstance(leaf, Tensor):
+        if leaf.requires_grad and torch.is_grad_enabled():
+            raise UsageError("a graphed model gives no gradients; detach its inputs, or use the model itself")
+        return leaf.shape, leaf.stride(), leaf.dtype
+    if not isinstance(leaf, _CONSTANT_TYPES):
+        raise UsageError(
+            f"a graphed model takes tensors, numbers and strings, but not a {type(leaf).__name__}; "
+            "make this call on the model itself"
+        )
+    return type(leaf), leaf
+
+
+def _replay(capture: _Capture, leaves: list[Any]) -> Any:
+    for static, leaf in zip(capture.inputs, leaves, strict=True):
+        if isinstance(leaf, Tensor):
+            static.copy_(leaf)
+    capture.graph.replay()
+    # An object that is no container, such as a KV cache, can hold tensors of the graph too.
+    return pytree.tree_map(
+        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), capture.output
+    )
