@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers())).device
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def run_batch(model: nn.Module, batch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from typing import Any
@@ -19,7 +20,7 @@ _SECONDS = 2.0
 
 
 class _Stopwatch:
-    """A streamer for `generate`, which hands it each token on the CPU, and so after the device has finished."""
+    """A streamer for `generate`, which hands it each token on the CPU, so after the device is done."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -33,7 +34,7 @@ class _Stopwatch:
     def steps(self) -> list[float]:
         """Seconds for each step after the warm-up. The first two entries are the prompt and its prefill."""
         times = self.times[1 + _WARM_UP_STEPS :]
-        return [after - before for before, after in zip(times, times[1:], strict=False)]
+        return [after - before for before, after in itertools.pairwise(times)]
 
     def has_enough(self, *_: Any, **__: Any) -> bool:
         steps = self.steps()

@@ -27,7 +27,7 @@ def tokens_of(batch: Any) -> Tensor:
 
 
 def likelihood_metrics(subject: nn.Module, baseline: nn.Module, batches: Sequence[Any]) -> list[qplug.Metric]:
-    """Both are means over every token but each window's first. KL is of the subject from the baseline, in nats."""
+    """Both come from every token but each window's first. KL is KL(baseline || subject), in nats."""
     losses: list[Tensor] = []
     divergences: list[Tensor] = []
     for batch in batches:
@@ -66,7 +66,7 @@ def _scored_positions(batch: Any) -> Tensor:
 
 
 def _mean_divergence(divergences: Tensor, windows: int) -> qplug.Metric:
-    """Neighbouring tokens are alike, so the standard error is that of the windows' means and not the tokens'."""
+    """Neighbouring tokens are alike, so the standard error comes from the windows' means."""
     stretches = divergences.tensor_split(min(max(windows, _LEAST_STRETCHES), len(divergences)))
     means = torch.stack([stretch.mean() for stretch in stretches])
     stderr = float(means.std()) / math.sqrt(len(means)) if len(means) > 1 else None

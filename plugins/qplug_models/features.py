@@ -14,7 +14,7 @@ _DECODER_LENGTH = 32
 
 
 def model_call(model: Any, features: Mapping[str, Any], settings: qplug.Settings) -> dict[str, Any]:
-    """The features that the model takes, on its device and in its dtype, and seeded tokens for a text decoder."""
+    """The features that the model takes, placed like the model, and seeded tokens for a text decoder."""
     accepted = inspect.signature(model.forward).parameters
     call: dict[str, Any] = {
         name: value.to(model.device, model.dtype if value.is_floating_point() else None)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import textwrap
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from qplug_models.vision import vision_workload
 
 Companions = dict[str, Any]
 
+_REASON_WIDTH = 160
 _SPEECH_INPUTS = ("input_features", "input_values")
 # Auto classes that a repository with its own code may offer, the most specific first.
 _REMOTE_CLASSES = (
@@ -121,22 +122,35 @@ def _load_transformers(
     model, loading = model_class.from_pretrained(
         source.ref, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
     )
-    missing = sorted(loading["missing_keys"])
-    warnings = (
-        (f"{source.ref} lacks {len(missing)} tensors, which are random here: {missing[0]}",)
-        if missing
-        else ()
-    )
+    companions, warnings = _load_companion(source.ref, model, trusted)
+    if missing := sorted(loading["missing_keys"]):
+        warnings += (
+            f"{source.ref} lacks {len(missing)} tensors, such as {missing[0]}; they are random here",
+        )
+    return model, companions, warnings
 
-    if model.main_input_name in _SPEECH_INPUTS or _sees(model):
-        role, loader = "processor", transformers.AutoProcessor
+
+def _load_companion(ref: str, model: Any, trusted: bool) -> tuple[Companions, tuple[str, ...]]:
+    """The tokenizer or processor, or a warning: a folder may well hold a model alone."""
+    import transformers
+
+    if model.main_input_name in _SPEECH_INPUTS:
+        role, loaders = "processor", ["AutoProcessor", "AutoFeatureExtractor"]
+    elif _sees(model):
+        role, loaders = "processor", ["AutoProcessor", "AutoImageProcessor"]
     else:
-        role, loader = "tokenizer", transformers.AutoTokenizer
-    companion = None
-    # A folder may well hold a model alone. A workload that cannot do without its companion says so.
-    with contextlib.suppress(OSError, ValueError):
-        companion = loader.from_pretrained(source.ref, trust_remote_code=trusted)
-    return model, {} if companion is None or _is_blank(companion) else {role: companion}, warnings
+        role, loaders = "tokenizer", ["AutoTokenizer"]
+    reason = "its files are missing"
+    for loader in loaders:
+        try:
+            companion = getattr(transformers, loader).from_pretrained(ref, trust_remote_code=trusted)
+        # Each class fails in its own way on a missing file.
+        except Exception as error:
+            reason = textwrap.shorten(str(error), _REASON_WIDTH)
+            continue
+        if not _is_blank(companion):
+            return {role: companion}, ()
+    return {}, (f"the inputs are random, because {ref} has no usable {role}: {reason}",)
 
 
 def _is_blank(companion: Any) -> bool:

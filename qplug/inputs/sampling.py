@@ -33,7 +33,7 @@ _CALIBRATION_PROMPTS = (
 
 @dataclass(frozen=True)
 class Samples:
-    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's inputs, a batch for each step."""
+    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step."""
 
     images: Tensor
     calls: list[Any]

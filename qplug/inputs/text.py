@@ -42,7 +42,7 @@ two eggs and far too much ginger, and she said that nobody had ever missed a boa
 
 
 def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
-    """The timed call, evaluation windows and calibration of a causal LM, a text encoder or an encoder-decoder.
+    """The timed call, evaluation and calibration of a causal LM, a text encoder or an encoder-decoder.
 
     `model` is a transformers model on its device. Without a `tokenizer` the call gets random tokens, and
     files cannot be read. Both files are read now, so that a fault in one shows before any work is done.

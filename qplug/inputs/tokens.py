@@ -41,7 +41,7 @@ class Windows:
         return self.length - len(self.prefix) - len(self.suffix)
 
     def read(self, path: str, count: int | None, default: int, flag: str) -> Tensor:
-        """The file's first windows, [count, length]. Without a `count`, as many as it has, up to `default`."""
+        """The file's first windows, [count, length]. Without a `count`, all of them up to `default`."""
         tokens = self._first_tokens(read_text(path), (count or default) * self.text_length)
         available, needed = len(tokens) // self.text_length, count or 1
         if available < needed:

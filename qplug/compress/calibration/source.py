@@ -10,7 +10,7 @@ _REDRAWN_BATCHES = 4
 
 
 def calibration_for(workload: Workload, settings: Settings) -> Calibration:
-    """The workload's own calibration data, or else its inputs under other seeds. Needs the model unchanged."""
+    """The workload's own calibration data, or its inputs under other seeds. Needs the model unchanged."""
     if workload.calibration is not None:
         return workload.calibration()
     first = settings.seed + CALIBRATION_SEED_OFFSET

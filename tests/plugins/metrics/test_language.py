@@ -1,0 +1,61 @@
+import copy
+
+import pytest
+import torch
+from pretrained_folders import build, tiny_transformer
+from torch.distributions import Categorical, kl_divergence
+
+import qplug
+from qplug_metrics import language_hooks
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def measure(subject, baseline, batches):
+    workload = qplug.Workload(baseline, kwargs=batches[0], task="causal-lm", evaluation=batches)
+    return {metric.name: metric for metric in language_hooks.qplug_measure(subject, workload, baseline)}
+
+
+def test_perplexity_and_kl_match_their_definitions():
+    baseline, tokens = tiny_transformer("llama"), torch.randint(99, (9, 20))
+    subject = copy.deepcopy(baseline)
+    subject.model.layers[0].mlp.down_proj.weight.mul_(0.5)
+    metrics = measure(subject, baseline, [{"input_ids": window} for window in tokens.split(1)])
+
+    assert metrics["perplexity"].value == pytest.approx(
+        subject(tokens, labels=tokens).loss.exp().item(), rel=1e-5
+    )
+    predictions = [Categorical(logits=model(tokens).logits[:, :-1]) for model in (baseline, subject)]
+    by_window = kl_divergence(*predictions).mean(1)
+    assert metrics["kl"].value == pytest.approx(by_window.mean().item(), rel=1e-4)
+    assert metrics["kl"].stderr == pytest.approx(by_window.std().item() / 3, rel=1e-4)
+
+
+def test_padding_is_not_scored():
+    model, tokens = tiny_transformer("gpt2"), torch.randint(99, (1, 12))
+    padded = measure(model, model, [{"input_ids": tokens, "attention_mask": (torch.arange(12) < 7)[None]}])
+    plain = measure(model, model, [{"input_ids": tokens[:, :7]}])
+    assert padded["perplexity"].value == pytest.approx(plain["perplexity"].value, rel=1e-5)
+    assert "kl" not in plain
+
+
+def test_decoding_feeds_one_token_at_a_time():
+    model, lengths = tiny_transformer("gpt2"), []
+    model.transformer.wte.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    workload = qplug.Workload(model, (torch.randint(99, (2, 64)),), task="causal-lm")
+    (speed,) = language_hooks.qplug_measure(model, workload, model)
+    assert speed.name == "decode_tokens_per_s" and speed.value > 0
+    assert lengths == [16] + [1] * (3 + len(speed.samples))
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_perplexity_of_smollm2_on_wikitext(shared_data):
+    data = shared_data / "wikitext-eval.txt"
+    workload = build("HuggingFaceTB/SmolLM2-135M-Instruct", data=data, seq_len=512, samples=8)
+    metrics = measure(workload.model, workload.model, workload.evaluation)
+    assert metrics["perplexity"].value == pytest.approx(23.441, abs=0.005)

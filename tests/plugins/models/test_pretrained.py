@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from pretrained_folders import build, character_tokenizer, tiny_pipeline, tiny_transformer
+
+import qplug
+from qplug_models.images import read_images
+
+
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
+
+
+def output_of(workload):
+    with torch.no_grad():
+        return workload.model(*workload.args, **workload.kwargs)[0]
+
+
+def write_images(folder, shades, suffix="png"):
+    folder.mkdir()
+    for index, shade in enumerate(shades):
+        Image.new("RGB", (20, 12), (shade,) * 3).save(folder / f"{index}.{suffix}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("gpt2", "causal-lm"), ("bert", "encoder"), ("t5", "encoder-decoder"), ("vit", "vision")],
+)
+def test_a_folder_with_a_model_alone(tmp_path, kind, task):
+    model = tiny_transformer(kind)
+    workload = build(saved(tmp_path, model), dtype=torch.bfloat16, batch=2)
+    assert (workload.task, type(workload.model), workload.companions) == (task, type(model), {})
+    assert "the inputs are random" in workload.warnings[0]
+    assert output_of(workload).dtype == torch.bfloat16 and len(output_of(workload)) == 2
+
+
+def test_speech(tmp_path):
+    saved(tmp_path, tiny_transformer("wav2vec2"), transformers.Wav2Vec2FeatureExtractor())
+    workload = build(tmp_path, data=tmp_path)
+    assert workload.task == "speech" and output_of(workload).isfinite().all()
+    assert "--data was not used" in workload.warnings[0]
+
+
+def test_folders_of_images(tmp_path):
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    model = saved(tmp_path / "model", tiny_transformer("vit"), processor)
+    data = write_images(tmp_path / "data", [0, 255])
+    workload = build(model, data=data, calibration=write_images(tmp_path / "other", [10, 20, 30]))
+    assert [batch["pixel_values"].mean() for batch in workload.evaluation] == [-1, 1]
+    assert len(workload.calibration().batches) == 3
+    with pytest.raises(qplug.UsageError, match="repeats 1 of the images"):
+        build(model, data=data, calibration=write_images(tmp_path / "copy", [255, 7], "bmp"))
+    with pytest.raises(qplug.UsageError, match="has 2 images, but 5 are needed"):
+        build(model, data=data, samples=5)
+
+
+def test_images_as_cameras_and_scanners_save_them(tmp_path):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.new("RGB", (20, 12)).save(tmp_path / "a.JPG", exif=turned)
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "b.png")
+    (tmp_path / "._a.JPG").write_bytes(b"resource fork")
+    photograph, scan = read_images(tmp_path, None, 9, "--samples")
+    assert photograph.size == (12, 20) and scan.getpixel((0, 0)) == (128, 128, 128)
+    (tmp_path / "c.png").write_bytes(b"no image")
+    with pytest.raises(qplug.UsageError, match=r"cannot read the image .*c\.png"):
+        read_images(tmp_path, None, 9, "--samples")
+
+
+def test_a_pipeline_gives_its_denoiser_on_real_inputs(tmp_path):
+    workload = build(saved(tmp_path / "model", tiny_pipeline()), steps=5)
+    assert workload.model is workload.companions["pipeline"].unet
+    assert workload.args[1] == 500 and output_of(workload).shape == (4, 3, 8, 8)
+    calibration = workload.calibration().batches
+    assert [int(timestep) for _, timestep in calibration] == [800, 600, 400, 200, 0]
+    assert not torch.equal(calibration[0][0], workload.evaluation[0][0])
+
+    batches = (
+        build(tmp_path / "model", calibration=write_images(tmp_path / "white", [255])).calibration().batches
+    )
+    assert (batches[0][1][0], batches[-1][1][-1]) == (0, 999)
+    assert batches[0][0][0].mean() == pytest.approx(1, abs=0.01)
+
+
+def test_a_diffusers_model_alone_calibrates_on_noise_with_a_warning(tmp_path):
+    workload = build(saved(tmp_path, tiny_pipeline().unet))
+    assert output_of(workload).shape == (1, 3, 8, 8)
+    assert "calibrated on noise" in workload.calibration().warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "pipeline"])
+def test_a_folder_that_qplug_saved(tmp_path, kind):
+    parts = [tiny_pipeline()] if kind == "pipeline" else [tiny_transformer(kind), character_tokenizer()]
+    original = build(saved(tmp_path / "float", *parts))
+    qplug.quantize(original.model, "dense")
+    qplug.save(original.model, tmp_path / "saved", companions=original.companions)
+    loaded = build(tmp_path / "saved")
+    assert loaded.companions.keys() == original.companions.keys()
+    with torch.no_grad():
+        assert torch.equal(loaded.model(*original.args, **original.kwargs)[0], output_of(original))
+
+
+def test_code_in_a_folder_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = saved(tmp_path / "model", tiny_transformer("gpt2"))
+    (folder / "own.py").write_text(
+        "import pathlib\nfrom transformers import GPT2Config, GPT2LMHeadModel\n"
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class OwnConfig(GPT2Config):\n    model_type = 'own'\n"
+        "class Own(GPT2LMHeadModel):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["Own"], "model_type": "own", "auto_map": auto_map}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(qplug.UsageError, match="add --trust-remote-code"):
+        build(folder)
+    assert not (tmp_path / "ran").exists()
+    assert type(build(folder, trust_remote_code=True).model).__name__ == "Own"
+
+
+def test_missing_things_get_one_line(tmp_path):
+    weightless = saved(tmp_path / "weightless", tiny_transformer("gpt2").config)
+    for ref, message in [
+        (tmp_path / "absent", "there is no folder"),
+        (tmp_path, "has neither config.json nor model_index.json"),
+        (weightless / "config.json", "is a file"),
+        (weightless, "cannot load"),
+    ]:
+        with pytest.raises(qplug.UsageError, match=message) as caught:
+            build(ref)
+        assert "\n" not in str(caught.value)
+
+
+@pytest.mark.hub
+def test_a_hub_name():
+    workload = build("openai/whisper-tiny", seq_len=4)
+    assert workload.task == "speech" and output_of(workload).shape == (1, 4, 51865)
