@@ -178,7 +178,7 @@ class GraphedForward:
         self.captures[key] = _Capture(graph, inputs, output, ModelState(self.model))
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[object, ...]:
     """What must be the same about an argument for a graph to be replayed."""
     if isinstance(leaf, Tensor):
         if leaf.requires_grad and torch.is_grad_enabled():

@@ -49,14 +49,14 @@ class CastLayer(nn.Module):
         return output
 
 
-class CastLinear(CastLayer, qplug.QuantizedLinear):
+class CastLinear(CastLayer, qplug.QuantizedLinear):  # type: ignore[misc, override]
     values: Tensor
 
     def build_runner(self) -> CastRunner:
         return CastRunner(functional.linear, self.values, self.bias)
 
 
-class CastConv2d(CastLayer, qplug.QuantizedConv2d):
+class CastConv2d(CastLayer, qplug.QuantizedConv2d):  # type: ignore[override]
     values: Tensor
     values_channels_last: Tensor
 

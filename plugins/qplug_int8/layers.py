@@ -25,17 +25,21 @@ class Int8Layer(nn.Module):
     kernel: str
     bias: Tensor | None
 
+    def int8_weights(self) -> Int8Weights:
+        raise NotImplementedError
+
     def _weights(self, channels: int) -> Int8Weights:
         return _from_tensors({**self._buffers, "bias": self.bias}, channels)
 
-    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         # The values are wrong without the smoothing that they were made with, so it comes and goes with them.
         if prefix + "values" in state:
             input_scale = state.get(prefix + "input_scale")
             if input_scale is None and "input_scale" in self._buffers:
                 del self.input_scale
             elif input_scale is not None and "input_scale" not in self._buffers:
-                self.register_buffer("input_scale", self.get_buffer("scale").new_ones(self.weight.shape[1]))
+                weights = self.int8_weights()
+                self.register_buffer("input_scale", weights.scale.new_ones(weights.in_features))
         super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
@@ -43,7 +47,7 @@ class Int8Layer(nn.Module):
         return f"{super().extra_repr()}, sparse={sparse}, smooth={smooth}, kernel={self.kernel}"
 
 
-class Int8Linear(Int8Layer, qplug.QuantizedLinear):
+class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, override]
     def int8_weights(self) -> Int8Weights:
         return self._weights(self.in_features)
 
@@ -54,12 +58,13 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):
         return dispatch.linear_runner(self.int8_weights(), self.kernel)
 
 
-class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):
+class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):  # type: ignore[override]
     def int8_weights(self) -> Int8Weights:
         return self._weights(self.in_channels)
 
     def dequantize(self) -> Tensor:
-        return dequantize(self.int8_weights()).transpose(1, 2).unflatten(2, self.kernel_size).contiguous()
+        by_tap = dequantize(self.int8_weights()).view(self.out_channels, *self.kernel_size, self.in_channels)
+        return by_tap.movedim(3, 1).contiguous()
 
     def build_runner(self) -> dispatch.Runner:
         return dispatch.conv_runner(self.int8_weights(), ConvGeometry.of(self), self.kernel)
@@ -114,5 +119,5 @@ def _to_tensors(weights: Int8Weights) -> dict[str, Tensor]:
 
 
 def _from_tensors(tensors: Mapping[str, Any], channels: int) -> Int8Weights:
-    values, positions, scale, input_scale, bias = (tensors.get(name) for name in _TENSOR_NAMES)
-    return Int8Weights(values, positions, scale, input_scale, bias, channels)
+    fields: dict[str, Any] = {name: tensors.get(name) for name in _TENSOR_NAMES}
+    return Int8Weights(**fields, in_features=channels)

@@ -65,7 +65,7 @@ def load_rows(weights: Int8Weights, rows: slice) -> Tensor:
     codes = weights.values[rows]
     if weights.positions is not None:
         codes = _expand(codes, weights.positions[:, : weights.out_features][:, rows])
-    return codes.unflatten(1, (weights.taps, -1))[:, :, : weights.in_features].flatten(1)
+    return codes.reshape(len(codes), weights.taps, -1)[:, :, : weights.in_features].flatten(1)
 
 
 def _expand(values: Tensor, positions: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def _expand(values: Tensor, positions: Tensor) -> Tensor:
 
 def dequantize(weights: Int8Weights) -> Tensor:
     """The float32 [N, taps, C] that the weights stand for, with the smoothing undone."""
-    codes = load_rows(weights, slice(None)).unflatten(1, (weights.taps, -1))
+    codes = load_rows(weights, slice(None)).reshape(-1, weights.taps, weights.in_features)
     decoded = codes * weights.scale[:, None, None]
     return decoded if weights.input_scale is None else decoded.mul_(weights.input_scale)
 
