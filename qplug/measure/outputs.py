@@ -19,7 +19,7 @@ _PIECE = 1 << 22
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses. Other objects, such as caches, are left out."""
+    """The tensors in nested tuples, lists, mappings and dataclasses. Caches and the like are left out."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
@@ -35,8 +35,8 @@ def output_metrics(output: Any, reference: Any) -> list[Metric]:
     """`rel_error`, `psnr_db` and `nonfinite` of a nested output against a reference of the same shapes.
 
     Floating-point tensors are compared, or the others if there are none. A value that is non-finite in the
-    same way in both, such as a masked logit, is left out of the error, and is not counted if it is infinite.
-    Where the output has a non-finite value of its own there is no error to give, and only `nonfinite` comes back.
+    same way in both is left out of the error, and an infinite one, such as a masked logit, is not counted.
+    Where the output has a non-finite value of its own, only `nonfinite` comes back.
     """
     pairs = _pairs(output, reference)
     if not pairs:

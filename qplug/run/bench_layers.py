@@ -19,7 +19,7 @@ class BenchLayer:
 
     baseline: the float layer.
     subject: the variant's layer, if the maker has it. Otherwise the variant compresses a copy of `baseline`.
-    exact: whether the variant holds the very weights of `baseline`. An error beyond rounding then fails the row.
+    exact: whether the variant holds the very weights of `baseline`. More than rounding error fails the row.
     case: what only the layer itself could tell, added to the case of each of its rows.
     metrics: added to each of the variant's rows.
     """

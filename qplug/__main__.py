@@ -1,0 +1,3 @@
+from qplug.cli import main
+
+main()

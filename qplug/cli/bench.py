@@ -1,0 +1,94 @@
+"""`qplug bench linear`, and the way that every benchmark runs its grid."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qplug.cli import flags
+from qplug.cli.session import session
+from qplug.errors import UsageError, suggest
+from qplug.report import Format
+from qplug.run.grid import Cell, Grid
+from qplug.run.jobs import Bench
+from qplug.run.runner import Runner
+from qplug.variants import parse_variants
+
+# K x N: the projections and feed-forward layers of Stable Diffusion's UNet and of a diffusion transformer.
+SHAPES = (
+    *((320, 320), (640, 640), (1280, 1280), (1280, 5120), (5120, 1280)),
+    *((1024, 1024), (1536, 6144), (6144, 1536)),
+)
+ROWS = "32,128,512,1024,4096"
+
+
+def bench_linear(
+    backends: flags.Backends = flags.DEFAULT_BACKENDS,
+    shapes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST",
+            help="KxN, or a number for the default shapes that have it; several are joined by commas.",
+        ),
+    ] = None,
+    m: Annotated[str, typer.Option("--m", metavar="LIST", help="Rows of input, joined by commas.")] = ROWS,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    seed: flags.Seed = 0,
+    repeats: flags.Repeats = None,
+    timeout: flags.Timeout = flags.TIMEOUT,
+    format: flags.Format = "table",
+    out: flags.Out = None,
+) -> None:
+    """Compare variants with nn.Linear over a grid of shapes and rows."""
+    grid = linear_grid(shapes, m)
+    run_bench(
+        grid,
+        backends,
+        device=device,
+        dtype=dtype,
+        seed=seed,
+        repeats=repeats,
+        timeout=timeout,
+        format=format,
+        out=out,
+    )
+
+
+def linear_grid(shapes: str | None, rows: str) -> Grid:
+    chosen = SHAPES if shapes is None else [shape for text in shapes.split(",") for shape in _shapes(text)]
+    cells = (
+        Cell({"k": k, "n": n, "m": m}, {"k": k, "n": n}, (m,))
+        for k, n in dict.fromkeys(chosen)
+        for m in flags.whole_numbers("--m", rows)
+    )
+    return Grid("linear", "qplug.run.bench_layers:make_linear", tuple(cells))
+
+
+def run_bench(
+    grid: Grid,
+    backends: str,
+    *,
+    device: str | None,
+    dtype: str | None,
+    seed: int,
+    repeats: int | None,
+    timeout: float,
+    format: Format,
+    out: Path | None,
+    wins_only: bool = False,
+) -> None:
+    """Run the grid for each variant, print the report and exit."""
+    jobs = [Bench(grid, variant.text, device, dtype, seed, repeats) for variant in parse_variants(backends)]
+    with session(grid.kind, timeout, format, out, wins_only=wins_only) as (crew, ledger):
+        Runner(crew, ledger).bench(jobs)
+
+
+def _shapes(text: str) -> list[tuple[int, int]]:
+    if not text.strip().isdecimal():
+        return [flags.shape("--shapes", text)]
+    matches = [shape for shape in SHAPES if int(text) in shape]
+    if not matches:
+        sizes = map(str, sorted({size for shape in SHAPES for size in shape}))
+        raise UsageError(f"--shapes: no default shape has {text}; {suggest(text, sizes)}, or write KxN")
+    return matches

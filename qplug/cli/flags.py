@@ -1,0 +1,119 @@
+"""The flags that several commands share, and their checks."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qplug.errors import UsageError, suggest
+from qplug.report import FORMATS
+from qplug.report import Format as FormatName
+
+TIMEOUT = 3600.0
+DEFAULT_BACKENDS = "sparse,dense,bnb"
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), "float32"),
+    **dict.fromkeys(("float16", "fp16"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def _dtype(text: str) -> str:
+    if text.lower() not in _DTYPES:
+        raise UsageError(f"--dtype cannot be {text!r}; {suggest(text, _DTYPES)}")
+    return _DTYPES[text.lower()]
+
+
+def _format(text: str) -> str:
+    if text not in FORMATS:
+        raise UsageError(f"--format cannot be {text!r}; {suggest(text, FORMATS)}")
+    return text
+
+
+def _seconds(seconds: float) -> float:
+    if math.isnan(seconds) or seconds <= 0:
+        raise UsageError(f"--timeout must be more than 0 seconds, not {seconds:g}")
+    return seconds
+
+
+def _count(help: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=help)
+
+
+Backends = Annotated[
+    str, typer.Option(metavar="VARIANTS", help="Variants, each backend[:option=value]..., joined by commas.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="REF",
+        help="unet (the default on CUDA), unet-small (on the CPU), org/name, a folder or file.py:function.",
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. By default cuda if there is one.")
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        parser=_dtype, metavar="NAME", help="float16 (the default on CUDA), bfloat16 or float32 (on the CPU)."
+    ),
+]
+Batch = Annotated[int | None, _count("The batch size of the timed call.")]
+SeqLen = Annotated[int | None, _count("Tokens in each sequence.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Seeds weights and inputs.")]
+Data = Annotated[str | None, typer.Option(metavar="PATH", help="Evaluation text, or a folder of images.")]
+Samples = Annotated[int | None, _count("How many samples to evaluate on.")]
+Calibration = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Calibration text, JSON Lines or a folder of images.")
+]
+CalibrationSamples = Annotated[int | None, _count("How many samples to calibrate on.")]
+Steps = Annotated[int | None, _count("Sampling steps of a diffusion pipeline.")]
+Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that comes with a hub model.")
+]
+Recipe = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A variant for each layer, as qplug tune writes it.")
+]
+Repeats = Annotated[int | None, _count("Timings to take. By default as many as the machine's noise needs.")]
+Timeout = Annotated[float, typer.Option(callback=_seconds, metavar="SECONDS", help="For each variant.")]
+Format = Annotated[
+    FormatName, typer.Option(parser=_format, metavar="|".join(FORMATS), help="The form of the report.")
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A folder for the report in every format, and the logs.")
+]
+
+
+def whole_numbers(flag: str, text: str) -> tuple[int, ...]:
+    """Positive numbers joined by commas, without repeats."""
+    pieces = [piece.strip() for piece in text.split(",")]
+    if not all(map(_is_positive, pieces)):
+        raise UsageError(f"{flag} takes whole numbers above 0, joined by commas, not {text!r}")
+    return tuple(dict.fromkeys(map(int, pieces)))
+
+
+def shape(flag: str, text: str) -> tuple[int, int]:
+    """Two positive numbers joined by an x."""
+    first, _, second = (piece.strip() for piece in text.lower().partition("x"))
+    if not (_is_positive(first) and _is_positive(second)):
+        raise UsageError(f"{flag} takes shapes such as 3072x12288, not {text!r}")
+    return int(first), int(second)
+
+
+def check_writable(out: Path) -> None:
+    """Find out by trying. The folder itself is made only when there is something to put in it."""
+    try:
+        existing = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UsageError(f"--out: cannot write to {out}: {error.strerror}; choose another folder") from error
+
+
+def _is_positive(text: str) -> bool:
+    return text.isdecimal() and int(text) > 0

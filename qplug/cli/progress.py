@@ -1,0 +1,53 @@
+"""Progress on standard error: bars on a terminal, and elsewhere one line for each finished row."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from qplug.results import Result
+from qplug.run.crew import Progress
+from qplug.run.events import Stage
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield _print_ends
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[stage]}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        # Drawing takes processor time from the timings, and so is done rarely.
+        refresh_per_second=2,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def show(name: str, event: Stage | Result) -> None:
+        if name not in tasks:
+            tasks[name] = bars.add_task(name, total=None, stage="")
+        if isinstance(event, Result):
+            bars.update(tasks[name], total=1, completed=1, stage=event.status)
+            return
+        # A row that has come through one stage is not finished, and rich offers no way back to a pulsing bar.
+        task = bars.tasks[tasks[name]]
+        task.total, task.finished_time = event.total, None
+        count = f" {event.done}/{event.total}" if event.total else ""
+        bars.update(task.id, completed=event.done, stage=event.text + count)
+
+    with bars:
+        yield show
+
+
+def _print_ends(name: str, event: Stage | Result) -> None:
+    if isinstance(event, Result):
+        print(f"{name}: {event.status}", file=sys.stderr, flush=True)

@@ -1,0 +1,52 @@
+"""What surrounds every command that measures: workers, progress, the printed report and the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from qplug.cli.flags import check_writable
+from qplug.cli.progress import show_progress
+from qplug.errors import UsageError
+from qplug.report import Format, render
+from qplug.results import BASELINE, Report, ReportKind
+from qplug.run.crew import Crew
+from qplug.run.ledger import Ledger
+
+INTERRUPTED = 130
+
+
+@contextlib.contextmanager
+def session(
+    kind: ReportKind, timeout: float, format: Format, out: Path | None, *, wins_only: bool = False
+) -> Iterator[tuple[Crew, Ledger]]:
+    """However the body ends, the rows that were finished are printed and no worker is left."""
+    if out is not None:
+        check_writable(out)
+    ledger = Ledger(kind, out)
+    status = None
+    try:
+        with show_progress() as progress, Crew(timeout, out, progress) as crew:
+            yield crew, ledger
+    except KeyboardInterrupt:
+        ledger.warn("interrupted: only the rows that were finished are here")
+        status = INTERRUPTED
+    except OSError as error:
+        raise UsageError(f"cannot use {error.filename or 'a file'}: {error.strerror}") from error
+    finally:
+        report = ledger.report()
+        if report.results:
+            sys.stdout.write(render(report, format, wins_only=wins_only))
+    ledger.write()
+    raise typer.Exit(status or exit_status(report))
+
+
+def exit_status(report: Report) -> int:
+    """0 if nothing failed and some variant ran. A baseline on its own counts as one."""
+    variants = [result for result in report.results if result.variant != BASELINE] or report.results
+    failed = any(result.status == "failed" for result in report.results)
+    return 1 if failed or not any(result.status == "ok" for result in variants) else 0

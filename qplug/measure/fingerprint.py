@@ -1,0 +1,46 @@
+"""Checksums of a workload's weights and inputs, to prove that two workers built the same one."""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from qplug.measure.memory import plain_parts
+from qplug.measure.outputs import tensors_in
+from qplug.records import Workload
+
+_ROW_WORDS = 512
+
+
+def fingerprint(workload: Workload) -> dict[str, int]:
+    """A checksum for each weight, buffer and input, by a name that can go in a message."""
+    model = workload.model
+    weights = [*model.named_parameters(), *model.named_buffers()]
+    inputs = [*enumerate(workload.args), *workload.kwargs.items()]
+    return {
+        **{f"the weight {name}": _checksum(tensor) for name, tensor in weights},
+        **{f"the input {name}": _checksum(value) for name, value in inputs},
+    }
+
+
+def _checksum(value: object) -> int:
+    if isinstance(value, int | float | str):
+        return zlib.crc32(repr(value).encode())
+    checksum = 0
+    for tensor in tensors_in(value):
+        checksum = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
+        for part in plain_parts(tensor.detach()):
+            if not (part.is_meta or part.is_mkldnn or part.is_quantized):
+                checksum = zlib.crc32(_folded(part).cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    """The bits as a table of 64-bit words, summed along both axes where they are, so that few are copied."""
+    row_bytes = 8 * _ROW_WORDS
+    raw = torch.zeros(-(-tensor.nbytes // row_bytes) * row_bytes, dtype=torch.uint8, device=tensor.device)
+    raw[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.as_subclass(Tensor))
+    table = raw.view(torch.int64).view(-1, _ROW_WORDS)
+    return torch.cat([table.sum(0), table.sum(1)])

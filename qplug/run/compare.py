@@ -1,0 +1,110 @@
+"""`qplug.compare`: the comparison of `qplug run`, for a live model in the caller's own process."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.compress.walk import require_module
+from qplug.errors import PluginError, UsageError, one_line
+from qplug.inputs.batches import model_device, split_batch
+from qplug.measure.environment import describe_device
+from qplug.records import Calibration, Settings, Workload
+from qplug.registry import METRICS, Plugin, load_plugin, plugin_names
+from qplug.results import Report, Result
+from qplug.run.events import Facts
+from qplug.run.exporting import export
+from qplug.run.inspection import Candidate, inspect_variant, with_references
+from qplug.run.ledger import Ledger
+from qplug.run.trial import Trial, forked_rng
+from qplug.run.workloads import describe_workload
+from qplug.variants import parse_variants
+
+
+def compare(
+    model: nn.Module,
+    inputs: Any,
+    variants: str | Iterable[str],
+    calibration: Iterable[Any] | None = None,
+    *,
+    repeats: int | None = None,
+    seed: int = 0,
+) -> Report:
+    """Measure each variant of `model` against it, where it is. Only deep copies are run, in evaluation mode.
+
+    inputs: a tensor, a tuple of arguments or a dict of keyword arguments. So is each batch of `calibration`.
+    variants: such as ["dense", "bnb:kind=nf4"], or the same joined by commas.
+    repeats: the number of timings, which by default suits the model and the machine's noise.
+
+    A wrong call raises `UsageError`. A variant that raises becomes a failed row, but one that crashes or
+    hangs takes this process with it, which `qplug run` guards against.
+    """
+    require_module(model)
+    if repeats is not None and repeats < 1:
+        raise UsageError(f"repeats must be 1 or more, not {repeats}")
+    candidates = with_references(_inspect(variant.text) for variant in parse_variants(variants))
+    device, settings, ledger = model_device(model), Settings(seed=seed), Ledger("run", None)
+    workload = _workload(model, inputs, calibration)
+    ledger.learn(Facts(describe_device(device), describe_workload(type(model).__name__, workload, settings)))
+
+    with forked_rng(device), tempfile.TemporaryDirectory(prefix="qplug-") as folder:
+        scratch = Path(folder)
+        trial = Trial(workload, settings, device, _metric_plugins(ledger), repeats=repeats, scratch=scratch)
+
+        def measure(index: int, candidate: Candidate) -> Result:
+            if candidate.status != "ok":
+                return candidate.refusal()
+            if not candidate.exports:
+                return trial.variant(candidate)
+            given = workload if candidate.needs_model else None
+            return export(candidate.name, given, settings, scratch / f"export-{index}", scratch, repeats)
+
+        ledger.add(trial.baseline())
+        for index, candidate in enumerate(candidates):
+            try:
+                ledger.add(measure(index, candidate))
+            except (Exception, SystemExit) as error:
+                ledger.add(Result(candidate.name, "failed", one_line(error)))
+    return ledger.report()
+
+
+def _inspect(variant: str) -> Candidate:
+    try:
+        return inspect_variant(variant)
+    except PluginError as error:
+        return Candidate(variant, "failed", str(error))
+
+
+def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | None) -> Workload:
+    try:
+        with torch.inference_mode(False):
+            baseline = copy.deepcopy(model).eval()
+    except Exception as error:
+        raise UsageError(
+            f"qplug.compare works on deep copies, and this model cannot be copied: {one_line(error)}"
+        ) from error
+    args, kwargs = split_batch(inputs)
+    if calibration is None:
+        return Workload(baseline, args, kwargs)
+    # Listed now, since an iterator would serve only the first variant.
+    batches = [calibration] if isinstance(calibration, torch.Tensor | Mapping) else list(calibration)
+    return Workload(
+        baseline, args, kwargs, calibration=functools.partial(Calibration, batches, "your batches")
+    )
+
+
+def _metric_plugins(ledger: Ledger) -> list[Plugin]:
+    plugins = []
+    for name in plugin_names(METRICS):
+        try:
+            plugins.append(load_plugin(METRICS, name))
+        except PluginError as error:
+            ledger.warn(str(error))
+    return plugins

@@ -1,0 +1,84 @@
+"""Compresses a model for a row: with the workload's calibration data, progress and the time that it took."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from qplug.backends import resolve_variant
+from qplug.compress.quantize import quantize
+from qplug.compress.recipe import read_recipe
+from qplug.compress.summary import Summary
+from qplug.inputs.batches import model_device
+from qplug.measure.clocks import synchronize
+from qplug.records import Calibration, Metric
+from qplug.run.events import Send, Stage
+from qplug.run.inspection import Candidate
+from qplug.run.row import Row
+
+
+def compress(
+    model: nn.Module,
+    candidate: Candidate,
+    calibration: Callable[[], Calibration],
+    send: Send,
+    *,
+    random_weights: bool,
+    device: torch.device | None = None,
+) -> tuple[Row, Summary]:
+    """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data."""
+    making_s = 0.0
+
+    def timed_calibration() -> Calibration:
+        nonlocal making_s
+        send(Stage("making calibration data"))
+        began = time.perf_counter()
+        data = calibration()
+        data = replace(data, batches=list(data.batches))
+        making_s = time.perf_counter() - began
+        send(Stage("quantizing"))
+        return data
+
+    send(Stage("quantizing"))
+    variant = read_recipe(candidate.name) if candidate.recipe else resolve_variant(candidate.name)
+    start = time.perf_counter()
+    with quiet_about_no_change():
+        summary = quantize(
+            model,
+            variant,
+            timed_calibration,
+            random_weights=random_weights,
+            progress=lambda done, total: send(Stage("quantizing", done, total)),
+            device=device,
+        )
+    synchronize(model_device(model))
+    row = Row(candidate.name)
+    row.add(Metric("quantize_s", time.perf_counter() - start - making_s, "s"))
+    row.add_summary(summary)
+    return row, summary
+
+
+def wants_compiling(candidate: Candidate) -> bool:
+    variants = read_recipe(candidate.name).variants if candidate.recipe else [candidate.name]
+    return any(resolve_variant(variant).core.compile for variant in variants)
+
+
+def compiled(model: nn.Module) -> nn.Module:
+    # `Module.compile` would leave a model that is built only of torch.nn's own classes uncompiled.
+    wrapper = torch.compile(model)
+    assert isinstance(wrapper, nn.Module)
+    return wrapper
+
+
+@contextlib.contextmanager
+def quiet_about_no_change() -> Iterator[None]:
+    """`qplug.quantize` warns when it changes nothing, and a skipped row says so already."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no layer was quantized|the model is already quantized")
+        yield

@@ -1,0 +1,51 @@
+"""`disk_bytes` and `load_s`, found by saving a model and loading it again."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+import time
+import traceback
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from qplug.compress.checkpoint import load, save, saved_bytes
+from qplug.compress.origin import compressed_layers
+from qplug.errors import one_line
+from qplug.measure.clocks import synchronize
+from qplug.records import Metric
+from qplug.run.row import Row
+
+
+def measure_reload(
+    row: Row, subject: nn.Module, baseline: nn.Module, device: torch.device, scratch: Path
+) -> None:
+    """Add both figures to the row, or the reason for their absence."""
+    folder = scratch / "reloaded"
+    try:
+        save(subject, folder)
+        row.add(Metric("disk_bytes", saved_bytes(folder), "B"))
+        skeleton = _skeleton(baseline)
+        start = time.perf_counter()
+        load(folder, skeleton, device=device)
+        synchronize(device)
+        row.add(Metric("load_s", time.perf_counter() - start, "s"))
+    except Exception as error:
+        traceback.print_exc()
+        lacking = [name for name in ("disk_bytes", "load_s") if name not in row.metrics]
+        row.absent.update(dict.fromkeys(lacking, one_line(error)))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _skeleton(baseline: nn.Module) -> nn.Module | None:
+    """A copy with no weights. A baseline that is itself compressed has no float form to copy."""
+    if any(compressed_layers(baseline)):
+        return None
+    hollow = {
+        id(weight): nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+        for weight in baseline.parameters()
+    }
+    return copy.deepcopy(baseline, hollow)

@@ -1,0 +1,103 @@
+"""A row while it is being measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from qplug.compress.origin import compressed_layers
+from qplug.compress.summary import Summary
+from qplug.errors import PluginError
+from qplug.measure.memory import bits_per_weight
+from qplug.measure.statistics import median_metric, ratios
+from qplug.records import Metric
+from qplug.report.metrics import EAGER, Clock
+from qplug.report.warnings import judge
+from qplug.results import Case, LayerCounts, Result
+
+
+@dataclass
+class Row:
+    variant: str
+    implementation: str | None = None
+    layers: LayerCounts | None = None
+    case: Case | None = None
+    random_weights: bool = False
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, *metrics: Metric) -> None:
+        self.metrics.update((metric.name, metric) for metric in metrics)
+
+    def add_foreign(self, metrics: Metric | Iterable[Metric] | None) -> None:
+        """Add what a plugin returned, all or nothing. Tensors and NumPy's numbers become plain ones."""
+        listed = metrics if isinstance(metrics, Iterable) else [] if metrics is None else [metrics]
+        plain = [_plain(metric) for metric in listed]
+        if taken := [metric.name for metric in plain if metric.name in self.metrics]:
+            raise PluginError(f"the row already has a metric {taken[0]!r}; give this one another name")
+        self.add(*plain)
+
+    def add_times(
+        self, clock: Clock, times: Sequence[float], baseline: Sequence[float] | None = None
+    ) -> None:
+        """`baseline` holds the samples that were taken in turn with `times`."""
+        self.add(median_metric(clock.time, times, "ms"))
+        if clock is EAGER:
+            self.add(Metric("latency_min_ms", min(times), "ms"))
+        if baseline is not None:
+            self.add(median_metric(clock.speedup, ratios(baseline, times), "x"))
+
+    def name_implementation(self, name: str | None, compiled: bool = False) -> None:
+        """`name` is `None` for a model without compressed layers."""
+        self.implementation = (name or "torch") + (", compiled" if compiled else "")
+
+    def add_summary(self, summary: Summary) -> None:
+        self.layers = summary.counts()
+        self.warnings += summary.warnings
+        self.notes += summary.notes
+        if summary.calibration_source:
+            self.notes.append(f"calibrated on {summary.calibration_source}")
+
+    def add_bits_per_weight(self, model: nn.Module) -> None:
+        layers = list(compressed_layers(model))
+        if weights := sum(math.prod(origin.shape) for _, _, origin in layers):
+            self.add(Metric("bits_per_weight", bits_per_weight((layer for _, layer, _ in layers), weights)))
+
+    def result(self) -> Result:
+        result = Result(
+            self.variant,
+            "ok",
+            implementation=self.implementation,
+            layers=self.layers,
+            metrics=dict(self.metrics),
+            warnings=tuple(self.warnings),
+            absent=dict(self.absent),
+            case=self.case,
+            notes=tuple(self.notes),
+        )
+        return judge(result, random_weights=self.random_weights)
+
+
+def unchanged(variant: str, summary: Summary, case: Case | None = None) -> Result:
+    """The row of a variant that changed no layer. Timing it would only give a false 1.00x."""
+    *others, reason = summary.warnings
+    return Result(variant, "skipped", reason, layers=summary.counts(), warnings=tuple(others), case=case)
+
+
+def _plain(metric: object) -> Metric:
+    if not isinstance(metric, Metric):
+        raise PluginError(f"it must return qplug.Metric objects, not {type(metric).__name__}")
+    value = metric.value if isinstance(metric.value, int) else float(metric.value)
+    low, high, stderr = (
+        None if end is None else float(end) for end in (metric.low, metric.high, metric.stderr)
+    )
+    samples = tuple(map(float, metric.samples))
+    # The unary plus makes a number of a bool.
+    return Metric(
+        str(metric.name), +value, str(metric.unit), low, high, stderr, samples, bool(metric.simulated)
+    )

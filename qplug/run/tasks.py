@@ -1,0 +1,139 @@
+"""What a worker does for the jobs of `run` and `bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from qplug.backends import resolve_variant
+from qplug.errors import QplugError
+from qplug.measure.environment import describe_device
+from qplug.measure.fingerprint import fingerprint
+from qplug.measure.memory import held_bytes
+from qplug.records import Calibration, Metric, Workload
+from qplug.registry import METRICS, load_plugin
+from qplug.results import BASELINE, Result
+from qplug.run.bench import measure_grid
+from qplug.run.events import CellResult, Facts, Send, Stage
+from qplug.run.exporting import export
+from qplug.run.jobs import Bench, Measure, ModelSpec, Prepare
+from qplug.run.row import Row
+from qplug.run.trial import Trial
+from qplug.run.workloads import (
+    build_workload,
+    choose_device,
+    choose_dtype,
+    choose_ref,
+    describe_workload,
+    dtype_name,
+    model_plugins,
+)
+
+
+def prepare(job: Prepare) -> None:
+    """Importing this module was the first part of it. Whatever fails here fails again where it matters."""
+    if job.model is not None:
+        ref = choose_ref(job.model.ref, choose_device(job.model.device))
+        for plugin in model_plugins(job.model.plugins):
+            with contextlib.suppress(Exception):
+                plugin.hook.qplug_prepare_model(ref=ref, settings=job.model.settings)
+    if job.variant is not None:
+        for requirement in resolve_variant(job.variant).description.requires:
+            importlib.import_module(requirement.module)
+
+
+def build(model: ModelSpec, send: Send, *, offload: bool = False) -> tuple[Workload, Facts]:
+    """With `offload` the model is built on the CPU, in the dtype that its device would have."""
+    device = choose_device(model.device)
+    ref, dtype = choose_ref(model.ref, device), choose_dtype(model.dtype, device)
+    send(Stage("building the model"))
+    home = torch.device("cpu") if offload else device
+    workload = build_workload(ref, home, dtype, model.settings, model_plugins(model.plugins))
+    facts = Facts(
+        describe_device(device), describe_workload(ref, workload, model.settings), workload.warnings
+    )
+    return workload, facts
+
+
+def measure(job: Measure, send: Send) -> None:
+    candidate, settings, scratch = job.candidate, job.model.settings, Path(job.scratch)
+    workload = _shared_workload(job, send) if candidate is None or candidate.needs_model else None
+    if candidate is not None and candidate.exports:
+        send(Stage("exporting"))
+        send(export(candidate.name, workload, settings, Path(job.destination), scratch, job.repeats))
+        return
+    assert workload is not None
+    if candidate is None and not job.timed:
+        send(_untimed_baseline(workload))
+        return
+    trial = Trial(
+        workload,
+        settings,
+        choose_device(job.model.device),
+        [load_plugin(METRICS, name) for name in job.metrics],
+        repeats=job.repeats,
+        scratch=scratch if job.reload else None,
+        send=send,
+    )
+    send(trial.baseline() if candidate is None else trial.variant(candidate))
+
+
+def bench(job: Bench, send: Send) -> None:
+    device = choose_device(job.device)
+    dtype = choose_dtype(job.dtype, device)
+    workload = {"model": f"bench {job.grid.kind}", "dtype": dtype_name(dtype), "seed": job.seed}
+    send(Facts(describe_device(device), workload))
+    cases = len(job.grid.cells)
+    send(Stage("timing its grid", 0, cases))
+    for cell, result in measure_grid(job.grid, job.variant, device, dtype, job.seed, job.repeats):
+        send(CellResult(cell, result))
+        send(Stage("timing its grid", cell + 1, cases))
+
+
+def _shared_workload(job: Measure, send: Send) -> Workload:
+    """The workload, proven to be the one that the baseline's worker built."""
+    workload, facts = build(job.model, send)
+    own = fingerprint(workload)
+    if job.fingerprint is None:
+        send(replace(facts, fingerprint=own))
+    else:
+        _require_same(own, job.fingerprint)
+    if workload.calibration is None:
+        return workload
+    stored = Path(job.scratch, "calibration.pt")
+    return replace(workload, calibration=functools.partial(_made_once, workload.calibration, stored))
+
+
+def _require_same(own: Mapping[str, int], baseline: Mapping[str, int]) -> None:
+    for name in {**baseline, **own}:
+        if own.get(name) != baseline.get(name):
+            raise QplugError(
+                f"{name} differs from the baseline's; the model must come out the same each time that it is "
+                "built, so draw from the global generators, which qplug seeds, or seed your own"
+            )
+
+
+def _made_once(make: Callable[[], Calibration], stored: Path) -> Calibration:
+    """Sampling data from a model can take minutes, so the first worker leaves it for the others."""
+    # A batch may hold objects that cannot be saved or safely loaded, and a write may have been cut short.
+    with contextlib.suppress(OSError, EOFError, RuntimeError, pickle.UnpicklingError):
+        return Calibration(*torch.load(stored, weights_only=True))
+    data = make()
+    batches = list(data.batches)
+    with contextlib.suppress(Exception):
+        torch.save((batches, data.source, data.warnings), stored)
+    return replace(data, batches=batches)
+
+
+def _untimed_baseline(workload: Workload) -> Result:
+    row = Row(BASELINE, "torch")
+    row.add(Metric("weight_bytes", held_bytes(workload.model), "B"))
+    row.absent["latency_ms"] = "no variant runs in torch, so there is nothing to compare its time with"
+    return row.result()

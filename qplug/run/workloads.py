@@ -1,0 +1,106 @@
+"""From `--model`, `--device` and `--dtype` to a workload."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from qplug.errors import PluginError, UsageError, one_line
+from qplug.records import Settings, Workload
+from qplug.registry import MODELS, Plugin, load_plugin, plugin_names
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device named, which must exist here, or else a CUDA GPU if there is one."""
+    if name is None:
+        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError as error:
+        raise UsageError(f"--device cannot be {name!r}; write cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (device.index or 0) >= count:
+        present = ["cpu", *(f"{device.type}:{index}" for index in range(count))]
+        raise UsageError(f"--device {name} is not available to torch here; choose from {', '.join(present)}")
+    return torch.device(device.type, device.index or 0)
+
+
+def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name or ("float32" if device.type == "cpu" else "float16"))
+    return dtype
+
+
+def choose_ref(ref: str | None, device: torch.device) -> str:
+    return ref or ("unet" if device.type == "cuda" else "unet-small")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def model_plugins(names: Iterable[str] | None = None) -> list[Plugin]:
+    """The plugins named, or all that are installed, in the order in which they are asked."""
+
+    def rank(plugin: Plugin) -> int:
+        return sum(each.trylast - each.tryfirst for each in plugin.implementations("qplug_build_model"))
+
+    names = plugin_names(MODELS) if names is None else names
+    return sorted((load_plugin(MODELS, name) for name in names), key=rank)
+
+
+def build_workload(
+    ref: str, device: torch.device, dtype: torch.dtype, settings: Settings, plugins: Iterable[Plugin]
+) -> Workload:
+    """Ask each plugin in turn, with every common source of randomness seeded."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for plugin in plugins:
+        random.seed(settings.seed)
+        np.random.seed(settings.seed % 2**32)
+        torch.manual_seed(settings.seed)
+        try:
+            workload = plugin.hook.qplug_build_model(
+                ref=ref, device=device, dtype=dtype, seed=settings.seed, settings=settings
+            )
+        except UsageError:
+            raise
+        except Exception as error:
+            raise PluginError(
+                f"the model plugin {plugin.name!r} failed on {ref}: {one_line(error)}"
+            ) from error
+        if isinstance(workload, Workload) and isinstance(workload.model, nn.Module):
+            return workload
+        if workload is not None:
+            raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
+    raise UsageError(
+        f"no plugin knows the model {ref!r}; give unet, unet-small, org/name, a folder or file.py:function"
+    )
+
+
+def describe_workload(ref: str, workload: Workload, settings: Settings) -> dict[str, Any]:
+    """The report's `workload` object: all that another run needs to measure the same thing."""
+    dtypes = (weight.dtype for weight in workload.model.parameters() if weight.is_floating_point())
+    dtype = next(dtypes, None)
+    details = {
+        key: value if isinstance(value, int | float) else str(value)
+        for key, value in workload.details.items()
+    }
+    given = {
+        name: value for name, value in vars(settings).items() if name not in ("out", "trust_remote_code")
+    }
+    return {
+        "model": ref,
+        "dtype": dtype and dtype_name(dtype),
+        "task": workload.task,
+        "random_weights": workload.random_weights,
+        **{name: value for name, value in given.items() if value is not None},
+        **details,
+    }
