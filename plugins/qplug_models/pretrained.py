@@ -96,13 +96,14 @@ def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> tuple[
 def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> tuple[Any, Companions]:
     import diffusers
 
+    diffusers.logging.disable_progress_bar()
     if source.kind == "pipeline":
         pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            source.ref, torch_dtype=dtype, trust_remote_code=trusted
+            source.ref, dtype=dtype, trust_remote_code=trusted
         )
         return denoiser_of(pipeline), {"pipeline": pipeline}
     model_class = source.model_class() or diffusers.AutoModel
-    return model_class.from_pretrained(source.ref, torch_dtype=dtype, trust_remote_code=trusted), {}
+    return model_class.from_pretrained(source.ref, dtype=dtype, trust_remote_code=trusted), {}
 
 
 def _load_transformers(

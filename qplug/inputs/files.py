@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ def check_data_paths(settings: Settings) -> None:
 
 
 def read_text(path: str) -> str:
-    """A text file as it is, or the texts of a JSON Lines file with a blank line between them."""
+    """A text file up to its last word, or the texts of a JSON Lines file with a blank line between them."""
     return "\n\n".join(_read_documents(Path(path)))
 
 
@@ -60,7 +61,8 @@ def _is_json(path: Path) -> bool:
 def _read_documents(path: Path) -> list[str]:
     text = _decode(path)
     documents = list(_json_documents(text, path)) if _is_json(path) else [text]
-    documents = [document for document in documents if document.strip()]
+    # An accent saved apart from its letter looks the same, but most tokenizers cut it differently.
+    documents = [unicodedata.normalize("NFC", each.rstrip()) for each in documents if each.strip()]
     if not documents:
         raise UsageError(f"{path} holds no text")
     return documents

@@ -77,4 +77,5 @@ def build(ref, *, device="cpu", dtype=torch.float32, **flags):
         if workload := plugin.qplug_build_model(
             str(ref), torch.device(device), dtype, settings.seed, settings
         ):
-            return workload
+            break
+    return workload

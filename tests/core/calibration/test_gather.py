@@ -54,7 +54,7 @@ def assert_describes(statistics, layer, inputs):
 
 
 def assert_sees_compressed_blocks(model, batches, every=1):
-    """Replaces each layer by a changed copy, and checks the statistics against the model as its block found it."""
+    """Replaces each layer by a changed copy, and checks against the model as its block found it."""
     block_of = {name: block for block in find_blocks(model, layers_of(model)) for name in block.layers}
     shadow, waiting, current = copy.deepcopy(model), {}, None
     for index, (name, statistics) in enumerate(gather_statistics(model, layers_of(model), batches, BOTH)):
@@ -130,11 +130,7 @@ class Sideways(Stack):
 
 class Branching(Stack):
     def forward(self, x):
-        if len(x) % 2:
-            x = self.blocks[0](x)
-        else:
-            x = self.blocks[1](x)
-        return self.blocks[2](x)
+        return self.blocks[2](self.blocks[len(x) % 2](x))
 
 
 class Autocasting(Stack):

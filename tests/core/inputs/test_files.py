@@ -13,8 +13,13 @@ TEXT = "Café au lait\n\n 東京 \nlast line\n"
 def test_text_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "text.txt"
     path.write_text(TEXT, encoding, newline=newline)
-    assert read_text(path) == TEXT
+    assert read_text(path) == TEXT.rstrip()
     assert read_prompts(path) == ["Café au lait", "東京", "last line"]
+
+
+def test_accents_saved_apart_from_their_letters(tmp_path):
+    (tmp_path / "text.txt").write_text("Cafe\u0301\n\n \n", "utf-8")
+    assert read_text(tmp_path / "text.txt") == "Caf\xe9"
 
 
 @pytest.mark.parametrize(
