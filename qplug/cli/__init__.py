@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from qplug.cli import backends, bench, bench_bsr, quantize, run
+from qplug.cli import backends, bench, bench_bsr, bench_matvec, quantize, report, run, tune
 from qplug.errors import QplugError, UsageError, one_line
 
 
@@ -53,10 +53,11 @@ def _app() -> typer.Typer:
     benchmarks = _group("Compare variants over a grid of single layers.")
     benchmarks.command("linear")(bench.bench_linear)
     benchmarks.command("bsr")(bench_bsr.bench_bsr)
+    benchmarks.command("matvec")(bench_matvec.bench_matvec)
 
     app = _group("Find out which compression to ship for your model on this machine, and get the model.")
     app.callback()(_options)
-    for command in (run.run, backends.backends, quantize.quantize):
+    for command in (run.run, backends.backends, quantize.quantize, tune.tune, report.report):
         app.command()(command)
     app.add_typer(benchmarks, name="bench")
     return app

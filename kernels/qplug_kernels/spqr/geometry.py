@@ -54,7 +54,13 @@ def choose_geometry(
     slices = _MAX_WARPS // block_bands
     slice_tiles = _ceil_div(columns // TILE, slices * _STEP_TILES) * _STEP_TILES
     return MatvecGeometry(
-        block_rows, (blocks, passes, 1), (32, slices, block_bands), slice_tiles, stride, sizes[block_rows], _PREFETCH_BYTES
+        block_rows,
+        (blocks, passes, 1),
+        (32, slices, block_bands),
+        slice_tiles,
+        stride,
+        sizes[block_rows],
+        _PREFETCH_BYTES,
     )
 
 

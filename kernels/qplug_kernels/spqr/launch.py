@@ -64,7 +64,9 @@ def matvec_spec(dtype: torch.dtype, block_rows: int, layout: Layout) -> KernelSp
 
 
 def decode_spec(dtype: torch.dtype, layout: Layout) -> KernelSpec:
-    return KernelSpec.of(_SOURCES / "decode.cu", "decode", ELEMENT=ELEMENT_TYPES[dtype], PTCSR=layout == "ptcsr")
+    return KernelSpec.of(
+        _SOURCES / "decode.cu", "decode", ELEMENT=ELEMENT_TYPES[dtype], PTCSR=layout == "ptcsr"
+    )
 
 
 class CudaRunner:
@@ -89,7 +91,9 @@ class CudaRunner:
         slots = torch.tensor(_SLOTS, device=packed.device)[stored_columns % TILE]
         self._input_slots = (stored_columns // TILE * TILE + slots).short()
         self._permutation = None if packed.in_perm is None else permutation.int()
-        self._float_bias = None if bias is None else functional.pad(bias.float(), (0, packed.rows - len(bias)))
+        self._float_bias = (
+            None if bias is None else functional.pad(bias.float(), (0, packed.rows - len(bias)))
+        )
         copies = [self._input_slots, self._permutation, self._float_bias]
         copies += [tensor for name, tensor in aligned.items() if tensor is not stored[name]]
         self.extra_bytes = sum(tensor.nbytes for tensor in copies if tensor is not None)

@@ -36,6 +36,7 @@ TENSOR_DTYPES = {
     "in_perm": torch.int32,
 }
 _RECORD_SHIFT = 54
+_QUAD_MASK = (1 << 4 * CODE_BITS) - 1
 
 
 def padded(size: int) -> int:
@@ -107,9 +108,13 @@ class PackedWeight:
     def unpack_dense(self) -> DenseCodes:
         words = self.dense_weights.view(self.rows // TILE, self.columns // TILE, TILE)
         by_row = words.transpose(1, 2).reshape(self.rows, -1)
-        fields = [(by_row >> CODE_BITS * index).byte() & MAX_CODE for index in range(2 + TILE)]
-        weights = torch.stack(fields[2:], dim=-1).view(self.rows, self.columns)
-        return DenseCodes(weights, fields[0], fields[1], self.unpack_records())
+        # Looking up four codes at a time is several times quicker than shifting out each.
+        shifts = torch.arange(2, 2 + TILE, 4, device=self.device) * CODE_BITS
+        quads = (by_row[..., None] >> shifts).int() & _QUAD_MASK
+        weights = _quad_table(self.device).index_select(0, quads.flatten()).view(torch.uint8)
+        first_byte = by_row.byte()
+        scales, zeros = first_byte & MAX_CODE, first_byte >> CODE_BITS & MAX_CODE
+        return DenseCodes(weights.view(self.rows, self.columns), scales, zeros, self.unpack_records())
 
     def unpack_records(self, copy: int = 0) -> Tensor:
         """FP16 [bands, tiles, 4], from the even rows' copies or, with `copy=1`, from the odd rows'."""
@@ -155,8 +160,14 @@ def pack(
     shape: tuple[int, int], dense: DenseCodes, outliers: Outliers, permutation: Tensor | None, layout: Layout
 ) -> PackedWeight:
     """Pack a layer of `shape` [out_features, in_features], whose parts are padded to whole tiles."""
-    in_perm = None if permutation is None else permutation.short().contiguous().view(torch.int32)
-    return PackedWeight(*shape, pack_dense(dense), *pack_outliers(outliers, len(dense.weights), layout), in_perm)
+    in_perm = None if permutation is None else pack_permutation(permutation)
+    return PackedWeight(
+        *shape, pack_dense(dense), *pack_outliers(outliers, len(dense.weights), layout), in_perm
+    )
+
+
+def pack_permutation(permutation: Tensor) -> Tensor:
+    return permutation.short().contiguous().view(torch.int32)
 
 
 def pack_dense(dense: DenseCodes) -> Tensor:
@@ -180,6 +191,12 @@ def pack_outliers(outliers: Outliers, rows: int, layout: Layout) -> tuple[Tensor
     interleaved = entries.new_zeros(int(band_offsets[-1]))
     interleaved[band_offsets[outliers.rows // TILE] + rank_in_row * TILE + outliers.rows % TILE] = entries
     return band_offsets.int(), interleaved
+
+
+def _quad_table(device: torch.device) -> Tensor:
+    """int32 [4096]: for each 12 bits, their four codes as four bytes."""
+    quads, shifts = torch.arange(_QUAD_MASK + 1, device=device), torch.arange(4, device=device) * CODE_BITS
+    return (quads[:, None] >> shifts & MAX_CODE).byte().view(torch.int32).flatten()
 
 
 def _offsets(counts: Tensor) -> Tensor:

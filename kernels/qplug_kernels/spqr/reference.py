@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qplug_kernels.spqr.packing import TILE, DenseCodes, PackedWeight
 
@@ -45,5 +45,7 @@ class ReferenceRunner:
         self.bias = bias
 
     def __call__(self, input: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.float()
-        return torch.nn.functional.linear(input.float(), decode(self.packed).float(), bias).to(input.dtype)
+        packed, bias = self.packed, None if self.bias is None else self.bias.float()
+        padded = functional.pad(input.float(), (0, packed.columns - packed.in_features))
+        weight = decode_stored(packed)[: packed.out_features].float()
+        return functional.linear(padded[..., packed.permutation()], weight, bias).to(input.dtype)

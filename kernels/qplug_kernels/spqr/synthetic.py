@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from qplug_kernels.spqr.packing import MAX_CODE, TILE, DenseCodes, Layout, Outliers, PackedWeight, pack, padded
+from qplug_kernels.spqr.packing import (
+    MAX_CODE,
+    TILE,
+    DenseCodes,
+    Layout,
+    Outliers,
+    PackedWeight,
+    pack,
+    padded,
+)
 
 # The least value and the range of a tile's A, B, C and D, as in a layer whose weights spread by about 0.02.
 _RECORD_RANGES = ((0.0005, 0.0005), (0.2, 0.2), (-12.0, 4.0), (-9.0, 2.0))

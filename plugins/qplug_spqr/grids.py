@@ -1,0 +1,99 @@
+"""Chooses the two levels of 3-bit grids for groups of weights.
+
+Tensors here are transposed, so that a column of the layer is contiguous: `groups` is FP32 [16, R], the 16
+weights of each of R groups, and every 16 neighbouring groups form a tile. An error e in a weight *costs*
+e² times its `importance` [16, 1], and keeping the weight as an outlier costs `price`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.spqr.packing import MAX_CODE, TILE
+from qplug_kernels.spqr.reference import decode_grids
+
+_SMALLEST_SCALE = 1e-12
+_SMALLEST_HALF = 2.0**-24
+# A tile's grid spans at least this share of its largest value. Its zero point then stays small enough for a
+# half to resolve `code - zero point`, and a tile of equal scales can undo the shrinking below.
+_LEAST_SPAN = 1 / 8
+# The best scale is usually a little smaller than the one that spans a group, and clips its extremes.
+_SHRINK = 0.92
+# How far from the nearest codes for a scale and a zero point the search goes.
+_REACH = 2
+
+
+@dataclass(frozen=True)
+class Grids:
+    """scale_codes, zero_codes: uint8 [R]. records: FP16 [R / 16, 4]. scales, zeros: FP32 [R], as decoded."""
+
+    scale_codes: Tensor
+    zero_codes: Tensor
+    records: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+
+def encode(values: Tensor, scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest codes, as floats, and what each leaves over of its value."""
+    codes = torch.addcdiv(zeros, values, scales.clamp(min=_SMALLEST_SCALE)).round_().clamp_(0, MAX_CODE)
+    return codes, torch.addcmul(values, zeros - codes, scales)
+
+
+def choose_grids(groups: Tensor, importance: Tensor, price: float) -> Grids:
+    suspects = _suspects(groups, importance, price)
+    scales, zeros = _fit(*groups.masked_fill(suspects, 0).aminmax(dim=0))
+    (a, c, scale_codes), (b, d, zero_codes) = _fit_tiles(scales * _SHRINK), _fit_tiles(zeros)
+    records = torch.stack([a, b, c, d], dim=-1)
+
+    # The codes nearest to a range's own scale and zero point are often not the best, so try those around.
+    offsets = torch.arange(-_REACH, _REACH + 1, device=groups.device)
+    steps = torch.cartesian_prod(offsets, offsets)
+    scale_codes = (scale_codes + steps[:, :1]).clamp_(0, MAX_CODE)
+    zero_codes = (zero_codes + steps[:, 1:]).clamp_(0, MAX_CODE)
+    decoded = decode_grids(scale_codes.T, zero_codes.T, records[:, None])
+    scales, zeros = (each.T.float().contiguous() for each in decoded)
+    costs = _costs(groups, scales[:, None], zeros[:, None], importance)
+    best = costs.clamp_(max=price).sum(1).min(0, keepdim=True).indices
+    scale_codes, zero_codes, scales, zeros = (
+        each.gather(0, best)[0] for each in (scale_codes, zero_codes, scales, zeros)
+    )
+    return Grids(scale_codes.byte(), zero_codes.byte(), records, scales, zeros)
+
+
+def _costs(groups: Tensor, scales: Tensor, zeros: Tensor, importance: Tensor) -> Tensor:
+    return encode(groups, scales, zeros)[1].square_().mul_(importance)
+
+
+def _fit(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point for a range, widened to include 0: a far zero point would ruin its tile."""
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    scales = (high - low) / MAX_CODE
+    return scales, torch.where(scales > 0, -low / scales, MAX_CODE / 2)
+
+
+def _suspects(groups: Tensor, importance: Tensor, price: float) -> Tensor:
+    """The weights whose absence would save their group more than the price of an outlier.
+
+    Only leaving out the least or the greatest changes the grid. Any other saves just its own cost.
+    """
+    (low, lowest), (high, highest) = groups.min(0, keepdim=True), groups.max(0, keepdim=True)
+    savings = _costs(groups, *_fit(low, high), importance)
+    total = savings.sum(0, keepdim=True)
+    for extreme in (lowest, highest):
+        rest = groups.scatter(0, extreme, 0)
+        costs = _costs(rest, *_fit(*rest.aminmax(dim=0)), importance).scatter_(0, extreme, 0)
+        savings.scatter_(0, extreme, total - costs.sum(0, keepdim=True))
+    return savings > price
+
+
+def _fit_tiles(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For values [R] of 0 or more: each tile's FP16 scale and zero point, and the values' codes."""
+    tiles = values.view(-1, TILE)
+    low, high = tiles.aminmax(dim=1, keepdim=True)
+    scales = (torch.maximum(high - low, high * _LEAST_SPAN) / MAX_CODE).clamp_(min=_SMALLEST_HALF).half()
+    zeros = (-low / scales).half()
+    return scales.flatten(), zeros.flatten(), encode(tiles, scales.float(), zeros.float())[0].flatten()

@@ -1,0 +1,123 @@
+"""The SpQR method (Dettmers et al., arXiv 2306.03078) for one weight matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import qplug
+from qplug_kernels.spqr.packing import TILE, DenseCodes, Outliers, PackedWeight, pack, padded
+from qplug_kernels.spqr.reference import decode_dense
+from qplug_spqr.grids import Grids, choose_grids, encode
+from qplug_spqr.options import SpqrOptions
+
+# Errors reach columns further away than this in one matrix product for each such block.
+_BLOCK = 128
+# Without error feedback all groups are independent. This many at a time keep the search's tensors small.
+_GROUPS_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    """Transposed like the weight, [K, N]: uint8 codes, and the value of each outlier with zeros elsewhere.
+
+    The grids' groups run down one strip of 16 columns after another.
+    """
+
+    codes: Tensor
+    kept: Tensor
+    grids: list[Grids]
+
+
+def quantize_weight(weight: Tensor, hessian: Tensor | None, options: SpqrOptions) -> PackedWeight:
+    """Pack a weight [N, K], given the Hessian [K, K] of its inputs or none. Neither is changed."""
+    out_features, in_features = weight.shape
+    columns, permutation = weight.detach().T.float(), None
+    if hessian is None:
+        price = options.threshold * float(columns.square().mean())
+        encoded = _round(_pad(columns), price)
+    else:
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        factor = qplug.inverse_hessian_factor(hessian[order][:, order], options.damping)
+        # A common factor changes nothing, and this one keeps the costs within FP32's range.
+        factor /= factor.diagonal().mean()
+        columns = columns[order]
+        price = options.threshold * float((columns.square().mean(1) / factor.diagonal().square()).mean())
+        padding = torch.arange(in_features, padded(in_features), device=weight.device)
+        permutation = torch.cat([order, padding])
+        encoded = _sweep(_pad(columns), torch.block_diag(factor, torch.eye(len(padding)).to(factor)), price)
+    dense = _dense_codes(encoded)
+    outliers = residual_outliers(encoded.kept.T[:out_features], dense)
+    return pack((out_features, in_features), dense, outliers, permutation, options.layout)
+
+
+def _pad(columns: Tensor) -> Tensor:
+    """A copy in whole tiles. The last row is repeated, since rows of zeros would stretch its tiles' grids."""
+    in_features, out_features = columns.shape
+    rows = torch.arange(padded(out_features), device=columns.device).clamp_(max=out_features - 1)
+    return functional.pad(columns[:, rows], (0, 0, 0, padded(in_features) - in_features)).contiguous()
+
+
+def _round(columns: Tensor, price: float) -> _Encoded:
+    """Every weight to its nearest code, all being equally important. Overwrites `columns`."""
+    codes, grids = torch.empty_like(columns, dtype=torch.uint8), []
+    importance = columns.new_ones(TILE, 1)
+    width = TILE * max(1, _GROUPS_AT_ONCE // columns.shape[1])
+    for strips, strip_codes in zip(columns.split(width), codes.split(width), strict=True):
+        by_strip = strips.unflatten(0, (-1, TILE))
+        grid = choose_grids(by_strip.transpose(0, 1).flatten(1), importance, price)
+        shape = (len(by_strip), 1, -1)
+        nearest, errors = encode(by_strip, grid.scales.view(shape), grid.zeros.view(shape))
+        strip_codes.copy_(nearest.flatten(0, 1))
+        by_strip.masked_fill_(errors.square_() <= price, 0)
+        grids.append(grid)
+    return _Encoded(codes, columns, grids)
+
+
+def _sweep(columns: Tensor, factor: Tensor, price: float) -> _Encoded:
+    """Column by column, moving each one's error into those that follow. Overwrites `columns`."""
+    codes, grids = torch.empty_like(columns, dtype=torch.uint8), []
+    importance = factor.diagonal()[:, None].pow(-2)
+    tolerances = (price / importance).sqrt()
+    feedback = factor / factor.diagonal()[:, None]
+    for start in range(0, len(columns), _BLOCK):
+        end = min(start + _BLOCK, len(columns))
+        errors = columns.new_empty(end - start, columns.shape[1])
+        for first in range(start, end, TILE):
+            last = first + TILE
+            columns[first:last].addmm_(feedback[start:first, first:last].T, errors[: first - start], alpha=-1)
+            grid = choose_grids(columns[first:last], importance[first:last], price)
+            grids.append(grid)
+            for index in range(first, last):
+                codes[index], error = encode(columns[index], grid.scales, grid.zeros)
+                is_outlier = error.abs() > tolerances[index]
+                errors[index - start] = error.masked_fill_(is_outlier, 0)
+                columns[index] *= is_outlier
+                columns[index + 1 : last].addr_(feedback[index, index + 1 : last], error, alpha=-1)
+        columns[end:].addmm_(feedback[start:end, end:].T, errors, alpha=-1)
+    return _Encoded(codes, columns, grids)
+
+
+def _dense_codes(encoded: _Encoded) -> DenseCodes:
+    strips = len(encoded.codes) // TILE
+
+    def by_row(parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts).unflatten(0, (strips, -1)).transpose(0, 1).contiguous()
+
+    return DenseCodes(
+        encoded.codes.T.contiguous(),
+        by_row([grid.scale_codes for grid in encoded.grids]),
+        by_row([grid.zero_codes for grid in encoded.grids]),
+        by_row([grid.records for grid in encoded.grids]),
+    )
+
+
+def residual_outliers(kept: Tensor, dense: DenseCodes) -> Outliers:
+    """The entries that make the non-zeros of `kept` [N, K] come out: readers add each to the dense value."""
+    rows, columns = kept.nonzero(as_tuple=True)
+    values = (kept[rows, columns] - decode_dense(dense)[rows, columns]).half()
+    needed = values != 0
+    return Outliers(rows[needed], columns[needed], values[needed])
