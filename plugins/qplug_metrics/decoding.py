@@ -56,6 +56,7 @@ def decoding_speed(model: Any, tokens: Tensor) -> qplug.Metric:
         do_sample=False,
         num_beams=1,
         use_cache=True,
+        disable_compile=True,
         pad_token_id=0,
         streamer=stopwatch,
         stopping_criteria=[stopwatch.has_enough],

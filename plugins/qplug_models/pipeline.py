@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image, ImageOps
 
 import qplug
 from qplug_models.images import read_images
@@ -31,18 +32,15 @@ def denoiser_of(pipeline: Any) -> Any:
 def pipeline_workload(pipeline: Any, settings: qplug.Settings) -> qplug.Workload:
     denoiser = denoiser_of(pipeline).eval()
     makes_pixels = set(pipeline.components) == {"unet", "scheduler"}
+    calibration = functools.partial(_trajectories, pipeline, settings)
+    if makes_pixels and settings.calibration:
+        count = settings.calibration_samples
+        images = read_images(settings.calibration, count, _CALIBRATION_IMAGES, "--calibration-samples")
+        calibration = functools.partial(_noised_images, pipeline, images, settings)
+
     batch = settings.batch or (_PIXEL_BATCH if makes_pixels else 1)
     short = dataclasses.replace(settings, samples=batch, steps=_SHORT_STEPS)
     call = qplug.sample_pipeline(pipeline, denoiser, short).calls[1]
-
-    if settings.calibration and Path(settings.calibration).is_dir():
-        if not makes_pixels:
-            raise qplug.UsageError(
-                "this pipeline calibrates on prompts; give --calibration a text file of them"
-            )
-        calibration = functools.partial(_noised_images, pipeline, settings.calibration, settings)
-    else:
-        calibration = functools.partial(_trajectories, pipeline, settings)
     return qplug.Workload(
         denoiser,
         args=call if isinstance(call, tuple) else (),
@@ -62,17 +60,14 @@ def _trajectories(pipeline: Any, settings: qplug.Settings) -> qplug.Calibration:
     return qplug.Calibration(samples.calls, source)
 
 
-def _noised_images(pipeline: Any, folder: str, settings: qplug.Settings) -> qplug.Calibration:
+def _noised_images(pipeline: Any, images: list[Image.Image], settings: qplug.Settings) -> qplug.Calibration:
     """The user's images as the denoiser meets them in training, spread evenly over the noise schedule."""
-    import numpy as np
     from diffusers import DDPMScheduler
-    from PIL import ImageOps
 
     unet, schedule = pipeline.unet, DDPMScheduler.from_config(pipeline.scheduler.config)
     size = unet.config.sample_size
     height, width = (size, size) if isinstance(size, int) else size
     mode = "L" if unet.config.in_channels == 1 else "RGB"
-    images = read_images(folder, settings.calibration_samples, _CALIBRATION_IMAGES, "--calibration-samples")
     fitted = [np.atleast_3d(ImageOps.fit(image, (width, height)).convert(mode)) for image in images]
     pixels = torch.from_numpy(np.stack(fitted)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
     # A few images are each used at several timesteps.
@@ -81,7 +76,9 @@ def _noised_images(pipeline: Any, folder: str, settings: qplug.Settings) -> qplu
     noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(settings.seed + 1))
     noised = schedule.add_noise(pixels, noise, timesteps).to(unet.device, unet.dtype)
     batches = zip(noised.split(_PIXEL_BATCH), timesteps.to(unet.device).split(_PIXEL_BATCH), strict=True)
-    return qplug.Calibration(list(batches), f"{len(images)} images of {folder}, noised to all timesteps")
+    return qplug.Calibration(
+        list(batches), f"{len(images)} images of {settings.calibration}, noised to all timesteps"
+    )
 
 
 class _OnFirstUse(Sequence[Any]):

@@ -25,6 +25,10 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
         raise qplug.UsageError(
             "this model has no image processor to read images with; save one in its folder"
         )
+    if hasattr(model.config, "text_config") and not hasattr(processor, "tokenizer"):
+        raise qplug.UsageError(
+            "this model reads text beside images, and has no processor; save one in its folder"
+        )
     batch = settings.batch or 1
     call = functools.partial(_call, model, processor, settings)
     held_out: list[Image.Image] = []

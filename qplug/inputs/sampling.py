@@ -100,7 +100,7 @@ def _subjects(
     if "prompt" in accepted:
         return {"prompt": _calibration_prompts(settings) if calibration else _evaluation_prompts(settings)}
     if settings.prompt or settings.data or (calibration and settings.calibration):
-        raise UsageError(f"{name} takes no prompts; leave out --prompt and files of prompts")
+        raise UsageError(f"{name} takes no prompts; leave out --prompt, --data and --calibration")
     if "class_labels" in accepted:
         labels = torch.randint(denoiser.config.num_embeds_ada_norm, (count or _IMAGES,), generator=generator)
         return {"class_labels": labels.tolist()}

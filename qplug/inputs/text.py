@@ -169,6 +169,7 @@ def _continue(model: Any, starts: Tensor, length: int) -> Tensor:
         top_p=1.0,
         repetition_penalty=1.0,
         use_cache=True,
+        disable_compile=True,
         pad_token_id=0,
     )
     return tokens

@@ -66,6 +66,8 @@ class _Gatherer:
         self._home = model_device(model)
         self._blocks = find_blocks(model, layers)
         self._pending = set(layers)
+        # Some models pass themselves to their blocks. Layers are left out, to be freed once replaced.
+        self._not_copied = {id(module): module for module in model.modules() if list(module.children())}
 
     def gather(self) -> Iterator[Gathered]:
         with self._streaming():
@@ -167,9 +169,8 @@ class _Gatherer:
 
     def _copy(self, call: Call) -> Call:
         """Arguments for a run that must leave no trace: models write into their inputs and caches."""
-        shared = {id(module): module for module in self._model.modules()}
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(call)}
-        return copy.deepcopy(call, shared | copies)
+        return copy.deepcopy(call, self._not_copied | copies)
 
 
 @contextlib.contextmanager

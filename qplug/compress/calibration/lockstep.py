@@ -29,10 +29,12 @@ class _AbandonedError(BaseException):
 
 
 class _Modes:
-    """The autocast and inference modes of the thread that makes this, to take to another thread."""
+    """The settings that torch keeps for each thread, as they are where this is made."""
 
     def __init__(self) -> None:
         self._inference = torch.is_inference_mode_enabled()
+        self._default_device = torch.get_default_device()
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")
@@ -41,6 +43,10 @@ class _Modes:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with torch.inference_mode(self._inference), torch.no_grad(), contextlib.ExitStack() as stack:
+            if self._default_device != torch.get_default_device():
+                stack.enter_context(self._default_device)
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.stream(self._stream))
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled))

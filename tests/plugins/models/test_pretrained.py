@@ -1,5 +1,6 @@
 import json
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -143,3 +144,25 @@ def test_missing_things_get_one_line(tmp_path):
 def test_a_hub_name():
     workload = build("openai/whisper-tiny", seq_len=4)
     assert workload.task == "speech" and output_of(workload).shape == (1, 4, 51865)
+
+
+def test_a_dual_encoder_gets_images_and_captions(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes)
+    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessorPil(), character_tokenizer())
+    workload = build(saved(tmp_path, transformers.CLIPModel(config), processor), batch=3)
+    assert workload.task == "vision" and output_of(workload).shape == (3, 2)
+
+
+def test_a_pipeline_around_a_transformer(tmp_path):
+    dit = diffusers.DiTTransformer2DModel(
+        2, 4, num_layers=2, sample_size=8, out_channels=8, num_embeds_ada_norm=1000
+    )
+    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    saved(tmp_path, diffusers.DiTPipeline(dit, vae, diffusers.DDIMScheduler()))
+    workload = build(tmp_path, steps=2)
+    summary = qplug.quantize(workload.model, "dense", calibration=workload.calibration())
+    assert "transformer_blocks.1.attn1.to_q" in summary.quantized
+    assert output_of(workload).shape == (2, 8, 8, 8)
+    assert output_of(build(tmp_path / "transformer")).shape == (1, 8, 8, 8)
+    assert output_of(build(tmp_path / "vae")).shape == (1, 3, 32, 32)
