@@ -54,7 +54,10 @@ class LayerError:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `qplug tune` was asked for and what it found. `chosen` names the row that it recommends."""
+    """What `qplug tune` was asked for and what it found. `chosen` names the row of the saved model.
+
+    `attempts` has a sentence for each whole model that was tried.
+    """
 
     objective: str
     metric: str
@@ -62,6 +65,7 @@ class Tuning:
     chosen: str
     recipe: Mapping[str, str]
     worst_layers: tuple[LayerError, ...] = ()
+    attempts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,15 @@ from qplug.results import Report, Result
 SMALLEST_CHANGE = 0.01
 # These come from one reading of a clock or of the allocator. With no interval, only a large move counts.
 SINGLE_READINGS = frozenset(
-    {"latency_min_ms", "load_s", "quantize_s", "tops", "decode_tokens_per_s", "peak_memory_bytes"}
+    {
+        "latency_min_ms",
+        "load_s",
+        "quantize_s",
+        "first_call_s",
+        "tops",
+        "decode_tokens_per_s",
+        "peak_memory_bytes",
+    }
 )
 SMALLEST_SINGLE_READING_CHANGE = 0.25
 # These are expected to differ: they are what a comparison is usually about.

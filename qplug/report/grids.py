@@ -102,7 +102,7 @@ def _long_table(rows: Sequence[Row]) -> Table:
         times = [_cell(value(result, clock.time), _microseconds) for result in results]
         columns.append(Column(f"{clock.name} µs", times, "speed"))
         columns.append(metric_column(clock.speedup, results, uncertainty=False))
-    columns.append(metric_column("tops", results))
+    columns.extend(metric_column(name, results, uncertainty=False) for name in ("host_ratio", "tops"))
     columns.append(Column("bytes saved", [_bytes_saved(*line) for line in lines], "size"))
     extra = [name for name in metric_names(results) if name not in STYLES]
     columns.extend(metric_column(name, results) for name in ["rel_error", *extra])
@@ -181,6 +181,7 @@ def _summary(rows: Sequence[Row], variants: Sequence[str], *, with_means: bool) 
             Column(f"{clock.name} geomean over torch", [_cell(gain, ratio) for gain in gains]),
         ]
         columns.extend(replace(figure, group=clock.name) for figure in figures)
+    columns.append(column(f"{label('host_ratio')} geomean", "host_ratio", geomean, ratio))
     columns.append(column(f"worst {label('rel_error')}", "rel_error", max, number))
     return Table(f"Speed-ups over {len(rows)} cases", [text_column("variant", names)], filled(columns))
 

@@ -84,7 +84,7 @@ def _tuning_blocks(tuning: Tuning) -> list[Block]:
         ],
     )
     answer = "nothing beats the baseline" if tuning.chosen == BASELINE else tuning.chosen
-    return [table, Notes("Result", [f"{describe_goal(tuning)}: {answer}"])]
+    return [table, Notes("Tried", tuning.attempts), Notes("Result", [f"{describe_goal(tuning)}: {answer}"])]
 
 
 def _gather(results: Sequence[Result], sentences: Callable[[Result], Iterable[str]]) -> list[str]:

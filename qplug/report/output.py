@@ -1,4 +1,7 @@
-"""A report in the format asked for, and the files of `--out`."""
+"""A report in the format asked for, and the files of `--out`.
+
+The writers are imported on use: with tabulate they would add half again to the time of `qplug --help`.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from qplug.errors import QplugError, UsageError, suggest
-from qplug.report.grids import select_wins
-from qplug.report.html.page import to_html
-from qplug.report.layout import arrange
-from qplug.report.markdown import to_markdown
-from qplug.report.spreadsheet import to_csv
 from qplug.report.store import to_json, without_nonfinite
-from qplug.report.terminal import to_text
 from qplug.results import Report
 
 Format = Literal["table", "markdown", "csv", "json"]
@@ -23,6 +20,12 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 
 def render(report: Report, format: Format = "table", *, wins_only: bool = False) -> str:
     """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins."""
+    from qplug.report.grids import select_wins
+    from qplug.report.layout import arrange
+    from qplug.report.markdown import to_markdown
+    from qplug.report.spreadsheet import to_csv
+    from qplug.report.terminal import to_text
+
     if format not in FORMATS:
         raise UsageError(f"unknown format {format!r}; {suggest(format, FORMATS)}")
     report = _finite(report)
@@ -40,6 +43,8 @@ def write_reports(report: Report, folder: str | os.PathLike[str], *, images: Pat
 
     `images` is where metrics left their pictures, if not in the folder's own `images`.
     """
+    from qplug.report.html.page import to_html
+
     # JSON goes first, since the others can be made again from it.
     write_atomically(Path(folder, "report.json"), render(report, "json"))
     write_atomically(Path(folder, "report.md"), render(report, "markdown"))

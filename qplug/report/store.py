@@ -183,4 +183,5 @@ def _decode_tuning(entry: Field) -> Tuning:
             )
             for row in entry["worst_layers"].elements()
         ),
+        attempts=entry.get("attempts", []).texts(),
     )

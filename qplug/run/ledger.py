@@ -7,7 +7,7 @@ from typing import Any
 
 from qplug.measure.environment import describe_software
 from qplug.report import write_reports
-from qplug.results import BASELINE, Report, ReportKind, Result
+from qplug.results import BASELINE, Report, ReportKind, Result, Tuning
 from qplug.run.events import Facts
 
 
@@ -21,6 +21,7 @@ class Ledger:
         self._workload: dict[str, Any] = {}
         self._warnings: list[str] = []
         self._cells: dict[int, dict[str, Result]] = {}
+        self.tuning: Tuning | None = None
 
     def learn(self, facts: Facts) -> None:
         self._environment |= facts.environment
@@ -41,7 +42,7 @@ class Ledger:
             for result in sorted(rows.values(), key=lambda row: row.variant != BASELINE)
         )
         warnings = tuple(dict.fromkeys(self._warnings))
-        return Report(self._environment, self._workload, results, self._kind, warnings)
+        return Report(self._environment, self._workload, results, self._kind, warnings, self.tuning)
 
     def write(self) -> None:
         """Without a row there is nothing to say, and an earlier report in the folder stays."""

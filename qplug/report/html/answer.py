@@ -60,7 +60,10 @@ def _run_awards(report: Report) -> Iterator[_Award]:
     if tuning := report.tuning:
         for result in results:
             if result.variant == tuning.chosen:
-                yield _Award(f"Tuned for {describe_goal(tuning)}", result.variant, _costs(result, results))
+                caveats = ["nothing beats the baseline"] if result.variant == BASELINE else result.warnings
+                yield _Award(
+                    f"Tuned for {describe_goal(tuning)}", result.variant, _costs(result, results), caveats
+                )
     for clock in reversed(clocks_used(results)):
         has_ratios = any(clock.speedup in result.metrics for result in results)
         yield from _contest(f"Fastest ({clock.name})", clock.speedup if has_ratios else clock.time, results)

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element, tostring
 
 from qplug.compress.recipe import Recipe
-from qplug.report.document import Table, printable, text_column
+from qplug.report.document import Notes, Table, printable, text_column
 from qplug.report.html.answer import answer_cards
 from qplug.report.html.elements import block_elements, scrolling, section, tag
 from qplug.report.html.heatmaps import heat_maps
@@ -33,7 +33,7 @@ def to_html(report: Report, images: Path) -> str:
         *section("Results", results or [tag("p", "Nothing has been measured yet.")]),
         *section("Quality against cost", tradeoff_charts(report.results) if is_run else []),
         *section("The layers that cause most error", _worst_layers(report.tuning) if report.tuning else []),
-        *section("Recipe", [_recipe(report.tuning)] if report.tuning else []),
+        *section("Recipe", _recipe(report.tuning) if report.tuning else []),
         *section("Images", _images(report.results, images)),
         *section("Workload and machine", _facts(report)),
     )
@@ -67,9 +67,10 @@ def _verbatim(name: str, text: str) -> Element:
     return element
 
 
-def _recipe(tuning: Tuning) -> Element:
+def _recipe(tuning: Tuning) -> list[Element]:
     lines = Recipe(tuning.recipe).to_toml().split("\n")
-    return _verbatim("pre", "\n".join(map(printable, lines)))
+    tried = block_elements(Notes("Tried", tuning.attempts)) if tuning.attempts else []
+    return [_verbatim("pre", "\n".join(map(printable, lines))), *tried]
 
 
 def _worst_layers(tuning: Tuning) -> list[Element]:

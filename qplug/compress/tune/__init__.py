@@ -1,0 +1,1 @@
+"""`qplug tune`: chooses a variant for each layer within a quality limit."""

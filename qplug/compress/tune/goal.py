@@ -1,0 +1,55 @@
+"""What a search is asked for. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from qplug.records import Metric
+
+LimitMetric = Literal["rel_error", "psnr_db", "kl"]
+Objective = Literal["latency", "size"]
+ClockName = Literal["eager", "device"]
+
+# A mix is fitted to the limit, so on other inputs it would miss half of the time if it kept no distance.
+MOST_LOAD = 0.9
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A bound on one metric of the report: a floor for PSNR, and a ceiling for the others."""
+
+    metric: LimitMetric
+    value: float
+
+    @property
+    def plugin(self) -> str:
+        """The built-in metric plugin that measures it."""
+        return "language" if self.metric == "kl" else "output"
+
+    def additive(self, value: float) -> float:
+        """A value of the metric on the scale on which independent errors add up."""
+        if self.metric == "psnr_db":
+            return math.pow(10, -value / 10)
+        return value * value if self.metric == "rel_error" else value
+
+    def load(self, value: float) -> float:
+        """The share of the limit that a value of the metric uses up. The limit holds up to 1."""
+        return self.additive(value) / self.additive(self.value)
+
+    def cautious_load(self, measured: Metric | None) -> float:
+        """The load with a margin for other inputs: a fixed one, or two standard errors if that is more."""
+        if measured is None:
+            return math.inf
+        doubt = 2 * (measured.stderr or 0)
+        return max(self.load(measured.value) / MOST_LOAD, self.load(measured.value + doubt))
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`clock` is the one that the latency objective goes by. `None` means device time where there is any."""
+
+    limit: Limit
+    objective: Objective
+    clock: ClockName | None = None

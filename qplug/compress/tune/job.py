@@ -1,0 +1,119 @@
+"""The search as a job for a worker, and its side in the command's process, which imports no torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qplug.compress.saved.folder import TUNING_JOURNAL
+from qplug.compress.tune.goal import Goal
+from qplug.errors import UsageError
+from qplug.registry import METRICS, MODELS
+from qplug.results import Result, Tuning
+from qplug.run.checks import loadable_plugins
+from qplug.run.crew import Crew
+from qplug.run.events import Facts, Send
+from qplug.run.inspection import Candidate
+from qplug.run.jobs import ModelSpec
+from qplug.run.ledger import Ledger
+
+# The row of the model that is saved, and the name of the search itself in progress bars, logs and faults.
+TUNED = "tuned"
+SEARCH = "search"
+
+
+@dataclass(frozen=True)
+class Tune:
+    """`given_up` are the variants that brought an earlier worker of this search down."""
+
+    model: ModelSpec
+    variants: tuple[str, ...]
+    goal: Goal
+    metrics: tuple[str, ...]
+    repeats: int | None
+    out: str
+    scratch: str
+    given_up: tuple[str, ...] = ()
+
+    def run(self, send: Send) -> None:
+        from qplug.compress.tune.search import search
+
+        search(self, send)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The search starts another step. `variant` names the one that is in control."""
+
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
+class Milestone:
+    """A line for standard error."""
+
+    text: str
+
+
+def run_search(
+    crew: Crew,
+    ledger: Ledger,
+    model: ModelSpec,
+    candidates: Sequence[Candidate],
+    goal: Goal,
+    repeats: int | None,
+    out: Path,
+) -> None:
+    """One worker does it all. If a plugin brings that down, another resumes without the plugin."""
+    for candidate in candidates:
+        if candidate.status != "ok":
+            ledger.add(candidate.refusal())
+    variants = tuple(candidate.name for candidate in candidates if candidate.status == "ok")
+    # From here on the folder is known as the search's own, whatever else the command writes in it.
+    out.mkdir(parents=True, exist_ok=True)
+    (out / TUNING_JOURNAL).touch()
+    model = replace(model, plugins=loadable_plugins(crew, MODELS, ledger))
+    metrics = loadable_plugins(crew, METRICS, ledger)
+    job = Tune(model, variants, goal, metrics, repeats, str(out), str(crew.scratch))
+    while set(job.variants) - set(job.given_up):
+        listener = _Listener(crew, ledger)
+        failure = crew.run(SEARCH, job, listener)
+        if failure is None:
+            return
+        metric = failure.stage and failure.stage.metric
+        if listener.variant and not failure.usage:
+            listener(Result(listener.variant, "failed", failure.reason))
+            job = replace(job, given_up=(*job.given_up, listener.variant))
+        elif metric in job.metrics and metric != goal.limit.plugin:
+            ledger.warn(f"left out {metric!r} of {METRICS}: {failure.reason}")
+            job = replace(job, metrics=tuple(name for name in job.metrics if name != metric))
+        elif failure.usage:
+            raise UsageError(failure.reason)
+        else:
+            listener(Result(SEARCH, "failed", failure.reason))
+            return
+
+
+class _Listener:
+    """Passes one worker's events on. `variant` is the one that is to blame if the worker fails now."""
+
+    def __init__(self, crew: Crew, ledger: Ledger) -> None:
+        self._crew = crew
+        self._ledger = ledger
+        self.variant: str | None = None
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, Turn):
+            self.variant = event.variant
+        elif isinstance(event, Facts):
+            self._ledger.learn(event)
+        elif isinstance(event, Milestone):
+            print(event.text, file=sys.stderr, flush=True)
+        elif isinstance(event, Tuning):
+            self._ledger.tuning = event
+        elif isinstance(event, Result):
+            self._ledger.add(event)
+            self._ledger.write()
+            self._crew.progress(event.variant, event)
