@@ -43,8 +43,8 @@ class BsrLinear(qplug.QuantizedLinear):
         return BsrRunner(self.packed, self.bias, self.kernel)
 
     def extra_repr(self) -> str:
-        packed = self.packed
-        return f"{super().extra_repr()}, block={packed.block}, sparsity={packed.sparsity:.3g}, kernel={self.kernel}"
+        pattern = f"block={self.packed.block}, sparsity={self.packed.sparsity:.3g}"
+        return f"{super().extra_repr()}, {pattern}, kernel={self.kernel}"
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
         # Another weight of this shape may have another number of blocks.

@@ -33,7 +33,7 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype) -> str | Non
     if kernel == "sm90" and _best_family(device) != "sm90":
         return f"kernel=sm90 needs a Hopper GPU; use kernel=sparse on {device}"
     if kernel == "sm80" and _best_family(device) is None:
-        return f"kernel=sm80 needs an NVIDIA GPU of compute capability 8.0 or more; use kernel=sparse on {device}"
+        return f"kernel=sm80 needs a GPU of compute capability 8.0 or more; use kernel=sparse on {device}"
     if kernel in ("sm90", "sm80") and dtype not in KERNEL_DTYPES:
         return f"kernel={kernel} needs a model in float16 or bfloat16, not {dtype}"
     return None

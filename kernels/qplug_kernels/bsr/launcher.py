@@ -29,10 +29,10 @@ class Launcher:
         device = weight.values.device
         self.family = family
         self._shape = weight.shape
-        self._device = device_info(device)
+        self._multiprocessors = device_info(device).multiprocessors
         self._tiles = TILES[family][weight.block]
         schedules = {rows: make_schedule(weight, rows) for rows in {tile.rows for tile in self._tiles}}
-        self._work = {rows: cost.Work.of(schedule, weight.shape) for rows, schedule in schedules.items()}
+        self._work = {rows: cost.Work.of(schedule) for rows, schedule in schedules.items()}
         self._tables = {
             rows: schedule.upload(bias, weight.block, device) for rows, schedule in schedules.items()
         }
@@ -40,7 +40,7 @@ class Launcher:
 
     def loses_to_dense(self, tokens: int) -> bool:
         sparse_us = min(self._estimate(tile, tokens) for tile in self._tiles)
-        return cost.dense_beats_kernel(sparse_us, self._shape, tokens, self._device)
+        return cost.dense_beats_kernel(sparse_us, self._shape, tokens, self._multiprocessors)
 
     def prepare(
         self, weight: BsrWeight, shape: Sequence[int], tile: Tile | None = None
@@ -79,4 +79,4 @@ class Launcher:
         return run if (out_width, in_width) == self._shape else run_padded
 
     def _estimate(self, tile: Tile, tokens: int) -> float:
-        return cost.kernel_us(tile, self._work[tile.rows], tokens, self._device)
+        return cost.kernel_us(tile, self._work[tile.rows], tokens, self._multiprocessors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -10,8 +9,8 @@ from qplug_kernels.bsr.weight import BsrWeight
 
 # Tokens and blocks go in chunks, so that the gathered activations and their products stay in a CPU's cache.
 _CHUNK_TOKENS = 128
-_CHUNK_ELEMENTS = {"cpu": 1 << 17}
-_CHUNK_ELEMENTS_ELSEWHERE = 1 << 24
+_CPU_CHUNK_ELEMENTS = 1 << 17
+_GPU_CHUNK_ELEMENTS = 1 << 24
 
 
 def reference_linear(input: Tensor, weight: BsrWeight, bias: Tensor | None = None) -> Tensor:
@@ -21,11 +20,11 @@ def reference_linear(input: Tensor, weight: BsrWeight, bias: Tensor | None = Non
     tokens = input.reshape(-1, in_features)
     output = input.new_empty(len(tokens), out_features)
     rows, values = weight.row_indices(), weight.values.float()
+    elements = _CPU_CHUNK_ELEMENTS if input.is_cpu else _GPU_CHUNK_ELEMENTS
     for chunk, destination in zip(tokens.split(_CHUNK_TOKENS), output.split(_CHUNK_TOKENS), strict=True):
         padded = functional.pad(chunk.float(), (0, -in_features % block))
         by_column = padded.view(len(chunk), column_count, block).transpose(0, 1).contiguous()
         sums = by_column.new_zeros(row_count, len(chunk), block)
-        elements = _CHUNK_ELEMENTS.get(input.device.type, _CHUNK_ELEMENTS_ELSEWHERE)
         step = elements // (max(len(chunk), 1) * block)
         for first in range(0, len(values), step):
             blocks = slice(first, first + step)
@@ -44,7 +43,7 @@ def torch_linear(input: Tensor, sparse: Tensor, bias: Tensor | None, out_feature
     """[..., K] -> [..., N] by `F.linear`, with the result of `BsrWeight.to_torch`. All have one dtype."""
     tokens = input.reshape(-1, input.shape[-1])
     count, block = len(tokens), sparse.values().shape[-1]
-    # torch takes its Triton kernel only for whole blocks of tokens. Its other path holds every block's product.
+    # torch runs its Triton kernel only on whole blocks of tokens, and is far slower without it.
     if count % block or sparse.shape != (out_features, tokens.shape[1]):
         tokens = functional.pad(tokens, (0, sparse.shape[1] - tokens.shape[1], 0, -count % block))
         bias = None if bias is None else functional.pad(bias, (0, sparse.shape[0] - out_features))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +24,6 @@ from qplug_kernels.runtime import (
 )
 
 ELEMENT_BYTES = 2
-_SOURCES = Path(__file__).with_name("cuda")
-_ENTRY = "bsr_linear"
 
 # Starts a prepared kernel on the addresses of its input and its output.
 Start = Callable[[int, int], None]
@@ -32,7 +31,7 @@ Start = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Problem:
-    """[tokens, in_features] -> [tokens, out_features]. Both widths are the weight's, rounded up to 16 bytes."""
+    """[tokens, in_features] -> [tokens, out_features]: the weight's widths, rounded up to 16 bytes."""
 
     weight: BsrWeight
     schedule: ScheduleParams
@@ -57,21 +56,46 @@ class _Sm80Params(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Sm90Tile:
-    """`tokens` by `rows` block rows, with rings of `stages` activation tiles and of `slots` blocks."""
+class Tile(ABC):
+    """`tokens` by `rows` block rows of the output, computed through a pipeline of `stages` stages."""
 
-    name: ClassVar[str] = "sm90"
+    family: ClassVar[str]
     block: int
     tokens: int
     rows: int
-    warpgroups: int
     stages: int
-    slots: int
-    lag: int = 1
 
     @property
     def depth(self) -> int:
+        """The input features in one stage."""
         return min(self.block, 64)
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @abstractmethod
+    def spec(self, dtype: torch.dtype) -> KernelSpec: ...
+
+    @abstractmethod
+    def prepare(self, problem: Problem) -> Start: ...
+
+    def _spec(self, dtype: torch.dtype, generated: str = "", **macros: int) -> KernelSpec:
+        source = Path(__file__).with_name("cuda") / f"{self.family}_linear.cu"
+        macros |= {"BLOCK": self.block, "TOKENS": self.tokens, "ROWS": self.rows, "STAGES": self.stages}
+        return KernelSpec.of(source, "bsr_linear", generated, ELEMENT=ELEMENT_TYPES[dtype], **macros)
+
+
+@dataclass(frozen=True)
+class Sm90Tile(Tile):
+    """The blocks of all stages share a ring of `slots` blocks."""
+
+    family = "sm90"
+    slots: int
+
+    @property
+    def warpgroups(self) -> int:
+        return min(self.tokens // 64, 2)
 
     @property
     def shared_bytes(self) -> int:
@@ -80,19 +104,8 @@ class Sm90Tile:
         return rings + 4 * self.warpgroups * 4096 + 20 * self.stages
 
     def spec(self, dtype: torch.dtype) -> KernelSpec:
-        return KernelSpec.of(
-            _SOURCES / "sm90_linear.cu",
-            _ENTRY,
-            wgmma_function("multiply", self.block, "f16" if dtype == torch.float16 else "bf16"),
-            ELEMENT=ELEMENT_TYPES[dtype],
-            BLOCK=self.block,
-            TOKENS=self.tokens,
-            ROWS=self.rows,
-            WARPGROUPS=self.warpgroups,
-            STAGE_COUNT=self.stages,
-            SLOTS=self.slots,
-            LAG=self.lag,
-        )
+        multiply = wgmma_function("multiply", self.block, "f16" if dtype == torch.float16 else "bf16")
+        return self._spec(dtype, multiply, WARPGROUPS=self.warpgroups, SLOTS=self.slots)
 
     def prepare(self, problem: Problem) -> Start:
         values, schedule = problem.weight.values, problem.schedule
@@ -121,34 +134,16 @@ class Sm90Tile:
         return start
 
 
-@dataclass(frozen=True)
-class Sm80Tile:
-    """`tokens` by `rows` block rows, in `stages` stages of `depth` input features."""
-
-    name: ClassVar[str] = "sm80"
-    block: int
-    tokens: int
-    rows: int
-    warps: int
-    stages: int
-    depth: int
+class Sm80Tile(Tile):
+    family = "sm80"
+    warps = 4
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * (self.tokens + self.rows * self.block) * self.depth * ELEMENT_BYTES
 
     def spec(self, dtype: torch.dtype) -> KernelSpec:
-        return KernelSpec.of(
-            _SOURCES / "sm80_linear.cu",
-            _ENTRY,
-            ELEMENT=ELEMENT_TYPES[dtype],
-            BLOCK=self.block,
-            TOKENS=self.tokens,
-            ROWS=self.rows,
-            WARPS=self.warps,
-            STAGES=self.stages,
-            DEPTH=self.depth,
-        )
+        return self._spec(dtype, WARPS=self.warps)
 
     def prepare(self, problem: Problem) -> Start:
         values, schedule = problem.weight.values, problem.schedule
@@ -167,16 +162,47 @@ class Sm80Tile:
         return start
 
 
-Tile = Sm90Tile | Sm80Tile
-
+# By kernel and block size. Large tiles fetch least, and small ones fill the GPU with fewer tokens.
 TILES: dict[str, dict[int, tuple[Tile, ...]]] = {
     "sm90": {
-        16: (Sm90Tile(16, 256, 8, 2, 20, 68), Sm90Tile(16, 64, 2, 1, 32, 64)),
-        32: (Sm90Tile(32, 192, 8, 3, 10, 29), Sm90Tile(32, 64, 1, 1, 32, 32)),
-        64: (Sm90Tile(64, 192, 4, 3, 4, 10), Sm90Tile(64, 64, 1, 1, 13, 13)),
-        128: (Sm90Tile(128, 128, 2, 2, 6, 6), Sm90Tile(128, 64, 1, 1, 8, 8)),
+        16: (
+            Sm90Tile(16, tokens=256, rows=12, stages=19, slots=84),
+            Sm90Tile(16, tokens=128, rows=4, stages=32, slots=64),
+            Sm90Tile(16, tokens=64, rows=2, stages=32, slots=64),
+        ),
+        32: (
+            Sm90Tile(32, tokens=256, rows=6, stages=9, slots=25),
+            Sm90Tile(32, tokens=256, rows=4, stages=9, slots=25),
+            Sm90Tile(32, tokens=128, rows=4, stages=17, slots=29),
+            Sm90Tile(32, tokens=64, rows=1, stages=24, slots=24),
+        ),
+        64: (
+            Sm90Tile(64, tokens=256, rows=3, stages=4, slots=8),
+            Sm90Tile(64, tokens=128, rows=4, stages=6, slots=12),
+            Sm90Tile(64, tokens=128, rows=2, stages=7, slots=10),
+            Sm90Tile(64, tokens=64, rows=1, stages=12, slots=12),
+        ),
+        128: (
+            Sm90Tile(128, tokens=128, rows=2, stages=6, slots=6),
+            Sm90Tile(128, tokens=64, rows=1, stages=8, slots=8),
+        ),
     },
     "sm80": {
-        block: (Sm80Tile(block, 128, 128 // block, 4, 4, min(block, 32)),) for block in (16, 32, 64, 128)
+        16: (
+            Sm80Tile(16, tokens=128, rows=8, stages=4),
+            Sm80Tile(16, tokens=64, rows=2, stages=6),
+        ),
+        32: (
+            Sm80Tile(32, tokens=128, rows=4, stages=4),
+            Sm80Tile(32, tokens=64, rows=1, stages=6),
+        ),
+        64: (
+            Sm80Tile(64, tokens=128, rows=2, stages=3),
+            Sm80Tile(64, tokens=64, rows=1, stages=4),
+        ),
+        128: (
+            Sm80Tile(128, tokens=128, rows=1, stages=3),
+            Sm80Tile(128, tokens=64, rows=1, stages=4),
+        ),
     },
 }

@@ -38,7 +38,7 @@ def test_each_tile_equals_the_reference_at_every_edge(tile, dtype):
     for pattern in PATTERNS:
         for shape, tokens in [((1, 1), 1), ((131, 257), tile.tokens + 1), ((1160, 1096), tile.tokens - 1)]:
             weight, _, bias = layer_on_gpu(pattern, shape, tile.block, dtype)
-            launcher, input = Launcher(weight, bias, tile.name), input_for(weight, tokens)
+            launcher, input = Launcher(weight, bias, tile.family), input_for(weight, tokens)
             output = launcher.prepare(weight, input.shape, tile)(input)
             assert torch.equal(output, reference_linear(input, weight, bias)), (pattern, shape)
 
@@ -48,7 +48,7 @@ def test_long_pipelines_wrap_their_rings_and_cross_bands(tile):
     """Each thread block gets several tiles, and the full weight is more than one band."""
     for pattern in ("random", "full", "uneven"):
         weight, dense, bias = layer_on_gpu(pattern, (2304, 4352), tile.block)
-        launcher, input = Launcher(weight, bias, tile.name), input_for(weight, 8200)
+        launcher, input = Launcher(weight, bias, tile.family), input_for(weight, 8200)
         run, expected = launcher.prepare(weight, input.shape, tile), exact_product(input, dense, bias)
         assert all(torch.equal(run(input), expected) for _ in range(3)), pattern
 

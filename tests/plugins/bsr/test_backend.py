@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qplug
@@ -90,12 +89,10 @@ def test_a_saved_model_loads_bit_for_bit_and_damaged_indices_do_not(tmp_path):
     qplug.save(model, tmp_path / "saved")
     assert torch.equal(qplug.load(tmp_path / "saved", model=small_model())(input), model(input))
 
-    (path,) = (tmp_path / "saved").glob("*.safetensors")
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    tensors["2.col_indices"][0] = 10
-    save_file(tensors, path)
+    model[2].col_indices[0] = 10
+    qplug.save(model, tmp_path / "damaged")
     with pytest.raises(qplug.CheckpointError, match="col_indices must lie between 0 and 9"):
-        qplug.load(tmp_path / "saved", model=small_model())
+        qplug.load(tmp_path / "damaged", model=small_model())
 
 
 def test_a_state_dict_may_have_another_number_of_blocks():

@@ -35,11 +35,13 @@ def test_small_weights_on_strong_inputs_outrank_large_ones_on_weak_inputs():
     assert blocks_to_keep(weight, 16, 0.5, hessian_of(inputs)).tolist() == [[True, False]] * 2
 
 
-def test_blocks_whose_errors_cancel_go_together():
-    block, shared = torch.randn(16, 16), torch.randn(500, 16)
-    weight = torch.cat([block, -1.3 * block, 1.15 * block], 1)
-    inputs = torch.cat([shared, shared, torch.randn(500, 16)], 1)
-    assert blocks_to_keep(weight, 16, 2 / 3, hessian_of(inputs)).tolist() == [[False, False, True]]
+def test_the_ranking_is_that_of_removing_each_block_and_measuring():
+    weight, inputs = torch.randn(40, 70), torch.randn(300, 5) @ torch.randn(5, 70)
+    all_but_one = ~torch.eye(15, dtype=torch.bool).view(15, 3, 5)
+    errors = torch.stack([output_error(weight, mask, inputs) for mask in all_but_one])
+    for pruned in range(15):
+        kept = blocks_to_keep(weight, 16, pruned / 15, hessian_of(inputs))
+        assert torch.equal(kept.flatten(), errors >= errors.sort().values[pruned])
 
 
 def test_calibration_lowers_the_error_on_unseen_inputs():

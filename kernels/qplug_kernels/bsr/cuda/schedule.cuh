@@ -4,11 +4,17 @@
 // block column in which the group stores anything. A step fetches that column's activations once, for all of the
 // group's blocks there.
 //
-// Macros: ELEMENT (Half or BFloat16), BLOCK, ROWS, TOKENS.
+// Macros: ELEMENT (Half or BFloat16), BLOCK, ROWS, TOKENS, STAGES.
 #pragma once
 #include "types.cuh"
 
 using Element = ELEMENT;
+
+// A stage of the pipeline is DEPTH input features deep. The swizzle spans at most 128 bytes, so a step with blocks
+// of 128 takes two stages, one for each slice.
+constexpr int DEPTH = BLOCK < 64 ? BLOCK : 64;
+constexpr int SLICES = BLOCK / DEPTH;
+constexpr int ROW_BYTES = DEPTH * sizeof(Element);
 
 struct Schedule {
   const int* rows;          // [groups, ROWS]: block rows. A short group is filled with the row after the last.
@@ -39,9 +45,9 @@ DEVICE Tile locate_tile(const Schedule& schedule, u32 index) {
   return {int(first_group + (within + panel) % width), int(panel * TOKENS)};
 }
 
-// Where a byte of a row-major tile lies once its 16-byte pieces are swizzled as TMA does it, which spreads any
-// eight consecutive rows over all banks.
-template <int ROW_BYTES> DEVICE u32 swizzled(int row, int byte) {
+// Where a byte of a tile with rows of ROW_BYTES lies once its 16-byte pieces are swizzled as TMA does it, which
+// spreads any eight consecutive rows over all banks.
+DEVICE u32 swizzled(int row, int byte) {
   const u32 offset = row * ROW_BYTES + byte;
   return offset ^ (offset >> 7 & (ROW_BYTES / 16 - 1)) << 4;
 }

@@ -4,15 +4,14 @@
 // split the tokens, so each has the same work, and keeps its activations in registers for all blocks of a step.
 // A stage holds DEPTH columns of a step: the activations, and a place for each row of the group.
 //
-// Macros: those of schedule.cuh, WARPS, DEPTH, STAGES.
+// Macros: those of schedule.cuh, WARPS.
 #include "schedule.cuh"
 #include "sm80.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int SLABS = TOKENS / (16 * WARPS);  // mma tiles of 16 tokens for each warp
-constexpr int SLICES = BLOCK / DEPTH;
-constexpr int ROW_BYTES = DEPTH * sizeof(Element);
 constexpr int VECTOR = 16 / sizeof(Element);
+constexpr int ACROSS = DEPTH / VECTOR;  // 16-byte vectors in a row of a stage
 
 // K and N are multiples of VECTOR.
 struct Params {
@@ -32,7 +31,7 @@ struct Stage {
 
 // Calls visit(row, column) for this thread's share of the 16-byte vectors in HEIGHT rows of DEPTH elements.
 template <int HEIGHT> DEVICE void for_each_vector(auto visit) {
-  constexpr int ACROSS = DEPTH / VECTOR, COUNT = HEIGHT * ACROSS;
+  constexpr int COUNT = HEIGHT * ACROSS;
 #pragma unroll
   for (int first = 0; first < COUNT; first += THREADS) {
     const int index = first + threadIdx.x;
@@ -41,7 +40,7 @@ template <int HEIGHT> DEVICE void for_each_vector(auto visit) {
 }
 
 DEVICE u32 address_in(const u8* tile, int row, int column) {
-  return shared_address(tile) + swizzled<ROW_BYTES>(row, column * sizeof(Element));
+  return shared_address(tile) + swizzled(row, column * sizeof(Element));
 }
 
 // `next_blocks` is where each row of the group has got to in the values.
@@ -102,18 +101,17 @@ DEVICE void store(const float (&sums)[BLOCK / 2], const Params& params, u8* stag
 #pragma unroll
     for (int pair = 0; pair < DEPTH / 4; pair++) {
       const float* values = sums + slice * DEPTH / 2 + 2 * pair;
-      const u32 offset = swizzled<ROW_BYTES>(lane / 4 + pair % 2 * 8, pair / 2 * 16 + lane % 4 * 4);
+      const u32 offset = swizzled(lane / 4 + pair % 2 * 8, pair / 2 * 16 + lane % 4 * 4);
       *reinterpret_cast<u32*>(staging + offset) = pack_pair<Element>(values[0], values[1]);
     }
     __syncwarp();
-    constexpr int ACROSS = DEPTH / VECTOR;
 #pragma unroll
     for (int first_row = 0; first_row < 16; first_row += 32 / ACROSS) {
       const int row = first_row + lane / ACROSS;
       const int token = first_token + row, feature = first_feature + slice * DEPTH + lane % ACROSS * VECTOR;
       if (token < params.tokens && feature < params.out_features)
         *reinterpret_cast<uint4*>(params.output + i64(token) * params.out_features + feature) =
-            *reinterpret_cast<const uint4*>(staging + swizzled<ROW_BYTES>(row, lane % ACROSS * 16));
+            *reinterpret_cast<const uint4*>(staging + swizzled(row, lane % ACROSS * 16));
     }
   }
 }

@@ -1,6 +1,6 @@
 // output = input . weight^T + bias for a block-sparse weight, on Hopper.
 //
-// A persistent kernel. One warp fetches activations by TMA, another fetches blocks, and WARPGROUPS warpgroups
+// A persistent kernel. Two warps fetch activations by TMA, two fetch blocks, and WARPGROUPS warpgroups
 // multiply. The tokens are wgmma's 64-row operand and a block is its other one, whose size is free: so one kernel
 // serves every block size, and all warpgroups have the same work however uneven the block rows are.
 //
@@ -8,22 +8,16 @@
 // ROWS blocks, and stages sized for ROWS would be mostly empty. Blocks therefore have a ring of their own, of
 // SLOTS blocks, beside the ring of STAGES activation tiles. One pair of barriers for each stage covers both.
 //
-// Macros: those of schedule.cuh, WARPGROUPS, STAGE_COUNT, SLOTS.
+// Macros: those of schedule.cuh, WARPGROUPS (1 or 2), SLOTS.
 #include "schedule.cuh"
 #include "sm90.cuh"
 #include "generated.cuh"  // multiply(): sums[64 x BLOCK] += a[64 x 16] . b[BLOCK x 16]
 
-// The swizzle spans at most 128 bytes, so a block of 128 goes in two slices, each with a stage of its own.
-constexpr int DEPTH = BLOCK < 64 ? BLOCK : 64;
-constexpr int SLICES = BLOCK / DEPTH;
-constexpr int ROW_BYTES = DEPTH * sizeof(Element);
 constexpr int STAGE_BYTES = TOKENS * ROW_BYTES;
 constexpr int SLOT_BYTES = BLOCK * ROW_BYTES;
 
-constexpr int STAGES = STAGE_COUNT;
 constexpr int SLABS = TOKENS / (64 * WARPGROUPS);  // wgmma tiles of 64 tokens for each warpgroup
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr int PRODUCER_WARPS = 2;
 
 // A warp stores its output in pieces of 16 tokens by DEPTH features, through a ring of its own.
 constexpr int PIECE_BYTES = 16 * ROW_BYTES;
@@ -31,7 +25,8 @@ constexpr int STAGING_BYTES = 4096;
 constexpr int PIECES = STAGING_BYTES / PIECE_BYTES;
 
 static_assert(STAGES <= 32, "one lane watches each stage");
-static_assert(SLOTS >= 2 * ROWS, "a step is released only after the next one has arrived");
+// A barrier's parity cannot tell laps apart, so a warp must never wait for a step later than its own last one.
+static_assert(SLOTS >= 2 * ROWS, "a step and the one before it must fit together");
 
 struct Params {
   TensorMap input;   // [tokens, K], in boxes of TOKENS x DEPTH
@@ -48,13 +43,6 @@ struct Shared {
   u64 empty[STAGES];
   u32 masks[STAGES];
 };
-
-// True in one lane. Unlike a test of the lane's number, it lets the compiler keep operands in uniform registers.
-DEVICE bool elect_one() {
-  u32 elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}
 
 DEVICE void store_matrices(u32 row_address, const u32 (&fragment)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
@@ -77,49 +65,51 @@ template <class Visit> DEVICE void for_each_step(const Schedule& schedule, int g
   }
 }
 
-DEVICE void fetch_activations(const Params& params, Shared& shared) {
+// The two warps of each kind take turns, because one alone is too slow for steps of small blocks.
+DEVICE void fetch_activations(const Params& params, Shared& shared, bool my_turn) {
   Ring<STAGES> ring;
   for_each_tile(params.schedule, [&](Tile tile) {
     for_each_step(params.schedule, tile.group, [&](u32 step, int slice) {
-      const u32 full = shared_address(&shared.full[ring.stage]);
-      barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
-      if (elect_one()) {
-        shared.masks[ring.stage] = step_mask(step);
-        barrier_expect(full, STAGE_BYTES);
-        tma_load(shared_address(shared.activations[ring.stage]), params.input,
-                 step_column(step) * BLOCK + slice * DEPTH, tile.first_token, full);
+      if (my_turn) {
+        const u32 full = shared_address(&shared.full[ring.stage]);
+        barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
+        if (elect_one()) {
+          shared.masks[ring.stage] = step_mask(step);
+          barrier_expect(full, STAGE_BYTES);
+          tma_load(shared_address(shared.activations[ring.stage]), params.input,
+                   step_column(step) * BLOCK + slice * DEPTH, tile.first_token, full);
+        }
       }
       ring.advance();
+      my_turn = !my_turn;
     });
   });
 }
 
 // Each lane has two jobs. Lane r walks along the group's row r, and lane s watches stage s: it remembers how many
 // blocks had been fetched when that stage was last filled, and so knows when its slots are about to be reused.
-DEVICE void fetch_blocks(const Params& params, Shared& shared) {
+DEVICE void fetch_blocks(const Params& params, Shared& shared, bool my_turn) {
   const int lane = threadIdx.x % 32;
   Ring<STAGES> ring;
   u32 fetched = 0, fetched_before_watched = 0, watched_parity = 1;
   for_each_tile(params.schedule, [&](Tile tile) {
     int block = lane < ROWS ? __ldg(params.schedule.first_blocks + tile.group * ROWS + lane) : 0;
     for_each_step(params.schedule, tile.group, [&](u32 step, int slice) {
-      const u32 mask = step_mask(step), count = __popc(mask);
-      const bool reused = lane == ring.stage || fetched + count - fetched_before_watched > SLOTS;
-      if (lane < STAGES && reused) barrier_wait(shared_address(&shared.empty[lane]), watched_parity);
-      __syncwarp();
-      const u32 full = shared_address(&shared.full[ring.stage]);
-      if (lane == ring.stage) {
-        fetched_before_watched = fetched;
-        watched_parity ^= 1;
-        barrier_expect(full, count * SLOT_BYTES);
+      const u32 mask = step_mask(step), count = __popc(mask), has_block = mask >> lane & 1;
+      if (my_turn) {
+        const u32 slot = (fetched + __popc(mask & ((1u << lane) - 1))) % SLOTS;
+        const bool reused = lane == ring.stage || fetched + count - fetched_before_watched > SLOTS;
+        if (lane < STAGES && reused) barrier_wait(shared_address(&shared.empty[lane]), watched_parity);
+        __syncwarp();
+        const u32 full = shared_address(&shared.full[ring.stage]);
+        if (lane == 0) barrier_expect(full, count * SLOT_BYTES);
+        if (has_block) tma_load(shared_address(shared.blocks[slot]), params.values, slice * DEPTH, block * BLOCK, full);
       }
-      if (mask >> lane & 1) {
-        const u32 slot = (fetched + __popc(mask & ((1 << lane) - 1))) % SLOTS;
-        tma_load(shared_address(shared.blocks[slot]), params.values, slice * DEPTH, block * BLOCK, full);
-        block += slice == SLICES - 1;
-      }
+      if (lane == ring.stage) fetched_before_watched = fetched, watched_parity ^= 1;
+      if (slice == SLICES - 1) block += has_block;
       fetched += count;
       ring.advance();
+      my_turn = !my_turn;
     });
   });
 }
@@ -140,7 +130,7 @@ struct Consumer {
   const u32 first_slot = position_of(shared.blocks[0]);
   u32 slot = first_slot;
   Ring<STAGES> ring;
-  int piece = 0;
+  u32 pieces_stored = 0;
   float sums[ROWS][SLABS][BLOCK / 2];
 
   DEVICE void run() {
@@ -165,23 +155,15 @@ struct Consumer {
 
   DEVICE void accumulate(int stages) {
     for_each_sums([&](int row, int slab) { pin_registers(sums[row][slab]); });
-    int previous = -1;
 #pragma unroll 1
     for (int index = 0; index < stages; index++) {
       barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
       multiply_stage();
-#if LAG
-      wgmma_wait<1>();
-      release(previous);
-      previous = ring.stage;
-#else
+      // Releasing a stage at once is worth more than overlapping it with the next: the rings hold few large steps.
       wgmma_wait<0>();
-      release(ring.stage);
-#endif
+      if (elect_one()) barrier_arrive(shared_address(&shared.empty[ring.stage]));
       ring.advance();
     }
-    wgmma_wait<0>();
-    release(previous);
     for_each_sums([&](int row, int slab) { pin_registers(sums[row][slab]); });
   }
 
@@ -203,16 +185,12 @@ struct Consumer {
     }
   }
 
-  DEVICE void release(int stage) {
-    if (stage >= 0 && elect_one()) barrier_arrive(shared_address(&shared.empty[stage]));
-  }
-
   // TMA drops whatever lies past the last token or feature.
   DEVICE void store(const float (&values)[BLOCK / 2], int first_feature, int first_token) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) {
-      const u32 staged = shared_address(shared.staging[warp]) + piece++ % PIECES * PIECE_BYTES;
+      const u32 staged = shared_address(shared.staging[warp]) + pieces_stored++ % PIECES * PIECE_BYTES;
       wait_for_store_reads<PIECES - 1>();
       __syncwarp();
 #pragma unroll
@@ -221,7 +199,7 @@ struct Consumer {
         u32 fragment[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) fragment[i] = pack_pair<Element>(quad[2 * i], quad[2 * i + 1]);
-        store_matrices(staged + swizzled<ROW_BYTES>(lane % 16, feature * sizeof(Element) + lane / 16 * 16), fragment);
+        store_matrices(staged + swizzled(lane % 16, feature * sizeof(Element) + lane / 16 * 16), fragment);
       }
       fence_async_proxy();
       __syncwarp();
@@ -241,7 +219,7 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * WARPGROUP, 1) void bs
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 
   if (threadIdx.x < STAGES) {
-    barrier_init(shared_address(&shared.full[threadIdx.x]), PRODUCER_WARPS);
+    barrier_init(shared_address(&shared.full[threadIdx.x]), 2);  // the activations' warp and the blocks'
     barrier_init(shared_address(&shared.empty[threadIdx.x]), CONSUMER_WARPS);
     fence_barrier_init();
   }
@@ -250,11 +228,12 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * WARPGROUP, 1) void bs
   allow_next_kernel();
 
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (WARPGROUPS > 1) release_registers<WARPGROUPS == 2 ? 40 : 32>();
-    if (warp == CONSUMER_WARPS) fetch_activations(params, shared);
-    if (warp == CONSUMER_WARPS + 1) fetch_blocks(params, shared);
+    // With one consumer warpgroup, every thread can have all the registers that it needs from the start.
+    if constexpr (WARPGROUPS > 1) release_registers<40>();
+    if (warp < CONSUMER_WARPS + 2) fetch_activations(params, shared, warp % 2 == 0);
+    else fetch_blocks(params, shared, warp % 2 == 0);
   } else {
-    if constexpr (WARPGROUPS > 1) claim_registers<WARPGROUPS == 2 ? 232 : 160>();
+    if constexpr (WARPGROUPS > 1) claim_registers<232>();
     Consumer{params, shared, warp}.run();
   }
 }
