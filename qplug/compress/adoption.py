@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qplug.compress.layer import linear_output_shape
+from qplug.compress.layer import linear_output_shape, map_nested
 from qplug.compress.operators import BorrowGradient
 from qplug.compress.weight_view import WeightView
 
@@ -29,6 +29,8 @@ class AdoptedLinear(nn.Module):
     _has_bias: bool
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if input.is_nested:
+            return map_nested(self.forward, input)
         shape = linear_output_shape(input.shape, self.in_features, self.out_features)
         if input.numel() == 0:
             return nn.functional.linear(input, input.new_zeros(()).expand(shape[-1], self.in_features))

@@ -7,11 +7,11 @@ care of odd inputs, autocast, gradients, `.weight`, moves, copies, offloading an
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled, _is_tracing, is_grad_enabled
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 from qplug.compress import operators
@@ -107,12 +107,13 @@ class QuantizedLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # The usual call must cost the host next to nothing, so it touches no registered tensor: each of
         # those goes through nn.Module.__getattr__, which alone takes as long as all of these checks.
-        if is_compiling() or _is_tracing():
-            return self._forward_traced(input)
+        if is_compiling():
+            return self._forward_compiled(input)
         cache = self._cache
         if (
             input.device == cache.device
             and input.dtype in RUNNER_DTYPES
+            and not input.is_nested
             and self._is_laid_out(input)
             and not input.data_ptr() % ALIGNMENT
             and cache.bias._version == cache.bias_version
@@ -121,6 +122,8 @@ class QuantizedLayer(nn.Module):
         ):
             output: Tensor = cache.runner(input)
             return output
+        if input.is_nested:
+            return map_nested(self.forward, input)
         input = _autocast(input)
         if self._needs_gradient(input):
             output = _WithGradient.apply(input, self.bias, self)
@@ -166,7 +169,7 @@ class QuantizedLayer(nn.Module):
                 return self._run_aligned(input)
             return self._run_aligned(input.float()).to(input.dtype)
 
-    def _forward_traced(self, input: Tensor) -> Tensor:
+    def _forward_compiled(self, input: Tensor) -> Tensor:
         input = _autocast(input)
         shape = self._output_shape(input.shape)
         output: Tensor = operators.run_layer(
@@ -177,6 +180,10 @@ class QuantizedLayer(nn.Module):
             bias = None if self.bias is None else self.bias.to(input.dtype)
             output = operators.BorrowGradient.apply(output, self._float_forward(input, weight, bias))
         return output
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Only torch.jit.trace calls this. It cannot see a kernel launch, and would record an empty tensor.
+        raise RuntimeError("torch.jit.trace cannot record a compressed layer; use torch.compile")
 
     def _needs_gradient(self, input: Tensor) -> bool:
         trains_bias = self.bias is not None and self.bias.requires_grad
@@ -328,6 +335,11 @@ def linear_output_shape(shape: Sequence[int], in_features: int, out_features: in
     if len(shape) == 0 or shape[-1] != in_features:
         raise RuntimeError(f"expected {in_features} input features, but got the shape {list(shape)}")
     return [*shape[:-1], out_features]
+
+
+def map_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """For nested tensors, which `nn.TransformerEncoder` makes of a padded batch."""
+    return torch.nested.as_nested_tensor([forward(part) for part in input.unbind()], layout=input.layout)
 
 
 def _autocast(input: Tensor) -> Tensor:

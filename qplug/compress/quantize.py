@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -82,6 +83,8 @@ def quantize(
             with torch.inference_mode(False), torch.no_grad():
                 planned.resolved.plugin.hook.qplug_finalize_model(model=model, options=planned.plan.options)
     except Exception as error:
+        if isinstance(error, UsageError) and not summary.quantized:
+            raise
         raise QuantizeError(f"{step} failed: {one_line(error)}; {_converted(summary)}", summary) from error
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(_converted(summary))
@@ -146,6 +149,8 @@ def _plan_work(
         for name in names:
             if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
                 summary.skipped[name] = reason
+            elif sites[name].stored_tensors(resolved.plugin.name):
+                work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
             else:
                 work[name] = planned
     return {name: work[name] for name in sites if name in work}

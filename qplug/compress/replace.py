@@ -61,12 +61,7 @@ def compress_layer(
     origin = Origin.of(layer, variant.resolved.plugin.name, variant.options)
     # Tensors made under inference mode would refuse load_state_dict ever after.
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        result = variant.resolved.plugin.hook.qplug_quantize_layer(
-            layer=layer,
-            name=site.name,
-            options=variant.plan.options,
-            statistics=statistics and _asked_for(statistics, variant.plan),
-        )
+        result = _ask_backend(site, layer, variant, statistics)
     if isinstance(result, Skip):
         return result
     if result is None or (result is layer and given == (layer.weight.data_ptr(), layer.weight._version)):
@@ -86,6 +81,19 @@ def fit(replacement: nn.Module, site: Site, layer: PlainLayer, origin: Origin) -
         adopt(replacement, layer)
     inherit(replacement, site.module)
     set_origin(replacement, origin)
+
+
+def _ask_backend(
+    site: Site, layer: PlainLayer, variant: PlannedVariant, statistics: Statistics | None
+) -> object:
+    plugin, options = variant.resolved.plugin, variant.plan.options
+    if read := site.stored_tensors(plugin.name):
+        tensors = {name: tensor.to(layer.weight.device) for name, tensor in read().items()}
+        return plugin.hook.qplug_load_layer(layer=layer, name=site.name, options=options, tensors=tensors)
+    statistics = statistics and _asked_for(statistics, variant.plan)
+    return plugin.hook.qplug_quantize_layer(
+        layer=layer, name=site.name, options=options, statistics=statistics
+    )
 
 
 def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:

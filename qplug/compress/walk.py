@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from qplug.compress.origin import geometry_of, make_layer, origin_of
 from qplug.errors import UsageError
 
 PlainLayer = nn.Linear | nn.Conv2d
+
+# A model plugin that decoded a layer from a compressed file may offer the file's own tensors in this
+# attribute, as {backend: function that reads them}. That backend then loads them, and rounds nothing again.
+_STORED_TENSORS = "qplug_stored"
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs"),
@@ -37,6 +42,10 @@ class Site:
     def module(self) -> nn.Module:
         """What stands there now."""
         return self.model.get_submodule(self.name)
+
+    def stored_tensors(self, backend: str) -> Callable[[], Mapping[str, Tensor]] | None:
+        readers: Mapping[str, Callable[[], Mapping[str, Tensor]]] = getattr(self.module, _STORED_TENSORS, {})
+        return readers.get(backend)
 
     def put(self, module: nn.Module) -> None:
         """Put `module` in all of the layer's places, as it is. Also serves to put the original back."""
@@ -115,5 +124,5 @@ def inherit(replacement: nn.Module, original: nn.Module) -> None:
     if original._backward_hooks:
         replacement._is_full_backward_hook = original._is_full_backward_hook
     for attribute, value in vars(original).items():
-        if not hasattr(replacement, attribute):
+        if attribute != _STORED_TENSORS and not hasattr(replacement, attribute):
             vars(replacement)[attribute] = value

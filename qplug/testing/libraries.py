@@ -44,7 +44,8 @@ def lora(harness: Harness) -> None:
     if importlib.util.find_spec("peft") is None:
         raise Declined("peft is not installed")
     input = torch.randn(300, FEATURES).to(harness.device)
-    model = nn.Sequential(linear())
+    # PEFT finds the device from the first parameter, and a compressed layer may have none.
+    model = nn.Sequential(linear(), nn.PReLU(init=1.0))
     float_model = copy.deepcopy(model)
     _, twin = harness.quantize_with_twin(model, [input])
     plain = twin(input)

@@ -17,6 +17,8 @@ from pathlib import Path
 from qplug.compress.saved.manifest import MANIFEST, read_manifest
 from qplug.errors import CheckpointError
 
+# `qplug tune` checks its folder, claims it with this file, and saves there at the end.
+TUNING_JOURNAL = ".qplug-tuning.json"
 _WRITING = ".qplug-writing-"
 _COMMITTED = ".qplug-committed"
 
@@ -44,7 +46,8 @@ def check_destination(folder: str | os.PathLike[str]) -> None:
         occupied = any(not entry.name.startswith(_WRITING) for entry in path.iterdir())
     except OSError as error:
         raise CheckpointError(f"cannot save to {path}: {error.strerror}") from error
-    if occupied:
+    is_claimed = (path / TUNING_JOURNAL).exists() and not (path / MANIFEST).exists()
+    if occupied and not is_claimed:
         try:
             read_manifest(path)
         except CheckpointError as error:
