@@ -38,7 +38,10 @@ def denoiser_workload(
         source = f"noise under another seed, at {count} timesteps"
         return qplug.Calibration(batches, source, () if random_weights else (warning,))
 
-    details = {"batch": batch, "latent_size": "x".join(map(str, _sample_size(model.config)))}
+    details: dict[str, str | int] = {
+        "batch": batch,
+        "latent_size": "x".join(map(str, _sample_size(model.config))),
+    }
     if "encoder_hidden_states" in call:
         details["seq_len"] = call["encoder_hidden_states"].shape[1]
     return qplug.Workload(

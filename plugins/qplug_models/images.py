@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 import qplug
@@ -38,6 +39,13 @@ def refuse_overlap(evaluation: Iterable[Image.Image], calibration: Iterable[Imag
             f"--calibration repeats {shared} of the images of --data, which would flatter every variant; "
             "give other images"
         )
+
+
+def as_pixels(images: Iterable[Image.Image], channels: int) -> torch.Tensor:
+    """[N, channels, H, W] FP32 from -1 to 1, of equally large images."""
+    mode = {1: "L", 4: "RGBA"}.get(channels, "RGB")
+    pixels = np.stack([np.atleast_3d(np.asarray(image.convert(mode))) for image in images])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
 def _is_image(relative: Path) -> bool:

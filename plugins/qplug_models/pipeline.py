@@ -7,12 +7,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 
 import qplug
-from qplug_models.images import read_images
+from qplug_models.images import as_pixels, read_images
 
 # The timed call is the second of a trajectory this short, so it lies near the middle of the noise schedule.
 _SHORT_STEPS = 4
@@ -49,8 +48,7 @@ def pipeline_workload(pipeline: Any, settings: qplug.Settings) -> qplug.Workload
         evaluation=_OnFirstUse(lambda: qplug.sample_pipeline(pipeline, denoiser, settings).calls),
         calibration=calibration,
         companions={"pipeline": pipeline},
-        details={"batch": batch, "pipeline": type(pipeline).__name__}
-        | {key: value for key in ("steps", "prompt", "samples", "data") if (value := getattr(settings, key))},
+        details={"batch": batch, "pipeline": type(pipeline).__name__},
     )
 
 
@@ -67,9 +65,8 @@ def _noised_images(pipeline: Any, images: list[Image.Image], settings: qplug.Set
     unet, schedule = pipeline.unet, DDPMScheduler.from_config(pipeline.scheduler.config)
     size = unet.config.sample_size
     height, width = (size, size) if isinstance(size, int) else size
-    mode = "L" if unet.config.in_channels == 1 else "RGB"
-    fitted = [np.atleast_3d(ImageOps.fit(image, (width, height)).convert(mode)) for image in images]
-    pixels = torch.from_numpy(np.stack(fitted)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+    fitted = [ImageOps.fit(image, (width, height)) for image in images]
+    pixels = as_pixels(fitted, unet.config.in_channels)
     # A few images are each used at several timesteps.
     pixels = pixels[torch.arange(max(len(pixels), _CALIBRATION_IMAGES)) % len(pixels)]
     timesteps = torch.linspace(0, schedule.config.num_train_timesteps - 1, len(pixels)).long()

@@ -13,7 +13,7 @@ from PIL import Image
 
 import qplug
 from qplug_models.features import model_call
-from qplug_models.images import read_images, refuse_overlap
+from qplug_models.images import as_pixels, read_images, refuse_overlap
 
 _EVALUATION_IMAGES = 16
 _CALIBRATION_IMAGES = 32
@@ -76,9 +76,7 @@ def _call(
 
 
 def _plain_pixels(config: Any, images: Sequence[Image.Image]) -> torch.Tensor:
-    """[N, C, H, W] from -1 to 1, for a model that came without a processor."""
+    """For a model that came without a processor."""
     size = getattr(config, "image_size", 224)
     height, width = (size, size) if isinstance(size, int) else size
-    pixels = torch.from_numpy(np.stack([np.asarray(image.resize((width, height))) for image in images]))
-    channels = torch.arange(getattr(config, "num_channels", 3)) % 3
-    return pixels.permute(0, 3, 1, 2)[:, channels].contiguous() / 127.5 - 1
+    return as_pixels([image.resize((width, height)) for image in images], getattr(config, "num_channels", 3))
