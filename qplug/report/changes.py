@@ -70,7 +70,7 @@ def compare_reports(before: Report, after: Report, *, fail_if_slower: float | No
         ),
         *_differences("machine", before.environment, after.environment),
     ]
-    failures = []
+    failures: list[str] = []
     if fail_if_slower is not None:
         for message, is_certain in _slowdowns(old, new, fail_if_slower):
             (failures if is_certain else warnings).append(message)

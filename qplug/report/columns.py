@@ -36,7 +36,8 @@ def metric_column(name: str, results: Sequence[Result | None], *, uncertainty: b
 def implementation_column(results: Sequence[Result | None]) -> Column:
     """What ran, or that nothing did."""
     texts = (
-        result and (result.implementation if result.status == "ok" else result.status) for result in results
+        None if result is None else result.implementation if result.status == "ok" else result.status
+        for result in results
     )
     return text_column("implementation", texts, "speed")
 

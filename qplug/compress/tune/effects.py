@@ -164,7 +164,7 @@ class _Gate:
         with torch.no_grad():
             # `forward` leaves out the layer's own hooks, which have either run already or are yet to run.
             args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
-            error = self._replacement.forward(*args, **kwargs) - output
+            error: Tensor = self._replacement.forward(*args, **kwargs) - output
         # Zero times NaN would spoil the pass for every other layer.
         if not error.isfinite().all():
             self.broken = True

@@ -14,7 +14,7 @@ from qplug.registry import METRICS, MODELS
 from qplug.results import Result, Tuning
 from qplug.run.checks import loadable_plugins
 from qplug.run.crew import Crew
-from qplug.run.events import Facts, Send
+from qplug.run.events import Facts, Send, Turn
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 from qplug.run.ledger import Ledger
@@ -41,13 +41,6 @@ class Tune:
         from qplug.compress.tune.search import search
 
         search(self, send)
-
-
-@dataclass(frozen=True)
-class Turn:
-    """The search starts another step. `variant` names the one that is in control."""
-
-    variant: str | None = None
 
 
 @dataclass(frozen=True)

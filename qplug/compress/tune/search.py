@@ -15,7 +15,7 @@ from qplug.compress.recipe import Recipe
 from qplug.compress.saved.folder import TUNING_JOURNAL
 from qplug.compress.tune import strategy
 from qplug.compress.tune.goal import Limit
-from qplug.compress.tune.job import TUNED, Milestone, Tune, Turn
+from qplug.compress.tune.job import TUNED, Milestone, Tune
 from qplug.compress.tune.journal import Journal
 from qplug.compress.tune.strategy import Attempt, Survey
 from qplug.compress.tune.workshop import Workshop
@@ -28,7 +28,7 @@ from qplug.registry import BACKENDS, find_entry_point, package_of
 from qplug.report.metrics import Clock, label, show
 from qplug.report.output import write_atomically
 from qplug.results import BASELINE, Result, Tuning
-from qplug.run.events import Facts, Send, Stage
+from qplug.run.events import Facts, Send, Stage, Turn
 from qplug.run.tasks import build
 from qplug.variants import parse_variant
 
@@ -138,8 +138,10 @@ def _subject(job: Tune, workload: Workload, facts: Facts) -> object:
     sources = [Path(path) for path in (settings.data, settings.calibration) if path]
     files = sorted(file for source in sources for file in (source, *source.rglob("*")) if file.is_file())
     backends = sorted({parse_variant(variant).backend for variant in job.variants})
+    # A commit to an editable checkout, in the middle of a long search, should not undo it.
+    software = {name: version for name, version in describe_software().items() if name != "git_sha"}
     return [
-        [describe_software(), facts.environment, facts.workload, fingerprint(workload)],
+        [software, facts.environment, facts.workload, fingerprint(workload)],
         [goal.limit.metric, goal.objective, goal.clock, job.repeats],
         [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files],
         [package_of(find_entry_point(BACKENDS, backend)) for backend in backends],

@@ -16,7 +16,7 @@ from qplug.compress.calibration import calibration_for
 from qplug.compress.recipe import Recipe
 from qplug.compress.summary import Summary
 from qplug.compress.tune.effects import estimate_effects
-from qplug.compress.tune.job import TUNED, Tune, Turn
+from qplug.compress.tune.job import TUNED, Tune
 from qplug.compress.tune.journal import Journal
 from qplug.compress.tune.savings import LayerCalls, bytes_saved
 from qplug.compress.tune.strategy import Survey
@@ -29,7 +29,7 @@ from qplug.report.metrics import DEVICE, EAGER, Clock
 from qplug.report.store import decode_result, encode_result
 from qplug.results import BASELINE, Result
 from qplug.run.compressing import compress
-from qplug.run.events import Send, Stage
+from qplug.run.events import Send, Stage, Turn
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row, unchanged
 from qplug.run.trial import Trial

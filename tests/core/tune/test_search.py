@@ -1,0 +1,243 @@
+"""Whole searches. Most run the worker's side in this process, which spares each an import of torch."""
+
+import json
+import random
+import string
+import time
+from pathlib import Path
+
+import fragile_model
+import pytest
+import torch
+from fake_backends import PlainInt8, install_backend
+from pretrained_folders import character_tokenizer, tiny_transformer
+from tiny_models import relative_error
+
+import qplug
+from qplug.cli import main
+from qplug.compress.recipe import read_recipe
+from qplug.compress.saved.folder import TUNING_JOURNAL
+from qplug.compress.tune.goal import Goal, Limit
+from qplug.compress.tune.job import Milestone, Tune
+from qplug.report import read_report
+from qplug.results import Result, Tuning
+from qplug.run.jobs import ModelSpec
+
+MODEL = f"{fragile_model.__file__}:build"
+DENSE = "dense:smooth=false:kernel=reference"
+SMALL = Goal(Limit("rel_error", 0.01), "size")
+
+
+@pytest.fixture
+def search(tmp_path):
+    """Gives the rows by name, the `Tuning`, and the lines of progress."""
+
+    def run(variants, goal=SMALL, model=MODEL, device="cpu", listen=lambda event: None, **settings):
+        out = tmp_path / "out"
+        out.mkdir(exist_ok=True)
+        (out / TUNING_JOURNAL).touch()
+        spec = ModelSpec(model, device, None, qplug.Settings(**settings), ("file", "hub"))
+        events = []
+        job = Tune(spec, variants, goal, ("output", "language"), 6, str(out), str(tmp_path))
+        job.run(lambda event: events.append(event) or listen(event))
+        rows = {event.variant: event for event in events if isinstance(event, Result)}
+        tuning = next((event for event in events if isinstance(event, Tuning)), None)
+        return rows, tuning, [event.text for event in events if isinstance(event, Milestone)]
+
+    return run
+
+
+def qplug_tune(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["tune", *map(str, arguments)])
+    return stop.value.code
+
+
+def install_plugin(folder, monkeypatch, name, source):
+    """A backend that workers find too."""
+    metadata = folder / f"{name}-1.0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(f"[qplug.backends]\n{name} = {name}\n")
+    (folder / f"{name}.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+def test_the_command_outlives_a_crash_and_writes_a_model_that_keeps_to_the_limit(
+    tmp_path, monkeypatch, capfd
+):
+    crash = "import os, qplug\n@qplug.hookimpl\ndef qplug_quantize_layer(): print('noise'); os._exit(3)\n"
+    install_plugin(tmp_path / "site", monkeypatch, "crash", crash)
+    out = tmp_path / "out"
+    flags = [
+        "--objective",
+        "size",
+        "--max-error",
+        0.01,
+        "--repeats",
+        6,
+        "--device",
+        "cpu",
+        "--format",
+        "json",
+    ]
+    status = qplug_tune("--model", MODEL, "--backends", f"{DENSE},crash", "--out", out, *flags)
+
+    printed, progress = capfd.readouterr()
+    assert status == 1
+    assert "resuming after 4 finished steps" in progress
+    assert json.loads(printed) == json.loads((out / "report.json").read_text())
+    report = read_report(out)
+    baseline, uniform, crashed, tuned = report.results
+    assert (crashed.variant, crashed.status) == ("crash", "failed")
+    assert tuned.metrics["rel_error"].value < 0.01 < uniform.metrics["rel_error"].value
+    assert tuned.metrics["weight_bytes"].value < 0.4 * baseline.metrics["weight_bytes"].value
+    assert report.tuning.chosen == tuned.variant == "tuned"
+    assert report.tuning.worst_layers[0].layer == fragile_model.FRAGILE
+    assert read_recipe(out / "recipe.toml").layers == {"*": DENSE, fragile_model.FRAGILE: "baseline"}
+    assert not (out / TUNING_JOURNAL).exists()
+
+    torch.manual_seed(0)
+    original, _ = fragile_model.build()
+    fresh = torch.randn(32, fragile_model.WIDTH)
+    loaded = qplug.load(out, model=fragile_model.Fragile())
+    assert 0 < relative_error(loaded(fresh), original(fresh)) < 0.01
+    qplug.quantize(original, out / "recipe.toml")
+    assert torch.equal(original(fresh), loaded(fresh))
+
+
+def test_an_interrupted_search_repeats_no_finished_step(search, monkeypatch):
+    quantized = []
+    install_backend(monkeypatch, "counted", quantize_layer=lambda: quantized.append(None) or qplug.Skip("no"))
+
+    def interrupt(event):
+        if isinstance(event, Milestone) and event.text.startswith("mix"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search(("counted", DENSE), listen=interrupt)
+    monkeypatch.setattr("qplug.compress.tune.workshop.estimate_effects", pytest.fail)
+    rows, _, progress = search(("counted", DENSE))
+    assert progress[0] == "resuming after 6 finished steps"
+    assert len(quantized) == 8
+    assert [row.status for row in rows.values()] == ["ok", "skipped", "ok", "ok"]
+
+
+@pytest.mark.parametrize("change", ["seed", "damage"])
+def test_a_journal_of_another_model_or_a_damaged_one_is_ignored(search, tmp_path, change):
+    def interrupt(event):
+        if isinstance(event, Result):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search((DENSE,), listen=interrupt)
+    journal = tmp_path / "out" / TUNING_JOURNAL
+    if change == "damage":
+        journal.write_text(journal.read_text().replace('"ok"', '"no"'))
+    _, tuning, progress = search((DENSE,), seed=int(change == "seed"))
+    assert tuning.chosen == "tuned"
+    assert not progress[0].startswith("resuming")
+
+
+def test_a_uniform_variant_wins_where_no_mix_does_better(search):
+    rows, tuning, _ = search((DENSE,), Goal(Limit("psnr_db", 10), "size"))
+    assert tuning.recipe == {"*": DENSE}
+    assert rows["tuned"].notes[0] == f"this is {DENSE}"
+
+
+def test_when_nothing_beats_the_baseline_the_baseline_is_saved(search, monkeypatch, tmp_path):
+    class Slow(PlainInt8):
+        def forward(self, input):
+            time.sleep(0.005)
+            return super().forward(input)
+
+    install_backend(monkeypatch, "slow", quantize_layer=lambda layer: Slow(layer))
+    rows, tuning, _ = search(("slow",), Goal(Limit("psnr_db", 10), "latency"))
+    assert (tuning.chosen, tuning.objective, list(rows)) == (
+        "baseline",
+        "eager latency",
+        ["baseline", "slow"],
+    )
+    loaded = qplug.load(tmp_path / "out", model=fragile_model.Fragile())
+    assert type(loaded.blocks[0].up) is torch.nn.Linear
+
+
+def test_a_backend_that_cannot_be_saved_still_gets_its_recipe(search, monkeypatch, tmp_path):
+    def quantize_layer(layer):
+        replacement = PlainInt8(layer)
+        replacement.register_buffer("codes", replacement.codes, persistent=False)
+        return replacement
+
+    install_backend(monkeypatch, "plain", quantize_layer=quantize_layer)
+    with pytest.raises(qplug.CheckpointError, match="qplug_load_layer"):
+        search(("plain",))
+    assert read_recipe(tmp_path / "out" / "recipe.toml").layers == {
+        "*": "plain",
+        fragile_model.FRAGILE: "baseline",
+    }
+
+
+def test_a_language_model_gets_a_mix_within_its_kl(search, tmp_path):
+    tiny_transformer("llama").save_pretrained(tmp_path / "llama")
+    character_tokenizer().save_pretrained(tmp_path / "llama")
+    texts = {name: str(tmp_path / f"{name}.txt") for name in ("data", "calibration")}
+    for seed, path in enumerate(texts.values()):
+        Path(path).write_text("".join(random.Random(seed).choices(string.ascii_lowercase, k=4000)))
+    sizes = {"seq_len": 32, "samples": 16, "calibration_samples": 8}
+    variants = ("dense:kernel=reference", "bnb:kind=nf4")
+    rows, tuning, _ = search(
+        variants, Goal(Limit("kl", 0.02), "size"), str(tmp_path / "llama"), **texts, **sizes
+    )
+    dense, nf4, tuned = (rows[name].metrics for name in (*variants, "tuned"))
+    assert tuned["kl"].value + 2 * tuned["kl"].stderr <= 0.02 < nf4["kl"].value
+    assert tuned["weight_bytes"].value < dense["weight_bytes"].value
+    assert set(tuning.recipe.values()) >= set(variants)
+
+
+@pytest.mark.gpu
+def test_layers_are_timed_under_graph_replay_on_a_gpu(search):
+    rows, tuning, _ = search(("dense",), Goal(Limit("rel_error", 0.01), "latency"), device="cuda")
+    assert tuning.objective == "device latency"
+    assert "device_speedup" in rows["dense"].metrics
+    assert tuning.worst_layers
+    assert not any("left out" in warning for warning in rows["dense"].warnings)
+
+
+@pytest.mark.parametrize(
+    ("variant", "goal", "message"),
+    [
+        (DENSE, Goal(Limit("kl", 0.1), "size"), "needs a causal language model"),
+        (DENSE, Goal(SMALL.limit, "latency", "device"), "use --clock eager"),
+        ("dense:compile=true", SMALL, "compile the tuned model instead"),
+    ],
+)
+def test_a_goal_that_cannot_be_measured_is_refused(search, variant, goal, message):
+    with pytest.raises(qplug.UsageError, match=message):
+        search((variant,), goal)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give one quality limit"),
+        (["--min-psnr", 40, "--max-kl", 1], "give one quality limit"),
+        (["--max-error", "nan"], "--max-error must lie between"),
+        (["--min-psnr", 100], "--min-psnr must lie between 0 and 100"),
+        (["--min-psnr", 40, "--objective", "speed"], "'latency', 'size'"),
+        (["--min-psnr", 40, "--objective", "size", "--clock", "eager"], "leave it out"),
+        (["--min-psnr", 40, "--backends", "dnese"], "did you mean 'dense'"),
+        (["--min-psnr", 40, "--backends", "coreml"], "exports whole models"),
+    ],
+)
+def test_a_wrong_call_gets_one_line_and_writes_nothing(arguments, message, tmp_path, capfd):
+    assert qplug_tune("--out", tmp_path / "out", *arguments) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert message in line
+    assert list(tmp_path.rglob("*.*")) == []
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path, capfd):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert qplug_tune("--out", tmp_path, "--min-psnr", 40) == 2
+    assert "will not overwrite" in capfd.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
