@@ -6,14 +6,10 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tabulate import tabulate
-
 from qplug.cli import flags
 from qplug.errors import PluginError
 from qplug.options import CoreOptions, OptionHelp, describe_options
 from qplug.registry import BACKENDS, find_entry_point, package_of, plugin_names
-from qplug.report.markdown import escape
-from qplug.report.spreadsheet import csv_text
 from qplug.run.crew import Crew
 from qplug.run.events import Failure
 from qplug.run.inspection import BackendFacts, DescribeBackend
@@ -26,15 +22,12 @@ def backends(timeout: flags.Timeout = 30, format: flags.Format = "table") -> Non
     """List the backends, with their options and what each lacks here."""
     with Crew(timeout, None, lambda name, event: None) as crew:
         entries = [_describe(crew, name) for name in plugin_names(BACKENDS)]
-    rows = [[_flat(entry[column]) for column in _COLUMNS] for entry in entries]
     if format == "json":
         print(json.dumps(entries, indent=1, default=dataclasses.asdict))
-    elif format == "csv":
-        print(csv_text([_COLUMNS, *rows]), end="")
-    elif format == "markdown":
-        print(tabulate([map(escape, row) for row in rows], _COLUMNS, "pipe", disable_numparse=True))
-    else:
+    elif format == "table":
         print("\n".join(_listing(entries)))
+    else:
+        print(_one_row_each(entries, format), end="")
 
 
 def _describe(crew: Crew, name: str) -> dict[str, Any]:
@@ -49,6 +42,19 @@ def _describe(crew: Crew, name: str) -> dict[str, Any]:
         return entry | {"status": f"broken: {facts.reason}"}
     assert isinstance(facts, BackendFacts)
     return entry | {"status": facts.missing or "ready", "summary": facts.summary, "options": facts.options}
+
+
+def _one_row_each(entries: Iterable[dict[str, Any]], format: str) -> str:
+    # Imported late, since `qplug --help` loads this module.
+    from tabulate import tabulate
+
+    from qplug.report.markdown import escape
+    from qplug.report.spreadsheet import csv_text
+
+    rows = [[_flat(entry[column]) for column in _COLUMNS] for entry in entries]
+    if format == "csv":
+        return csv_text([_COLUMNS, *rows])
+    return tabulate([map(escape, row) for row in rows], _COLUMNS, "pipe", disable_numparse=True) + "\n"
 
 
 def _flat(value: str | tuple[OptionHelp, ...]) -> str:

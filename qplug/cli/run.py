@@ -57,7 +57,7 @@ def run(
         steps=steps,
         prompt=prompt,
         trust_remote_code=trust_remote_code,
-        out=out and str(out),
+        out=None if out is None else str(out),
     )
     check_data_paths(settings)
     # A saved model is compressed already, and is measured as it is.

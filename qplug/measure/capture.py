@@ -35,8 +35,8 @@ class Graph:
     calls: int
 
     def time_ms(self, calls: int) -> float:
-        """Device time for each call, over as many replays as it takes to make that many calls."""
-        replays = -(-calls // self.calls)
+        """Device time for each call, over the replays that make about that many calls."""
+        replays = max(1, round(calls / self.calls))
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # This replay keeps the GPU busy while the timed ones are queued, so that it never waits for the host.
         self.graph.replay()

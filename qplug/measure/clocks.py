@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
+import random
+import resource
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,14 +20,19 @@ from qplug.measure.statistics import MIN_SAMPLES, ratios, relative_width
 
 Samples = list[list[float]]
 
-# A sample is long enough to drown the cost of synchronizing, and short enough that most miss an interruption.
-_SAMPLE_MS = 2.0
+# On the CPU a sample is short, so that most escape interruption. On a GPU it must drown a synchronization.
+_CPU_SAMPLE_MS = 1.0
+_GPU_SAMPLE_MS = 3.0
 _LONGEST_SAMPLE_MS = 50.0
+_TIME_SLICE_S = 0.004
+_ATTEMPTS = 4
 _WARM_UP_CALLS = 5
 _MAX_CALLS_IN_GRAPH = 32
-_SETTLED_ROUNDS = 10
+_ROUNDS_PER_LOOK = 10
 _SETTLED_WIDTH = 0.03
 _MAX_ROUNDS = 200
+
+_pauses = random.Random(0)
 
 
 @dataclass(frozen=True)
@@ -41,25 +48,15 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def wall_ms(call: Call, device: torch.device, count: int = 1, *, wait: bool = True) -> float:
-    """Wall time for each of `count` calls. Without `wait` the clock stops when the last one is queued."""
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    if wait:
-        synchronize(device)
-    return (time.perf_counter() - start) * 1e3 / count
-
-
 def time_eager(calls: Sequence[Call], device: torch.device, effort: Effort) -> Samples:
     """What a plain PyTorch user waits for."""
-    return _interleave([functools.partial(wall_ms, call, device) for call in calls], effort)
+    return _interleave([functools.partial(_wall_ms, call, device) for call in calls], device, effort)
 
 
 def time_host(calls: Sequence[Call], device: torch.device, effort: Effort) -> Samples:
     """What it costs the host to queue a call's work."""
-    return _interleave([functools.partial(wall_ms, call, device, wait=False) for call in calls], effort)
+    clocks = [functools.partial(_wall_ms, call, device, wait=False) for call in calls]
+    return _interleave(clocks, device, effort)
 
 
 def time_device(
@@ -70,16 +67,47 @@ def time_device(
     A contender is one call, or the same call over several copies of its weights. `eager_ms` is about what
     one takes: short calls are repeated within the graph, so that its launch does not count.
     """
-    wanted = min(math.ceil(_SAMPLE_MS / eager_ms), _MAX_CALLS_IN_GRAPH)
+    wanted = min(math.ceil(_GPU_SAMPLE_MS / eager_ms), _MAX_CALLS_IN_GRAPH)
     with torch.cuda.device(device):
         graphs = [capture(rotation, math.ceil(wanted / len(rotation))) for rotation in rotations]
-        return _interleave([graph.time_ms for graph in graphs], effort)
+        return _interleave([graph.time_ms for graph in graphs], device, effort)
 
 
-def _interleave(clocks: Sequence[Callable[[int], float]], effort: Effort) -> Samples:
+def _wall_ms(call: Call, device: torch.device, count: int, *, wait: bool = True) -> float:
+    """Wall time for each of `count` calls. Without `wait` the clock stops when the last one is queued."""
+    for _ in range(_ATTEMPTS):
+        synchronize(device)
+        _pause()
+        switches, busy, start = _preemptions(), time.thread_time(), time.perf_counter()
+        for _ in range(count):
+            call()
+        if wait:
+            synchronize(device)
+        elapsed = time.perf_counter() - start
+        # A sample that another program interrupted is taken again, unless it is too long to escape.
+        if _preemptions() == switches or time.thread_time() - busy > _TIME_SLICE_S:
+            break
+    return elapsed * 1e3 / count
+
+
+def _pause() -> None:
+    """Rounds in step with the scheduler's ticks would have the same contender interrupted each time."""
+    end = time.perf_counter() + _pauses.uniform(0, _TIME_SLICE_S / 2)
+    # Sleeping would let the caches and the processor's clock go cold.
+    while time.perf_counter() < end:
+        pass
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+
+def _interleave(clocks: Sequence[Callable[[int], float]], device: torch.device, effort: Effort) -> Samples:
     """A clock takes a number of calls and gives the time for each. All get the same number."""
-    typical = [_warm_up(clock) for clock in clocks]
-    count = math.ceil(min(_SAMPLE_MS / min(typical), _LONGEST_SAMPLE_MS / max(typical)))
+    count = _calls_per_sample([_warm_up(clock) for clock in clocks], device)
+    if count > 1:
+        # A single call also pays for the start and the end of a sample, and so looks slower than it is.
+        count = max(count, _calls_per_sample([clock(count) for clock in clocks], device))
     samples: Samples = [[] for _ in clocks]
     deadline = time.perf_counter() + effort.seconds
     # The order is fixed, so that each contender always finds the caches as the other left them.
@@ -96,6 +124,11 @@ def _warm_up(clock: Callable[[int], float]) -> float:
     return min(times)
 
 
+def _calls_per_sample(call_ms: Sequence[float], device: torch.device) -> int:
+    wanted_ms = _CPU_SAMPLE_MS if device.type == "cpu" else _GPU_SAMPLE_MS
+    return math.ceil(min(wanted_ms / min(call_ms), _LONGEST_SAMPLE_MS / max(call_ms)))
+
+
 def _enough(samples: Samples, repeats: int | None, deadline: float) -> bool:
     rounds = len(samples[0])
     if repeats is not None:
@@ -104,5 +137,8 @@ def _enough(samples: Samples, repeats: int | None, deadline: float) -> bool:
         return False
     if rounds >= _MAX_ROUNDS or time.perf_counter() >= deadline:
         return True
+    # Only now and then, because this arithmetic leaves the next contender with colder caches than the other.
+    if rounds % _ROUNDS_PER_LOOK:
+        return False
     watched = samples[0] if len(samples) == 1 else ratios(samples[0], samples[-1])
-    return rounds >= _SETTLED_ROUNDS and relative_width(watched) <= _SETTLED_WIDTH
+    return relative_width(watched) <= _SETTLED_WIDTH

@@ -7,7 +7,7 @@ import itertools
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,7 +79,7 @@ def call_peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu" or torch.autograd._profiler_enabled():
+    if device.type != "cpu" or torch._C._autograd._profiler_enabled():
         return None
     # The CPU allocator keeps no statistics, and the resident set never shrinks, but the profiler hears of
     # every allocation.
@@ -134,7 +134,7 @@ def _referents(value: Any) -> Iterable[object]:
     if isinstance(value, np.ndarray):
         return [value.base]
     if isinstance(value, torch.ScriptObject):
-        return [value.__getstate__()] if value._has_method("__getstate__") else []
+        return [value.__getstate__()] if "__getstate__" in cast(Any, value)._method_names() else []
     if isinstance(value, types.FunctionType):
         # torch.compile's closures lead to its caches, and hold no weights.
         return () if value.__globals__.get("__package__") == "torch._dynamo" else value.__closure__ or ()

@@ -19,7 +19,7 @@ from qplug.run.bench_pair import Pair
 from qplug.run.grid import Grid
 
 # How long each clock may go on in one cell to narrow its interval.
-_GPU_SECONDS = 0.06
+_GPU_SECONDS = 0.1
 _CPU_SECONDS = 0.5
 
 

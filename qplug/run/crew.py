@@ -94,7 +94,7 @@ class Crew:
     def slug(self, name: str) -> str:
         """A row's name as a file name, distinct from the others' even where case is ignored."""
         if name not in self._slugs:
-            stem = re.sub(r"[^A-Za-z0-9=+.-]+", "_", name)[:100].strip(".")
+            stem = re.sub(r"[^A-Za-z0-9=+.-]+", "_", name)[:100].strip(".") or "_"
             taken = {slug.lower() for slug in self._slugs.values()}
             self._slugs[name] = f"{stem}-{len(taken)}" if stem.lower() in taken else stem
         return self._slugs[name]

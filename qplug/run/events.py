@@ -23,6 +23,13 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A job of many steps starts another, which gets the whole timeout. `variant` is in control."""
+
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
 class Facts:
     """The machine and the model as a worker found them."""
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from qplug.run.events import Done, Failure, Job, Stage, decode, encode
+from qplug.run.events import Done, Failure, Job, Stage, Turn, decode, encode
 from qplug.run.janitor import descendants, kill_all
 
 # Without -P, a `random.py` or a `torch/` in the user's folder would take the place of the real one.
@@ -77,6 +77,8 @@ class Worker:
                 return replace(event, stage=stage) if isinstance(event, Failure) else None
             if isinstance(event, Stage):
                 stage = event
+            elif isinstance(event, Turn):
+                deadline = time.monotonic() + timeout
             if event is not None:
                 listen(event)
             if time.monotonic() > deadline:

@@ -131,7 +131,7 @@ class Runner:
         failure = self._crew.run(job.variant, job, listen)
         if failure and failure.usage:
             raise UsageError(failure.reason)
-        return failure and Result(job.variant, "failed", failure.reason)
+        return None if failure is None else Result(job.variant, "failed", failure.reason)
 
     def _finish(self, result: Result) -> None:
         self._ledger.add(result)

@@ -1,0 +1,134 @@
+import copy
+import sys
+
+import pytest
+import torch
+from command_line import Project
+from fake_backends import install_backend
+from torch import nn
+
+import qplug
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 8))
+
+
+def values(result):
+    return {name: metric.value for name, metric in result.metrics.items()}
+
+
+@pytest.fixture(autouse=True)
+def copying(monkeypatch):
+    install_backend(monkeypatch, "copy", quantize_layer=lambda layer: copy.deepcopy(layer))
+
+
+def test_a_plain_script_with_a_local_class(tmp_path):
+    project = Project(tmp_path)
+    project.write(
+        "script.py",
+        """
+        import torch, qplug
+
+        def main():
+            class Local(torch.nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.layer = torch.nn.Linear(64, 64)
+
+                def forward(self, x, *, scale):
+                    return {"out": self.layer(x) * scale}
+
+            model = Local()
+            before = model.layer.weight.clone()
+            report = qplug.compare(model, {"x": torch.randn(8, 64), "scale": 2}, ["dense", "sparse"], repeats=2)
+            print([row.status for row in report.results], torch.equal(model.layer.weight, before))
+
+        main()
+        """,
+    )
+    done = project.run("script.py", [sys.executable])
+    assert (done.stdout, done.stderr) == ("['ok', 'ok', 'ok'] True\n", "")
+
+
+def test_model_inputs_and_generator_are_left_as_they_were(monkeypatch):
+    def vandal(layer):
+        layer.weight.zero_()
+        return copy.deepcopy(layer)
+
+    install_backend(monkeypatch, "vandal", quantize_layer=vandal)
+    model, x = nn.Sequential(nn.ReLU(inplace=True), *small_model()), torch.randn(4, 32)
+    before, x_before, generator = copy.deepcopy(model.state_dict()), x.clone(), torch.get_rng_state()
+    _, damaged, equal = qplug.compare(model, x, "vandal,copy", repeats=2).results
+    assert model.training
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    assert torch.equal(x, x_before)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert any("badly damaged" in warning for warning in damaged.warnings)
+    assert (values(equal)["rel_error"], values(equal)["psnr_db"]) == (0, 100)
+
+
+def test_a_model_that_draws_noise_or_overwrites_its_input_is_compared_fairly():
+    class Unruly(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.mul_(-1)) + torch.randn(8)
+
+    _, row = qplug.compare(Unruly(*small_model()), torch.randn(4, 32), ["copy"], repeats=2).results
+    assert values(row)["rel_error"] == 0
+
+
+@pytest.mark.parametrize(
+    ("replace", "reason"),
+    [
+        (lambda layer: sys.exit(3), "SystemExit: 3"),
+        (lambda layer: nn.Linear(layer.in_features, 1), "shapes"),
+    ],
+)
+def test_a_faulty_backend_costs_its_own_row(monkeypatch, replace, reason):
+    install_backend(monkeypatch, "faulty", quantize_layer=replace)
+    _, faulty, good = qplug.compare(
+        small_model(), torch.randn(4, 32), "faulty:include=3,copy", repeats=1
+    ).results
+    assert (faulty.status, good.status) == ("failed", "ok")
+    assert reason in faulty.reason
+
+
+def test_a_variant_that_changes_nothing_is_skipped():
+    _, row = qplug.compare(small_model(), torch.randn(4, 32), ["dense:min_k=640"], repeats=1).results
+    assert (row.status, row.metrics) == ("skipped", {})
+    assert row.layers.skipped == {"fewer than 640 input features": 2}
+
+
+def test_an_iterator_of_calibration_batches_serves_every_variant():
+    batches = (torch.randn(16, 32) for _ in range(2))
+    _, *rows = qplug.compare(small_model(), torch.randn(4, 32), "dense,sparse", batches, repeats=1).results
+    assert all("calibrated on your batches" in row.notes for row in rows)
+
+
+def test_compile_times_the_compiled_variant_against_the_eager_baseline(monkeypatch):
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=record))
+    baseline, row = qplug.compare(small_model(), torch.randn(4, 32), "copy:compile=true", repeats=1).results
+    assert (baseline.implementation, row.implementation) == ("torch", "copy, compiled")
+    assert len(graphs) == 1
+
+
+def test_a_wrong_call_raises():
+    with pytest.raises(qplug.UsageError, match="did you mean 'dense'"):
+        qplug.compare(small_model(), torch.randn(4, 32), ["dnese"])
+    with pytest.raises(qplug.QplugError, match="fails on its inputs"):
+        qplug.compare(small_model(), torch.randn(4, 31), ["dense"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 64, 512, 4096])
+def test_an_equal_copy_measures_as_equal(rows):
+    model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
+    _, row = qplug.compare(model, torch.randn(rows, 256), ["copy"]).results
+    assert row.metrics["speedup"].value == pytest.approx(1, rel=0.1)
