@@ -68,12 +68,11 @@ def compare(workload, nbits, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="google/ddpm-cifar10-32", help="as for `qplug run`")
+    parser.add_argument("--model", default="google/ddpm-cifar10-32", help="a hub name or a folder")
     parser.add_argument("--nbits", type=int, default=8, choices=[1, 2, 3, 4, 6, 8])
     args = parser.parse_args()
-    workload = build_workload(
-        args.model, torch.device("cpu"), torch.float32, qplug.Settings(), model_plugins()
-    )
+    plugins = model_plugins(["hub"])
+    workload = build_workload(args.model, torch.device("cpu"), torch.float32, qplug.Settings(), plugins)
     with tempfile.TemporaryDirectory() as folder:
         raise SystemExit(0 if compare(workload, args.nbits, Path(folder)) else 1)
 

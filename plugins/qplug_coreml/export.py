@@ -117,10 +117,10 @@ def measure_file(file: Path, units: ComputeUnits, scratch: Path, seed: int, repe
 
 
 def _first_file(file: Path, scratch: Path) -> Path:
-    link = scratch / "first-file"
-    if not link.is_symlink():
-        link.symlink_to(file)
-    return link.readlink()
+    record = scratch / "first-file.txt"
+    if not record.exists():
+        record.write_text(str(file))
+    return Path(record.read_text())
 
 
 def _implementation(units: ComputeUnits) -> str:

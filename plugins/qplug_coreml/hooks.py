@@ -38,6 +38,8 @@ def qplug_export_model(
     from qplug_coreml.export import export_workload, measure_file
 
     if options.file is not None:
+        if not repeats:
+            raise qplug.UsageError("path only measures a file; use `qplug run`, or give nbits to write one")
         return measure_file(options.file, options.compute_units, scratch, settings.seed, repeats)
     if workload is None:
         raise qplug.UsageError("coreml needs a model to convert, or path=FILE")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -57,5 +58,9 @@ def palettize(
         tally.ungrouped += bool(left_over)
         return find_palette(values, nbits, axis, groups)
 
-    source.write(folder, palette_for)
+    # Written aside, so that what bears a package's name is always whole.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
+        partial = Path(aside, "partial")
+        source.write(partial, palette_for)
+        partial.rename(folder)
     return tally

@@ -84,6 +84,11 @@ def test_without_core_ml_files_give_sizes_alone_and_are_not_touched(packages, tm
     assert stamps() == before
 
 
+def test_a_file_cannot_be_the_product_of_quantize(packages, tmp_path):
+    with pytest.raises(qplug.UsageError, match="only measures"):
+        export(None, tmp_path, repeats=0, path=packages[4].path)
+
+
 def test_on_macos_files_are_compared_with_the_first(packages, tmp_path, monkeypatch):
     pretend_macos(monkeypatch)
     files = packages[None].path, packages[4].path, str(compiled_copy(packages[4].path, tmp_path))

@@ -157,3 +157,4 @@ def test_a_non_finite_weight_is_refused_by_name(tmp_path):
     workload.model.head.weight.data[3, 5] = torch.nan
     with pytest.raises(qplug.QplugError, match=r"head\.weight holds NaN"):
         export(workload, tmp_path, nbits=4)
+    assert not list(tmp_path.glob("tmp*/*"))
