@@ -8,7 +8,6 @@ import inspect
 import itertools
 import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,7 +24,7 @@ from qplug.measure.capture import CaptureError, record, side_stream
 Model = TypeVar("Model", bound=nn.Module)
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
-# Besides `__dict__` itself, the tables of a module that say what a call does, even while they are empty.
+# torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 
 
@@ -55,35 +54,37 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
 class ModelState:
     """What a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
 
-    It keeps the objects alive, so that a new one is never mistaken for an old one at the same address.
+    It keeps the objects alive, so the graph stays safe to replay after one of them has been replaced.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self.tables = [vars(module) for module in modules]
-        # The other tables hold settings such as an adapter's scale.
+        self.tables: list[dict[Any, Any] | list[Any]] = [vars(module) for module in modules]
+        # Dictionaries and lists change in place, and hold settings such as an adapter's scale.
         self.tables += [
             value
             for module in modules
             for name, value in vars(module).items()
-            if isinstance(value, dict) and (value or name in _TABLES)
+            if isinstance(value, list) or (isinstance(value, dict) and (value or name in _TABLES))
         ]
-        self.contents = [dict(table) for table in self.tables]
+        self.contents = [dict(table) if isinstance(table, dict) else list(table) for table in self.tables]
         self.tensors = [*model.parameters(), *model.buffers()]
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.layers = [module for module in modules if isinstance(module, QuantizedLayer)]
         self.runners = [layer.runner for layer in self.layers]
 
-    def holds(self) -> bool:
+    def same_memory(self) -> bool:
+        """Whether the graph can be replayed without touching memory that has been freed."""
+        return self.addresses == [tensor.data_ptr() for tensor in self.tensors]
+
+    def same_settings(self) -> bool:
         try:
-            if self.tables != self.contents:
-                return False
+            same_tables = self.tables == self.contents
         except (RuntimeError, ValueError):
             # Only a tensor or an array that has been replaced gets as far as `==`.
             return False
-        return self.addresses == [tensor.data_ptr() for tensor in self.tensors] and all(
-            layer.runner is runner for layer, runner in zip(self.layers, self.runners, strict=True)
-        )
+        runners = zip(self.layers, self.runners, strict=True)
+        return same_tables and all(layer.runner is runner for layer, runner in runners)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class GraphedForward:
 
     def __init__(self, model: nn.Module, eager: Callable[..., Any], max_graphs: int) -> None:
         self.model, self.eager, self.max_graphs = model, eager, max_graphs
-        self.captures: OrderedDict[Hashable, _Capture] = OrderedDict()
+        # The least recently used comes first.
+        self.captures: dict[Hashable, _Capture] = {}
         self.stream: torch.cuda.Stream | None = None
         self.lock = threading.Lock()
 
@@ -119,6 +121,7 @@ class GraphedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         held = next(itertools.chain(self.model.parameters(), self.model.buffers()), None)
         if held is None or not held.is_cuda:
+            self.captures.clear()
             warnings.warn("qplug.graphed runs this model eagerly, as it is not on a CUDA GPU", stacklevel=1)
             return self.eager(*args, **kwargs)
         if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
@@ -128,12 +131,15 @@ class GraphedForward:
         key = (structure, autocast, *map(_describe, leaves))
         with self.lock, torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
             self._follow_last_call()
-            if key in self.captures and not self.captures[key].state.holds():
-                del self.captures[key]
-            if key not in self.captures:
-                self._add_capture(key, leaves, structure)
-            self.captures.move_to_end(key)
-            return _replay(self.captures[key], leaves)
+            capture = self.captures.pop(key, None)
+            if capture is not None and capture.state.same_memory():
+                output = _replay(capture, leaves)
+                # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
+                if capture.state.same_settings():
+                    self.captures[key] = capture
+                    return output
+            self.captures[key] = capture = self._capture(leaves, structure)
+            return _replay(capture, leaves)
 
     def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """A denoiser would copy a plain number to the GPU itself, which no graph can record."""
@@ -152,7 +158,7 @@ class GraphedForward:
             stream.wait_stream(self.stream)
         self.stream = stream
 
-    def _add_capture(self, key: Hashable, leaves: list[Any], structure: pytree.TreeSpec) -> None:
+    def _capture(self, leaves: list[Any], structure: pytree.TreeSpec) -> _Capture:
         inputs = [leaf.to("cuda", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
         def call() -> Any:
@@ -160,7 +166,7 @@ class GraphedForward:
             return self.eager(*args, **kwargs)
 
         if len(self.captures) == self.max_graphs:
-            self.captures.popitem(last=False)
+            del self.captures[next(iter(self.captures))]
         pool = next((capture.graph.pool() for capture in self.captures.values()), None)
         # Weights that autocast has cached are freed when its block ends, long before the graph is.
         uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
@@ -175,7 +181,7 @@ class GraphedForward:
                     f"this call cannot be captured in a CUDA graph, so make it on the model itself: "
                     f"{one_line(error)}"
                 ) from error
-        self.captures[key] = _Capture(graph, inputs, output, ModelState(self.model))
+        return _Capture(graph, inputs, output, ModelState(self.model))
 
 
 def _describe(leaf: Any) -> tuple[object, ...]:

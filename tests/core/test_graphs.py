@@ -24,11 +24,13 @@ class Denoiser(nn.Module):
         self.layers = nn.Sequential(nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 64))
         self.register_buffer("shift", torch.randn(64))
         self.scaling = {"default": 1.0}
+        self.merged = []
 
     def forward(self, sample, timestep=None, extras=None, return_dict=False):
         if timestep is not None:
             sample = sample + torch.as_tensor(timestep).to(sample.device) / 1000
-        output = self.layers(sample + self.shift) * self.scaling["default"] + (extras or {}).get("offset", 0)
+        scale = 0 if self.merged else self.scaling["default"]
+        output = self.layers(sample + self.shift) * scale + (extras or {}).get("offset", 0)
         return Boxed(output) if return_dict else output
 
 
@@ -40,12 +42,17 @@ CHANGES = {
     "new layer": lambda model: model.layers.__setitem__(1, nn.Tanh()),
     "hook": lambda model: model.layers[0].register_forward_hook(lambda _, __, output: -output),
     "adapter scale": lambda model: model.scaling.update(default=0.5),
+    "adapter merged": lambda model: model.merged.append("default"),
 }
 
 
 @pytest.fixture
 def model():
     return Denoiser().eval().cuda()
+
+
+def holds(state):
+    return state.same_memory() and state.same_settings()
 
 
 def sample(rows=4):
@@ -85,18 +92,18 @@ def test_a_change_of_the_model_is_noticed(change):
     model = Denoiser()
     state = ModelState(model)
     model(torch.randn(2, 64))
-    assert state.holds()
+    assert holds(state)
     CHANGES[change](model)
-    assert not state.holds()
+    assert not holds(state)
 
 
 def test_a_new_runner_is_noticed():
     model = Denoiser()
     qplug.quantize(model, "dense")
     state = ModelState(model)
-    assert state.holds()
+    assert holds(state)
     model.load_state_dict(model.state_dict())
-    assert not state.holds()
+    assert not holds(state)
 
 
 @pytest.mark.gpu
