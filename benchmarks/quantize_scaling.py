@@ -43,7 +43,8 @@ def measure(variant, blocks):
     qplug.quantize(model, variant)
     seconds, extra = time.process_time() - start, resident("VmHWM") - before
     print(
-        f"{held / 2e6:5.0f}M parameters, {held / 1e6:5.0f} MB: peak +{extra / 1e6:.0f} MB ({extra / held:.1%}), "
+        f"{held / 2e6:5.0f}M parameters, {held / 1e6:5.0f} MB: "
+        f"peak +{extra / 1e6:.0f} MB ({extra / held:.1%}), "
         f"{(resident('VmRSS') - before) / 1e6:+.0f} MB afterwards, {seconds:.1f} CPU seconds"
     )
 

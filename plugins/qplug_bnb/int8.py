@@ -56,12 +56,10 @@ class _Runner:
 
     def __call__(self, input: Tensor) -> Tensor:
         rows = input.view(-1, input.shape[-1])
-        # On the CPU bitsandbytes writes into its input for a moment, so it must not get the caller's.
-        halves = rows.to(torch.float16, copy=rows.is_cpu)
+        # The CUDA kernel's maximum passes over NaN but not over inf. The copy matters on the CPU too, where
+        # bitsandbytes writes into its input for a moment.
+        halves = rows.half().nan_to_num(torch.inf, torch.inf, -torch.inf)
         row_codes, row_absmax, outlier_columns = int8_vectorwise_quant(halves, threshold=self.threshold)
-        if not rows.is_cpu:
-            # The CUDA kernel's maximum passes over NaN. Zero times the row's sum brings it back.
-            row_absmax.add_(rows.sum(1, dtype=torch.float32), alpha=0)
         output: Tensor
         output, _ = torch.ops.bitsandbytes.int8_mixed_scaled_mm.default(
             rows,

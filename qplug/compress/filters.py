@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from qplug.compress.memory import memory_of
 from qplug.compress.origin import origin_of
 from qplug.compress.walk import Site, conv1d_class, is_conv1d, weight_shape
 from qplug.options import CoreOptions
@@ -25,7 +26,7 @@ class LayerFilter:
     def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
         self._sites = sites
         self._uses = Counter(
-            _memory_of(tensor)
+            memory_of(tensor)
             for module in model.modules()
             for tensor in (*module._parameters.values(), *module._buffers.values())
             if tensor is not None
@@ -78,7 +79,7 @@ class LayerFilter:
             return "nn.MultiheadAttention reads the weight and never calls the layer"
         if reason := _departure_from_plain(module):
             return reason
-        if any(self._uses[_memory_of(tensor)] > 1 for tensor in module.parameters()):
+        if any(self._uses[memory_of(tensor)] > 1 for tensor in module.parameters()):
             return "tied weights"
         if is_conv1d(module) and any(_reads_values(*place) for place in site.places):
             return "its parent reads Conv1D's transposed weight"
@@ -112,12 +113,6 @@ def _departure_from_plain(module: nn.Module) -> str | None:
     if module._state_dict_hooks or module._load_state_dict_pre_hooks:
         return "has state_dict hooks"
     return None
-
-
-def _memory_of(tensor: Tensor) -> object:
-    """Equal for tied tensors, also where one is another `Parameter` over the same values or a transpose."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse and not tensor.is_sparse_csr
-    return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)
 
 
 def _matches(site: Site, globs: str) -> bool:

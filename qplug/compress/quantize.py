@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 
 from qplug.backends import ResolvedVariant, resolve_variant
 from qplug.compress.filters import ALREADY_COMPRESSED, LayerFilter
+from qplug.compress.memory import release_mapped_files
 from qplug.compress.recipe import Recipe, read_recipe
 from qplug.compress.replace import PlannedVariant, compress_layer, plan_variant
 from qplug.compress.summary import QuantizeError, Summary
@@ -62,33 +63,23 @@ def quantize(
     if calibration is not None and any(planned.plan.statistics for planned in work.values()):
         batches = _calibration_batches(calibration, summary)
 
-    step = "calibration"
     unreached = []
-    try:
-        with closing(_statistics(model, sites, work, batches, target)) as layers:
-            for done, (name, statistics) in enumerate(layers, start=1):
-                step = f"{work[name].resolved.variant.text} on the layer {name!r}"
+    layers = _statistics(model, sites, work, batches, target)
+    with _saying_what_was_converted(summary), closing(layers):
+        for done, (name, statistics) in enumerate(layers, start=1):
+            with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
                 result = compress_layer(sites[name], work[name], statistics, target)
-                if isinstance(result, Skip):
-                    summary.skipped[name] = result.reason
-                else:
-                    sites[name].put(result)
-                    summary.quantized.append(name)
-                    unreached += [name] if statistics is None and work[name].plan.statistics else []
-                step = "calibration"
-                if progress is not None:
-                    progress(done, len(work))
-        for planned in _distinct(work[name] for name in summary.quantized) if finalize else ():
-            step = f"finalizing {planned.resolved.variant.text}"
-            with torch.inference_mode(False), torch.no_grad():
-                planned.resolved.plugin.hook.qplug_finalize_model(model=model, options=planned.plan.options)
-    except Exception as error:
-        if isinstance(error, UsageError) and not summary.quantized:
-            raise
-        raise QuantizeError(f"{step} failed: {one_line(error)}; {_converted(summary)}", summary) from error
-    except KeyboardInterrupt as interrupt:
-        interrupt.add_note(_converted(summary))
-        raise
+            if isinstance(result, Skip):
+                summary.skipped[name] = result.reason
+            else:
+                sites[name].put(result)
+                summary.quantized.append(name)
+                if statistics is None and work[name].plan.statistics:
+                    unreached.append(name)
+            if progress is not None:
+                progress(done, len(work))
+        if summary.quantized:
+            _finish(model, [work[name] for name in summary.quantized] if finalize else [])
     if unreached:
         summary.warnings += (
             f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
@@ -198,9 +189,36 @@ def _statistics(
         yield from gather_statistics(model, layers, batches, wanted, device=device)
 
 
-def _distinct(variants: Iterable[PlannedVariant]) -> Iterable[PlannedVariant]:
-    """Variants that differ only in the core's filters are the same to their backend."""
-    return {(each.resolved.plugin.name, *each.options.items()): each for each in variants}.values()
+def _finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
+    # Variants that differ only in the core's filters are the same to their backend.
+    distinct = {(each.resolved.plugin.name, *each.options.items()): each for each in used}
+    with torch.inference_mode(False), torch.no_grad():
+        release_mapped_files(model)
+        for variant in distinct.values():
+            with _blamed_on(f"finalizing {variant.resolved.variant.text}"):
+                variant.resolved.plugin.hook.qplug_finalize_model(model=model, options=variant.plan.options)
+
+
+@contextmanager
+def _blamed_on(step: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise QuantizeError(f"{step} failed: {one_line(error)}") from error
+
+
+@contextmanager
+def _saying_what_was_converted(summary: Summary) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UsageError) and not summary.quantized:
+            raise
+        cause = error.__cause__ if isinstance(error, QuantizeError) else error
+        raise QuantizeError(f"{one_line(error)}; {_converted(summary)}", summary) from cause
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(_converted(summary))
+        raise
 
 
 def _converted(summary: Summary) -> str:

@@ -14,7 +14,7 @@ _serial = itertools.count()
 
 
 def install_backend(monkeypatch, name, **hooks):
-    """Make `name` an installed backend. Each keyword is a hook without its prefix, such as `quantize_layer`."""
+    """Make `name` an installed backend. Each keyword is a hook without the prefix `qplug_`."""
     module = types.ModuleType(f"fake_backend_{next(_serial)}")
     for hook, function in hooks.items():
         setattr(module, f"qplug_{hook}", qplug.hookimpl(function))

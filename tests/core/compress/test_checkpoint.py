@@ -33,6 +33,10 @@ def output_of(folder):
     return qplug.load(folder, tiny_models.mlp())(INPUT)
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 @pytest.fixture
 def folder(tmp_path):
     qplug.save(quantized_mlp(), tmp_path / "saved")
@@ -86,7 +90,7 @@ def test_a_pipeline_is_saved_around_its_denoiser(tmp_path):
     pipeline = tiny_models.ddim_pipeline()
     qplug.quantize(pipeline.unet, "dense")
     qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})
-    assert os.listdir(tmp_path / "unet") == ["config.json"]
+    assert names_in(tmp_path / "unet") == ["config.json"]
     unet = qplug.load(tmp_path)
     loaded = qplug.load_companions(tmp_path, unet)["pipeline"]
     assert loaded.unet is unet
@@ -98,7 +102,7 @@ def test_a_pipeline_is_saved_around_its_denoiser(tmp_path):
         qplug.load_companions(tmp_path, unet)
 
     qplug.save(quantized_mlp(), tmp_path)
-    assert sorted(os.listdir(tmp_path)) == [TENSORS, "qplug.json"]
+    assert names_in(tmp_path) == [TENSORS, "qplug.json"]
 
 
 def test_a_tokenizer_is_saved_with_the_model(tmp_path):
@@ -275,7 +279,7 @@ def test_saving_again_keeps_the_users_files_and_works_in_the_working_directory(f
     model = quantized_mlp("dense")
     qplug.save(model, ".")
     assert torch.equal(output_of("."), model(INPUT))
-    assert sorted(os.listdir()) == ["notes.txt", TENSORS, "qplug.json"]
+    assert names_in(folder) == ["notes.txt", TENSORS, "qplug.json"]
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
@@ -319,7 +323,7 @@ def test_a_kill_at_any_step_leaves_one_whole_save(tmp_path, monkeypatch):
             name for name, model in (("old", old), ("new", new)) if torch.equal(output, model(INPUT))
         ]
         qplug.save(new, killed)
-        assert sorted(os.listdir(killed)) == [TENSORS, "qplug.json"]
+        assert names_in(killed) == [TENSORS, "qplug.json"]
     assert len(survivors) == next(serial)
     assert [name for name, _ in itertools.groupby(survivors)] == ["old", "new"]
 

@@ -8,6 +8,7 @@ import tiny_models
 import torch
 from accelerate import cpu_offload
 from fake_backends import PlainInt8, install_backend, linear_only
+from safetensors.torch import load_file, save_file
 from tiny_models import relative_error
 from torch import nn
 
@@ -374,3 +375,13 @@ def test_tensors_that_a_model_plugin_kept_are_loaded_and_not_made_again():
     qplug.quantize(model, "dense", pytest.fail)
     assert torch.equal(model(torch.ones(64)), source(torch.ones(64)))
     assert not hasattr(model[0], "qplug_stored")
+
+
+def test_the_model_lets_go_of_the_float_file_that_it_was_mapped_from(tmp_path):
+    model = tiny_models.mlp()
+    save_file(model.state_dict(), tmp_path / "float.safetensors")
+    mapped = load_file(tmp_path / "float.safetensors")
+    model.load_state_dict(mapped, assign=True)
+    qplug.quantize(model, "dense:include=0")
+    addresses = {tensor.data_ptr() for tensor in model.state_dict().values()}
+    assert addresses.isdisjoint(tensor.data_ptr() for tensor in mapped.values())
