@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from qplug.compress.layer import QuantizedConv2d, QuantizedLinear
     from qplug.compress.quantize import Summary, quantize
     from qplug.compress.runner_cache import Runner
+    from qplug.compress.summary import QuantizeError
     from qplug.graphs import graphed
     from qplug.inputs.sampling import sample_pipeline
     from qplug.inputs.text import text_workload
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
+    "QuantizeError": "qplug.compress.summary",
     "QuantizedConv2d": "qplug.compress.layer",
     "QuantizedLinear": "qplug.compress.layer",
     "Runner": "qplug.compress.runner_cache",
@@ -65,6 +67,7 @@ __all__ = [
     "Plan",
     "PluginError",
     "QplugError",
+    "QuantizeError",
     "QuantizedConv2d",
     "QuantizedLinear",
     "Report",

@@ -104,7 +104,8 @@ def qplug_export_model(
 
     `destination` is an empty folder for the product. `scratch` is shared by this backend's variants in one
     run, which come one at a time and the reference first, so a conversion can be done once. `workload` is
-    `None` if `qplug_plan_export` said that no model is needed. `repeats` is how many timings to take.
+    `None` if `qplug_plan_export` said that no model is needed. `repeats` is how many timings to take;
+    0 means to write the product and measure nothing.
     """
 
 
@@ -114,8 +115,9 @@ def qplug_make_bench_layer(
 ) -> nn.Module | None:
     """Make a compressed layer for `qplug bench matvec` directly, with no float layer to start from.
 
-    `case` has `k`, `n` and `outliers` for a seeded random layer, or `path` for a stored one. Return a
-    `QuantizedLinear`, whose decoded weights become the baseline's, or `None` to get a float layer as usual.
+    `case` has `k`, `n` and `outliers` for a seeded random layer, or `path` (and perhaps `ptcsr_path`) for a
+    stored one. Return a `QuantizedLinear`, whose decoded weights become the baseline's and which may have an
+    attribute `outlier_share`, or `None` to get a float layer as usual.
     """
 
 

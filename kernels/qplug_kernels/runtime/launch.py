@@ -126,14 +126,6 @@ class Launch:
             with driver.context_of(index):
                 driver.call("cuLaunchKernelEx", *self._arguments)
 
-    def resident_clusters(self) -> int:
-        """How many clusters of this launch fit on the device at once."""
-        count = ctypes.c_int()
-        with driver.context_of(self._device_index):
-            config = ctypes.byref(self._config)
-            driver.call("cuOccupancyMaxActiveClusters", ctypes.byref(count), self.kernel.function, config)
-        return count.value
-
 
 class PlanCache(threading.local, Generic[Plan]):
     """Prepared launches by input shape, bounded in number and separate for each thread.

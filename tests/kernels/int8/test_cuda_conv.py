@@ -6,7 +6,7 @@ from random_int8 import random_weights
 from torch import nn
 from torch.nn import functional
 
-from qplug_kernels.int8.cuda import ConvRunner, GroupNormRunner, Norm
+from qplug_kernels.int8.cuda import ConvRunner, Norm, group_norm
 from qplug_kernels.int8.cuda.cost_model import candidate_tiles
 from qplug_kernels.int8.dispatch import conv_runner
 from qplug_kernels.int8.geometry import ConvGeometry
@@ -109,7 +109,7 @@ def test_addends(kernel):
     assert torch.equal(runner(x, embedding), expected + embedding[:, :, None, None])
 
 
-def group_norm(channels, silu):
+def random_norm(channels, silu):
     weight, bias = torch.randn(2, channels, device="cuda").half()
     norm = Norm(weight.clone(), bias.clone(), 1e-5, groups=8, silu=silu)
 
@@ -124,7 +124,7 @@ def group_norm(channels, silu):
 @memory_formats
 def test_group_norm_and_silu_in_the_quantize_pass(kernel, memory_format):
     weights, geometry = convolution(80, 64)
-    norm, apply = group_norm(80, silu=True)
+    norm, apply = random_norm(80, silu=True)
     x = images(3, 80, 33, 20, memory_format=memory_format) * 2 + 100
     actual, expected = ConvRunner(weights, geometry, kernel, norm)(x), reference(weights, geometry, apply(x))
     assert actual.is_contiguous(memory_format=torch.channels_last)
@@ -135,6 +135,6 @@ def test_group_norm_and_silu_in_the_quantize_pass(kernel, memory_format):
 @memory_formats
 @pytest.mark.parametrize("silu", [False, True])
 def test_group_norm_alone(memory_format, silu):
-    norm, apply = group_norm(328, silu)
+    norm, apply = random_norm(328, silu)
     x = images(2, 328, 70, 70, memory_format=memory_format) + 5
-    torch.testing.assert_close(GroupNormRunner(norm)(x).float(), apply(x), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(group_norm(x, norm).float(), apply(x), rtol=1e-3, atol=1e-4)

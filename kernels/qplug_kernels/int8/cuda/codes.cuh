@@ -10,12 +10,19 @@ constexpr int VECTOR = 8;
 constexpr float SMALLEST_PEAK = 1e-30f;
 
 // Eight neighbouring values, moved with 16-byte accesses.
-template <class T> struct alignas(16) Vector { T values[VECTOR]; };
+template <class T>
+struct alignas(16) Vector {
+  T values[VECTOR];
+};
 
 // Reads up to `count` values and gives zeros for the rest. ALIGNED promises a 16-byte aligned address and a
 // count that is either at least 8 or at most 0.
-template <bool ALIGNED, class T> DEVICE Vector<T> load_vector(const T* source, int count) {
-  union { Vector<T> vector; uint4 words[sizeof(Vector<T>) / 16]; } loaded = {};
+template <bool ALIGNED, class T>
+DEVICE Vector<T> load_vector(const T* source, int count) {
+  union {
+    Vector<T> vector;
+    uint4 words[sizeof(Vector<T>) / 16];
+  } loaded = {};
   if constexpr (ALIGNED) {
 #pragma unroll
     for (int i = 0; i < sizeof(Vector<T>) / 16; i++)
@@ -51,7 +58,8 @@ DEVICE uint2 encode(const float (&values)[VECTOR], float multiplier) {
 
 // Combines a value over each aligned run of WIDTH threads, among the block's first THREADS. All of those must
 // call it. `scratch` has a float for each warp.
-template <int WIDTH, int THREADS, class Combine> DEVICE float reduce(float value, float* scratch, Combine combine) {
+template <int WIDTH, int THREADS, class Combine>
+DEVICE float reduce(float value, float* scratch, Combine combine) {
   constexpr int REDUCTION_BARRIER = 1;
 #pragma unroll
   for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2)
@@ -68,5 +76,9 @@ template <int WIDTH, int THREADS, class Combine> DEVICE float reduce(float value
   return value;
 }
 
-struct Sum { DEVICE float operator()(float a, float b) const { return a + b; } };
-struct Largest { DEVICE float operator()(float a, float b) const { return max_keeping_nan(a, b); } };
+struct Sum {
+  DEVICE float operator()(float a, float b) const { return a + b; }
+};
+struct Largest {
+  DEVICE float operator()(float a, float b) const { return max_keeping_nan(a, b); }
+};

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm, tma_can_slide
 from qplug_kernels.int8.cuda.images import ImagePass
 from qplug_kernels.int8.cuda.norms import Norm
-from qplug_kernels.int8.cuda.problem import Problem
+from qplug_kernels.int8.cuda.problem import VECTOR, Problem
 from qplug_kernels.int8.cuda.tiles import Tile
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.weights import Int8Weights
@@ -34,8 +36,10 @@ class ConvRunner:
     A window that TMA cannot describe (a stride over 8, a reach over 127 pixels) runs on "sm80", and
     `implementation` says so. The rest is for fused blocks, and needs a 16-bit dtype and that 8 divides C and N:
 
-    norm: a GroupNorm to apply first. The output is then channels-last, whatever the input is.
-    addend (of a call): added to a channels-last output; either like it, or a contiguous [images, N].
+    norm: a GroupNorm to apply first.
+    addend (of a call): added to the output; either channels-last and like it, or a contiguous [images, N].
+
+    With either, the output is channels-last whatever the input is.
 
     `tile` overrides the cost model.
     """
@@ -53,7 +57,23 @@ class ConvRunner:
         self.geometry = geometry
         self.norm = norm
         self.tile = tile
+        self.device = weights.values.device
+        # For a caller to keep a fused runner in, which then lives exactly as long as this one.
+        self.fusion: Any = None
         self._cache: PlanCache[_Plan] = PlanCache()
+
+    @staticmethod
+    def can_fuse(weights: Int8Weights, norm: Norm | None) -> bool:
+        """Whether this layer can take an addend, and this norm."""
+        return weights.out_features % VECTOR == 0 and (
+            norm is None or len(norm.weight) == weights.in_features
+        )
+
+    def can_add(self, x: torch.Tensor, addend: torch.Tensor) -> bool:
+        """Whether `addend` has a shape, dtype and device that a call with the channels-last `x` can add."""
+        leading = (x.shape[0], self.weights.out_features)
+        shapes = (leading, (*leading, *self.geometry.output_size(x.shape[2], x.shape[3])))
+        return addend.shape in shapes and (addend.dtype, addend.device) == (x.dtype, x.device)
 
     def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
         key = (x.shape, x.stride(), x.dtype, addend is None)
@@ -77,7 +97,7 @@ class ConvRunner:
             bias_dtype=x.dtype if weights.bias is None else weights.bias.dtype,
             taps=weights.taps,
             pixels=height * width,
-            planar=self.norm is None and _is_planar(x),
+            planar=self.norm is None and not addend and _is_planar(x),
             addend=addend,
         )
 
@@ -115,22 +135,17 @@ class _Plan:
         return result
 
 
-class GroupNormRunner:
-    """A GroupNorm alone: 16-byte aligned [images, C, H, W] in either memory format to channels-last."""
+_group_norms: PlanCache[ImagePass] = PlanCache()
 
-    def __init__(self, norm: Norm) -> None:
-        self.norm = norm
-        self._cache: PlanCache[ImagePass] = PlanCache()
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        key = (x.shape, x.stride(), x.dtype)
-        plan = self._cache.plans.get(key) or self._cache.add(key, self._plan(x))
-        scratch = x.new_empty(plan.scratch_bytes, dtype=torch.uint8)
-        result = torch.empty_like(x, memory_format=torch.channels_last)
-        plan.run(x.data_ptr(), scratch.data_ptr(), result.data_ptr())
-        return result
-
-    def _plan(self, x: torch.Tensor) -> ImagePass:
-        if x.shape[1] != len(self.norm.weight):
-            raise ValueError(f"this norm takes {len(self.norm.weight)} channels, not {x.shape[1]}")
-        return ImagePass(x, _is_planar(x), None, self.norm, encode=False)
+def group_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """A GroupNorm alone, which must suit `x`: 16-byte aligned [images, C, H, W] to channels-last."""
+    key = (x.shape, x.stride(), x.dtype, x.device, norm.groups, norm.silu)
+    plan = _group_norms.plans.get(key) or _group_norms.add(
+        key, ImagePass(x, _is_planar(x), None, norm, encode=False)
+    )
+    plan.normalize_with(norm)
+    scratch = x.new_empty(plan.scratch_bytes, dtype=torch.uint8)
+    result = torch.empty_like(x, memory_format=torch.channels_last)
+    plan.run(x.data_ptr(), scratch.data_ptr(), result.data_ptr())
+    return result

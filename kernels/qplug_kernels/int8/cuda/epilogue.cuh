@@ -5,7 +5,7 @@
 // leaves them, and the mma.sync kernel keeps to it.
 //
 // Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result; GEGLU if the second half of the
-// blocks holds the gates for the first.
+// blocks holds the gates for the first; STREAM_OUTPUT to have L2 drop the output before the operands.
 #pragma once
 #include "problem.cuh"
 #if __CUDA_ARCH__ == 900
@@ -37,7 +37,8 @@ struct alignas(16) EpilogueStorage {
 // x * Phi(x), with erfc from Abramowitz and Stegun 7.1.26 (error under 1.5e-7) at half of erff's cost.
 DEVICE float gelu(float x) {
   const float t = __fdividef(1.0f, 1.0f + 0.2316419f * fabsf(x));
-  const float series = t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
+  const float series =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
   const float tail = series * __expf(-0.5f * x * x);
   return x * (x > 0 ? 1.0f - tail : tail);
 }
@@ -106,13 +107,15 @@ class Epilogue {
     if constexpr (SOURCE != OWN_CODES) {
 #pragma unroll
       for (int i = 0; i < TOKENS_EACH; i++)
-        if (const int token = i * TEAM_THREADS + thread(); token < TEAM_TOKENS) storage.token_scales[token] = token_scales[i];
+        if (const int token = i * TEAM_THREADS + thread(); token < TEAM_TOKENS)
+          storage.token_scales[token] = token_scales[i];
     }
     sync_named(barrier, TEAM_THREADS);
   }
 
   // The outputs of row_of(block, h) for this lane's two tokens of group j.
-  static DEVICE float2 output_pair(const Sums& sums, const Terms& terms, const float* token_scales, int block, int h, int j) {
+  static DEVICE float2 output_pair(const Sums& sums, const Terms& terms, const float* token_scales, int block, int h,
+                                   int j) {
     const float2 token_scale = reinterpret_cast<const float2*>(token_scales)[4 * j + lane() % 4];
     auto dequantize = [&](int source) {
       const float2 term = terms[source][h];
@@ -159,7 +162,8 @@ class Epilogue {
         if (const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE; ADDEND && n < limit) {
           const int token = first_token + row + n;
           const int source = output.addend_span == 1 ? token : token / output.addend_span;
-          addends[chunk % 2][i] = *reinterpret_cast<const uint4*>(output.addend + i64(source) * problem.channels + channel);
+          addends[chunk % 2][i] =
+              *reinterpret_cast<const uint4*>(output.addend + i64(source) * problem.channels + channel);
         }
     };
 
@@ -184,7 +188,10 @@ class Epilogue {
         const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE;
         uint4 vector = *reinterpret_cast<const uint4*>(&storage.chunks[chunk % 2][row + i * TOKENS_AT_ONCE][column]);
         if constexpr (ADDEND) vector = add_vectors(vector, addends[chunk % 2][i]);
-        if (n < limit) *reinterpret_cast<uint4*>(destination + i64(n) * problem.channels) = vector;
+        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * problem.channels);
+        if (n >= limit) continue;
+        if constexpr (STREAM_OUTPUT) __stcs(target, vector);
+        else *target = vector;
       }
     }
   }

@@ -109,19 +109,22 @@ DEVICE void prefetch_weights(const Params& params, const Schedule& schedule) {
     }
 }
 
-DEVICE void load_weights(const Params& params, const Schedule& schedule, const Cursor& cursor, Corner corner, int feature) {
+DEVICE void load_weights(const Params& params, const Schedule& schedule, const Cursor& cursor, Corner corner,
+                         int feature) {
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece++) {
     const int row = piece_row(params.problem, corner, piece), byte = SPARSE ? feature / 2 : feature;
     const u32 destination = cursor.data() + piece * PIECE_ROWS * WEIGHT_ROW_BYTES;
+    const u32 positions = cursor.data() + POSITIONS_OFFSET + piece * PIECE_ROWS * 16;
     if constexpr (CLUSTER_TOKENS == 1) {
       tma_load(destination, params.weights[corner.layer], byte, row, cursor.full());
+      if constexpr (SPARSE) tma_load(positions, params.positions[corner.layer], row, feature / 64, cursor.full());
     } else if (piece == schedule.token_rank) {
       const u16 sharers = (1 | 1 << CLUSTER_CHANNELS) << schedule.channel_rank;
       tma_multicast(destination, params.weights[corner.layer], byte, row, cursor.full(), sharers);
+      if constexpr (SPARSE)
+        tma_multicast(positions, params.positions[corner.layer], row, feature / 64, cursor.full(), sharers);
     }
-    if constexpr (SPARSE)
-      tma_load(cursor.data() + POSITIONS_OFFSET + piece * PIECE_ROWS * 16, params.positions[corner.layer], row, feature / 64, cursor.full());
   }
 }
 
@@ -149,8 +152,7 @@ DEVICE void produce(const Params& params, const Schedule& schedule, Cursor curso
                                                    tap_x, tap_y, cursor.full(), sharers);
         else if constexpr (SOURCE == ROW_CODES && CLUSTER_CHANNELS > 1)
           tma_multicast(destination, params.codes, feature, token, cursor.full(), sharers);
-        else if constexpr (SOURCE == ROW_CODES)
-          tma_load(destination, params.codes, feature, token, cursor.full());
+        else if constexpr (SOURCE == ROW_CODES) tma_load(destination, params.codes, feature, token, cursor.full());
       }
     }
   }
@@ -177,7 +179,9 @@ DEVICE u32 position_offset(int first_row) {
 // this one keep the tensor cores busy.
 DEVICE void multiply_stage(Sums& sums, u32 stage, u32 tokens, int member, bool accumulate) {
   const u64 b = matrix_descriptor<STAGE_FEATURES>(tokens);
-  auto a = [&](int block) { return matrix_descriptor<WEIGHT_ROW_BYTES>(stage + block_row(member, block) * WEIGHT_ROW_BYTES); };
+  auto a = [&](int block) {
+    return matrix_descriptor<WEIGHT_ROW_BYTES>(stage + block_row(member, block) * WEIGHT_ROW_BYTES);
+  };
 #if SPARSE
   // A running wgmma may still read its register of positions. With a group for each half of the stage, one
   // half's registers are loaded only while the other half runs.
@@ -186,7 +190,8 @@ DEVICE void multiply_stage(Sums& sums, u32 stage, u32 tokens, int member, bool a
     u32 positions[BLOCKS];
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++)
-      positions[block] = valid_positions(load_shared(stage + position_offset(block_row(member, block)) + half * PIECE_ROWS * 8));
+      positions[block] =
+          valid_positions(load_shared(stage + position_offset(block_row(member, block)) + half * PIECE_ROWS * 8));
     wgmma_fence();
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++)
@@ -199,7 +204,8 @@ DEVICE void multiply_stage(Sums& sums, u32 stage, u32 tokens, int member, bool a
 #pragma unroll
   for (int step = 0; step < 4; step++)
 #pragma unroll
-    for (int block = 0; block < BLOCKS; block++) multiply(sums[block], a(block) + 2 * step, b + 2 * step, accumulate || step > 0);
+    for (int block = 0; block < BLOCKS; block++)
+      multiply(sums[block], a(block) + 2 * step, b + 2 * step, accumulate || step > 0);
   wgmma_commit();
   wgmma_wait<1>();
 #endif
@@ -225,10 +231,11 @@ DEVICE void consume(const Params& params, const Schedule& schedule, Cursor curso
   if constexpr (SOURCE == OWN_CODES) {
     // The grid is a multiple of the token tiles, so all tiles of this block have the same tokens.
     auto swizzled = [&](int token, int column) {
-      return own_codes + column / STAGE_FEATURES * TOKEN_BYTES + token * STAGE_FEATURES + (column % STAGE_FEATURES ^ token % 8 * 16);
+      return own_codes + column / STAGE_FEATURES * TOKEN_BYTES + token * STAGE_FEATURES +
+             (column % STAGE_FEATURES ^ token % 8 * 16);
     };
-    quantize_tile<CONSUMER_THREADS, TEAM_TOKENS>(problem.rows, schedule.corner(schedule.first).token, storage.own_scales,
-                                                 storage.scratch, swizzled);
+    quantize_tile<CONSUMER_THREADS, TEAM_TOKENS>(problem.rows, schedule.corner(schedule.first).token,
+                                                 storage.own_scales, storage.scratch, swizzled);
     fence_async_proxy();
     sync_named(CONSUMERS_BARRIER, CONSUMER_THREADS);
   }
@@ -252,7 +259,8 @@ DEVICE void consume(const Params& params, const Schedule& schedule, Cursor curso
       if (step > 0) release(previous);
       previous = cursor.empty();
     }
-    if (ALTERNATING && index + schedule.stride < schedule.end) arrive_named(TURN_BARRIER + (team ^ 1), CONSUMER_THREADS);
+    if (ALTERNATING && index + schedule.stride < schedule.end)
+      arrive_named(TURN_BARRIER + (team ^ 1), CONSUMER_THREADS);
     wgmma_wait<0>();
     release(previous);
 #pragma unroll
@@ -266,7 +274,8 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm_sm90(const _
   const int own_offset = params.stages * STAGE_BYTES;
   const int own_bytes = SOURCE == OWN_CODES ? stages_in_tap(params.problem) * TOKEN_BYTES : 0;
   Storage& storage = *reinterpret_cast<Storage*>(shared + own_offset + own_bytes);
-  const Cursor cursor{shared_address(shared), shared_address(storage.full), shared_address(storage.empty), params.stages};
+  const Cursor cursor{shared_address(shared), shared_address(storage.full), shared_address(storage.empty),
+                      params.stages};
   const Schedule schedule{params.problem};
 
   if (threadIdx.x < params.stages) {
@@ -285,7 +294,8 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm_sm90(const _
 
   if (threadIdx.x >= CONSUMER_THREADS) {
     if constexpr (TRADE_REGISTERS) release_registers<40>();
-    if (threadIdx.x == CONSUMER_THREADS) produce(params, schedule, cursor);
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    if (warp == CONSUMER_THREADS / 32 && elect_one()) produce(params, schedule, cursor);
   } else {
     if constexpr (TRADE_REGISTERS) claim_registers<232>();
     consume(params, schedule, cursor, storage, shared_address(shared) + own_offset);

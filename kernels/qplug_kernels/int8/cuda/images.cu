@@ -6,8 +6,8 @@
 // The normalized tensor is never stored. Normalization is affine in each channel, so its peak follows from each
 // channel's smallest and largest input, which the pass for the mean and variance finds as well.
 //
-// Macros: PLANAR for [images, channels, pixels] input, which is otherwise [images, pixels, channels]; CHANNELS_ALIGNED if
-// 8 divides the channels; SMOOTH; GROUP_NORM; SILU; ENCODE to write INT8 codes rather than elements.
+// Macros: PLANAR for [images, channels, pixels] input, which is otherwise [images, pixels, channels]; CHANNELS_ALIGNED
+// if 8 divides the channels; SMOOTH; GROUP_NORM; SILU; ENCODE to write INT8 codes rather than elements.
 #include "codes.cuh"
 
 // A block takes 64 channels of one slab of an image's pixels, 32 pixels at a time.
@@ -16,7 +16,9 @@ constexpr int THREADS = 256, BLOCK_CHANNELS = 64, PIXEL_LANES = 32;
 constexpr int BATCH = 4;
 
 // Sums are of the distance from the channel's first pixel, so that a large mean costs no precision.
-struct alignas(16) Statistics { float sum, squares, lowest, highest; };
+struct alignas(16) Statistics {
+  float sum, squares, lowest, highest;
+};
 
 struct Params {
   const Element* data;
@@ -62,7 +64,8 @@ struct Share {
   }
 
   // Calls visit(pixel, values) for each of this thread's pixels.
-  template <class Visit> DEVICE void for_each_pixel(Visit visit) const {
+  template <class Visit>
+  DEVICE void for_each_pixel(Visit visit) const {
     const int end = min(params.pixels, (slab + 1) * params.slab_pixels);
     for (int first = slab * params.slab_pixels + pixel_lane; first < end; first += BATCH * PIXEL_LANES) {
       Vector<Element> loaded[BATCH];
@@ -182,7 +185,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
   float2 terms[VECTOR] = {};
 #pragma unroll
   for (int i = 0; i < VECTOR; i++)
-    if (GROUP_NORM && share.channel + i < params.channels) terms[i] = params.terms[i64(share.image) * params.channels + share.channel + i];
+    if (GROUP_NORM && share.channel + i < params.channels)
+      terms[i] = params.terms[i64(share.image) * params.channels + share.channel + i];
   float peak = SMALLEST_PEAK;
   if constexpr (ENCODE) {
     for (int i = threadIdx.x; i < params.peak_count; i += THREADS)
@@ -206,7 +210,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
       Vector<Element> rounded;
 #pragma unroll
       for (int i = 0; i < VECTOR; i++) rounded.values[i] = from_float<Element>(values[i]);
-      *reinterpret_cast<Vector<Element>*>(static_cast<Element*>(params.output) + row * params.channels + share.channel) = rounded;
+      *reinterpret_cast<Vector<Element>*>(static_cast<Element*>(params.output) + row * params.channels +
+                                          share.channel) = rounded;
     }
   });
 }

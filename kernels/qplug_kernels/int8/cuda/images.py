@@ -17,8 +17,6 @@ _BLOCK_CHANNELS = 64
 # What a block loads in one round.
 _ROUND_PIXELS = 128
 _BLOCKS_FOR_EACH_MULTIPROCESSOR = 4
-# `group_terms` gives each channel of a group a thread.
-MAX_GROUP_CHANNELS = _THREADS
 
 
 def image_specs(
@@ -57,7 +55,7 @@ class ImagePass:
         wanted_slabs = 16 if norm else ceil_div(wanted_blocks, images * channel_blocks)
         slab_pixels = _ROUND_PIXELS * ceil_div(pixels, _ROUND_PIXELS * wanted_slabs)
         slabs = ceil_div(pixels, slab_pixels)
-        peak_count = norm.groups if norm else slabs * channel_blocks
+        peak_count = norm.groups if norm and norm.groups else slabs * channel_blocks
 
         norm_entries = images * channels if norm else 0
         sizes = (4 * images, 4 * images * peak_count, 8 * norm_entries, 16 * slabs * norm_entries)
@@ -71,10 +69,15 @@ class ImagePass:
             params.input_scale = address_of(input_scale)
             params.pixels, params.channels, params.peak_count = pixels, channels, peak_count
             params.slabs, params.slab_pixels = slabs, slab_pixels
-            if norm:
-                params.norm_weight, params.norm_bias = norm.weight.data_ptr(), norm.bias.data_ptr()
-                params.norm_epsilon, params.groups = norm.epsilon, norm.groups
             self._launches.append(launch)
+        if norm:
+            self.normalize_with(norm)
+
+    def normalize_with(self, norm: Norm) -> None:
+        """Take the values of another norm with the same groups."""
+        params = self._launches[1].params
+        params.norm_weight, params.norm_bias = norm.weight.data_ptr(), norm.bias.data_ptr()
+        params.norm_epsilon, params.groups = norm.epsilon, norm.groups
 
     def run(self, data: int, scratch: int, output: int) -> None:
         """All three are addresses."""

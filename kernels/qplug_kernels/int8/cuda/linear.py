@@ -60,7 +60,20 @@ class LinearRunner:
         self.norm = norm
         self.geglu = geglu
         self.tile = tile
+        self.device = self.layers[0].values.device
+        # For a caller to keep a fused runner in, which then lives exactly as long as this one.
+        self.fusion: Any = None
         self._cache: PlanCache[_Plan] = PlanCache()
+
+    @staticmethod
+    def can_fuse(layers: Sequence[Int8Weights], norm: Norm | None, geglu: bool) -> bool:
+        """Whether these layers can run as one, with an addend and these extras. Waits for the GPU."""
+        first = layers[0]
+        if first.out_features % (2 * VECTOR if geglu else VECTOR) or (
+            norm and len(norm.weight) != first.in_features
+        ):
+            return False
+        return all(_kind(other) == _kind(first) and _smooth_alike(other, first) for other in layers[1:])
 
     def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
         key = (x.shape, x.dtype, addend is None)
@@ -82,6 +95,17 @@ class LinearRunner:
             geglu=self.geglu,
             addend=addend,
         )
+
+
+def _kind(weights: Int8Weights) -> tuple[object, ...]:
+    bias_dtype = None if weights.bias is None else weights.bias.dtype
+    return weights.in_features, weights.out_features, weights.sparse, weights.values.device, bias_dtype
+
+
+def _smooth_alike(a: Int8Weights, b: Int8Weights) -> bool:
+    if a.input_scale is None or b.input_scale is None:
+        return a.input_scale is b.input_scale
+    return torch.equal(a.input_scale, b.input_scale)
 
 
 class _Plan:

@@ -16,10 +16,10 @@ enum Source {
 using Bias = BIAS;
 
 struct Output {
-  Element* data;              // [tokens, channels], or [images, channels, pixels]
-  const float* scale;         // [weight rows]
-  const Bias* bias;           // [weight rows], or null
-  const Element* addend;      // [tokens / addend_span, channels]
+  Element* data;          // [tokens, channels], or [images, channels, pixels]
+  const float* scale;     // [weight rows]
+  const Bias* bias;       // [weight rows], or null
+  const Element* addend;  // [tokens / addend_span, channels]
   int addend_span;
 };
 
@@ -41,13 +41,15 @@ struct Problem {
   int pixels;    // tokens in one image, and 1 for a linear layer
   int channels;  // of each output; with GEGLU, half of the weight rows
   int taps;
-  int tap_features;  // padded features of each tap
+  int tap_features;   // padded features of each tap
   int channel_tiles;  // of all layers together
   int token_tiles;
   int band;  // token tiles that go through the channels together
 };
 
-struct TileIndex { int channel, token; };
+struct TileIndex {
+  int channel, token;
+};
 
 // Tiles that run at the same time form a block `band` tokens tall, so that they share both operands in L2.
 DEVICE TileIndex tile_at(const Problem& problem, int index) {
@@ -58,16 +60,21 @@ DEVICE TileIndex tile_at(const Problem& problem, int index) {
 }
 
 // Where a tile begins.
-struct Corner { int layer, channel, token; };
+struct Corner {
+  int layer, channel, token;
+};
 
-template <int TILE_CHANNELS, int TILE_TOKENS> DEVICE Corner corner_of(const Problem& problem, TileIndex tile) {
+template <int TILE_CHANNELS, int TILE_TOKENS>
+DEVICE Corner corner_of(const Problem& problem, TileIndex tile) {
   const int layer_tiles = ceil_div(problem.channels, TILE_CHANNELS);
   const int layer = LAYERS == 1 ? 0 : min(tile.channel / layer_tiles, LAYERS - 1);
   return {layer, (tile.channel - layer * layer_tiles) * TILE_CHANNELS, tile.token * TILE_TOKENS};
 }
 
 // The input pixel under the first tap of a token's window. It may lie in the padding.
-struct WindowOrigin { int image, y, x; };
+struct WindowOrigin {
+  int image, y, x;
+};
 
 DEVICE WindowOrigin window_origin(const Problem& problem, int token) {
   const Window& window = problem.window;

@@ -13,6 +13,8 @@ from qplug_kernels.runtime import ELEMENT_TYPES
 Macros = dict[str, str | int]
 
 VECTOR = 8
+# L2 cannot keep an output of this size for the next kernel anyway, so it had better keep the operands.
+_STREAMED_BYTES = 40 * 2**20
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -89,6 +91,8 @@ class Problem:
             "SPARSE": self.sparse,
             "LAYERS": self.layers,
             "LAYOUT": self.layout,
+            "STREAM_OUTPUT": self.layers * self.tokens * self.channels * self.dtype.itemsize
+            >= _STREAMED_BYTES,
             "GEGLU": self.geglu,
             "ADDEND": self.addend,
         }

@@ -15,9 +15,12 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void quantize_rows(const 
   wait_for_previous_kernel();
 
   const int row = blockIdx.x * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+  RowValues values;
+  widen(load_row(params.rows, row, params.rows.count), values);
+  const bool present = row < params.rows.count;
   i8* codes = params.codes + i64(row) * params.rows.padded_features;
-  const float scale = quantize_row<BLOCK_THREADS>(params.rows, row, scratch, [&](int column, uint2 packed) {
-    *reinterpret_cast<uint2*>(codes + column) = packed;
+  const float scale = quantize_row<BLOCK_THREADS>(params.rows, values, scratch, [&](int column, uint2 packed) {
+    if (present) *reinterpret_cast<uint2*>(codes + column) = packed;
   });
-  if (threadIdx.x % ROW_THREADS == 0 && row < params.rows.count) params.scales[row] = scale;
+  if (threadIdx.x % ROW_THREADS == 0 && present) params.scales[row] = scale;
 }

@@ -17,11 +17,15 @@ struct Rows {
   int padded_features;
 };
 
+struct RowInput {
+  Vector<Element> vectors[ROW_VECTORS];
+};
 using RowValues = float[ROW_VECTORS][VECTOR];
 
 DEVICE int vector_column(int vector) { return (vector * ROW_THREADS + threadIdx.x % ROW_THREADS) * VECTOR; }
 
-template <int THREADS> DEVICE void normalize_row(const Rows& rows, RowValues& values, float* scratch) {
+template <int THREADS>
+DEVICE void normalize_row(const Rows& rows, RowValues& values, float* scratch) {
   static_assert(ROWS_ALIGNED || !LAYER_NORM);
   float sum = 0, squares = 0;
 #pragma unroll
@@ -49,21 +53,28 @@ template <int THREADS> DEVICE void normalize_row(const Rows& rows, RowValues& va
   }
 }
 
-// Calls store(column, codes) for this thread's share of `row`, padding included, and returns the row's scale.
-// The block's first THREADS threads call it together; a row past the end stores nothing.
-template <int THREADS, class Store> DEVICE float quantize_row(const Rows& rows, int row, float* scratch, Store store) {
-  const bool present = row < rows.count;
+// This thread's share of a row, or zeros for a row at or past `end`.
+DEVICE RowInput load_row(const Rows& rows, int row, int end) {
   const Element* source = rows.data + i64(row) * rows.features;
-  Vector<Element> loaded[ROW_VECTORS];
+  RowInput input;
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
-    loaded[v] = load_vector<ROWS_ALIGNED>(source + vector_column(v), present ? rows.features - vector_column(v) : 0);
+    input.vectors[v] =
+        load_vector<ROWS_ALIGNED>(source + vector_column(v), row < end ? rows.features - vector_column(v) : 0);
+  return input;
+}
 
-  RowValues values;
+DEVICE void widen(const RowInput& input, RowValues& values) {
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[v][i] = to_float(loaded[v].values[i]);
+    for (int i = 0; i < VECTOR; i++) values[v][i] = to_float(input.vectors[v].values[i]);
+}
+
+// Calls store(column, codes) for this thread's share of a row, padding included, and returns the row's scale.
+// The block's first THREADS threads call it together.
+template <int THREADS, class Store>
+DEVICE float quantize_row(const Rows& rows, RowValues& values, float* scratch, Store store) {
   if constexpr (LAYER_NORM) normalize_row<THREADS>(rows, values, scratch);
 
   // Two running maxima halve the chain of dependent instructions, which a short kernel has to wait for.
@@ -84,7 +95,7 @@ template <int THREADS, class Store> DEVICE float quantize_row(const Rows& rows, 
   const float multiplier = 127.0f / peak;
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
-    if (present && vector_column(v) < rows.padded_features) store(vector_column(v), encode(values[v], multiplier));
+    if (vector_column(v) < rows.padded_features) store(vector_column(v), encode(values[v], multiplier));
   return peak / 127.0f;
 }
 
@@ -92,12 +103,20 @@ template <int THREADS, class Store> DEVICE float quantize_row(const Rows& rows, 
 // address_of(token, column) places each 8 codes.
 template <int THREADS, int TOKENS, class Place>
 DEVICE void quantize_tile(const Rows& rows, int first_row, float* token_scales, float* scratch, Place address_of) {
-  static_assert(TOKENS % (THREADS / ROW_THREADS) == 0);
+  constexpr int ROWS_AT_ONCE = THREADS / ROW_THREADS;
+  static_assert(TOKENS % ROWS_AT_ONCE == 0);
+  const int end = min(first_row + TOKENS, rows.count);
+  RowInput input = load_row(rows, first_row + threadIdx.x / ROW_THREADS, end);
 #pragma unroll 1
-  for (int first = 0; first < min(TOKENS, rows.count - first_row); first += THREADS / ROW_THREADS) {
+  for (int first = 0; first_row + first < end; first += ROWS_AT_ONCE) {
     const int token = first + threadIdx.x / ROW_THREADS;
-    const float scale = quantize_row<THREADS>(rows, first_row + token, scratch, [&](int column, uint2 codes) {
-      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address_of(token, column)), "r"(codes.x), "r"(codes.y) : "memory");
+    RowValues values;
+    widen(input, values);
+    // The next rows travel while these are encoded.
+    if (ROWS_AT_ONCE < TOKENS) input = load_row(rows, first_row + token + ROWS_AT_ONCE, end);
+    const float scale = quantize_row<THREADS>(rows, values, scratch, [&](int column, uint2 codes) {
+      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address_of(token, column)), "r"(codes.x), "r"(codes.y)
+                   : "memory");
     });
     if (threadIdx.x % ROW_THREADS == 0) token_scales[token] = scale;
   }

@@ -12,8 +12,8 @@ _SOURCES = Path(__file__).parent
 TEAM_THREADS = 128
 # More of a row in each thread's registers would spill.
 _MAX_OWN_VECTORS = 12
-# Blocks times tokens that leave registers to fetch an addend ahead.
-_MAX_SUMS_BESIDE_ADDEND = 320
+# Blocks times tokens that leave registers for an addend, for GELU, or for sm80's dense operands.
+_ROOMY_SUMS = 320
 _SM90_MAX_STAGES = 24
 # What consumer cards allow a block, less the kernel's static share.
 SM80_SHARED_BYTES = 98 * 1024
@@ -58,8 +58,12 @@ class Sm90Tile:
         needs_traded_registers = self.blocks * self.tokens > 192 or self.own_codes
         return 2 * TEAM_THREADS + (TEAM_THREADS if needs_traded_registers else 32)
 
+    @property
+    def quantizing_threads(self) -> int:
+        return 2 * TEAM_THREADS
+
     def own_share(self, problem: Problem) -> RowShare | None:
-        return _own_share(problem, self.tokens, 2 * TEAM_THREADS) if self.own_codes else None
+        return _own_share(problem, self.tokens, self.quantizing_threads) if self.own_codes else None
 
     def counts(self, problem: Problem) -> tuple[int, int]:
         """Clusters' worth of tiles, along the channels and along the tokens."""
@@ -96,7 +100,7 @@ class Sm90Tile:
         share = self.own_share(problem)
         if share and (problem.pixels or share.threads > 2 * TEAM_THREADS):
             return False
-        if problem.addend and self.blocks * self.tokens > _MAX_SUMS_BESIDE_ADDEND:
+        if (problem.addend or problem.geglu) and self.blocks * self.tokens > _ROOMY_SUMS:
             return False
         return self.most_stages(problem, shared_bytes) >= 3 and not (problem.geglu and self.blocks % 2)
 
@@ -141,6 +145,8 @@ class Sm80Tile:
     def threads(self) -> int:
         return self.teams * TEAM_THREADS
 
+    quantizing_threads = threads
+
     def own_share(self, problem: Problem) -> RowShare | None:
         return _own_share(problem, self.tokens, self.threads) if self.own_codes else None
 
@@ -150,9 +156,8 @@ class Sm80Tile:
         return channel_tiles, ceil_div(problem.tokens, self.tokens)
 
     def stage_bytes(self, problem: Problem) -> int:
-        return self.depth * (
-            self.rows * (40 if problem.sparse else 64) + (0 if self.own_codes else self.tokens * 64)
-        )
+        codes = 0 if self.own_codes else self.tokens * 64
+        return self.depth * (self.rows * (40 if problem.sparse else 64) + codes + 64)
 
     def fixed_bytes(self, problem: Problem) -> int:
         return self.tokens * problem.tap_features if self.own_codes else 0
@@ -167,7 +172,7 @@ class Sm80Tile:
         share = self.own_share(problem)
         if share and (problem.pixels or share.threads > self.threads):
             return False
-        if problem.addend and self.blocks * self.team_tokens > _MAX_SUMS_BESIDE_ADDEND:
+        if (problem.addend or not problem.sparse) and self.blocks * self.team_tokens > _ROOMY_SUMS:
             return False
         return self.stages(problem) >= 3 and not (problem.geglu and self.blocks % 2)
 
@@ -187,37 +192,23 @@ class Sm80Tile:
 Tile = Sm90Tile | Sm80Tile
 
 SM90_TILES = (
-    *(
-        Sm90Tile(blocks, tokens, alternating)
-        for blocks in (1, 2)
-        for tokens in (16, 32, 48, 64, 96, 128, 160, 192, 256)
-        for alternating in (True, False)
-        if blocks * tokens <= 384 and (blocks == 1 or not alternating or tokens >= 64)
-    ),
-    *(
-        Sm90Tile(blocks, tokens, alternating, cluster)
-        for blocks, tokens in ((2, 96), (2, 128), (2, 160), (2, 192), (1, 256))
-        for alternating in (True, False)
-        for cluster in ((2, 1), (1, 2))
-    ),
-    *(
-        Sm90Tile(blocks, tokens, alternating, own_codes=True)
-        for blocks, alternating in ((1, True), (1, False), (2, True))
-        for tokens in (8, 16, 32, 64, 192)
-        if blocks == 1 or tokens >= 32
-    ),
+    *(Sm90Tile(1, tokens, alternating=True) for tokens in (16, 32, 48, 64, 96, 128, 256)),
+    *(Sm90Tile(1, tokens, alternating=False) for tokens in (32, 128, 160, 256)),
+    *(Sm90Tile(2, tokens, alternating) for tokens in (160, 192) for alternating in (True, False)),
+    *(Sm90Tile(2, tokens, alternating=True, cluster=(2, 1)) for tokens in (128, 160, 192)),
+    Sm90Tile(2, 192, alternating=True, cluster=(1, 2)),
+    Sm90Tile(2, 160, alternating=False, cluster=(1, 2)),
+    Sm90Tile(2, 192, alternating=False, cluster=(2, 1)),
+    Sm90Tile(1, 256, alternating=False, cluster=(2, 1)),
+    *(Sm90Tile(1, tokens, alternating=True, own_codes=True) for tokens in (8, 16, 32, 192)),
+    Sm90Tile(2, 96, alternating=True, own_codes=True),
 )
 
 SM80_TILES = (
-    *(Sm80Tile(4, tokens, 2) for tokens in (48, 64, 80, 96)),
-    Sm80Tile(4, 64, 1),
-    Sm80Tile(2, 128, 1),
-    Sm80Tile(2, 160, 1),
-    Sm80Tile(2, 64, 2, depth=2),
-    Sm80Tile(2, 32, 2, depth=2),
-    Sm80Tile(1, 32, 2, depth=2),
-    Sm80Tile(1, 16, 2, depth=4),
-    Sm80Tile(1, 16, 1, depth=4),
-    Sm80Tile(1, 8, 2, depth=2, own_codes=True),
-    Sm80Tile(1, 8, 1, depth=4, own_codes=True),
+    *(Sm80Tile(4, tokens, teams=2) for tokens in (48, 80, 96)),
+    Sm80Tile(4, 64, teams=1),
+    Sm80Tile(2, 64, teams=1, depth=2),
+    Sm80Tile(1, 32, teams=1, depth=2),
+    Sm80Tile(1, 16, teams=1, depth=4),
+    Sm80Tile(1, 8, teams=1, depth=4, own_codes=True),
 )

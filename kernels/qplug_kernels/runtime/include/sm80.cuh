@@ -3,7 +3,8 @@
 #include "types.cuh"
 
 // Copies BYTES (8 or 16) from global to shared memory, or writes zeros and reads nothing if not `valid`.
-template <int BYTES = 16> DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
+template <int BYTES = 16>
+DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
   const int read = valid ? BYTES : 0;
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(read) : "memory");
@@ -14,13 +15,17 @@ template <int BYTES = 16> DEVICE void copy_async(u32 destination, const void* so
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Reads 16 bytes that are used once, without displacing anything in L1.
 DEVICE uint4 load_streaming(const void* source) {
   uint4 words;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(source));
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(source));
   return words;
 }
 
@@ -28,15 +33,18 @@ DEVICE uint4 load_streaming(const void* source) {
 DEVICE void load_matrices(u32 (&fragment)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(row_address) : "memory");
+               : "r"(row_address)
+               : "memory");
 }
 
 // sums[16 x 8] += a[16 x 16] . b[8 x 16], for Half or BFloat16 operands.
-template <class T> DEVICE void mma_16bit(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define QPLUG_MMA(TYPE)                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                 \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                   \
+template <class T>
+DEVICE void mma_16bit(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define QPLUG_MMA(TYPE)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<T, Half>) QPLUG_MMA("f16");
   else QPLUG_MMA("bf16");

@@ -4,7 +4,17 @@
 
 constexpr int WARPGROUP = 128;
 
-struct alignas(64) TensorMap { u8 opaque[128]; };
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+// True in one lane of a converged warp. Unlike a test of the lane, it tells the compiler that one thread runs
+// what follows, which can then stay in uniform registers as TMA needs.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 
 // ---- Barriers in shared memory, 8 bytes each
 
@@ -21,8 +31,11 @@ DEVICE void barrier_arrive(u32 barrier) {
 
 // Arrives at the barrier with the same address in another block of the cluster.
 DEVICE void barrier_arrive_in(u32 barrier, int block_rank) {
-  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(block_rank) : "memory");
+  asm volatile(
+      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier),
+      "r"(block_rank)
+      : "memory");
 }
 
 // Arrives, and makes the current phase also wait for `bytes` of tensor copies.
@@ -32,12 +45,16 @@ DEVICE void barrier_expect(u32 barrier, int bytes) {
 
 // Waits for the phase with this parity to end. On a new barrier, parity 1 returns at once.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
-               ::"r"(barrier), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
 }
 
 // A position in a ring of pipeline stages, with the parity of the lap.
-template <int LENGTH> struct Ring {
+template <int LENGTH>
+struct Ring {
   int stage = 0;
   u32 parity = 0;
   DEVICE void advance() {
@@ -47,18 +64,25 @@ template <int LENGTH> struct Ring {
 
 // ---- Tensor copies. Coordinates count elements, innermost first.
 
-DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 DEVICE void tma_load(u32 destination, const TensorMap& map, int x, int y, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(destination), "l"(&map), "r"(x), "r"(y), "r"(barrier) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          destination),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier)
+      : "memory");
 }
 
 // Writes the same addresses, and signals the same barrier, in each block of the cluster that `blocks` masks.
 DEVICE void tma_multicast(u32 destination, const TensorMap& map, int x, int y, u32 barrier, u16 blocks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(destination), "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(blocks) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(blocks)
+      : "memory");
 }
 
 // Fetches a box into L2 only.
@@ -70,25 +94,27 @@ DEVICE void tma_prefetch(const TensorMap& map, int x, int y) {
 template <bool MULTICAST>
 DEVICE void tma_load_windows(u32 destination, const TensorMap& map, int channel, int x, int y, int image, u16 tap_x,
                              u16 tap_y, u32 barrier, u16 blocks) {
-#define QPLUG_IM2COL(SUFFIX, MASK)                                                                            \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" SUFFIX    \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" MASK ";"                                       \
-               ::"r"(destination), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(barrier),         \
-                 "h"(tap_x), "h"(tap_y), "h"(blocks) : "memory")
+#define QPLUG_IM2COL(SUFFIX, MASK)                                                                                    \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" SUFFIX            \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" MASK ";" ::"r"(destination),                           \
+               "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(barrier), "h"(tap_x), "h"(tap_y), "h"(blocks) \
+               : "memory")
   if constexpr (MULTICAST) QPLUG_IM2COL(".multicast::cluster", ", %9");
   else QPLUG_IM2COL("", "");
 #undef QPLUG_IM2COL
 }
 
 DEVICE void tma_store(const TensorMap& map, int x, int y, u32 source) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(x), "r"(y), "r"(source) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(source)
+               : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed stores still read shared memory.
-template <int PENDING> DEVICE void wait_for_store_reads() {
+template <int PENDING>
+DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -97,8 +123,9 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 
 // Stores four 8 x 8 matrices of 16-bit values, transposed. Lanes 8i to 8i + 7 give the row addresses of matrix i.
 DEVICE void store_matrices_transposed(u32 row_address, const u32 (&fragment)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row_address), "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
 }
 
 // ---- Clusters
@@ -113,12 +140,19 @@ DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 // ---- Warpgroup matrix instructions. `wgmma_function` in Python writes the multiplications themselves.
 
-template <int COUNT> DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Describes a K-major tile whose rows of ROW_BYTES (32, 64 or 128) are swizzled over that same span.
 // Adding n to the descriptor moves it on by 16n bytes.
-template <int ROW_BYTES> DEVICE u64 matrix_descriptor(u32 address) {
+template <int ROW_BYTES>
+DEVICE u64 matrix_descriptor(u32 address) {
   constexpr u64 swizzle = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
   constexpr u64 eight_row_stride = 8 * ROW_BYTES >> 4;
   return u64((address & 0x3ffff) >> 4) | 1ull << 16 | eight_row_stride << 32 | swizzle << 62;
@@ -126,15 +160,20 @@ template <int ROW_BYTES> DEVICE u64 matrix_descriptor(u32 address) {
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving uses of the sums across a wgmma wait, which does not name them.
-template <int COUNT> DEVICE void pin_registers(int (&sums)[COUNT]) {
+template <int COUNT>
+DEVICE void pin_registers(int (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-template <int COUNT> DEVICE void pin_registers(float (&sums)[COUNT]) {
+template <int COUNT>
+DEVICE void pin_registers(float (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }

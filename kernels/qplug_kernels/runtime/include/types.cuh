@@ -10,11 +10,17 @@ using u64 = unsigned long long;
 using i8 = signed char;
 using i64 = long long;
 
-struct Half { u16 bits; };
-struct BFloat16 { u16 bits; };
+struct Half {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
@@ -29,18 +35,21 @@ DEVICE float to_float(Half value) {
 }
 
 // Rounds two floats to a 16-bit type, with `low` in the low half of the word.
-template <class T> DEVICE u32 pack_pair(float low, float high) {
+template <class T>
+DEVICE u32 pack_pair(float low, float high) {
   u32 pair;
   if constexpr (is_same<T, Half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-template <class T> DEVICE float2 unpack_pair(u32 pair) {
+template <class T>
+DEVICE float2 unpack_pair(u32 pair) {
   return make_float2(to_float(T{u16(pair)}), to_float(T{u16(pair >> 16)}));
 }
 
-template <class T> DEVICE T from_float(float value) {
+template <class T>
+DEVICE T from_float(float value) {
   if constexpr (is_same<T, float>) return value;
   else return T{u16(pack_pair<T>(value, 0.0f))};
 }
