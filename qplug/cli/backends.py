@@ -6,10 +6,14 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tabulate import tabulate
+
 from qplug.cli import flags
 from qplug.errors import PluginError
 from qplug.options import CoreOptions, OptionHelp, describe_options
 from qplug.registry import BACKENDS, find_entry_point, package_of, plugin_names
+from qplug.report.markdown import escape
+from qplug.report.spreadsheet import csv_text
 from qplug.run.crew import Crew
 from qplug.run.events import Failure
 from qplug.run.inspection import BackendFacts, DescribeBackend
@@ -45,12 +49,6 @@ def _describe(crew: Crew, name: str) -> dict[str, Any]:
 
 
 def _one_row_each(entries: Iterable[dict[str, Any]], format: str) -> str:
-    # Imported late, since `qplug --help` loads this module.
-    from tabulate import tabulate
-
-    from qplug.report.markdown import escape
-    from qplug.report.spreadsheet import csv_text
-
     rows = [[_flat(entry[column]) for column in _COLUMNS] for entry in entries]
     if format == "csv":
         return csv_text([_COLUMNS, *rows])

@@ -83,11 +83,12 @@ def _wall_ms(call: Call, device: torch.device, count: int, *, wait: bool = True)
             call()
         if wait:
             synchronize(device)
-        elapsed = time.perf_counter() - start
+        elapsed_ms = (time.perf_counter() - start) * 1e3
         # A sample that another program interrupted is taken again, unless it is too long to escape.
-        if _preemptions() == switches or time.thread_time() - busy > _TIME_SLICE_S:
+        is_long = time.thread_time() - busy > _TIME_SLICE_S or elapsed_ms > _LONGEST_SAMPLE_MS
+        if is_long or _preemptions() == switches:
             break
-    return elapsed * 1e3 / count
+    return elapsed_ms / count
 
 
 def _pause() -> None:

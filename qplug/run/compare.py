@@ -28,6 +28,7 @@ from qplug.run.workloads import describe_workload
 from qplug.variants import parse_variants
 
 
+@torch.inference_mode(False)
 def compare(
     model: nn.Module,
     inputs: Any,
@@ -83,9 +84,11 @@ def _inspect(variant: str) -> Candidate:
 
 
 def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | None) -> Workload:
+    # torch refuses to copy a tensor that carries a gradient graph, such as the weight under `weight_norm`.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    computed = [value for value in attributes if isinstance(value, torch.Tensor) and not value.is_leaf]
     try:
-        with torch.inference_mode(False):
-            baseline = copy.deepcopy(model).eval()
+        baseline = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed}).eval()
     except Exception as error:
         raise UsageError(
             f"qplug.compare works on deep copies, and this model cannot be copied: {one_line(error)}"

@@ -16,8 +16,13 @@ from qplug.run.inspection import Candidate, with_references
 from qplug.run.jobs import Bench, Measure, ModelSpec, Prepare, Quantize
 from qplug.run.ledger import Ledger
 
+# The status that speaks for a whole grid is the first of these that any of its cells has.
+_TELLING = ("failed", "ok", "skipped")
+
 
 class Runner:
+    """Rows go to the ledger as they are finished. Only a wrong call raises."""
+
     def __init__(self, crew: Crew, ledger: Ledger) -> None:
         self._crew = crew
         self._ledger = ledger
@@ -75,7 +80,8 @@ class Runner:
                 for index, cell in enumerate(cells):
                     self._ledger.add(replace(refusal, case=cell.case), index)
             self._ledger.write()
-            self._crew.progress(job.variant, refusal or Result(job.variant, "ok"))
+            rows = [row for row in self._ledger.report().results if row.variant == job.variant]
+            self._crew.progress(job.variant, min(rows, key=lambda row: _TELLING.index(row.status)))
         for index, cell in enumerate(cells):
             self._ledger.add(Result(BASELINE, "skipped", "no variant ran this case", case=cell.case), index)
 

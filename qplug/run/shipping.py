@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from qplug.compress.calibration import calibration_for
@@ -21,7 +22,8 @@ from qplug.run.workloads import choose_device
 
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
-    send(_export(job, send) if job.candidate.exports else _save(job, send))
+    result = _export(job, send) if job.candidate.exports else _save(job, send)
+    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
 
 
 def _save(job: Quantize, send: Send) -> Result:

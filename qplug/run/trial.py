@@ -15,7 +15,9 @@ import torch
 from torch import nn
 
 from qplug.compress.calibration import calibration_for
+from qplug.compress.origin import compressed_layers
 from qplug.compress.summary import implementation_of
+from qplug.compress.walk import find_layers
 from qplug.errors import QplugError, one_line
 from qplug.inputs.batches import map_tensors
 from qplug.measure.capture import Call, CaptureError
@@ -25,7 +27,7 @@ from qplug.measure.outputs import output_metrics, tensors_in
 from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import Plugin
 from qplug.report.metrics import DEVICE, EAGER
-from qplug.results import BASELINE, Result
+from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, wants_compiling
 from qplug.run.events import Send, Stage
 from qplug.run.inspection import Candidate
@@ -74,6 +76,11 @@ class Trial:
 
     def baseline(self) -> Result:
         row = Row(BASELINE)
+        if compressed := len(list(compressed_layers(self._workload.model))):
+            others = len(find_layers(self._workload.model)) - compressed
+            row.layers = LayerCounts(
+                compressed, {"not compressed in the model as given": others} if others else {}
+            )
         if next(tensors_in(self._reference), None) is None:
             row.warnings.append("the model's output holds no tensor, so errors cannot be measured")
         return self.measure(row, self._workload.model)

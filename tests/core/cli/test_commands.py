@@ -92,6 +92,7 @@ def test_a_quantized_folder_runs_as_a_model(project):
     done = project.run("run --model loaded.py:build --backends dense:include=0 --repeats 1 --format json")
     baseline, again = rows(done.stdout).values()
     assert baseline["implementation"] == "reference"
+    assert baseline["layers"] == {"quantized": 1, "skipped": {"not compressed in the model as given": 1}}
     assert values(baseline)["weight_bytes"] < MODEL_BYTES / 1.5
     assert (again["status"], done.returncode) == ("skipped", 1)
     assert "already quantized" in again["reason"]

@@ -62,10 +62,14 @@ def test_a_device_that_is_not_here_is_a_wrong_call(project):
     assert not (project.folder / "saved").exists()
 
 
-@pytest.mark.parametrize("line", ["--help", "run --help", "backends", "run --backends dense:kernel=none"])
+@pytest.mark.parametrize(
+    "line",
+    ["--help", "tune --help", "bench bsr matvec --help", "backends", "run --backends dense:kernel=none"],
+)
 def test_the_command_imports_no_torch_and_no_plugin(project, line):
     script = (
         "import sys, atexit; from qplug.cli import main; "
-        "atexit.register(lambda: print([m for m in sys.modules if m.startswith(('torch', 'qplug_'))])); main()"
+        "atexit.register(lambda: print([m for m in sys.modules if m.startswith(('torch', 'qplug_'))])); "
+        "main()"
     )
     assert project.run(line, [sys.executable, "-c", script]).stdout.splitlines()[-1] == "[]"

@@ -41,7 +41,8 @@ def test_a_plain_script_with_a_local_class(tmp_path):
 
             model = Local()
             before = model.layer.weight.clone()
-            report = qplug.compare(model, {"x": torch.randn(8, 64), "scale": 2}, ["dense", "sparse"], repeats=2)
+            inputs = {"x": torch.randn(8, 64), "scale": 2}
+            report = qplug.compare(model, inputs, ["dense", "sparse"], repeats=2)
             print([row.status for row in report.results], torch.equal(model.layer.weight, before))
 
         main()
@@ -117,6 +118,15 @@ def test_compile_times_the_compiled_variant_against_the_eager_baseline(monkeypat
     baseline, row = qplug.compare(small_model(), torch.randn(4, 32), "copy:compile=true", repeats=1).results
     assert (baseline.implementation, row.implementation) == ("torch", "copy, compiled")
     assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_with_computed_weights_is_copied_even_in_inference_mode():
+    model = small_model()
+    nn.utils.weight_norm(model[0])
+    with torch.inference_mode():
+        _, row = qplug.compare(model, torch.randn(4, 32), ["dense"], repeats=1).results
+    assert (row.status, row.absent) == ("ok", {})
 
 
 def test_a_wrong_call_raises():
