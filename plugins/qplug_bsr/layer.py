@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -46,7 +46,14 @@ class BsrLinear(qplug.QuantizedLinear):
         pattern = f"block={self.packed.block}, sparsity={self.packed.sparsity:.3g}"
         return f"{super().extra_repr()}, {pattern}, kernel={self.kernel}"
 
-    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The values are plain weights, so they follow `.half()` and its like. Otherwise the kernels would
+        # hold a 16-bit copy beside them.
+        super()._apply(fn, recurse)
+        self.values = self.values.to(self.weight.dtype)
+        return self
+
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
         # Another weight of this shape may have another number of blocks.
         if all(prefix + name in state for name in _TENSOR_NAMES):
             tensors = {name: state[prefix + name] for name in _TENSOR_NAMES}

@@ -122,4 +122,4 @@ def split_into_blocks(matrix: Tensor, block: int) -> Tensor:
     height, width = matrix.shape
     if height % block or width % block:
         matrix = functional.pad(matrix, (0, -width % block, 0, -height % block))
-    return matrix.unflatten(1, (-1, block)).unflatten(0, (-1, block)).transpose(1, 2)
+    return matrix.reshape(len(matrix) // block, block, matrix.shape[1] // block, block).transpose(1, 2)

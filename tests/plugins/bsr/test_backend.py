@@ -43,6 +43,15 @@ def test_keep_packs_zero_blocks_and_changes_nothing(dtype):
     assert torch.equal(model(torch.randn(3, 100, dtype=dtype)), torch.zeros(3, 70, dtype=dtype))
 
 
+def test_values_follow_a_cast_and_then_save_and_load(tmp_path):
+    model, input = small_model(), torch.randn(5, 100).half()
+    qplug.quantize(model, "bsr:block=16")
+    model.half()
+    assert (model[0].values.dtype, model[0].col_indices.dtype) == (torch.float16, torch.int32)
+    qplug.save(model, tmp_path / "saved")
+    assert torch.equal(qplug.load(tmp_path / "saved", model=small_model().half())(input), model(input))
+
+
 def test_calibration_decides_the_ranking_unless_magnitude_is_asked_for():
     layer = nn.Linear(32, 16)
     with torch.no_grad():
