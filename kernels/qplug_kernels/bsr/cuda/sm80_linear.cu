@@ -93,7 +93,8 @@ DEVICE void multiply(float (&sums)[ROWS][SLABS][BLOCK / 2], const Stage& stage, 
 }
 
 // Writes 16 tokens by one block row. They pass through the warp's `staging`, so that each lane stores 16 bytes.
-DEVICE void store(const float (&sums)[BLOCK / 2], const Params& params, u8* staging, int first_token, int first_feature) {
+DEVICE void store(const float (&sums)[BLOCK / 2], const Params& params, u8* staging, int first_token,
+                  int first_feature) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int slice = 0; slice < SLICES; slice++) {
@@ -122,7 +123,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void bsr_linear(const __grid_co
   const Tile tile = locate_tile(schedule, blockIdx.x);
   const int first_step = schedule.step_offsets[tile.group];
   const int slices = (schedule.step_offsets[tile.group + 1] - first_step) * SLICES;
-  const auto step_at = [&](int index) { return index < slices ? __ldg(schedule.steps + first_step + index / SLICES) : 0; };
+  const auto step_at = [&](int index) {
+    return index < slices ? __ldg(schedule.steps + first_step + index / SLICES) : 0;
+  };
 
   int next_blocks[ROWS];
   float sums[ROWS][SLABS][BLOCK / 2];
