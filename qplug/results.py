@@ -78,3 +78,10 @@ class Report:
     kind: ReportKind = "run"
     warnings: tuple[str, ...] = ()
     tuning: Tuning | None = None
+
+    def __str__(self) -> str:
+        """The table that the command line prints."""
+        # The writers import these records.
+        from qplug.report import render
+
+        return render(self).rstrip()

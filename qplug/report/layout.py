@@ -55,7 +55,7 @@ def _notes(report: Report) -> list[Block]:
     """Everything that a row says in words, with equal sentences gathered."""
     results = report.results
     return [
-        Notes("Not run", _gather(results, _refusal)),
+        Notes("Failed or skipped", _gather(results, _refusal)),
         Notes("Warnings", [*report.warnings, *_gather(results, lambda result: result.warnings)]),
         Notes("Layers left as they were", _gather(results, _skipped_layers)),
         Notes("Not measured", _gather(results, _absences)),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -86,7 +88,7 @@ def search(job: Tune, send: Send) -> None:
     send(Stage("saving"))
     # The recipe goes first: it serves even for a backend whose layers cannot be saved.
     write_atomically(Path(job.out, "recipe.toml"), recipe.to_toml())
-    save(model, job.out, companions=workload.companions)
+    save(model, job.out, companions=_companions(workload, model))
     Path(job.out, TUNING_JOURNAL).unlink()
 
 
@@ -130,6 +132,17 @@ def _describe(attempt: Attempt, limit: Limit, clock: Clock | None) -> str:
     else:
         verdict = "too near the limit" if strategy.holds(limit, attempt.result) else "misses the limit"
     return f"{attempt.name}: {', '.join(figures)}: {verdict}"
+
+
+def _companions(workload: Workload, model: nn.Module) -> dict[str, Any]:
+    """The workload's companions, with `model` in the baseline's place in the pipeline."""
+    companions = dict(workload.companions)
+    if "pipeline" in companions:
+        pipeline = companions["pipeline"] = copy.copy(companions["pipeline"])
+        for role, component in pipeline.components.items():
+            if component is workload.model:
+                setattr(pipeline, role, model)
+    return companions
 
 
 def _subject(job: Tune, workload: Workload, facts: Facts) -> object:

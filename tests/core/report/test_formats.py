@@ -11,12 +11,13 @@ from sample_reports import MARKUP, coreml_report, markup_report, report_of, row,
 from wcwidth import wcswidth
 
 from qplug import Metric, Result, UsageError
-from qplug.report import render
+from qplug.report import render, write_reports
 from qplug.report.document import printable
 from qplug.report.markdown import escape
-from qplug.report.metrics import number, size
+from qplug.report.metrics import STYLES, number, size
 
 NAMES = st.text(max_size=30) | st.text("ab:=_ 表\n\x1b", max_size=200)
+METRICS = NAMES | st.sampled_from(list(STYLES))
 VALUES = st.floats() | st.integers(-(10**18), 10**18)
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -32,12 +33,12 @@ def test_tables_fit_a_terminal(make):
     assert_fits(make())
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(
-    rows=st.lists(st.tuples(NAMES, NAMES, st.dictionaries(NAMES, VALUES, max_size=12), NAMES), max_size=3),
+    rows=st.lists(st.tuples(NAMES, NAMES, st.dictionaries(METRICS, VALUES, max_size=12), NAMES), max_size=3),
     kind=st.sampled_from(["run", "linear", "bsr", "matvec"]),
 )
-def test_tables_fit_whatever_plugins_call_things(rows, kind):
+def test_tables_fit_whatever_plugins_call_things(tmp_path_factory, rows, kind):
     results = [
         Result(
             variant,
@@ -49,7 +50,9 @@ def test_tables_fit_whatever_plugins_call_things(rows, kind):
         )
         for variant, implementation, figures, text in rows
     ]
-    assert_fits(report_of(*results, kind=kind))
+    report = report_of(*results, kind=kind)
+    assert_fits(report)
+    write_reports(report, tmp_path_factory.getbasetemp() / "any")
 
 
 def test_a_split_table_loses_no_column():
@@ -60,7 +63,7 @@ def test_a_split_table_loses_no_column():
 
 
 def test_a_row_shows_wins_and_losses_alike():
-    text = render(run_report())
+    text = str(run_report())
     assert re.search(r"dense +sm90 +38\.1 +1\.05x ±0\.01 +12\.5 +1\.60x ±0\.02", text)
     assert re.search(r"bnb +bitsandbytes +182 +0\.22x ±0\.00 +- +-", text)
     assert re.search(r"dense +250/282 +900 MB +1\.80 GB +0\.0120 +52\.0 +0", text)

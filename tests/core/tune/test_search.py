@@ -9,12 +9,14 @@ from pathlib import Path
 import fragile_model
 import pytest
 import torch
+from command_line import Project
 from fake_backends import PlainInt8, install_backend
-from pretrained_folders import character_tokenizer, tiny_transformer
+from pretrained_folders import character_tokenizer, tiny_pipeline, tiny_transformer
 from tiny_models import relative_error
 
 import qplug
 from qplug.cli import main
+from qplug.compress.checkpoint import load_companions
 from qplug.compress.recipe import read_recipe
 from qplug.compress.saved.folder import TUNING_JOURNAL
 from qplug.compress.tune.goal import Goal, Limit
@@ -53,40 +55,19 @@ def qplug_tune(*arguments):
     return stop.value.code
 
 
-def install_plugin(folder, monkeypatch, name, source):
-    """A backend that workers find too."""
-    metadata = folder / f"{name}-1.0.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text(f"[qplug.backends]\n{name} = {name}\n")
-    (folder / f"{name}.py").write_text(source)
-    monkeypatch.setenv("PYTHONPATH", str(folder))
-
-
-def test_the_command_outlives_a_crash_and_writes_a_model_that_keeps_to_the_limit(
-    tmp_path, monkeypatch, capfd
-):
+def test_the_command_outlives_a_crash_and_writes_a_model_that_keeps_to_the_limit(tmp_path):
+    project, out = Project(tmp_path), tmp_path / "out"
+    project.write("model.py", Path(fragile_model.__file__).read_text())
     crash = "import os, qplug\n@qplug.hookimpl\ndef qplug_quantize_layer(): print('noise'); os._exit(3)\n"
-    install_plugin(tmp_path / "site", monkeypatch, "crash", crash)
-    out = tmp_path / "out"
-    flags = [
-        "--objective",
-        "size",
-        "--max-error",
-        0.01,
-        "--repeats",
-        6,
-        "--device",
-        "cpu",
-        "--format",
-        "json",
-    ]
-    status = qplug_tune("--model", MODEL, "--backends", f"{DENSE},crash", "--out", out, *flags)
+    project.install("backends", "crash", crash)
+    finished = project.run(
+        f"tune --model model.py:build --backends {DENSE},crash --objective size --max-error 0.01 "
+        "--repeats 6 --format json --out out"
+    )
 
-    printed, progress = capfd.readouterr()
-    assert status == 1
-    assert "resuming after 4 finished steps" in progress
-    assert json.loads(printed) == json.loads((out / "report.json").read_text())
+    assert finished.returncode == 1
+    assert "resuming after 4 finished steps" in finished.stderr
+    assert json.loads(finished.stdout) == json.loads((out / "report.json").read_text())
     report = read_report(out)
     baseline, uniform, crashed, tuned = report.results
     assert (crashed.variant, crashed.status) == ("crash", "failed")
@@ -192,6 +173,15 @@ def test_a_language_model_gets_a_mix_within_its_kl(search, tmp_path):
     assert tuned["kl"].value + 2 * tuned["kl"].stderr <= 0.02 < nf4["kl"].value
     assert tuned["weight_bytes"].value < dense["weight_bytes"].value
     assert set(tuning.recipe.values()) >= set(variants)
+
+
+def test_a_pipeline_is_saved_around_its_tuned_denoiser(search, tmp_path):
+    tiny_pipeline().save_pretrained(tmp_path / "pipeline")
+    rows, _, _ = search((DENSE,), Goal(Limit("psnr_db", 50), "size"), str(tmp_path / "pipeline"), steps=2)
+    denoiser = qplug.load(tmp_path / "out")
+    compressed = [module for module in denoiser.modules() if hasattr(module, "qplug_implementation")]
+    assert len(compressed) == rows["tuned"].layers.quantized > 0
+    assert load_companions(tmp_path / "out", denoiser)["pipeline"].unet is denoiser
 
 
 @pytest.mark.gpu
