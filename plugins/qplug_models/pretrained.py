@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import textwrap
 from typing import Any
 
@@ -16,6 +17,8 @@ from qplug_models.speech import speech_workload
 from qplug_models.vision import vision_workload
 
 Companions = dict[str, Any]
+# The model, its companions, and warnings.
+Loaded = tuple[Any, Companions, tuple[str, ...]]
 
 _REASON_WIDTH = 160
 _SPEECH_INPUTS = ("input_features", "input_values")
@@ -60,16 +63,13 @@ def _sees(model: Any) -> bool:
     return is_dual or model.main_input_name == "pixel_values"
 
 
-def _load(
-    source: Source, device: torch.device, dtype: torch.dtype, trusted: bool
-) -> tuple[Any, Companions, tuple[str, ...]]:
-    """The model, its companions, and warnings."""
+def _load(source: Source, device: torch.device, dtype: torch.dtype, trusted: bool) -> Loaded:
     try:
         if qplug.is_saved(source.ref):
-            return *_load_saved(source.ref, device, dtype), ()
+            return _load_saved(source.ref, device, dtype)
         if source.kind == "transformers":
             return _load_transformers(source, dtype, trusted)
-        return *_load_diffusers(source, dtype, trusted), ()
+        return _load_diffusers(source, dtype, trusted)
     except (qplug.QplugError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -82,7 +82,7 @@ def _untrusted(source: Source) -> qplug.UsageError:
     return qplug.UsageError(f"{source.ref} runs code of its own; read it, then add --trust-remote-code")
 
 
-def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Companions]:
+def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> Loaded:
     model = qplug.load(folder, device=device)
     companions = dict(qplug.load_companions(folder, model))
     # Only if it differs, since a cast would also reach the buffers that a library keeps in FP32.
@@ -90,25 +90,32 @@ def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> tuple[
         model.to(dtype)
     if "pipeline" in companions:
         companions["pipeline"].to(dtype=dtype)
-    return model, companions
+    return model, companions, ()
 
 
-def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> tuple[Any, Companions]:
+def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> Loaded:
     import diffusers
+    from huggingface_hub.errors import HfHubHTTPError
 
     diffusers.logging.disable_progress_bar()
-    if source.kind == "pipeline":
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            source.ref, dtype=dtype, trust_remote_code=trusted
-        )
-        return denoiser_of(pipeline), {"pipeline": pipeline}
-    model_class = source.model_class() or diffusers.AutoModel
-    return model_class.from_pretrained(source.ref, dtype=dtype, trust_remote_code=trusted), {}
+    options = {"dtype": dtype, "trust_remote_code": trusted}
+    if source.kind == "diffusers":
+        return (source.model_class() or diffusers.AutoModel).from_pretrained(source.ref, **options), {}, ()
+    load = functools.partial(diffusers.DiffusionPipeline.from_pretrained, source.ref, **options)
+    warnings: tuple[str, ...] = ()
+    try:
+        pipeline = load()
+    except HfHubHTTPError as error:
+        # Each worker asks the hub again. For single models the libraries turn to the cache by themselves.
+        try:
+            pipeline = load(local_files_only=True)
+        except OSError:
+            raise error from None
+        warnings = (f"the hub answered with an error, so the cached copy of {source.ref} was used",)
+    return denoiser_of(pipeline), {"pipeline": pipeline}, warnings
 
 
-def _load_transformers(
-    source: Source, dtype: torch.dtype, trusted: bool
-) -> tuple[Any, Companions, tuple[str, ...]]:
+def _load_transformers(source: Source, dtype: torch.dtype, trusted: bool) -> Loaded:
     import transformers
 
     transformers.logging.disable_progress_bar()

@@ -68,11 +68,14 @@ def sample_pipeline(
     subjects = _subjects(sampler, denoiser, settings, calibration, generator)
     with denoiser.register_forward_pre_hook(record, with_kwargs=True):
         output = sampler(
-            **subjects, num_inference_steps=settings.steps or _STEPS, generator=generator, output_type="np"
+            **subjects, num_inference_steps=settings.steps or _STEPS, generator=generator, output_type="pt"
         )
-    images = torch.as_tensor(output[0]).float()
+    images = torch.as_tensor(output[0]).float().cpu()
     if images.ndim < 4:
         raise UsageError(f"{type(pipeline).__name__} makes no images; give its denoiser as file.py:function")
+    # NumPy has no bfloat16, hence tensors. Older pipelines give arrays all the same, with channels last.
+    if isinstance(output[0], Tensor):
+        images = images.movedim(-3, -1)
     # The frames of a video count as images.
     return Samples(images.flatten(0, -4), calls)
 

@@ -91,9 +91,8 @@ class _Gatherer:
         with contextlib.ExitStack() as stack:
             gates = {block: stack.enter_context(contextlib.ExitStack()) for block in blocks}
             for block, gate in gates.items():
-                module = self._model.get_submodule(block.name)
-                gate.enter_context(intercepted(module, functools.partial(lockstep.wait_at, block)))
-            del module
+                wait = functools.partial(lockstep.wait_at, block)
+                gate.enter_context(intercepted(self._model.get_submodule(block.name), wait))
             runs = [functools.partial(self._run_model, call) for call in self._calls]
             passes = stack.enter_context(lockstep.started(runs))
             while unfinished and (waiting := {each.request.block for each in passes if each.request}):
@@ -107,9 +106,7 @@ class _Gatherer:
     def _step(self, block: Block, passes: Sequence[lockstep.Pass], go_on: bool) -> Iterator[Gathered]:
         with lent(self._model, block.name, self._device) as run:
             if block.layers:
-                requests = [each.request for each in passes if each.request]
-                yield from self._take(block, self._rehearse(block, requests, run))
-                del requests
+                yield from self._take(block, self._rehearse(block, passes, run))
             # Not the module itself: its hooks are already running, around the call that waits.
             forward = self._model.get_submodule(block.name).forward
             for each in passes if go_on else ():
@@ -118,11 +115,11 @@ class _Gatherer:
                     output = run(forward, each.request.call)
                 each.answer(output)
 
-    def _rehearse(self, block: Block, requests: Sequence[lockstep.Request], run: Invoker) -> Observer:
+    def _rehearse(self, block: Block, passes: Sequence[lockstep.Pass], run: Invoker) -> Observer:
         """Observes the block on each of the waiting calls, and throws its outputs away."""
         observer, module = self._observer([block]), self._model.get_submodule(block.name)
         with observer.watching():
-            for request in requests:
+            for request in (each.request for each in passes if each.request):
                 with request.modes.applied(), _blamed_on_batch():
                     if block.is_layer:
                         observer.observe(block.layers[0], module, *request.call)

@@ -1,10 +1,12 @@
 import json
 
 import diffusers
+import httpx
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
 from pretrained_folders import build, character_tokenizer, tiny_pipeline, tiny_transformer
 
@@ -91,8 +93,8 @@ def test_a_pipeline_gives_its_denoiser_on_real_inputs(tmp_path):
 
 
 def test_a_diffusers_model_alone_calibrates_on_noise_with_a_warning(tmp_path):
-    workload = build(saved(tmp_path, tiny_pipeline().unet))
-    assert output_of(workload).shape == (1, 3, 8, 8)
+    workload = build(saved(tmp_path, tiny_pipeline().unet), dtype=torch.bfloat16)
+    assert output_of(workload).shape == (1, 3, 8, 8) and workload.model.dtype == torch.bfloat16
     assert "calibrated on noise" in workload.calibration().warnings[0]
 
 
@@ -166,3 +168,27 @@ def test_a_pipeline_around_a_transformer(tmp_path):
     assert output_of(workload).shape == (2, 8, 8, 8)
     assert output_of(build(tmp_path / "transformer")).shape == (1, 8, 8, 8)
     assert output_of(build(tmp_path / "vae")).shape == (1, 3, 32, 32)
+
+
+def test_code_in_a_pipeline_is_refused_too(tmp_path):
+    folder = saved(tmp_path / "model", tiny_pipeline())
+    (folder / "unet" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"unet": ["own", "Own"]}))
+    with pytest.raises(qplug.UsageError, match="add --trust-remote-code"):
+        build(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cached_pipeline_outlasts_a_fault_of_the_hub(tmp_path, monkeypatch):
+    load = diffusers.DiffusionPipeline.from_pretrained
+
+    def failing_online(ref, local_files_only=False, **options):
+        if not local_files_only:
+            response = httpx.Response(503, request=httpx.Request("GET", "/"))
+            raise HfHubHTTPError("unavailable", response=response)
+        return load(ref, **options)
+
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", failing_online)
+    workload = build(saved(tmp_path, tiny_pipeline()), dtype=torch.bfloat16)
+    assert "the cached copy" in workload.warnings[0] and output_of(workload).dtype == torch.bfloat16
