@@ -1,4 +1,4 @@
-"""Times the `bnb` backend beside bitsandbytes' own modules, which it must not be slower than.
+"""Times the `bnb` backend beside bitsandbytes' own modules, to show that it is fair to them.
 
 python benchmarks/bnb_fairness.py
 """

@@ -35,9 +35,11 @@ def qplug_describe_backend() -> qplug.Backend:
 
 @qplug.hookimpl
 def qplug_quantize_layer(layer: nn.Linear | nn.Conv2d, options: Options) -> nn.Module | qplug.Skip:
+    from torch import nn
+
     from qplug_bnb import four_bit, int8
 
-    if layer.weight.ndim != 2:
+    if not isinstance(layer, nn.Linear):
         return qplug.Skip("bitsandbytes has no convolutions")
     if options.kind == "int8":
         return int8.quantize(layer, options.threshold)

@@ -60,8 +60,7 @@ class _Runner:
         # bitsandbytes writes into its input for a moment.
         halves = rows.half().nan_to_num(torch.inf, torch.inf, -torch.inf)
         row_codes, row_absmax, outlier_columns = int8_vectorwise_quant(halves, threshold=self.threshold)
-        output: Tensor
-        output, _ = torch.ops.bitsandbytes.int8_mixed_scaled_mm.default(
+        output: Tensor = torch.ops.bitsandbytes.int8_mixed_scaled_mm.default(
             rows,
             row_codes,
             self.codes,
@@ -69,5 +68,5 @@ class _Runner:
             self.absmax,
             outlier_columns,
             cast_bias(self.bias, input.dtype),
-        )
+        )[0]
         return output.view(*input.shape[:-1], -1)

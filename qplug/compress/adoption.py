@@ -14,8 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qplug.compress.layer import linear_output_shape, map_nested
-from qplug.compress.operators import BorrowGradient
+from qplug.compress.layer import linear_output_shape
+from qplug.compress.layer_base import map_nested
 from qplug.compress.weight_view import WeightView
 
 
@@ -36,8 +36,7 @@ class AdoptedLinear(nn.Module):
             return nn.functional.linear(input, input.new_zeros(()).expand(shape[-1], self.in_features))
         output: Tensor = super().forward(input.contiguous(), *args, **kwargs)
         if torch.is_grad_enabled() and input.requires_grad and not output.requires_grad:
-            surrogate = nn.functional.linear(input, self._measure_weight().to(input.dtype))
-            output = BorrowGradient.apply(output, surrogate)
+            output = _MeasuredGradient.apply(output, input, self)  # type: ignore[no-untyped-call]
         return output
 
     def __getattr__(self, name: str) -> Any:
@@ -71,12 +70,25 @@ class AdoptedLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._weight_dtype = fn(self._probe(0)).dtype
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and the subclass has none of its own.
-        return _new_adopted, (self._own_class,), self.__getstate__()
+        return _new_adopted, (self._own_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+class _MeasuredGradient(torch.autograd.Function):
+    """Joins an output that lost its graph to the input. The weight is measured only on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, input: Tensor, module: AdoptedLinear) -> Tensor:
+        ctx.module = module
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, gradient @ ctx.module._measure_weight().to(gradient.dtype), None
 
 
 def adopt(module: nn.Module, layer: nn.Linear) -> None:
@@ -89,7 +101,8 @@ def adopt(module: nn.Module, layer: nn.Linear) -> None:
         _weight_dtype=layer.weight.dtype,
         _has_bias=layer.bias is not None,
     )
-    module.__class__ = _adopted_class(type(module))
+    own: type = type(module)
+    module.__class__ = _adopted_class(own)
 
 
 @functools.cache

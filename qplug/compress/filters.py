@@ -144,8 +144,9 @@ def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _reads_values(parent: nn.Module, attribute: str) -> bool:
+    kind: type = type(parent)
     # Of PEFT's LoRA wrappers only DoRA reads the values on each call.
-    return bool(getattr(parent, "lora_magnitude_vector", None)) or attribute in _weights_read(type(parent))
+    return bool(getattr(parent, "lora_magnitude_vector", None)) or attribute in _weights_read(kind)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from torch import Tensor
 from qplug.errors import UsageError
 
 if TYPE_CHECKING:
-    from qplug.compress.layer import QuantizedLayer
+    from qplug.compress.layer_base import QuantizedLayer
 
 live_layers: weakref.WeakSet[QuantizedLayer] = weakref.WeakSet()
 _by_addresses: weakref.WeakValueDictionary[tuple[int, ...], QuantizedLayer] = weakref.WeakValueDictionary()
@@ -63,9 +63,13 @@ def _(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
-class BorrowGradient(torch.autograd.Function):
+def borrow_gradient(output: Tensor, surrogate: Tensor) -> Tensor:
     """The values of `output` with the gradient of `surrogate`, whose values a compiler never computes."""
+    borrowed: Tensor = _BorrowGradient.apply(output, surrogate)  # type: ignore[no-untyped-call]
+    return borrowed
 
+
+class _BorrowGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, surrogate: Tensor) -> Tensor:
         return output.clone()

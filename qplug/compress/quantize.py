@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 
 from qplug.backends import ResolvedVariant, resolve_variant
 from qplug.compress.filters import ALREADY_COMPRESSED, LayerFilter
+from qplug.compress.layer_base import sparing_kernels
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.recipe import Recipe, read_recipe
 from qplug.compress.replace import PlannedVariant, compress_layer, plan_variant
@@ -63,28 +64,11 @@ def quantize(
     if calibration is not None and any(planned.plan.statistics for planned in work.values()):
         batches = _calibration_batches(calibration, summary)
 
-    unreached = []
-    layers = _statistics(model, sites, work, batches, target)
-    with _saying_what_was_converted(summary), closing(layers):
-        for done, (name, statistics) in enumerate(layers, start=1):
-            with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
-                result = compress_layer(sites[name], work[name], statistics, target)
-            if isinstance(result, Skip):
-                summary.skipped[name] = result.reason
-            else:
-                sites[name].put(result)
-                summary.quantized.append(name)
-                if statistics is None and work[name].plan.statistics:
-                    unreached.append(name)
-            if progress is not None:
-                progress(done, len(work))
+    with _saying_what_was_converted(summary):
+        with closing(_statistics(model, sites, work, batches, target)) as layers:
+            _convert(layers, sites, work, target, summary, progress)
         if summary.quantized:
             _finish(model, [work[name] for name in summary.quantized] if finalize else [])
-    if unreached:
-        summary.warnings += (
-            f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
-            "so they were compressed without statistics",
-        )
     if not summary.quantized:
         _warn_of_no_change(summary)
     return summary
@@ -187,6 +171,36 @@ def _statistics(
         # Weak, so that each float layer is freed when it has been replaced.
         layers = weakref.WeakValueDictionary({name: sites[name].module for name in calibrated})
         yield from gather_statistics(model, layers, batches, wanted, device=device)
+
+
+def _convert(
+    layers: Iterable[tuple[str, Statistics | None]],
+    sites: Mapping[str, Site],
+    work: Mapping[str, PlannedVariant],
+    device: torch.device | None,
+    summary: Summary,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    unreached = []
+    with ExitStack() as calibrating:
+        for done, (name, statistics) in enumerate(layers, start=1):
+            with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
+                result = compress_layer(sites[name], work[name], statistics, device)
+            if isinstance(result, Skip):
+                summary.skipped[name] = result.reason
+            else:
+                calibrating.enter_context(sparing_kernels(result))
+                sites[name].put(result)
+                summary.quantized.append(name)
+                if statistics is None and work[name].plan.statistics:
+                    unreached.append(name)
+            if progress is not None:
+                progress(done, len(work))
+    if unreached:
+        summary.warnings += (
+            f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
+            "so they were compressed without statistics",
+        )
 
 
 def _finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:

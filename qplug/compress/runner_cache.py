@@ -32,9 +32,10 @@ class Runner(Protocol):
 class RunnerCache:
     """The runner, and what must still hold for it to be used. `device` is `None` while there is none."""
 
-    __slots__ = ("bias", "bias_version", "device", "runner")
+    __slots__ = ("bias", "bias_version", "device", "runner", "spares_kernels")
 
     def __init__(self) -> None:
+        self.spares_kernels = False
         self.clear()
 
     def clear(self) -> None:

@@ -28,7 +28,7 @@ class Summary:
     @property
     def implementation(self) -> str | None:
         """What the model's compressed layers run where they are now. Asking prepares them to run."""
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         return None if model is None else implementation_of(model)
 
     def counts(self) -> LayerCounts:

@@ -161,7 +161,8 @@ def linear(inputs: int = FEATURES, outputs: int = 384, *, bias: bool = True, gai
 
 
 def convolution(*, bias: bool = True, gain: float = 1.0, **geometry: Any) -> nn.Conv2d:
-    layer = nn.Conv2d(CHANNELS, 48, bias=bias, **({"kernel_size": 3, "padding": 1} | geometry))
+    geometry = {"kernel_size": 3, "padding": 1} | geometry
+    layer = nn.Conv2d(CHANNELS, 48, bias=bias, **geometry)
     _randomize(layer, gain)
     return layer
 

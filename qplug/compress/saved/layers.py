@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.backends import describe_backend, missing_libraries
-from qplug.compress.layer import RUNNER_DTYPES
+from qplug.compress.layer_base import RUNNER_DTYPES
 from qplug.compress.origin import Origin, origin_of
 from qplug.compress.replace import fit
 from qplug.compress.saved.manifest import LayerEntry

@@ -10,7 +10,7 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -60,7 +60,6 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
         )
     kind = _model_class(entry)
     configs = folder / entry.config_folder
-    model: nn.Module
     # Buffers and plain tensors stay real: they are small, and a model may compute with them as it is built.
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         if entry.library == "diffusers":
@@ -74,7 +73,7 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig.from_pretrained(configs)
-    return model
+    return cast(nn.Module, model)
 
 
 def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any]) -> None:
@@ -110,7 +109,7 @@ def _model_class(entry: ModelEntry) -> Any:
 
         base = library.PreTrainedModel
     else:
-        import diffusers as library  # type: ignore[no-redef]
+        import diffusers as library
 
         base = library.ModelMixin
     kind = getattr(library, entry.architecture, None)

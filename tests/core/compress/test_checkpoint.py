@@ -331,3 +331,19 @@ def test_a_kill_at_any_step_leaves_one_whole_save(tmp_path, monkeypatch):
 def test_an_offloaded_model_is_refused(tmp_path):
     with pytest.raises(qplug.CheckpointError, match="save before offloading"):
         qplug.save(copy.deepcopy(quantized_mlp()).to("meta"), tmp_path)
+
+
+def test_a_pipelines_other_models_come_back_in_its_dtype(tmp_path):
+    from diffusers import LDMPipeline, VQModel
+
+    parts = tiny_models.ddim_pipeline().components
+    pipeline = LDMPipeline(VQModel(block_out_channels=(8,), norm_num_groups=4).eval(), **parts)
+    pipeline.to(torch.bfloat16)
+    qplug.quantize(pipeline.unet, "dense")
+    qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})
+    loaded = qplug.load_companions(tmp_path, qplug.load(tmp_path))["pipeline"]
+    torch.testing.assert_close(loaded.vqvae.state_dict(), pipeline.vqvae.state_dict(), rtol=0, atol=0)
+
+    qplug.quantize(pipeline.vqvae, "dense")
+    with pytest.raises(qplug.CheckpointError, match="vqvae is compressed too"):
+        qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})

@@ -385,3 +385,36 @@ def test_the_model_lets_go_of_the_float_file_that_it_was_mapped_from(tmp_path):
     qplug.quantize(model, "dense:include=0")
     addresses = {tensor.data_ptr() for tensor in model.state_dict().values()}
     assert addresses.isdisjoint(tensor.data_ptr() for tensor in mapped.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [False, True])
+def test_calibration_on_cuda_builds_no_kernel_and_leaves_the_real_ones_in_use(offload):
+    home = "cpu" if offload else "cuda"
+    model, input = tiny_models.mlp().to(home), torch.randn(40, 64, device=home)
+    reference, used = model(input), set()
+    model[0].register_forward_hook(lambda layer, *_: used.add(getattr(layer, "qplug_implementation", None)))
+    qplug.quantize(model, "dense", input, device="cuda")
+    assert used <= {None, "reference (decoded weights)"}
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {home}
+    assert model.cuda()[0].qplug_implementation in ("sm80", "sm90")
+    assert relative_error(model(input.cuda()).cpu(), reference.cpu()) < 0.03
+
+
+def test_a_plain_module_that_cuts_the_graph_gets_its_gradient(monkeypatch):
+    class Opaque(PlainInt8):
+        forward = torch.no_grad()(PlainInt8.forward)
+
+    install_backend(monkeypatch, "opaque", quantize_layer=linear_only(Opaque))
+    model, input = nn.Sequential(nn.Linear(8, 4)), torch.randn(3, 8, requires_grad=True)
+    qplug.quantize(model, "opaque")
+    model(input).mul_(2).sum().backward()
+    torch.testing.assert_close(input.grad, 2 * model[0].decoded().sum(0).expand(3, 8))
+
+
+@torch.no_grad()
+def test_a_plain_module_still_compiles_whole(monkeypatch):
+    install_backend(monkeypatch, "plain", quantize_layer=linear_only(PlainInt8))
+    model, input = tiny_models.mlp(), torch.randn(3, 64)
+    qplug.quantize(model, "plain")
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(input), model(input))

@@ -1,0 +1,82 @@
+"""Follows docs/writing-a-backend.md from an empty folder, and checks the package in docs/example-plugin."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+import torch
+from command_line import Project, rows, values
+
+import qplug
+from qplug import hookspecs
+from qplug.backends import resolve_variant
+from qplug.testing import check_backend
+
+DOCS = Path(__file__).parents[3] / "docs"
+GUIDE = (DOCS / "writing-a-backend.md").read_text()
+
+
+def install(package, site):
+    command = f"-m pip install --quiet --no-deps --no-index --no-build-isolation --target {site}"
+    subprocess.run([sys.executable, *command.split(), package], check=True)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Writes and installs the listings of a text, and returns the project that has them."""
+
+    def follow(text):
+        project, package = Project(tmp_path), tmp_path / "package"
+        (package / "qplug_mine").mkdir(parents=True)
+        (package / "qplug_mine" / "__init__.py").touch()
+        for name, listing in re.findall(r"```(?:python|toml)\n# (\S+)\n(.*?)```", text, re.DOTALL):
+            with (package / name).open("a") as file:
+                file.write(listing)
+        install(package, project.site)
+        monkeypatch.syspath_prepend(project.site)
+        return project
+
+    yield follow
+    for name in [name for name in sys.modules if name.startswith("qplug_mine")]:
+        del sys.modules[name]
+    qplug.registry._manager_for.cache_clear()
+
+
+def test_every_hook_has_an_example():
+    hooks = {name for name in vars(hookspecs) if name.startswith("qplug_")}
+    assert set(re.findall(r"def (qplug_\w+)", GUIDE)) == hooks
+
+
+def test_the_first_section_gives_a_passing_backend(follow):
+    follow(GUIDE.partition("## The base classes")[0])
+    assert set(check_backend("mine").values()) == {"passed"}
+
+
+def test_the_whole_guide_runs(follow):
+    project = follow(GUIDE)
+    assert set(check_backend("mine").values()) == {"passed"}
+
+    model = tiny_models.mlp()
+    assert qplug.quantize(model, "mine").notes == ("gradients are off",)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+
+    hook = resolve_variant("mine").plugin.hook.qplug_make_bench_layer
+    layer = hook(case={"k": 32, "n": 8}, options=None, device=torch.device("cpu"), dtype=torch.half, seed=0)
+    assert layer(torch.ones(32).half()).shape == (8,)
+
+    command = re.findall(r"^qplug (run .*)$", GUIDE, re.MULTILINE)[-1]
+    done = project.run(f"{command} --repeats 3 --format json")
+    assert done.returncode == 0, done.stderr
+    results = rows(done.stdout)
+    assert 0 < values(results["mine"])["max_error"] < 0.05
+    assert 0 < values(results["archive"])["disk_bytes"] < 256 * 64 * 4
+
+
+def test_the_example_plugin_passes(tmp_path, monkeypatch):
+    install(DOCS / "example-plugin", tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for variant in ("example", "example:bits=3"):
+        assert set(check_backend(variant).values()) == {"passed"}
