@@ -71,6 +71,7 @@ class ScaledMmRunner:
         self.scale = weights.scale[None]
         self.input_padding = weights.values.shape[1] - weights.in_features
         self.output_padding = weights.values.shape[0] - weights.out_features
+        self.rows_without_fast_sums: set[int] = set()
 
     def __call__(self, input: Tensor) -> Tensor:
         rows = input.view(-1, self.weights.in_features)
@@ -82,9 +83,19 @@ class ScaledMmRunner:
         bias = self.weights.bias
         if bias is not None and (self.output_padding or bias.dtype != dtype):
             bias = functional.pad(bias.to(dtype), (0, self.output_padding))
-        output = torch._scaled_mm(
-            values, self.matrix, scales, self.scale, bias, out_dtype=dtype, use_fast_accum=True
-        )
+        output = self._multiply(values, scales, bias, dtype)
         if self.output_padding or dtype != input.dtype:
             output = output[:, : self.weights.out_features].to(input.dtype).contiguous()
         return output.view(*input.shape[:-1], -1)
+
+    def _multiply(self, values: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        operands = (values, self.matrix, scales, self.scale, bias)
+        if values.shape[0] not in self.rows_without_fast_sums:
+            try:
+                return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=True)
+            except RuntimeError as error:
+                # For few rows and many features, cuBLAS has no kernel with both a bias and fast accumulation.
+                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+                self.rows_without_fast_sums.add(values.shape[0])
+        return torch._scaled_mm(*operands, out_dtype=dtype)

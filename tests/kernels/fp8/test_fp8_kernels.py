@@ -60,7 +60,9 @@ def test_the_kernel_rounds_like_the_reference(dtype, shape):
 @needs_fp8
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bias_dtype", [None, torch.float16, torch.float32])
-@pytest.mark.parametrize(("rows", "features", "outputs"), [(1, 100, 7), (33, 1280, 640), (257, 320, 1000)])
+@pytest.mark.parametrize(
+    ("rows", "features", "outputs"), [(1, 100, 7), (33, 1280, 640), (257, 320, 1000), (8, 6144, 1536)]
+)
 def test_the_layer_agrees_with_the_reference(dtype, bias_dtype, rows, features, outputs):
     bias = None if bias_dtype is None else torch.randn(outputs, device="cuda").to(bias_dtype)
     weights = weights_of(torch.randn(outputs, features, device="cuda") / features**0.5, bias)
