@@ -169,8 +169,8 @@ def check(path, kernel):
     device, cases = read(path, kernel)
     losses = [times[choose_tile(problem, kernel, device)] / min(times.values()) for problem, times in cases]
     print(
-        f"over {len(losses)} layers the chosen tile takes {statistics.geometric_mean(losses):.3f} times as long "
-        f"as the quickest, and at worst {max(losses):.2f}"
+        f"over {len(losses)} layers the chosen tile takes {statistics.geometric_mean(losses):.3f} times "
+        f"the time of the quickest, and at worst {max(losses):.2f}"
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def device_info(device: torch.device) -> DeviceInfo:
 
 @functools.cache
 def _device_info(index: int) -> DeviceInfo:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
     return DeviceInfo(
         index, capability, properties.multi_processor_count, properties.shared_memory_per_block_optin

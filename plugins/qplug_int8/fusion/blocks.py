@@ -1,7 +1,7 @@
 """diffusers' blocks, with forwards made of fused steps.
 
-Each checks on every call that it is still exactly what its forward assumes, and otherwise runs diffusers' own.
-The classes keep their parents' names, by which accelerate and others recognize blocks.
+Each checks on every call that it is still exactly what its forward assumes, and otherwise runs diffusers'
+own. The classes keep their parents' names, by which accelerate and others recognize blocks.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _STOCK_MODULES = {
 
 def _can_fuse(x: Tensor) -> bool:
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        not (torch.compiler.is_compiling() or torch._C._is_tracing())
         and x.is_cuda
         and x.dtype in (torch.float16, torch.bfloat16)
         and x.numel() > 0
@@ -35,7 +35,7 @@ def _can_fuse(x: Tensor) -> bool:
 
 
 def _are_stock(modules: Iterable[nn.Module | None]) -> bool:
-    """Whether these and all within them can be bypassed: no hook, adapter, patched forward or active dropout."""
+    """Whether these and all within them can be bypassed: no hook, adapter, patch or active dropout."""
     for module in modules:
         if module is None:
             continue
@@ -187,7 +187,7 @@ def _as_tokens(images: Tensor) -> Tensor:
 
 
 def _as_image(tokens: Tensor, height: int) -> Tensor:
-    return tokens.unflatten(1, (height, -1)).permute(0, 3, 1, 2)
+    return torch.unflatten(tokens, 1, (height, -1)).permute(0, 3, 1, 2)
 
 
 FUSED_CLASSES: dict[type, type[nn.Module]] = {

@@ -28,9 +28,10 @@ def project(
     addend: Tensor | None = None,
 ) -> Tensor:
     """`layer(norm(x))` for [..., K]; then `values * gelu(gates)` of its halves; then plus `addend`."""
+    output: Tensor
     fused = _fused_runner([layer], x, norm, geglu, _fuse_linears)
     if fused and x.shape[-1] == layer.in_features and (addend is None or _is_like_output(addend, x, layer)):
-        output: Tensor = fused(_rows(x), None if addend is None else _rows(addend))
+        output = fused(_rows(x), None if addend is None else _rows(addend))
         return output
     output = layer(x if norm is None else norm(x))
     if geglu:
@@ -57,12 +58,13 @@ def convolve(
     addend: Tensor | None = None,
 ) -> Tensor:
     """`layer(silu(norm(x))) + addend` for [B, C, H, W], where `addend` is like the output or is [B, N]."""
+    output: Tensor
     x = channels_last(x)
     fused = _fused_runner([layer], x, norm, silu, _fuse_conv)
     if fused and (addend is None or fused.can_add(x, addend)):
         if addend is not None:
             addend = _rows(addend) if addend.ndim == 2 else channels_last(addend)
-        output: Tensor = fused(x, addend)
+        output = fused(x, addend)
         return output
     output = layer(x if norm is None else normalize(norm, x, silu))
     if addend is None:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import pytest
@@ -66,13 +67,13 @@ def steps(monkeypatch):
     """Lets the fused forwards run on the CPU, where each step calls its modules, and counts those steps."""
     taken = []
     monkeypatch.setattr(blocks, "_can_fuse", lambda x: True)
+
+    def counted(step, layer, *args, **kwargs):
+        taken.append(layer)
+        return step(layer, *args, **kwargs)
+
     for name in ("convolve", "project"):
-
-        def counted(layer, *args, step=getattr(blocks, name), **kwargs):
-            taken.append(layer)
-            return step(layer, *args, **kwargs)
-
-        monkeypatch.setattr(blocks, name, counted)
+        monkeypatch.setattr(blocks, name, functools.partial(counted, getattr(blocks, name)))
     return taken
 
 

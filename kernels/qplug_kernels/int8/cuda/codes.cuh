@@ -16,8 +16,8 @@ struct alignas(16) Vector {
 };
 
 // Reads up to `count` values and gives zeros for the rest. ALIGNED promises a 16-byte aligned address and a
-// count that is either at least 8 or at most 0.
-template <bool ALIGNED, class T>
+// count that is either at least 8 or at most 0. With STREAM the caches drop these values first.
+template <bool ALIGNED, bool STREAM = false, class T>
 DEVICE Vector<T> load_vector(const T* source, int count) {
   union {
     Vector<T> vector;
@@ -26,7 +26,8 @@ DEVICE Vector<T> load_vector(const T* source, int count) {
   if constexpr (ALIGNED) {
 #pragma unroll
     for (int i = 0; i < sizeof(Vector<T>) / 16; i++)
-      if (count > 0) loaded.words[i] = reinterpret_cast<const uint4*>(source)[i];
+      if (const uint4* word = reinterpret_cast<const uint4*>(source) + i; count > 0)
+        loaded.words[i] = STREAM ? __ldcs(word) : *word;
   } else {
 #pragma unroll
     for (int i = 0; i < VECTOR; i++)

@@ -34,7 +34,7 @@ class ConvRunner:
     """Maps 16-byte aligned [images, C, H, W] to [images, N, H', W'], in the same dtype and memory format.
 
     A window that TMA cannot describe (a stride over 8, a reach over 127 pixels) runs on "sm80", and
-    `implementation` says so. The rest is for fused blocks, and needs a 16-bit dtype and that 8 divides C and N:
+    `implementation` says so. The rest is for fused blocks in a 16-bit dtype; see `can_fuse` and `can_add`:
 
     norm: a GroupNorm to apply first.
     addend (of a call): added to the output; either channels-last and like it, or a contiguous [images, N].

@@ -39,10 +39,10 @@ def image_specs(
 
 
 class ImagePass:
-    """Turns inputs like `x` ([images, channels, height, width], either memory format) into channels-last ones.
+    """Turns inputs like `x` ([images, channels, height, width], either memory format) channels-last.
 
-    With `encode` the output is INT8 with the channels padded, and each image's FP32 scale is left at the start
-    of the scratch space. Without, it is the normalized input in its own dtype.
+    With `encode` the output is INT8 with the channels padded, and each image's FP32 scale is left at the
+    start of the scratch space. Without, it is the normalized input in its own dtype.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ _MIN_BLOCK_THREADS = 128
 
 
 def row_share(problem: Problem) -> RowShare:
-    """Few rows are spread thin, which is quickest to finish. Many need more loads in flight in each thread."""
+    """Few rows finish soonest if spread thin. Many need more loads in flight in each thread."""
     vectors = 5 if problem.tokens * problem.features > 2**20 else 2
     threads = next_power_of_two(ceil_div(problem.tap_features, VECTOR * vectors))
     return RowShare.among(min(threads, _MAX_ROW_THREADS), problem.features)
@@ -37,7 +37,7 @@ def quantize_rows_spec(problem: Problem) -> KernelSpec:
 class LinearRunner:
     """Maps a contiguous, 16-byte aligned [..., K] tensor with at least one row to [..., N] of its dtype.
 
-    The rest is for fused blocks, and needs a 16-bit dtype and that 8 divides K and N:
+    The rest is for fused blocks in a 16-bit dtype; see `can_fuse`:
 
     weights: several layers of one shape, input scale and bias dtype give [layers, ..., N].
     norm: a LayerNorm to apply first.

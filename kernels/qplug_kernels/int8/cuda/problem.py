@@ -13,7 +13,7 @@ from qplug_kernels.runtime import ELEMENT_TYPES
 Macros = dict[str, str | int]
 
 VECTOR = 8
-# L2 cannot keep an output of this size for the next kernel anyway, so it had better keep the operands.
+# L2 cannot keep a tensor of this size for another kernel anyway, so it had better keep the GEMM's operands.
 _STREAMED_BYTES = 40 * 2**20
 
 
@@ -72,6 +72,9 @@ class Problem:
             return "PAIR_PLANES" if narrow and self.pixels % 2 == 0 else "ANY_PLANES"
         return "VECTOR_ROWS" if narrow and self.channels % VECTOR == 0 else "ANY_ROWS"
 
+    def _outgrows_l2(self, width: int) -> bool:
+        return self.tokens * width * self.dtype.itemsize >= _STREAMED_BYTES
+
     def row_macros(self, share: RowShare | None) -> Macros:
         """For `rows.cuh`. A kernel that does not quantize passes `None`, and so is compiled once for all."""
         return {
@@ -80,6 +83,7 @@ class Problem:
             "ROW_VECTORS": share.vectors if share else 1,
             "ROWS_ALIGNED": not share or self.features % VECTOR == 0,
             "SMOOTH": bool(share) and self.smooth,
+            "STREAM_INPUT": bool(share) and self._outgrows_l2(self.features),
             "LAYER_NORM": bool(share) and self.layer_norm,
         }
 
@@ -91,8 +95,7 @@ class Problem:
             "SPARSE": self.sparse,
             "LAYERS": self.layers,
             "LAYOUT": self.layout,
-            "STREAM_OUTPUT": self.layers * self.tokens * self.channels * self.dtype.itemsize
-            >= _STREAMED_BYTES,
+            "STREAM_OUTPUT": self._outgrows_l2(self.layers * self.channels),
             "GEGLU": self.geglu,
             "ADDEND": self.addend,
         }

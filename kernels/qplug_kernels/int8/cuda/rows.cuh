@@ -2,7 +2,8 @@
 // it, so it is read once.
 //
 // Macros: ROW_THREADS share a row and hold ROW_VECTORS vectors each; ROWS_ALIGNED if 8 divides the features;
-// SMOOTH if there is an input scale; LAYER_NORM to normalize each row first.
+// SMOOTH if there is an input scale; LAYER_NORM to normalize each row first; STREAM_INPUT to have L2 drop the input
+// before the codes.
 #pragma once
 #include "codes.cuh"
 
@@ -59,8 +60,8 @@ DEVICE RowInput load_row(const Rows& rows, int row, int end) {
   RowInput input;
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
-    input.vectors[v] =
-        load_vector<ROWS_ALIGNED>(source + vector_column(v), row < end ? rows.features - vector_column(v) : 0);
+    input.vectors[v] = load_vector<ROWS_ALIGNED, STREAM_INPUT>(source + vector_column(v),
+                                                               row < end ? rows.features - vector_column(v) : 0);
   return input;
 }
 

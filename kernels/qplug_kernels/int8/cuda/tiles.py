@@ -180,6 +180,7 @@ class Sm80Tile:
         return KernelSpec.of(
             _SOURCES / "gemm_sm80.cu",
             "gemm_sm80",
+            generated="",
             BLOCKS=self.blocks,
             TEAM_TOKENS=self.team_tokens,
             TEAMS=self.teams,

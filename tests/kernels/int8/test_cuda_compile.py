@@ -1,0 +1,96 @@
+"""Compiles the INT8 kernels with NVRTC, which needs no GPU, and checks the choice of tiles."""
+
+import random
+
+import pytest
+import torch
+
+from qplug_kernels.int8.cuda import Norm
+from qplug_kernels.int8.cuda.cost_model import choose_tile
+from qplug_kernels.int8.cuda.images import image_specs
+from qplug_kernels.int8.cuda.linear import quantize_rows_spec
+from qplug_kernels.int8.cuda.problem import Problem
+from qplug_kernels.int8.cuda.tiles import SM80_TILES, SM90_TILES, Sm80Tile, Sm90Tile
+from qplug_kernels.runtime import DeviceInfo, compile_kernel
+
+H100 = DeviceInfo(0, (9, 0), 132, 227 * 1024)
+RTX_3060 = DeviceInfo(0, (8, 6), 28, 99 * 1024)
+
+
+def problem(tokens=4096, channels=1280, features=320, sparse=False, dtype=torch.float16, **kind):
+    return Problem(tokens, channels, features, sparse, dtype, dtype, **kind)
+
+
+def assert_compiles_cleanly(spec, architecture):
+    compiled = compile_kernel(spec, architecture)
+    assert compiled.cubin.startswith(b"\x7fELF")
+    # ptxas says so where it has to serialize wgmma or to ignore setmaxnreg.
+    assert "Potential Performance Loss" not in compiled.log
+    # The largest tiles park a few addresses. An array in local memory would be far more.
+    assert compiled.spilled_bytes <= 256
+
+
+@pytest.mark.parametrize(("index", "tile"), list(enumerate(SM90_TILES)), ids=repr)
+def test_every_sm90_tile_compiles(index, tile):
+    assert_compiles_cleanly(tile.spec(problem(sparse=index % 2 == 0)), "sm_90a")
+
+
+@pytest.mark.parametrize(("index", "tile"), list(enumerate(SM80_TILES)), ids=repr)
+def test_every_sm80_tile_compiles(index, tile):
+    architecture = ("sm_80", "sm_86", "sm_89", "sm_120")[index % 4]
+    assert_compiles_cleanly(tile.spec(problem(sparse=index % 2 == 0)), architecture)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"taps": 9, "pixels": 64, "addend": True, "sparse": True},
+        {"taps": 9, "pixels": 64, "planar": True},
+        {"taps": 9, "pixels": 49, "planar": True, "dtype": torch.float32},
+        {"geglu": True, "dtype": torch.bfloat16},
+        {"layers": 3, "channels": 7},
+    ],
+    ids=str,
+)
+def test_every_source_and_epilogue_compiles(kind):
+    assert_compiles_cleanly(Sm90Tile(2, 32, True, (2, 1)).spec(problem(**kind)), "sm_90a")
+    assert_compiles_cleanly(Sm80Tile(2, 16, 1).spec(problem(**kind)), "sm_80")
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_the_quantize_passes_compile(architecture):
+    norm = Norm(torch.ones(64), torch.zeros(64), 1e-5, groups=8, silu=True)
+    for spec in (
+        quantize_rows_spec(problem(features=100, dtype=torch.float32, smooth=True)),
+        quantize_rows_spec(problem(features=6144, layer_norm=True)),
+        *image_specs(torch.float32, 3, planar=True, smooth=True, norm=None, encode=True),
+        *image_specs(torch.bfloat16, 64, planar=False, smooth=False, norm=norm, encode=False),
+    ):
+        assert_compiles_cleanly(spec, architecture)
+
+
+def random_problems():
+    draw = random.Random(0)
+    for _ in range(300):
+        kind = draw.choice([{}, {"geglu": True}, {"addend": True}, {"layers": 3}, {"taps": 9, "pixels": 1}])
+        tokens, channels, features = (round(2 ** draw.uniform(0, 16)) for _ in range(3))
+        yield problem(tokens, channels, features, draw.random() < 0.5, **kind)
+
+
+def test_every_shape_has_a_tile_within_shared_memory():
+    for each in random_problems():
+        tile = choose_tile(each, "sm90", H100)
+        assert tile.fixed_bytes(each) + 3 * tile.stage_bytes(each) <= H100.shared_bytes
+        assert choose_tile(each, "sm80", RTX_3060).shared_bytes(each) < RTX_3060.shared_bytes
+
+
+def test_a_block_that_quantizes_for_itself_meets_one_tile_of_tokens():
+    for each in random_problems():
+        for tile in SM90_TILES:
+            if tile.own_codes:
+                assert tile.clusters(each, 132) % tile.counts(each)[1] == 0
+
+
+@pytest.mark.parametrize(("kernel", "device"), [("sm90", H100), ("sm80", RTX_3060)])
+def test_decoding_takes_one_launch(kernel, device):
+    assert choose_tile(problem(1, 11008, 4096), kernel, device).own_codes
