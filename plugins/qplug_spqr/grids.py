@@ -18,8 +18,8 @@ from qplug_kernels.spqr.reference import decode_grids
 _SMALLEST_SCALE = 1e-12
 _SMALLEST_HALF = 2.0**-24
 # A tile's grid spans at least this share of its largest value. Its zero point then stays small enough for a
-# half to resolve `code - zero point`, and a tile of equal scales can undo the shrinking below.
-_LEAST_SPAN = 1 / 8
+# half to resolve `code - zero point`.
+_LEAST_SPAN = 1 / 16
 # The best scale is usually a little smaller than the one that spans a group, and clips its extremes.
 _SHRINK = 0.92
 # How far from the nearest codes for a scale and a zero point the search goes.
@@ -50,18 +50,30 @@ def choose_grids(groups: Tensor, importance: Tensor, price: float) -> Grids:
     records = torch.stack([a, b, c, d], dim=-1)
 
     # The codes nearest to a range's own scale and zero point are often not the best, so try those around.
-    offsets = torch.arange(-_REACH, _REACH + 1, device=groups.device)
-    steps = torch.cartesian_prod(offsets, offsets)
-    scale_codes = (scale_codes + steps[:, :1]).clamp_(0, MAX_CODE)
-    zero_codes = (zero_codes + steps[:, 1:]).clamp_(0, MAX_CODE)
-    decoded = decode_grids(scale_codes.T, zero_codes.T, records[:, None])
-    scales, zeros = (each.T.float().contiguous() for each in decoded)
-    costs = _costs(groups, scales[:, None], zeros[:, None], importance)
-    best = costs.clamp_(max=price).sum(1).min(0, keepdim=True).indices
-    scale_codes, zero_codes, scales, zeros = (
-        each.gather(0, best)[0] for each in (scale_codes, zero_codes, scales, zeros)
+    steps = torch.arange(-_REACH, _REACH + 1, device=groups.device)[:, None]
+    scale_codes, zero_codes = ((codes + steps).clamp_(0, MAX_CODE) for codes in (scale_codes, zero_codes))
+    scales, zeros = (each.float() for each in decode_grids(scale_codes, zero_codes, records))
+    best_scale, best_zero = _cheapest_pair(groups, scales, zeros, importance, price)
+    return Grids(
+        scale_codes.gather(0, best_scale)[0].byte(),
+        zero_codes.gather(0, best_zero)[0].byte(),
+        records,
+        scales.gather(0, best_scale)[0],
+        zeros.gather(0, best_zero)[0],
     )
-    return Grids(scale_codes.byte(), zero_codes.byte(), records, scales, zeros)
+
+
+def _cheapest_pair(
+    groups: Tensor, scales: Tensor, zeros: Tensor, importance: Tensor, price: float
+) -> tuple[Tensor, Tensor]:
+    """Indices [1, R] into the candidates [C, R]. One scale is tried at a time, to stay in a CPU's cache."""
+    totals = []
+    for scale in scales.clamp(min=_SMALLEST_SCALE):
+        positions = groups / scale + zeros[:, None]
+        errors = positions.sub_(positions.clamp(0, MAX_CODE).round_())
+        totals.append(errors.square_().mul_(importance * scale.square()).clamp_(max=price).sum(1))
+    best = torch.cat(totals).min(0, keepdim=True).indices
+    return best // len(zeros), best % len(zeros)
 
 
 def _costs(groups: Tensor, scales: Tensor, zeros: Tensor, importance: Tensor) -> Tensor:

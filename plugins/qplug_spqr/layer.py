@@ -51,7 +51,7 @@ class SpqrLinear(qplug.QuantizedLinear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, layout={self.packed.layout}, kernel={self.kernel}"
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Another weight of this shape has another number of outliers, and its indices are not to be trusted.
         given = {name: state[prefix + name] for name in TENSOR_DTYPES if prefix + name in state}
         if given:

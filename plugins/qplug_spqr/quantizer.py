@@ -105,10 +105,10 @@ def _dense_codes(encoded: _Encoded) -> DenseCodes:
     strips = len(encoded.codes) // TILE
 
     def by_row(parts: list[Tensor]) -> Tensor:
-        return torch.cat(parts).unflatten(0, (strips, -1)).transpose(0, 1).contiguous()
+        return torch.unflatten(torch.cat(parts), 0, (strips, -1)).transpose(0, 1).contiguous()
 
     return DenseCodes(
-        encoded.codes.T.contiguous(),
+        encoded.codes.T,
         by_row([grid.scale_codes for grid in encoded.grids]),
         by_row([grid.zero_codes for grid in encoded.grids]),
         by_row([grid.records for grid in encoded.grids]),

@@ -30,7 +30,7 @@ class Contents:
 def read_contents(folder: Path, skeleton: nn.Module) -> Contents:
     if (folder / UNQUANTIZED_FILE).is_file():
         return _per_layer_contents(folder, skeleton)
-    files = {}
+    files: dict[str, Path] = {}
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)

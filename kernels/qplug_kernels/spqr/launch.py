@@ -19,6 +19,18 @@ _COLUMN_ORDER = (0, 4, 10, 14, 11, 15, 1, 7, 2, 8, 3, 9, 5, 12, 6, 13)
 _SLOTS = tuple(_COLUMN_ORDER.index(column) for column in range(TILE))
 _DECODE_THREADS = 32 * TILE
 _ALIGNMENT = 16
+# The input elements in one 16-byte load.
+_CHUNK = 8
+
+
+class _Input(ctypes.Structure):
+    _fields_ = (
+        ("values", ctypes.c_void_p),
+        ("slots", ctypes.c_void_p),
+        ("rows", ctypes.c_int),
+        ("chunks", ctypes.c_int),
+        ("staged_stride", ctypes.c_int),
+    )
 
 
 class _MatvecParams(ctypes.Structure):
@@ -26,19 +38,13 @@ class _MatvecParams(ctypes.Structure):
         ("dense_weights", ctypes.c_void_p),
         ("row_offsets", ctypes.c_void_p),
         ("col_vals", ctypes.c_void_p),
-        ("input_slots", ctypes.c_void_p),
         ("bias", ctypes.c_void_p),
-        ("input", ctypes.c_void_p),
         ("output", ctypes.c_void_p),
-        ("input_rows", ctypes.c_int),
+        ("input", _Input),
         ("out_features", ctypes.c_int),
         ("bands", ctypes.c_int),
         ("band_tiles", ctypes.c_int),
         ("slice_tiles", ctypes.c_int),
-        ("entries", ctypes.c_int),
-        ("block_entries", ctypes.c_int),
-        ("staged_stride", ctypes.c_int),
-        ("prefetch_bytes", ctypes.c_int),
     )
 
 
@@ -91,9 +97,9 @@ class CudaRunner:
         slots = torch.tensor(_SLOTS, device=packed.device)[stored_columns % TILE]
         self._input_slots = (stored_columns // TILE * TILE + slots).short()
         self._permutation = None if packed.in_perm is None else permutation.int()
-        self._float_bias = (
-            None if bias is None else functional.pad(bias.float(), (0, packed.rows - len(bias)))
-        )
+        self._float_bias = torch.zeros(packed.rows, device=packed.device, dtype=torch.float32)
+        if bias is not None:
+            self._float_bias[: len(bias)] = bias
         copies = [self._input_slots, self._permutation, self._float_bias]
         copies += [tensor for name, tensor in aligned.items() if tensor is not stored[name]]
         self.extra_bytes = sum(tensor.nbytes for tensor in copies if tensor is not None)
@@ -110,12 +116,13 @@ class CudaRunner:
         key = (input.numel() // shape[-1], input.dtype)
         launch = self._matvecs.plans.get(key)
         if launch is None:
-            geometry = choose_geometry(packed.rows, packed.columns, *key, device_info(packed.device))
-            if geometry is None:
+            rows, dtype = key
+            geometry = choose_geometry(packed.rows, packed.columns, rows, device_info(packed.device))
+            if geometry is None or dtype == torch.float32:
                 return self._decode_and_multiply(input)
-            launch = self._matvecs.add(key, self._plan_matvec(geometry, *key))
+            launch = self._matvecs.add(key, self._plan_matvec(geometry, rows, dtype))
         output = input.new_empty((*shape[:-1], packed.out_features))
-        launch.params.input = input.data_ptr()
+        launch.params.input.values = input.data_ptr()
         launch.params.output = output.data_ptr()
         launch()
         return output
@@ -139,19 +146,16 @@ class CudaRunner:
         packed = self._packed
         kernel = load_kernel(matvec_spec(dtype, geometry.block_rows, packed.layout), packed.device)
         launch = Launch(
-            kernel, _MatvecParams, geometry.grid, geometry.block, geometry.staged_bytes, overlap=self._overlap
+            kernel, _MatvecParams, geometry.grid, geometry.block, geometry.shared_bytes, overlap=self._overlap
         )
         params = self._point_at_weight(launch).params
-        params.input_slots = self._input_slots.data_ptr()
-        params.bias = None if self._float_bias is None else self._float_bias.data_ptr()
-        params.input_rows = input_rows
+        params.bias = self._float_bias.data_ptr()
+        params.input = _Input(
+            None, self._input_slots.data_ptr(), input_rows, packed.columns // _CHUNK, geometry.staged_stride
+        )
         params.out_features = packed.out_features
         params.bands = packed.rows // TILE
         params.slice_tiles = geometry.slice_tiles
-        params.entries = len(packed.col_vals)
-        params.block_entries = -(-params.entries // (4 * geometry.grid[0])) * 4
-        params.staged_stride = geometry.staged_stride
-        params.prefetch_bytes = geometry.prefetch_bytes
         return launch
 
     def _plan_decode(self, dtype: torch.dtype) -> Launch:

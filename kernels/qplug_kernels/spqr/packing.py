@@ -36,7 +36,6 @@ TENSOR_DTYPES = {
     "in_perm": torch.int32,
 }
 _RECORD_SHIFT = 54
-_QUAD_MASK = (1 << 4 * CODE_BITS) - 1
 
 
 def padded(size: int) -> int:
@@ -106,15 +105,16 @@ class PackedWeight:
         return self.in_perm.view(torch.int16).long() & 0xFFFF
 
     def unpack_dense(self) -> DenseCodes:
+        """The codes are column-major, in which each step here and in decoding runs along whole columns."""
         words = self.dense_weights.view(self.rows // TILE, self.columns // TILE, TILE)
-        by_row = words.transpose(1, 2).reshape(self.rows, -1)
-        # Looking up four codes at a time is several times quicker than shifting out each.
-        shifts = torch.arange(2, 2 + TILE, 4, device=self.device) * CODE_BITS
-        quads = (by_row[..., None] >> shifts).int() & _QUAD_MASK
-        weights = _quad_table(self.device).index_select(0, quads.flatten()).view(torch.uint8)
-        first_byte = by_row.byte()
+        by_strip = words.transpose(0, 1).reshape(-1, self.rows)
+        weights = by_strip.new_empty(len(by_strip), TILE, self.rows, dtype=torch.uint8)
+        for column in range(TILE):
+            weights[:, column] = by_strip >> CODE_BITS * (2 + column)
+        weights &= MAX_CODE
+        first_byte = by_strip.byte().T
         scales, zeros = first_byte & MAX_CODE, first_byte >> CODE_BITS & MAX_CODE
-        return DenseCodes(weights.view(self.rows, self.columns), scales, zeros, self.unpack_records())
+        return DenseCodes(weights.view(-1, self.rows).T, scales, zeros, self.unpack_records())
 
     def unpack_records(self, copy: int = 0) -> Tensor:
         """FP16 [bands, tiles, 4], from the even rows' copies or, with `copy=1`, from the odd rows'."""
@@ -130,9 +130,12 @@ class PackedWeight:
         return ranges * TILE + torch.arange(count, device=self.device) % TILE
 
     def unpack_outliers(self) -> Outliers:
-        real = self.col_vals != 0
-        rows, order = self.entry_rows()[real].sort(stable=True)
-        entries = self.col_vals[real][order]
+        rows, entries = self.entry_rows(), self.col_vals
+        if self.layout == "ptcsr":
+            rows, order = rows.sort(stable=True)
+            entries = entries[order]
+        if not entries.all():
+            rows, entries = rows[entries != 0], entries[entries != 0]
         return Outliers(rows, entries.long() & 0xFFFF, (entries >> 16).short().view(torch.float16))
 
     def with_layout(self, layout: Layout) -> PackedWeight:
@@ -171,12 +174,14 @@ def pack_permutation(permutation: Tensor) -> Tensor:
 
 
 def pack_dense(dense: DenseCodes) -> Tensor:
-    groups = dense.weights.unflatten(1, (-1, TILE))
+    groups = dense.weights.view(len(dense.weights), -1, TILE)
     words = torch.zeros_like(dense.scales, dtype=torch.int64)
     for index, field in enumerate([dense.scales, dense.zeros, *groups.unbind(-1)]):
         words |= field.long() << CODE_BITS * index
     record_bytes = dense.records.contiguous().view(torch.uint8).repeat_interleave(2, dim=-1)
-    return (words.unflatten(0, (-1, TILE)).transpose(1, 2) | record_bytes.long() << _RECORD_SHIFT).flatten()
+    return (
+        words.view(-1, TILE, words.shape[1]).transpose(1, 2) | record_bytes.long() << _RECORD_SHIFT
+    ).flatten()
 
 
 def pack_outliers(outliers: Outliers, rows: int, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -191,12 +196,6 @@ def pack_outliers(outliers: Outliers, rows: int, layout: Layout) -> tuple[Tensor
     interleaved = entries.new_zeros(int(band_offsets[-1]))
     interleaved[band_offsets[outliers.rows // TILE] + rank_in_row * TILE + outliers.rows % TILE] = entries
     return band_offsets.int(), interleaved
-
-
-def _quad_table(device: torch.device) -> Tensor:
-    """int32 [4096]: for each 12 bits, their four codes as four bytes."""
-    quads, shifts = torch.arange(_QUAD_MASK + 1, device=device), torch.arange(4, device=device) * CODE_BITS
-    return (quads[:, None] >> shifts & MAX_CODE).byte().view(torch.int32).flatten()
 
 
 def _offsets(counts: Tensor) -> Tensor:

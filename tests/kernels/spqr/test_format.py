@@ -9,7 +9,7 @@ from qplug_kernels.spqr.validation import check_packed
 
 
 def bits(tensor):
-    return tensor.view(torch.int16)
+    return tensor.contiguous().view(torch.int16)
 
 
 @pytest.fixture(params=["csr_64x128", "ptcsr_perm_48x64"])

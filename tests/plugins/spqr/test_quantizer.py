@@ -109,7 +109,8 @@ def test_zero_constant_and_equal_rows(calibrated):
     weight[3], weight[16:32], weight[32:] = 0, 0.7, weight[0]
     packed = quantized(weight, calibrated)
     assert not decode(packed)[3].any()
-    assert (decode(packed)[16:32] - 0.7).abs().max() < 0.03
+    # Within a step of a grid from 0 to the constant.
+    assert (decode(packed)[16:32] - 0.7).abs().max() < 0.7 / 7
     assert error(packed, weight) < 0.25
     assert not decode(quantized(torch.zeros(16, 32), calibrated)).any()
 

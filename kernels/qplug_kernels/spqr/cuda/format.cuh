@@ -84,10 +84,12 @@ constexpr int ENTRY_STRIDE = PTCSR ? TILE : 1;
 
 struct Entries {
   int next, end;
+  DEVICE bool any() const { return next < end; }
   // Moves from the start of the range to a row's outlier number `index`.
   DEVICE void seek(int row, int index) { next += row % ENTRY_STRIDE + index * ENTRY_STRIDE; }
 };
 
+// The range that holds the outliers of a row.
 DEVICE Entries entries_of(const int* row_offsets, int row) {
   const int* offsets = row_offsets + row / ENTRY_STRIDE;
   return {__ldg(offsets), __ldg(offsets + 1)};

@@ -1,21 +1,19 @@
 // output[ROWS, N] = input[ROWS, K] . weight[N, K] + bias in one launch, straight from the packed tensors.
-// Macros: ELEMENT (Half or BFloat16), ROWS (1, 2, 4 or 8 input rows for each block), PTCSR (0 or 1).
+// Macros: ELEMENT (Half or BFloat16), ROWS (1, 2, 4 or 8 input rows for each block), PTCSR (0 or 1), SLOT_DIGITS.
 //
 // Each multiprocessor gets one block, which owns a few bands of 16 weight rows. Each of its warps takes one
 // slice of one band's columns, 4 tiles at a step: lane 4g + t holds rows 2g and 2g + 1 of tile t.
 //
-// Memory delivers a weight in the time of a sixth of an instruction, so weights are never fully decoded.
-// Two instructions make code - zero point for two weights, and the tensor cores multiply those by the input.
-// The input operand is block diagonal: columns 2t and 2t + 1 hold tile t of two input rows, and zeros
+// Memory delivers a weight in the time that a lane has for five instructions, so weights are never fully
+// decoded. Two instructions make code - zero point for two weights, and the tensor cores multiply those by the
+// input. The input operand is block diagonal: columns 2t and 2t + 1 hold tile t of two input rows, and zeros
 // elsewhere. Each group's dot product thus returns to the lane that holds the group, which applies its scale.
 #include "format.cuh"
 #include "sm80.cuh"
+#include "staged_input.cuh"
 
-using Element = ELEMENT;
-
-constexpr int MAX_WARPS = 16;
 constexpr int STEP_TILES = 4;
-// The steps that a warp keeps in registers, and so in flight.
+// One batch is on its way while a warp works on the one before. More in flight only delays the input.
 constexpr int BATCH_STEPS = 4;
 constexpr int BATCH_TILES = BATCH_STEPS * STEP_TILES;
 // Two blocks fit on a multiprocessor, so that one launch can fetch weights while the one before it computes.
@@ -25,28 +23,40 @@ struct Params {
   const uint4* dense_weights;
   const int* row_offsets;
   const u32* col_vals;
-  const uint4* input_slots;  // [K] u16: where each input element goes in shared memory
-  const float* bias;         // [16 * bands], or null
-  const uint4* input;
-  Element* output;
-  int input_rows;
+  const float* bias;  // [16 * bands]
+  ELEMENT* output;
+  Input input;
   int out_features;
   int bands;
   int band_tiles;
-  int slice_tiles;           // a multiple of STEP_TILES
-  int entries;               // the length of col_vals
-  int block_entries;         // how many of those each block asks L2 to fetch: a multiple of 4
-  int staged_stride;         // halves between input rows in shared memory
-  int prefetch_bytes;        // how much of its slice a warp asks L2 to fetch at the start
+  int slice_tiles;    // a multiple of STEP_TILES, and small enough to leave the last slice some tiles
 };
 
-// A block's dimensions are lanes, slices and bands.
+// A warp's own shared memory. Unaligned copies into it would fetch each sector from L2 twice.
+struct alignas(128) Batch {
+  uint4 words[BATCH_STEPS][32];
+  // One outlier for each lane and each of its rows, which keeps up with a share of 1.56%.
+  u32 outliers[2][32];
+  uint2 records[BATCH_TILES];
+};
+
 DEVICE int slice_count() { return blockDim.y; }
-DEVICE int warp_count() { return blockDim.y * blockDim.z; }
-DEVICE int warp_index() { return threadIdx.z * blockDim.y + threadIdx.y; }
-DEVICE int thread_index() { return 32 * warp_index() + threadIdx.x; }
 
 // ---- The dense part
+
+// Where a batch keeps rows 2g and 2g + 1 of a step's tile t, so that neither copying tile by tile nor reading
+// row by row has bank conflicts.
+DEVICE int word_place(int g, int t) { return 8 * t + (g ^ 2 * t); }
+
+// Starts to copy the first `tiles` tiles of a batch, and fills the rest with zeros.
+DEVICE void fetch_words(Batch& batch, const uint4* source, int tiles) {
+  const int lane = threadIdx.x, t = lane / 8;
+#pragma unroll
+  for (int step = 0; step < BATCH_STEPS; step++) {
+    const u32 destination = shared_address(&batch.words[step][word_place(lane % 8, t)]);
+    copy_async(destination, source + 32 * step + lane, step * STEP_TILES < tiles - t);
+  }
+}
 
 // (code - zero point) / 2^CODE_SHIFT for a word's 16 weights, a factor that the sums keep until the end. They
 // are paired so that two shifts bring them all within reach, and the comments give the columns.
@@ -65,9 +75,22 @@ DEVICE void center_group(u32 (&pairs)[8], u32 low, u32 high, u32 minus_zero) {
 // The input is staged in that same order. Hex digit c of SLOT_DIGITS is the place of a group's column c.
 DEVICE int slot_of(int column) { return (column & -TILE) | (u64(SLOT_DIGITS) >> (4 * (column % TILE)) & 15); }
 
-// One step. `inputs` is this lane's part of the block-diagonal operand, and stays zero unless `on_diagonal`.
-DEVICE void add_tiles(float (&sums)[2][ROWS], uint4 words, uint2 record, bool in_slice, uint4 (&inputs)[2],
-                      bool on_diagonal, const Half* staged, int staged_stride) {
+// A lane's part of the block-diagonal operand: the input of its tile, or else zeros.
+struct Operand {
+  bool on_diagonal;
+  const Half* tile_input;
+  int staged_stride;
+  uint4 halves[2];
+
+  DEVICE uint4 load(int step, int row, int half) {
+    const Half* source = tile_input + row * staged_stride + step * STEP_TILES * TILE;
+    if (on_diagonal) halves[half] = reinterpret_cast<const uint4*>(source)[half];
+    return halves[half];
+  }
+};
+
+// Adds one step. Past the end of the slice the operand is arbitrary, so `in_slice` discards the products.
+DEVICE void add_tiles(float (&sums)[2][ROWS], uint4 words, uint2 record, Operand& operand, int step, bool in_slice) {
   const Grids grids = decode_grids(words.x, words.z, record);
   const u32 minus_zeros = negate_halves(multiply_halves(grids.zeros, powers_of_two(-CODE_SHIFT, -CODE_SHIFT)));
   const float2 scales = unpack_pair<Half>(grids.scales);
@@ -78,25 +101,29 @@ DEVICE void add_tiles(float (&sums)[2][ROWS], uint4 words, uint2 record, bool in
   for (int row = 0; row < ROWS; row += 2) {
     float dots[4] = {};
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      if (on_diagonal) inputs[half] = reinterpret_cast<const uint4*>(staged + row * staged_stride)[half];
-      const int i = 4 * half;
-      mma_16bit<Half>(dots, {even[i], odd[i], even[i + 1], odd[i + 1]}, inputs[half].x, inputs[half].y);
-      mma_16bit<Half>(dots, {even[i + 2], odd[i + 2], even[i + 3], odd[i + 3]}, inputs[half].z, inputs[half].w);
+    for (int i = 0; i < 8; i += 4) {
+      const uint4 input = operand.load(step, row, i / 4);
+      mma_16bit<Half>(dots, {even[i], odd[i], even[i + 1], odd[i + 1]}, input.x, input.y);
+      mma_16bit<Half>(dots, {even[i + 2], odd[i + 2], even[i + 3], odd[i + 3]}, input.z, input.w);
     }
 #pragma unroll
-    for (int r = 0; r < (ROWS > 1 ? 2 : 1); r++) {
+    for (int r = 0; r < min(ROWS, 2); r++) {
       if (in_slice) sums[0][row + r] += scales.x * dots[r], sums[1][row + r] += scales.y * dots[2 + r];
     }
   }
 }
 
-// ---- Outliers. The 4 * slices lanes that share a row take turns at its entries.
+// ---- Outliers. The lanes that share a row, four in each slice, take turns at its entries.
 
-DEVICE u32 take_entry(Entries& entries, const Params& params) {
-  const u32 entry = entries.next < entries.end ? __ldg(params.col_vals + entries.next) : 0;
-  entries.next += STEP_TILES * slice_count() * ENTRY_STRIDE;
-  return entry;
+DEVICE int entry_turn() { return STEP_TILES * slice_count() * ENTRY_STRIDE; }
+
+// Starts to copy the next entry of both of a lane's rows. A row that has run out gets a zero.
+DEVICE void fetch_outliers(Batch& batch, const u32* col_vals, Entries (&entries)[2]) {
+  for (int i = 0; i < 2; i++) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&batch.outliers[i][threadIdx.x])),
+                 "l"(col_vals + entries[i].next), "r"(entries[i].any() ? 4 : 0) : "memory");
+    entries[i].next += entry_turn();
+  }
 }
 
 DEVICE void add_outlier(float (&sums)[ROWS], u32 entry, const Half* staged, int staged_stride) {
@@ -106,200 +133,115 @@ DEVICE void add_outlier(float (&sums)[ROWS], u32 entry, const Half* staged, int 
   for (int row = 0; row < ROWS; row++) sums[row] += value * to_float(column[row * staged_stride]);
 }
 
-// ---- Staging the input: permuted, as halves, in shared memory
-
-// An ordinary load, which stays behind the wait for the kernel that writes the input.
-DEVICE uint4 load_input(const Params& params, int row, int chunk) {
-  const int source_row = min(blockIdx.y * ROWS + row, params.input_rows - 1);
-  return params.input[source_row * params.band_tiles * 2 + chunk];
+// For rows with more outliers than the batches brought along.
+DEVICE void add_remaining_outliers(float (&sums)[2][ROWS], Entries (&entries)[2], const Half* staged, const Params& params) {
+  constexpr int IN_FLIGHT = 8;
+  while (entries[0].any() || entries[1].any()) {
+    u32 outliers[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      Entries& row = entries[i % 2];
+      outliers[i] = row.any() ? __ldg(params.col_vals + row.next) : 0;
+      row.next += entry_turn();
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) add_outlier(sums[i % 2], outliers[i], staged, params.input.staged_stride);
+  }
 }
 
-// BF16 has more range than a half and fewer digits. Scaled by a power of two so that its largest element is
-// just under 2^15, a row converts exactly, down to elements 2^31 times smaller. Writes the inverse scales.
-DEVICE void measure_input(float (&unscale)[ROWS], const Params& params) {
-  __shared__ u32 warp_peaks[ROWS][MAX_WARPS];
+// ---- The output
+
+// Adds up the lanes and then the slices of a band, in a fixed order, so that a result never varies between runs.
+DEVICE void write_output(const float (&sums)[2][ROWS], const float (&row_scales)[ROWS], float bias, int band, const Params& params) {
+  __shared__ float warp_sums[MAX_WARPS][ROWS][TILE];
+  const int lane = threadIdx.x, slice = threadIdx.y, g = lane / 4, t = lane % 4;
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
-    u32 peaks = 0;
-#pragma unroll 4
-    for (int chunk = thread_index(); chunk < params.band_tiles * 2; chunk += 32 * warp_count()) {
-      const uint4 values = load_input(params, row, chunk);
-      constexpr u32 exponents = 0x7f807f80;
-      peaks = __vmaxu2(peaks, __vmaxu2(__vmaxu2(values.x & exponents, values.y & exponents),
-                                       __vmaxu2(values.z & exponents, values.w & exponents)));
-    }
-    warp_peaks[row][warp_index()] = __reduce_max_sync(ALL_LANES, max(peaks & 0xffff, peaks >> 16));
+    const float even = sums[0][row], odd = sums[1][row];
+    float sum = (t % 2 ? odd : even) + __shfl_xor_sync(ALL_LANES, t % 2 ? even : odd, 1);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+    if (t < 2) warp_sums[warp_index()][row][2 * g + t] = sum * (1 << CODE_SHIFT);
   }
   __syncthreads();
+  const int feature = band * TILE + lane % TILE, first_row = blockIdx.y * ROWS;
+  if (feature >= params.out_features) return;
+  for (int row = 2 * slice + lane / TILE; row < min(ROWS, params.input.rows - first_row); row += 2 * slice_count()) {
+    float sum = 0;
 #pragma unroll
-  for (int row = 0; row < ROWS; row++) {
-    const int warp = threadIdx.x;
-    const int exponent = __reduce_max_sync(ALL_LANES, warp < warp_count() ? warp_peaks[row][warp] : 0) >> 7;
-    unscale[row] = __uint_as_float(max(exponent - 14, 1) << 23);
-  }
-}
-
-DEVICE void scatter_pair(Half* staged, u32 slots, u32 pair, float unscale) {
-  if constexpr (is_same<Element, BFloat16>) {
-    const float scale = __uint_as_float((254 << 23) - __float_as_uint(unscale));
-    const float2 values = unpack_pair<BFloat16>(pair);
-    pair = pack_pair<Half>(values.x * scale, values.y * scale);
-  }
-  staged[slots & 0xffff] = {u16(pair)};
-  staged[slots >> 16] = {u16(pair >> 16)};
-}
-
-// The slots of the 8-element chunks of a row that one thread stages at a time.
-struct Slots {
-  static constexpr int CHUNKS = 3;
-  int first_chunk;
-  uint4 of_chunk[CHUNKS];
-
-  DEVICE int chunk(int i) const { return first_chunk + i * 32 * warp_count(); }
-  DEVICE bool has_chunk(int i, const Params& params) const { return chunk(i) < params.band_tiles * 2; }
-  DEVICE void load(int first, const Params& params) {
-    first_chunk = first;
-#pragma unroll
-    for (int i = 0; i < CHUNKS; i++) {
-      if (has_chunk(i, params)) of_chunk[i] = load_streaming(params.input_slots + chunk(i));
+    for (int other = 0; other < MAX_WARPS; other++) {
+      if (other < slice_count()) sum += warp_sums[warp_index() - slice + other][row][lane % TILE];
     }
+    params.output[i64(first_row + row) * params.out_features + feature] = from_float<ELEMENT>(sum * row_scales[row] + bias);
   }
-};
-
-// Scatters in shared memory, since a gather from global memory would pay a cache line for each element.
-DEVICE void stage_input(Half* staged, Slots& slots, const float (&unscale)[ROWS], const Params& params) {
-  for (; slots.has_chunk(0, params); slots.load(slots.chunk(Slots::CHUNKS), params)) {
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-      uint4 values[Slots::CHUNKS];
-#pragma unroll
-      for (int i = 0; i < Slots::CHUNKS; i++) {
-        if (slots.has_chunk(i, params)) values[i] = load_input(params, row, slots.chunk(i));
-      }
-      Half* staged_row = staged + row * params.staged_stride;
-#pragma unroll
-      for (int i = 0; i < Slots::CHUNKS; i++) {
-        if (!slots.has_chunk(i, params)) break;
-        scatter_pair(staged_row, slots.of_chunk[i].x, values[i].x, unscale[row]);
-        scatter_pair(staged_row, slots.of_chunk[i].y, values[i].y, unscale[row]);
-        scatter_pair(staged_row, slots.of_chunk[i].z, values[i].z, unscale[row]);
-        scatter_pair(staged_row, slots.of_chunk[i].w, values[i].w, unscale[row]);
-      }
-    }
-  }
-}
-
-// Asks L2 for a range whose ends are multiples of 16 bytes, and waits for nothing. Called by whole warps.
-DEVICE void prefetch(const void* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (threadIdx.x == 0 && bytes > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#else
-  for (int offset = threadIdx.x * 128; offset < bytes; offset += 32 * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + offset));
-#endif
 }
 
 extern "C" __global__ __launch_bounds__(32 * MAX_WARPS, RESIDENT_BLOCKS) void matvec(const __grid_constant__ Params params) {
-  extern __shared__ __align__(16) Half staged[];
-  __shared__ __align__(8) u8 records[MAX_WARPS][BATCH_TILES][8];
-  __shared__ float warp_sums[MAX_WARPS][ROWS][TILE];
+  // The next launch then starts as the one before this ends, and its first weights keep the memory busy while
+  // this one waits and stages its input. A slice of two batches would be held up more than it gains.
+  const bool is_long = params.slice_tiles > 2 * BATCH_TILES;
+  if (is_long) allow_next_kernel();
 
   // The shuffles show the compiler that these are equal across a warp, which keeps them out of the lanes' registers.
   const int slice = __shfl_sync(ALL_LANES, threadIdx.y, 0), block_band = __shfl_sync(ALL_LANES, threadIdx.z, 0);
-  const int warp = block_band * slice_count() + slice, lane = threadIdx.x, g = lane / 4, t = lane % 4;
+  const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
   // Bands are dealt out in turn, so a block's last warps may have none.
-  const int band = block_band * gridDim.x + blockIdx.x;
-  const bool has_band = band < params.bands;
+  const int band = block_band * gridDim.x + blockIdx.x, first_row = min(band, params.bands - 1) * TILE;
   const int first_tile = slice * params.slice_tiles;
-  const int tiles = has_band ? min(params.slice_tiles, params.band_tiles - first_tile) : 0;
-  const uint4* slice_words = params.dense_weights + (i64(band) * params.band_tiles + first_tile) * 8;
+  const int tiles = band < params.bands ? min(params.slice_tiles, params.band_tiles - first_tile) : 0;
+  const uint4* source = params.dense_weights + (i64(band) * params.band_tiles + first_tile) * 8;
+
+  extern __shared__ Batch batches[];
+  Batch& batch = batches[block_band * slice_count() + slice];
+  Half* staged = reinterpret_cast<Half*>(batches + warp_count());
 
   // All that doesn't depend on the input is requested first, while the kernel before may still be running.
+  Entries entries[2];
+  for (int i = 0; i < 2; i++) entries[i] = entries_of(params.row_offsets, first_row + 2 * g + i);
+  const float bias = __ldg(params.bias + first_row + lane % TILE);
   Slots slots;
-  slots.load(thread_index(), params);
-  Entries entries[2] = {};
-  float bias = 0;
-  if (has_band) {
-    for (int i = 0; i < 2; i++) entries[i] = entries_of(params.row_offsets, band * TILE + 2 * g + i);
-    if (params.bias) bias = __ldg(params.bias + band * TILE + lane % TILE);
+  slots.load(params.input, thread_index());
+  fetch_words(batch, source, tiles);
+  for (int i = 0; i < 2; i++) {
+    entries[i].seek(2 * g + i, slice * STEP_TILES + t);
+    if (band >= params.bands) entries[i].end = 0;
   }
-  const uint4* source = slice_words + t * 8 + g;
-  uint4 words[BATCH_STEPS] = {};
-#pragma unroll
-  for (int step = 0; step < BATCH_STEPS; step++) {
-    if (step * STEP_TILES + t < tiles) words[step] = load_streaming(source + step * 32);
-  }
-  prefetch(slice_words + BATCH_TILES * 8, min((tiles - BATCH_TILES) * 128, params.prefetch_bytes));
-  if (warp == 0) {
-    // L2 serves all blocks, so equal shares do as well as each block's own, and need no offsets.
-    const int first = blockIdx.x * params.block_entries;
-    prefetch(params.col_vals + first, min(params.block_entries, (params.entries - first) & -4) * 4);
-  }
+  fetch_outliers(batch, params.col_vals, entries);
+  commit_copies();
 
   wait_for_previous_kernel();
-  allow_next_kernel();
-  float unscale[ROWS];
-  for (float& factor : unscale) factor = 1;
-  if constexpr (is_same<Element, BFloat16>) measure_input(unscale, params);
-  stage_input(staged, slots, unscale, params);
-  // One outlier for each lane, row and batch keeps up with a share of 1.56%.
-  u32 outliers[2];
-  for (int i = 0; i < 2; i++) {
-    if (has_band) entries[i].seek(2 * g + i, slice * STEP_TILES + t);
-    outliers[i] = take_entry(entries[i], params);
-  }
-  __syncthreads();
+  if (!is_long) allow_next_kernel();
+  __shared__ float row_scales[ROWS];
+  stage_input(staged, row_scales, params.input, slots);
 
   float sums[2][ROWS] = {};
-  uint4 inputs[2] = {};
-  const bool on_diagonal = g / 2 == t && g % 2 < ROWS;
-  const Half* tile_input = staged + g % 2 * params.staged_stride + (first_tile + t) * TILE;
-  for (int done = 0; done < tiles; done += BATCH_TILES) {
-    const int left = tiles - done - t;
+  const int staged_stride = params.input.staged_stride;
+  Operand operand{g / 2 == t && g % 2 < ROWS, staged + g % 2 * staged_stride + (first_tile + t) * TILE, staged_stride};
+  for (int left = tiles; left > 0; left -= BATCH_TILES) {
+    wait_for_copies<0>();
     __syncwarp();
+    const u32 outliers[2] = {batch.outliers[0][lane], batch.outliers[1][lane]};
+    uint4 words[BATCH_STEPS];
 #pragma unroll
-    for (int step = 0; step < BATCH_STEPS; step++) records[warp][step * STEP_TILES + t][g] = words[step].y >> RECORD_SHIFT;
-    __syncwarp();
-    source += BATCH_TILES * 8;
+    for (int step = 0; step < BATCH_STEPS; step++) words[step] = batch.words[step][word_place(g, t)];
 #pragma unroll
     for (int step = 0; step < BATCH_STEPS; step++) {
-      const uint2 record = *reinterpret_cast<const uint2*>(records[warp][step * STEP_TILES + t]);
-      add_tiles(sums, words[step], record, step * STEP_TILES < left, inputs, on_diagonal,
-                tile_input + step * STEP_TILES * TILE, params.staged_stride);
-      if (step * STEP_TILES + BATCH_TILES < left) words[step] = load_streaming(source + step * 32);
+      reinterpret_cast<u8*>(&batch.records[step * STEP_TILES + t])[g] = words[step].y >> RECORD_SHIFT;
     }
-    tile_input += BATCH_TILES * TILE;
-    for (int i = 0; i < 2; i++) {
-      add_outlier(sums[i], outliers[i], staged, params.staged_stride);
-      outliers[i] = take_entry(entries[i], params);
+    __syncwarp();
+    if (left > BATCH_TILES) {
+      source += BATCH_TILES * 8;
+      fetch_words(batch, source, left - BATCH_TILES);
+      fetch_outliers(batch, params.col_vals, entries);
+      commit_copies();
     }
-  }
-  while (entries[0].next < entries[0].end || entries[1].next < entries[1].end) {
-    u32 more[8];
 #pragma unroll
-    for (int i = 0; i < 8; i++) more[i] = take_entry(entries[i % 2], params);
-#pragma unroll
-    for (int i = 0; i < 8; i++) add_outlier(sums[i % 2], more[i], staged, params.staged_stride);
-  }
-  for (int i = 0; i < 2; i++) add_outlier(sums[i], outliers[i], staged, params.staged_stride);
-
-  // Sums are added in a fixed order, so a result never varies between runs.
-#pragma unroll
-  for (int row = 0; row < ROWS; row++) {
-    float sum = (t % 2 ? sums[1][row] : sums[0][row]) + __shfl_xor_sync(ALL_LANES, t % 2 ? sums[0][row] : sums[1][row], 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    if (t < 2) warp_sums[warp][row][2 * g + t] = sum * (1 << CODE_SHIFT) * unscale[row];
-  }
-  __syncthreads();
-  const int feature = band * TILE + lane % TILE;
-  if (feature >= params.out_features) return;
-  for (int row = 2 * slice + lane / TILE; row < min(ROWS, params.input_rows - blockIdx.y * ROWS); row += 2 * slice_count()) {
-    float sum = bias;
-#pragma unroll
-    for (int other = 0; other < MAX_WARPS; other++) {
-      if (other < slice_count()) sum += warp_sums[warp - slice + other][row][lane % TILE];
+    for (int step = 0; step < BATCH_STEPS; step++) {
+      add_tiles(sums, words[step], batch.records[step * STEP_TILES + t], operand, step, step * STEP_TILES < left - t);
     }
-    params.output[i64(blockIdx.y * ROWS + row) * params.out_features + feature] = from_float<Element>(sum);
+    for (int i = 0; i < 2; i++) add_outlier(sums[i], outliers[i], staged, staged_stride);
+    operand.tile_input += BATCH_TILES * TILE;
   }
+  wait_for_copies<0>();  // For a warp with no band.
+  add_remaining_outliers(sums, entries, staged, params);
+  write_output(sums, row_scales, bias, band, params);
 }
