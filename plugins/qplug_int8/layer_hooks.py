@@ -23,12 +23,9 @@ def qplug_quantize_layer(
 ) -> nn.Module | qplug.Skip:
     from qplug_int8.layers import build_layer, unsupported
     from qplug_int8.quantizer import quantize_weight
-    from qplug_kernels.int8.dispatch import CUDA_KERNELS, choose_kernel
 
     if reason := unsupported(layer):
         return qplug.Skip(reason)
-    if layer.weight.ndim == 4 and choose_kernel(options.kernel, layer.weight.device) in CUDA_KERNELS:
-        return qplug.Skip("no CUDA kernel for convolutions")
     weights = quantize_weight(layer.weight, options, statistics or qplug.Statistics())
     return build_layer(layer, weights, options.kernel)
 
@@ -44,3 +41,11 @@ def qplug_load_layer(
     # A checkpoint loads anywhere, whichever kernel it was made with.
     kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
     return build_layer(layer, weights, kernel)
+
+
+@qplug.hookimpl
+def qplug_finalize_model(model: nn.Module, options: DenseOptions) -> None:
+    if options.fuse:
+        from qplug_int8.fusion import fuse_blocks
+
+        fuse_blocks(model)

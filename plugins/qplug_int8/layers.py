@@ -42,6 +42,13 @@ class Int8Layer(nn.Module):
                 self.register_buffer("input_scale", weights.scale.new_ones(weights.in_features))
         super()._load_from_state_dict(state, prefix, *args)
 
+    @property
+    def qplug_implementation(self) -> str:
+        """The kernel, followed by "fused" once this layer has led a fused step."""
+        runner: Any = self.runner
+        _, fused = getattr(runner, "fusion", None) or (None, None)
+        return f"{runner.implementation} fused" if fused else str(runner.implementation)
+
     def extra_repr(self) -> str:
         sparse, smooth = "positions" in self._buffers, "input_scale" in self._buffers
         return f"{super().extra_repr()}, sparse={sparse}, smooth={smooth}, kernel={self.kernel}"

@@ -17,6 +17,7 @@ class DenseOptions:
         default="auto",
         metadata={"help": "move activation outliers into the weights; auto does, given calibration data"},
     )
+    fuse: bool = field(default=True, metadata={"help": "on a GPU, fold norms and additions into the kernels"})
 
 
 @dataclass(frozen=True)

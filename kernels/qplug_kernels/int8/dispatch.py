@@ -54,13 +54,17 @@ def linear_runner(weights: Int8Weights, requested: str) -> Runner:
     if kernel in CUDA_KERNELS:
         from qplug_kernels.int8 import cuda
 
-        return cuda.linear_runner(weights, kernel)
+        return cuda.LinearRunner(weights, kernel)
     return TorchLinear(weights, _product(weights, kernel))
 
 
 def conv_runner(weights: Int8Weights, geometry: ConvGeometry, requested: str) -> Runner:
     # Unfolding the input costs most of what oneDNN gains, which leaves too little to pay for its copy.
     kernel = choose_kernel(requested, weights.values.device)
+    if kernel in CUDA_KERNELS:
+        from qplug_kernels.int8 import cuda
+
+        return cuda.ConvRunner(weights, geometry, kernel)
     return TorchConv(weights, _product(weights, kernel), geometry)
 
 
