@@ -85,10 +85,10 @@ def test_what_a_plugin_prints_goes_to_its_log(faulty):
     assert "Traceback" not in done.stderr
 
 
-def test_a_backend_that_cannot_be_saved_says_why(faulty):
+def test_a_backend_that_cannot_be_reloaded_says_why(faulty):
     row = rows(faulty[1].stdout)["prints"]
-    assert "disk_bytes" not in row["metrics"]
-    assert "cannot be rebuilt" in row["absent"]["disk_bytes"]
+    assert "load_s" not in row["metrics"]
+    assert "cannot be rebuilt" in row["absent"]["load_s"]
 
 
 def test_a_crash_after_the_timings_keeps_them(faulty):

@@ -94,6 +94,22 @@ def test_a_faulty_backend_costs_its_own_row(monkeypatch, replace, reason):
     assert reason in faulty.reason
 
 
+def test_a_backend_that_cannot_be_saved_has_a_good_row_that_says_why(monkeypatch):
+    class Unlisted(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.hidden = [copy.deepcopy(layer)]
+
+        def forward(self, x):
+            return self.hidden[0](x)
+
+    install_backend(monkeypatch, "unlisted", quantize_layer=lambda layer: Unlisted(layer))
+    baseline, row = qplug.compare(small_model(), torch.randn(4, 32), ["unlisted"], repeats=1).results
+    assert values(row)["weight_bytes"] == values(baseline)["weight_bytes"]
+    assert list(row.absent) == ["disk_bytes", "load_s"]
+    assert "qplug_load_layer" in row.absent["disk_bytes"]
+
+
 def test_a_variant_that_changes_nothing_is_skipped():
     _, row = qplug.compare(small_model(), torch.randn(4, 32), ["dense:min_k=640"], repeats=1).results
     assert (row.status, row.metrics) == ("skipped", {})
