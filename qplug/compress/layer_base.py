@@ -100,7 +100,7 @@ class QuantizedLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # The usual call must cost the host next to nothing, so it touches no registered tensor: each of
-        # those goes through nn.Module.__getattr__, which alone takes as long as all of these checks.
+        # those goes through nn.Module.__getattr__, which costs as much as several of these checks.
         if is_compiling():
             return self._forward_compiled(input)
         cache = self._cache
