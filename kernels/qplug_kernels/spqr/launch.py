@@ -83,7 +83,7 @@ class CudaRunner:
 
     implementation = "sm80"
 
-    def __init__(self, packed: PackedWeight, bias: Tensor | None, overlap: bool = True) -> None:
+    def __init__(self, packed: PackedWeight, bias: Tensor | None) -> None:
         stored = packed.tensors()
         aligned = {name: t.clone() if t.data_ptr() % _ALIGNMENT else t for name, t in stored.items()}
         self._packed = PackedWeight.from_tensors(packed.out_features, packed.in_features, aligned)
@@ -106,7 +106,6 @@ class CudaRunner:
 
         # An overlapping launch reads all of these before it waits for the kernel in front of it.
         torch.cuda.current_stream(packed.device).synchronize()
-        self._overlap = overlap
 
     def __call__(self, input: Tensor) -> Tensor:
         packed = self._packed
@@ -146,7 +145,7 @@ class CudaRunner:
         packed = self._packed
         kernel = load_kernel(matvec_spec(dtype, geometry.block_rows, packed.layout), packed.device)
         launch = Launch(
-            kernel, _MatvecParams, geometry.grid, geometry.block, geometry.shared_bytes, overlap=self._overlap
+            kernel, _MatvecParams, geometry.grid, geometry.block, geometry.shared_bytes, overlap=True
         )
         params = self._point_at_weight(launch).params
         params.bias = self._float_bias.data_ptr()

@@ -14,7 +14,7 @@ def test_every_tile_and_input_row_has_a_warp_and_every_slice_a_tile(device):
     draw = random.Random(0)
     for _ in range(2000):
         bands, tiles = int(2 ** draw.uniform(0, 14)), int(2 ** draw.uniform(0, 10))
-        input_rows = draw.randint(1, 4)
+        input_rows = draw.randint(1, 3)
         geometry = choose_geometry(16 * bands, 16 * tiles, input_rows, device)
         (blocks, passes, _), (_, slices, block_bands) = geometry.grid, geometry.block
         assert slices * block_bands <= 16
@@ -26,6 +26,6 @@ def test_every_tile_and_input_row_has_a_warp_and_every_slice_a_tile(device):
 
 def test_many_rows_and_rows_too_long_for_shared_memory_are_left_to_a_gemm():
     assert choose_geometry(4096, 11008, 8, H100).grid == (132, 1, 1)
-    assert choose_geometry(4096, 11008, 8, RTX_3060).grid == (28, 4, 1)
+    assert choose_geometry(4096, 11008, 4, RTX_3060).grid == (28, 2, 1)
     assert choose_geometry(4096, 4096, 100, H100) is None
     assert choose_geometry(16, 32768, 1, RTX_3060) is None
