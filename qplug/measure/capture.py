@@ -122,6 +122,8 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 
 def _check_replay(graph: torch.cuda.CUDAGraph, output: Any, expected: Any, noise: float) -> None:
     """Work launched on another stream is missing from the graph, whose time would then flatter it."""
+    # Such work ran once during the capture, and must not land after the outputs are wiped.
+    torch.cuda.synchronize()
     for written, eager in zip(tensors_in(output), tensors_in(expected), strict=True):
         # A tensor that both calls return is an input or a weight passed through, and must stay as it is.
         is_fresh = written.untyped_storage().data_ptr() != eager.untyped_storage().data_ptr()

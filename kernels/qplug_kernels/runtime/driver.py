@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from qplug_kernels.runtime.compiler import KernelError
 
 
@@ -27,9 +29,17 @@ def call(function: str, *arguments: Any) -> None:
         )
 
 
+def bind_thread(device_index: int) -> None:
+    """Give a new thread the context of its current device, as torch would on first needing one."""
+    current = ctypes.c_void_p()
+    call("cuCtxGetCurrent", ctypes.byref(current))
+    if not current and torch.cuda.current_device() == device_index:
+        call("cuCtxSetCurrent", _primary_context(device_index))
+
+
 @contextlib.contextmanager
 def context_of(device_index: int) -> Iterator[None]:
-    """Make torch's context for a device current. A new thread has none until torch needs one."""
+    """Make torch's context for a device current for a while."""
     call("cuCtxPushCurrent_v2", _primary_context(device_index))
     try:
         yield

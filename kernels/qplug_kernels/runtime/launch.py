@@ -101,6 +101,7 @@ class Launch:
         storage = ctypes.create_string_buffer(kernel.params_bytes + _PARAMS_ALIGNMENT)
         self.params: Any = params_type.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
         self.kernel = kernel
+        driver.bind_thread(kernel.device.index)
 
         attributes = []
         if cluster > 1:
