@@ -135,5 +135,8 @@ def _check_replay(graph: torch.cuda.CUDAGraph, output: Any, expected: Any, noise
 
 
 def _error(output: Any, reference: Any) -> float:
+    # The usual case, and far quicker to tell on a large output.
+    if all(map(torch.equal, tensors_in(output), tensors_in(reference))):
+        return 0.0
     values = {metric.name: metric.value for metric in output_metrics(output, reference)}
     return values.get("rel_error", torch.inf if values.get("nonfinite") else 0.0)
