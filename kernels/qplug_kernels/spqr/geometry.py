@@ -15,7 +15,7 @@ _BATCH_TILES = 16
 _BATCH_BYTES = 2432
 _STATIC_BYTES_PER_ROW = 1280
 # Each pass over the weights serves one block of input rows. Beyond this many, decoding once costs less.
-_MAX_PASSES = 3
+_MAX_PASSES = 4
 
 
 @dataclass(frozen=True)
