@@ -58,7 +58,7 @@ class FlatCall(nn.Module):
             raise qplug.QplugError("the model returns no tensor; return one, or a tuple or dict of them")
         names = _distinct((_identifier(name) for name, _ in tensors), self.inputs)
         # The product lets an input or a constant be an output too. coremltools would ignore a clone().
-        return {name: leaf * 1 for name, (_, leaf) in zip(names, tensors, strict=True)}
+        return {name: _at_least_1d(leaf) * 1 for name, (_, leaf) in zip(names, tensors, strict=True)}
 
 
 def _float_copy(model: nn.Module) -> nn.Module:
@@ -77,7 +77,11 @@ def _as_input(tensor: torch.Tensor) -> torch.Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else torch.int32
     # The copy keeps export from taking one tensor that is passed twice for one input.
     flat = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-    return flat if flat.ndim else flat.unsqueeze(0)
+    return _at_least_1d(flat)
+
+
+def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim else tensor.unsqueeze(0)
 
 
 def _restore(flat: torch.Tensor, original: torch.Tensor) -> torch.Tensor:

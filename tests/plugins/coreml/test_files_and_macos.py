@@ -29,6 +29,14 @@ def packages(tmp_path_factory):
     return {nbits: export(mixer_workload(), folder, nbits=nbits) for nbits in (None, 4)}
 
 
+@pytest.fixture
+def converted(packages, tmp_path):
+    """A run that has its conversion already, and no outputs yet."""
+    scratch = Path(packages[None].path).parents[1] / "scratch"
+    shutil.copytree(scratch, tmp_path / "scratch", ignore=shutil.ignore_patterns("*.npz"))
+    return tmp_path
+
+
 def compiled_copy(package, folder):
     compiled = folder / "copy.mlmodelc"
     shutil.copytree(package, compiled / "source.mlpackage")
@@ -37,10 +45,10 @@ def compiled_copy(package, folder):
 
 
 @pytest.mark.parametrize("units", ["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"])
-def test_on_macos_the_figures_come_from_core_ml(units, packages, tmp_path, monkeypatch):
+def test_on_macos_the_figures_come_from_core_ml(units, packages, converted, monkeypatch):
     loaded = pretend_macos(monkeypatch)
     monkeypatch.delattr("qplug_coreml.export.simulate")
-    row = export(mixer_workload(), tmp_path, repeats=5, nbits=4, compute_units=units)
+    row = export(mixer_workload(), converted, repeats=5, nbits=4, compute_units=units)
     metrics = {metric.name: metric for metric in row.metrics}
     samples = metrics["latency_ms"].samples
 
@@ -57,16 +65,16 @@ def test_on_macos_the_figures_come_from_core_ml(units, packages, tmp_path, monke
     assert metrics["psnr_db"].value == pytest.approx(figures(packages[4])["psnr_db"], abs=0.1)
 
 
-def test_the_reference_is_loaded_once(tmp_path, monkeypatch):
+def test_the_reference_is_loaded_once(converted, monkeypatch):
     loaded = pretend_macos(monkeypatch)
     for nbits in (None, 8, 4):
-        export(mixer_workload(), tmp_path, nbits=nbits)
+        export(mixer_workload(), converted, nbits=nbits)
     assert len(loaded) == 3
 
 
-def test_an_old_macos_simulates_and_says_why(tmp_path, monkeypatch):
+def test_an_old_macos_simulates_and_says_why(converted, monkeypatch):
     pretend_macos(monkeypatch, "14.6")
-    row = export(mixer_workload(), tmp_path, nbits=4)
+    row = export(mixer_workload(), converted, nbits=4)
     assert row.implementation == "simulated in torch"
     assert "macOS 15 or later" in row.absent["latency_ms"]
 
@@ -98,10 +106,9 @@ def test_on_macos_files_are_compared_with_the_first(packages, tmp_path, monkeypa
     assert {"load_s", "latency_ms", "latency_min_ms"} <= compiled.keys()
 
 
-def test_beside_a_conversion_a_file_is_compared_with_that(packages, tmp_path, monkeypatch):
+def test_beside_a_conversion_a_file_is_compared_with_that(packages, converted, monkeypatch):
     pretend_macos(monkeypatch)
-    export(mixer_workload(), tmp_path)
-    row = figures(export(None, tmp_path, path=packages[4].path))
+    row = figures(export(None, converted, path=packages[4].path))
     assert row["disk_ratio"] == pytest.approx(figures(packages[4])["disk_ratio"], abs=0.01)
     assert row["psnr_db"] < 50
 
