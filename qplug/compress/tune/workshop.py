@@ -105,7 +105,10 @@ class Workshop:
         """The whole row of a winner. Timing it anew removes the luck that may have made it win."""
         self._begin(TUNED)
         built = self._build(self._candidate(recipe))
-        return self._trial.measure(built.row(TUNED), built.model), built.model
+        result = self._trial.measure(built.row(TUNED), built.model)
+        # The model may have been called already, when it was checked.
+        metrics = {name: metric for name, metric in result.metrics.items() if name != "first_call_s"}
+        return replace(result, metrics=metrics), built.model
 
     def _begin(self, subject: str, blame: str | None = None) -> None:
         self._subject = subject

@@ -79,7 +79,7 @@ def _latency_axis(
         1.0 if result.variant == BASELINE else speedup and 1 / speedup
         for result, speedup in zip(results, speedups, strict=True)
     ]
-    return f"{clock.name} latency (baseline = 1)", costs, number
+    return f"relative {clock.name} time", costs, number
 
 
 def _quality(result: Result, metric: str) -> float | None:
