@@ -57,14 +57,14 @@ def compress_layer(
     layer = plain_layer(site.module)
     home = layer.weight.device
     layer.to(device or home)
-    given = (layer.weight.data_ptr(), layer.weight._version)
+    given = _signature(layer)
     origin = Origin.of(layer, variant.resolved.plugin.name, variant.options)
     # Tensors made under inference mode would refuse load_state_dict ever after.
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         result = _ask_backend(site, layer, variant, statistics)
     if isinstance(result, Skip):
         return result
-    if result is None or (result is layer and given == (layer.weight.data_ptr(), layer.weight._version)):
+    if result is None or (result is layer and given == _signature(layer)):
         return Skip("the backend left it unchanged")
     if not isinstance(result, nn.Module):
         kind = type(result).__name__
@@ -81,6 +81,12 @@ def fit(replacement: nn.Module, site: Site, layer: PlainLayer, origin: Origin) -
         adopt(replacement, layer)
     inherit(replacement, site.module)
     set_origin(replacement, origin)
+
+
+def _signature(layer: PlainLayer) -> tuple[int, int, list[float]]:
+    """Changes with the weight. The row sums show a write through `.data`, which torch does not count."""
+    weight = layer.weight
+    return weight.data_ptr(), weight._version, weight.detach().sum(1).flatten().tolist()
 
 
 def _ask_backend(

@@ -268,6 +268,15 @@ def test_a_backend_that_changes_nothing_has_quantized_nothing(monkeypatch, answe
     assert qplug.quantize(tiny_models.mlp(), "idle").counts().skipped == {"the backend left it unchanged": 2}
 
 
+def test_a_layer_that_was_rounded_in_place_counts_as_quantized(monkeypatch):
+    def quantize_layer(layer):
+        layer.weight.data.mul_(16).round_().div_(16)
+        return layer
+
+    install_backend(monkeypatch, "rounding", quantize_layer=quantize_layer)
+    assert qplug.quantize(tiny_models.mlp(), "rounding").counts().quantized == 2
+
+
 @pytest.mark.parametrize(
     ("variant", "calibration", "message"),
     [
