@@ -53,6 +53,11 @@ def find_source(ref: str) -> Source:
         return Source(ref, "pipeline", index)
     if (config := _read(ref, _CONFIG)) is not None:
         return Source(ref, "diffusers" if "_class_name" in config else "transformers", config)
+    if qplug.is_saved(ref):
+        raise qplug.UsageError(
+            f"{ref} holds a model whose class qplug cannot build; call qplug.load({ref!r}, model=skeleton) "
+            "in a function of your own, and give that as file.py:function"
+        )
     raise qplug.UsageError(
         f"{ref} has neither {_CONFIG} nor {_PIPELINE_INDEX}, so it is no transformers or diffusers model; "
         "load it in a function of your own, and give that as file.py:function"

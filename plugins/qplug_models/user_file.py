@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import qplug
-from qplug_models.flags import unused_data
+from qplug_models.flags import unused_data, unused_shape
 
 _RETURNS = "(model, args), (model, kwargs) or a qplug.Workload"
 
@@ -62,8 +62,9 @@ def user_workload(
         returned = function(**{key: value for key, value in offered.items() if key in accepted})
     workload = _as_workload(returned, f"{file}:{name}")
     if "settings" not in accepted:
-        warnings = unused_data(settings, f"{name} takes no `settings` argument to find it in")
-        workload = dataclasses.replace(workload, warnings=workload.warnings + warnings)
+        reason = f"{name} takes no `settings` argument to find it in"
+        warnings = (*workload.warnings, *unused_shape(settings, reason), *unused_data(settings, reason))
+        workload = dataclasses.replace(workload, warnings=warnings)
     # A function that takes the dtype has applied it, perhaps to only some tensors.
     return _placed(workload, device, None if "dtype" in accepted else dtype)
 
@@ -121,5 +122,5 @@ def _placed(workload: qplug.Workload, device: torch.device, dtype: torch.dtype |
         args=place(workload.args),
         kwargs=place(workload.kwargs),
         evaluation=[place(batch) for batch in workload.evaluation],
-        calibration=None if make_calibration is None else placed_calibration,
+        calibration=placed_calibration if callable(make_calibration) else make_calibration,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,12 +78,39 @@ def build_workload(
                 f"the model plugin {plugin.name!r} failed on {ref}: {one_line(error)}"
             ) from error
         if isinstance(workload, Workload) and isinstance(workload.model, nn.Module):
-            return workload
+            return _ready(workload, plugin, ref, device, settings)
         if workload is not None:
             raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
     raise UsageError(
         f"no plugin knows the model {ref!r}; give unet, unet-small, org/name, a folder or file.py:function"
     )
+
+
+def _ready(
+    workload: Workload, plugin: Plugin, ref: str, device: torch.device, settings: Settings
+) -> Workload:
+    """Mend or refuse the slips of a model plugin that would otherwise give wrong figures without a word."""
+    places = {weight.device.type for weight in workload.model.parameters()}
+    if places and device.type not in places:
+        raise PluginError(
+            f"the model plugin {plugin.name!r} built {ref} on {min(places)}; it must move it to `device`"
+        )
+    if not (workload.calibration is None or callable(workload.calibration)):
+        raise UsageError(
+            f"the calibration of {ref} must be a function: write lambda: qplug.Calibration(batches, source)"
+        )
+    warnings = tuple(workload.warnings)
+    if not any("settings" in each.argnames for each in plugin.implementations("qplug_build_model")):
+        warnings += tuple(
+            f"--{name.replace('_', '-')} was not used: the model plugin {plugin.name!r} takes no `settings`"
+            for name in ("batch", "seq_len", "data", "calibration")
+            if getattr(settings, name)
+        )
+    # Training mode would time dropout, and let each call change the statistics of batch norms.
+    workload.model.eval()
+    # A bare tensor would be unpacked into its rows.
+    args = (workload.args,) if isinstance(workload.args, torch.Tensor) else tuple(workload.args or ())
+    return replace(workload, args=args, kwargs=workload.kwargs or {}, warnings=warnings)
 
 
 def describe_workload(ref: str, workload: Workload, settings: Settings) -> dict[str, Any]:

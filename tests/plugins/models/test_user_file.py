@@ -64,3 +64,15 @@ def test_data_of_a_workload_is_cast_too(file):
 def test_faults_get_one_line(file, ending, message):
     with pytest.raises(qplug.UsageError, match=message):
         build(f"{file}{ending}")
+
+
+def test_a_batch_size_that_cannot_reach_the_function_gets_a_warning(file):
+    (warning,) = build(f"{file}:positional", batch=32).warnings
+    assert warning.startswith("--batch was not used")
+    assert build(f"{file}:whole", batch=32).warnings == ()
+
+
+def test_a_saved_model_of_the_users_class_says_how_to_load_it(tmp_path):
+    qplug.save(torch.nn.Sequential(torch.nn.Linear(3, 2)), tmp_path)
+    with pytest.raises(qplug.UsageError, match="model=skeleton"):
+        build(tmp_path)
