@@ -33,7 +33,7 @@ def compare(
     model: nn.Module,
     inputs: Any,
     variants: str | Iterable[str],
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Calibration | None = None,
     *,
     repeats: int | None = None,
     seed: int = 0,
@@ -83,7 +83,7 @@ def _inspect(variant: str) -> Candidate:
         return Candidate(variant, "failed", str(error))
 
 
-def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | None) -> Workload:
+def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | Calibration | None) -> Workload:
     # torch refuses to copy a tensor that carries a gradient graph, such as the weight under `weight_norm`.
     attributes = [value for module in model.modules() for value in vars(module).values()]
     computed = [value for value in attributes if isinstance(value, torch.Tensor) and not value.is_leaf]
@@ -96,6 +96,8 @@ def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | None) 
     args, kwargs = split_batch(inputs)
     if calibration is None:
         return Workload(baseline, args, kwargs)
+    if isinstance(calibration, Calibration):
+        return Workload(baseline, args, kwargs, calibration=lambda: calibration)
     # Listed now, since an iterator would serve only the first variant.
     batches = [calibration] if isinstance(calibration, torch.Tensor | Mapping) else list(calibration)
     return Workload(

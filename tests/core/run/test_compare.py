@@ -158,3 +158,9 @@ def test_an_equal_copy_measures_as_equal(rows):
     model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
     _, row = qplug.compare(model, torch.randn(rows, 256), ["copy"]).results
     assert row.metrics["speedup"].value == pytest.approx(1, rel=0.1)
+
+
+def test_calibration_may_name_its_source():
+    calibration = qplug.Calibration([torch.randn(8, 32)], "last week's requests")
+    report = qplug.compare(small_model(), torch.randn(4, 32), ["dense"], calibration, repeats=1)
+    assert "calibrated on last week's requests" in report.results[1].notes
