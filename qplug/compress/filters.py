@@ -32,6 +32,7 @@ class LayerFilter:
             if tensor is not None
         )
         self._adapters = {id(module) for module in _adapter_modules(model)}
+        self._held_aside = {id(value) for value in _unregistered_references(model)}
         self._heads = {id(module) for module in _output_heads(model)}
         convolutions = [
             site
@@ -79,6 +80,8 @@ class LayerFilter:
             return "nn.MultiheadAttention reads the weight and never calls the layer"
         if reason := _departure_from_plain(module):
             return reason
+        if id(module) in self._held_aside:
+            return "also held in a plain attribute, which would keep the float layer; use nn.ModuleList"
         if any(self._uses[memory_of(tensor)] > 1 for tensor in module.parameters()):
             return "tied weights"
         if is_conv1d(module) and any(_reads_values(*place) for place in site.places):
@@ -130,6 +133,21 @@ def _adapter_modules(model: nn.Module) -> Iterator[nn.Module]:
         for name, child in wrapper.named_children():
             if name not in ("base_layer", "original_module"):
                 yield from child.modules()
+
+
+def _unregistered_references(model: nn.Module) -> Iterator[object]:
+    """What modules hold where torch does not look: in plain lists, tuples and dicts, or as bound methods."""
+    waiting = [
+        value for module in model.modules() for name, value in vars(module).items() if name != "_modules"
+    ]
+    seen: set[int] = set()
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, list | tuple | dict):
+            yield value.__self__ if inspect.ismethod(value) else value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting.extend(value.values() if isinstance(value, dict) else value)
 
 
 def _output_heads(model: nn.Module) -> Iterator[nn.Module]:

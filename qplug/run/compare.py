@@ -23,6 +23,7 @@ from qplug.run.events import Facts
 from qplug.run.exporting import export
 from qplug.run.inspection import Candidate, inspect_variant, with_references
 from qplug.run.ledger import Ledger
+from qplug.run.placement import refusing_calls_to
 from qplug.run.trial import Trial, forked_rng
 from qplug.run.workloads import describe_workload
 from qplug.variants import parse_variants
@@ -57,7 +58,9 @@ def compare(
 
     with forked_rng(device), tempfile.TemporaryDirectory(prefix="qplug-") as folder:
         scratch = Path(folder)
-        trial = Trial(workload, settings, device, _metric_plugins(ledger), repeats=repeats, scratch=scratch)
+        plugins = _metric_plugins(ledger)
+        with refusing_calls_to(model):
+            trial = Trial(workload, settings, device, plugins, repeats=repeats, scratch=scratch)
 
         def measure(index: int, candidate: Candidate) -> Result:
             if candidate.status != "ok":

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from qplug.compress.walk import find_layers
+from qplug.errors import QplugError, one_line
 from qplug.measure.memory import held_bytes
 
 # Left free for fragmentation and for the workspaces of libraries.
@@ -26,9 +28,9 @@ class Placement:
         self._call_bytes = call_bytes
         self.together = self._has_room()
         if self.together:
-            self.subject = copy.deepcopy(baseline)
+            self.subject = _copy(baseline)
         else:
-            self.subject = copy.deepcopy(baseline.to("cpu")).to(device)
+            self.subject = _copy(baseline.to("cpu")).to(device)
 
     def reunite(self) -> None:
         """Bring the baseline back if the subject has shrunk enough."""
@@ -60,3 +62,26 @@ class Placement:
         free, total = torch.cuda.mem_get_info(self._device)
         # Under graph replay each of the two models keeps a call's memory for itself.
         return held_bytes(self._baseline) + 2 * self._call_bytes + _SPARE_SHARE * total <= free
+
+
+@contextlib.contextmanager
+def refusing_calls_to(original: nn.Module) -> Iterator[None]:
+    """A deep copy shares closures with its original, and through one it would measure as a perfect match."""
+
+    def refuse(module: nn.Module, args: object) -> None:
+        raise QplugError(
+            "the model's copy calls the layers of the original, as through a closure or a global variable, "
+            "so the compressed ones would not be measured; reach them through self"
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for site in find_layers(original).values():
+            hooks.enter_context(site.module.register_forward_pre_hook(refuse))
+        yield
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model)
+    except TypeError as error:
+        raise QplugError(f"variants are made from deep copies of the model: {one_line(error)}") from error

@@ -31,7 +31,7 @@ from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, wants_compiling
 from qplug.run.events import Send, Stage
 from qplug.run.inspection import Candidate
-from qplug.run.placement import Placement
+from qplug.run.placement import Placement, refusing_calls_to
 from qplug.run.reloading import measure_reload
 from qplug.run.row import Row, unchanged
 
@@ -163,9 +163,10 @@ class Trial:
 
     def _first_call(self, row: Row, subject: nn.Module) -> None:
         self._send(Stage("making the first call"))
-        start = time.perf_counter()
-        output = self._output(subject)
-        row.add(Metric("first_call_s", time.perf_counter() - start, "s"))
+        with refusing_calls_to(self._workload.model):
+            start = time.perf_counter()
+            output = self._output(subject)
+            row.add(Metric("first_call_s", time.perf_counter() - start, "s"))
         # An output of another shape raises here and fails the row. In a metric plugin it would only warn.
         output_metrics(output, self._reference)
 

@@ -268,6 +268,15 @@ def test_a_backend_that_changes_nothing_has_quantized_nothing(monkeypatch, answe
     assert qplug.quantize(tiny_models.mlp(), "idle").counts().skipped == {"the backend left it unchanged": 2}
 
 
+@pytest.mark.parametrize("hold", [lambda layer: [layer], lambda layer: {"a": (layer.forward,)}])
+def test_a_layer_that_is_also_held_where_torch_does_not_look_is_skipped(hold):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    model.steps = hold(model[1])
+    summary = qplug.quantize(model, "dense")
+    assert summary.quantized == ["0"]
+    assert "plain attribute" in summary.skipped["1"]
+
+
 def test_a_layer_that_was_rounded_in_place_counts_as_quantized(monkeypatch):
     def quantize_layer(layer):
         layer.weight.data.mul_(16).round_().div_(16)

@@ -1,5 +1,6 @@
 import copy
 import sys
+import threading
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from fake_backends import install_backend
 from torch import nn
 
 import qplug
+from qplug.run.inspection import Candidate
+from qplug.run.trial import Trial
 
 
 def small_model():
@@ -164,3 +167,24 @@ def test_calibration_may_name_its_source():
     calibration = qplug.Calibration([torch.randn(8, 32)], "last week's requests")
     report = qplug.compare(small_model(), torch.randn(4, 32), ["dense"], calibration, repeats=1)
     assert "calibrated on last week's requests" in report.results[1].notes
+
+
+def test_a_copy_that_calls_the_float_layers_is_no_perfect_match():
+    model = nn.Sequential(nn.Linear(32, 8))
+    model.forward = lambda input: model[0](input)
+    input = torch.randn(4, 32)
+    with pytest.raises(qplug.QplugError, match="closure"):
+        qplug.compare(model, input, ["dense"], repeats=1)
+    # What the worker of `qplug run` does, where the baseline is the model itself.
+    trial = Trial(qplug.Workload(model, (input,)), qplug.Settings(), torch.device("cpu"), [], repeats=1)
+    with pytest.raises(qplug.QplugError, match="closure"):
+        trial.variant(Candidate("dense"))
+    assert model(input).shape == (4, 8)
+
+
+def test_a_model_that_cannot_be_copied_is_told_why_that_matters():
+    model = small_model().eval()
+    model.lock = threading.Lock()
+    workload = qplug.Workload(model, (torch.randn(4, 32),))
+    with pytest.raises(qplug.QplugError, match=r"deep copies.*lock"):
+        Trial(workload, qplug.Settings(), torch.device("cpu"), []).variant(Candidate("dense"))
