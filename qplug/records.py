@@ -75,6 +75,7 @@ class Statistics:
     weight_amax: [C], the largest weight magnitude for each input feature or channel, over all layers that
         read this same tensor (such as Q, K and V). Comes with `amax`. A smoothing vector made from these
         two alone is therefore the same for all of those layers.
+    mean: [C], the mean of each input feature or channel. Comes with `amax`.
     hessian: [K, K], twice the mean outer product of the input rows, undamped and possibly singular. For a
         convolution a row is one patch, ordered like `weight.flatten(1)`.
     """
@@ -82,6 +83,7 @@ class Statistics:
     amax: torch.Tensor | None = None
     hessian: torch.Tensor | None = None
     weight_amax: torch.Tensor | None = None
+    mean: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

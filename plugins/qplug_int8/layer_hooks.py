@@ -22,11 +22,19 @@ def qplug_quantize_layer(
     layer: nn.Linear | nn.Conv2d, options: DenseOptions, statistics: qplug.Statistics | None
 ) -> nn.Module | qplug.Skip:
     from qplug_int8.layers import build_layer, unsupported
-    from qplug_int8.quantizer import quantize_weight
+    from qplug_int8.quantizer import quantize_weight, with_corrected_bias
 
     if reason := unsupported(layer):
         return qplug.Skip(reason)
-    weights = quantize_weight(layer.weight, options, statistics or qplug.Statistics())
+    statistics = statistics or qplug.Statistics()
+    weights = quantize_weight(layer.weight, options, statistics)
+    if (
+        layer.weight.ndim == 4
+        and layer.bias is not None
+        and statistics.mean is not None
+        and not weights.sparse
+    ):
+        weights = with_corrected_bias(weights, layer.weight, layer.bias, statistics.mean)
     return build_layer(layer, weights, options.kernel)
 
 

@@ -11,21 +11,23 @@ import qplug
 from qplug_int8.options import DenseOptions, SparseOptions
 from qplug_int8.pruning import largest_pairs, pad_to_groups
 from qplug_int8.sparsegpt import sparsegpt
-from qplug_kernels.int8.packing import empty_weights, row_blocks, store_rows
+from qplug_kernels.int8.packing import dequantize, empty_weights, row_blocks, store_rows
 from qplug_kernels.int8.reference import quantize_groups
 from qplug_kernels.int8.weights import Int8Weights
 
 # No channel counts as quieter than this share of the median one. Calibration may simply have missed its
 # activity, and once boosted it would take the whole INT8 range from the others.
 _QUIETEST_CHANNEL = 0.25
+# A convolution's input has one scale for a whole image, so it needs more relief than a linear layer's rows.
+_LINEAR_ALPHA, _CONV_ALPHA = 0.5, 0.75
 
 
-def smoothing_scale(amax: Tensor, weight_amax: Tensor) -> Tensor:
-    """The factor [C] for the inputs that gives them and the weights equal ranges in each channel.
+def smoothing_scale(amax: Tensor, weight_amax: Tensor, alpha: float) -> Tensor:
+    """The factor [C] for the inputs, after SmoothQuant (arXiv 2211.10438). At most 1, so none overflows.
 
-    This is SmoothQuant (arXiv 2211.10438) with alpha 0.5. The largest factor is 1, so no input overflows.
+    With `alpha` 0.5 inputs and weights get equal ranges in each channel, and with 1 the inputs' are flat.
     """
-    scale = _floored(weight_amax).sqrt() / _floored(amax).sqrt()
+    scale = _floored(weight_amax).pow(1 - alpha) / _floored(amax).pow(alpha)
     return scale / scale.max()
 
 
@@ -41,7 +43,8 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
     prune = options.prune if isinstance(options, SparseOptions) else None
     input_scale = None
     if options.smooth and statistics.amax is not None and statistics.weight_amax is not None:
-        input_scale = smoothing_scale(statistics.amax, statistics.weight_amax)
+        alpha = _LINEAR_ALPHA if weight.ndim == 2 else _CONV_ALPHA
+        input_scale = smoothing_scale(statistics.amax, statistics.weight_amax, alpha)
 
     weights = empty_weights(outputs, by_tap.shape[1], channels, prune is not None, weight.device)
     if prune in ("auto", "sparsegpt") and statistics.hessian is not None:
@@ -50,6 +53,15 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
         for rows in row_blocks(outputs, by_tap[0].numel(), weight.device):
             store_rows(weights, rows, *_round(by_tap[rows].float(), input_scale, prune is not None))
     return replace(weights, input_scale=input_scale)
+
+
+def with_corrected_bias(weights: Int8Weights, weight: Tensor, bias: Tensor, mean: Tensor) -> Int8Weights:
+    """Add a bias that cancels a convolution's rounding error for the mean input [C] (arXiv 1906.04721).
+
+    That part of the error is the same at every pixel and on every call, so a diffusion sampler adds it up.
+    """
+    lost = weight.sum((2, 3), dtype=torch.float32) - dequantize(weights).sum(1)
+    return replace(weights, bias=(bias + lost @ mean).to(bias.dtype))
 
 
 def _round(weight: Tensor, input_scale: Tensor | None, sparse: bool) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -106,7 +106,7 @@ def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:
     """A recipe's variants share one calibration pass, but each sees only what it would have seen alone."""
     if "hessian" not in plan.statistics:
         statistics = replace(statistics, hessian=None)
-    return statistics if "amax" in plan.statistics else replace(statistics, amax=None, weight_amax=None)
+    return statistics if "amax" in plan.statistics else Statistics(hessian=statistics.hessian)
 
 
 def _shows_float_weight(module: nn.Module, origin: Origin) -> bool:

@@ -88,9 +88,19 @@ def _channel_axis(layer: nn.Module) -> int:
     return -3 if isinstance(layer, nn.Conv2d) else -1
 
 
+def _other_axes(tensor: Tensor, axis: int) -> list[int]:
+    return [dim for dim in range(tensor.ndim) if dim != axis % tensor.ndim]
+
+
+def _total(tensor: Tensor, axis: int) -> Tensor:
+    """[size of axis] FP32: the sum at each index of that axis."""
+    others = _other_axes(tensor, axis)
+    return tensor.sum(others, dtype=torch.float32) if others else tensor.float()
+
+
 def _largest(tensor: Tensor, axis: int) -> Tensor:
     """[size of axis] FP32: the largest magnitude at each index of that axis."""
-    others = [dim for dim in range(tensor.ndim) if dim != axis % tensor.ndim]
+    others = _other_axes(tensor, axis)
     # Two reductions, where `abs` would make a copy.
     return (torch.maximum(tensor.amax(others), -tensor.amin(others)) if others else tensor.abs()).float()
 
@@ -111,6 +121,8 @@ class _Input:
         self.device = device
         self.readers: list[nn.Module] = []
         self.amax: Tensor | None = None
+        self.total = torch.zeros((), device=device)
+        self.rows = 0
         self.hessians: dict[tuple[Any, ...], _Hessian] = {}
         self._last: Sighting | None = None
         self._counted: set[tuple[Any, ...]] = set()
@@ -123,6 +135,8 @@ class _Input:
             self._last, self._counted = Sighting(tensor), set()
             largest = _largest(tensor, self.axis).to(self.device)
             self.amax = largest if self.amax is None else torch.maximum(self.amax, largest)
+            self.total = self.total + _total(tensor, self.axis).to(self.device)
+            self.rows += tensor.numel() // len(largest)
         shape = _patch_shape(layer)
         if with_hessian and shape not in self._counted:
             self._counted.add(shape)
@@ -168,6 +182,7 @@ class Observer:
         return Statistics(
             amax=seen.amax if with_amax else None,
             weight_amax=seen.weight_amax if with_amax else None,
+            mean=seen.total / seen.rows if with_amax else None,
             hessian=seen.hessians[_patch_shape(layer)].finished if "hessian" in self._wanted else None,
         )
 

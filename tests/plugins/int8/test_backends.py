@@ -147,6 +147,15 @@ def test_smoothing_rescues_a_layer_with_an_outlier_channel(layer, shape):
     assert relative_error(smoothed(input), layer(input)) < 0.2 * relative_error(plain(input), layer(input))
 
 
+def test_a_calibrated_convolution_has_no_offset_on_average():
+    layer, means = nn.Conv2d(32, 16, 3), 5 * torch.randn(32, 1, 1)
+    *calibration, input = (means + torch.randn(images, 32, 16, 16) for images in (6, 2, 8))
+    model, bias = quantized(layer, "dense:kernel=reference", calibration), layer.bias[:, None, None]
+    error = model(input) - layer(input)
+    uncorrected = error - model[0].bias[:, None, None] + bias
+    assert error.mean((0, 2, 3)).norm() < 0.2 * uncorrected.mean((0, 2, 3)).norm()
+
+
 @pytest.mark.parametrize("variant", ["dense", "sparse"])
 def test_layers_that_read_one_tensor_share_their_smoothing(variant):
     model = Attention()

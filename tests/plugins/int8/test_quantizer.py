@@ -58,8 +58,8 @@ def test_magnitude_prunes_along_the_channels_of_the_unsmoothed_weight(shape):
     statistics = qplug.Statistics(amax=1 + 9 * torch.rand(10), weight_amax=torch.ones(10))
     kept = largest_pairs(pad_to_groups(weight.movedim(1, -1)))[..., :10].movedim(-1, 1)
     pruned = decoded(weight, SparseOptions(prune="magnitude"), statistics)
-    # Smoothing widens the weights' range by at most the square root of 10.
-    half_step = 0.5 * 10**0.5 * weight.abs().max() / 127
+    # Smoothing widens the weights' range by at most 10 to the power of alpha.
+    half_step = 0.5 * 10 ** (0.5 if len(shape) == 2 else 0.75) * weight.abs().max() / 127
     torch.testing.assert_close(pruned, weight * kept, atol=half_step, rtol=0)
 
 
@@ -73,16 +73,16 @@ def test_the_size_of_the_temporaries_changes_nothing(monkeypatch, options):
 
 def test_smoothing_gives_inputs_and_weights_the_same_ranges():
     amax, weight_amax = torch.tensor([1.0, 100, 2, 1]), torch.tensor([0.1, 0.1, 0.4, 0.2])
-    scale = smoothing_scale(amax, weight_amax)
+    scale = smoothing_scale(amax, weight_amax, alpha=0.5)
     ratio = (amax * scale) / (weight_amax / scale)
     torch.testing.assert_close(ratio, ratio[0].expand(4))
     assert scale.max() == 1
 
 
 def test_a_channel_that_calibration_missed_is_barely_boosted():
-    scale = smoothing_scale(torch.tensor([0, 1e-9, 1, 1, 1]), torch.ones(5))
+    scale = smoothing_scale(torch.tensor([0, 1e-9, 1, 1, 1]), torch.ones(5), alpha=0.5)
     assert scale.tolist() == [1, 1, 0.5, 0.5, 0.5]
-    assert smoothing_scale(torch.zeros(3), torch.zeros(3)).tolist() == [1, 1, 1]
+    assert smoothing_scale(torch.zeros(3), torch.zeros(3), alpha=0.5).tolist() == [1, 1, 1]
 
 
 def test_sparsegpt_loses_far_less_than_magnitude():
