@@ -9,6 +9,7 @@ import functools
 import math
 import random
 import resource
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ Samples = list[list[float]]
 _CPU_SAMPLE_MS = 1.0
 _GPU_SAMPLE_MS = 3.0
 _LONGEST_SAMPLE_MS = 50.0
+_HOST_QUEUE_MS = 10.0
+_MIN_HOST_CALLS = 3
 _TIME_SLICE_S = 0.004
 _ATTEMPTS = 4
 _WARM_UP_CALLS = 5
@@ -56,7 +59,10 @@ def time_eager(calls: Sequence[Call], device: torch.device, effort: Effort) -> S
 def time_host(calls: Sequence[Call], device: torch.device, effort: Effort) -> Samples:
     """What it costs the host to queue a call's work."""
     clocks = [functools.partial(_wall_ms, call, device, wait=False) for call in calls]
-    return _interleave(clocks, device, effort)
+    # The GPU still has to do all that is queued, so its time, not the host's, bounds a sample.
+    slowest_ms = max(_wall_ms(call, device, 1) for call in calls)
+    most = max(_MIN_HOST_CALLS, int(_HOST_QUEUE_MS / slowest_ms))
+    return _interleave(clocks, device, effort, most)
 
 
 def time_device(
@@ -103,12 +109,14 @@ def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
-def _interleave(clocks: Sequence[Callable[[int], float]], device: torch.device, effort: Effort) -> Samples:
-    """A clock takes a number of calls and gives the time for each. All get the same number."""
-    count = _calls_per_sample([_warm_up(clock) for clock in clocks], device)
+def _interleave(
+    clocks: Sequence[Callable[[int], float]], device: torch.device, effort: Effort, most: int = sys.maxsize
+) -> Samples:
+    """A clock takes a number of calls and gives the time for each. All get the same number, up to `most`."""
+    count = min(most, _calls_per_sample([_warm_up(clock) for clock in clocks], device))
     if count > 1:
         # A single call also pays for the start and the end of a sample, and so looks slower than it is.
-        count = max(count, _calls_per_sample([clock(count) for clock in clocks], device))
+        count = min(most, max(count, _calls_per_sample([clock(count) for clock in clocks], device)))
     samples: Samples = [[] for _ in clocks]
     deadline = time.perf_counter() + effort.seconds
     # The order is fixed, so that each contender always finds the caches as the other left them.
