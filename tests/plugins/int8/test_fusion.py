@@ -151,6 +151,15 @@ def test_fusion_leaves_state_and_checkpoints_alone(tmp_path):
         assert torch.equal(run(same, arguments), run(unfused, arguments))
 
 
+def test_fused_blocks_compile_as_one_graph():
+    arguments = inputs("cpu", torch.float32)
+    block = quantized(unet("cpu", torch.float32), "dense", arguments).mid_block
+    x, embedding, text = torch.randn(2, 128, 4, 4), torch.randn(2, 256), arguments[2]
+    with torch.no_grad():
+        compiled = torch.compile(block, fullgraph=True, backend="eager")
+        assert torch.equal(compiled(x, embedding, text), block(x, embedding, text))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("variant", "dtype", "name"),
