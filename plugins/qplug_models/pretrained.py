@@ -87,9 +87,7 @@ def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> Loaded
     companions = dict(qplug.load_companions(folder, model))
     # Only if it differs, since a cast would also reach the buffers that a library keeps in FP32.
     if getattr(model, "dtype", None) != dtype:
-        model.to(dtype)
-    if "pipeline" in companions:
-        companions["pipeline"].to(dtype=dtype)
+        companions.get("pipeline", model).to(dtype=dtype)
     return model, companions, ()
 
 

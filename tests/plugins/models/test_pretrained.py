@@ -110,6 +110,19 @@ def test_a_folder_that_qplug_saved(tmp_path, kind):
         assert torch.equal(loaded.model(*original.args, **original.kwargs)[0], output_of(original))
 
 
+def test_a_saved_pipeline_keeps_the_buffers_that_were_saved_in_fp32(tmp_path):
+    transformer = diffusers.DiTTransformer2DModel(
+        num_attention_heads=1, attention_head_dim=16, out_channels=8, num_layers=1, sample_size=4
+    )
+    autoencoder = diffusers.AutoencoderKL(block_out_channels=(32,))
+    pipeline = diffusers.DiTPipeline(transformer, autoencoder, diffusers.DDIMScheduler())
+    original = build(saved(tmp_path / "float", pipeline), dtype=torch.bfloat16)
+    qplug.save(original.model, tmp_path / "saved", companions=original.companions)
+    loaded = build(tmp_path / "saved", dtype=torch.bfloat16)
+    assert loaded.model.pos_embed.pos_embed.dtype == torch.float32
+    assert torch.equal(output_of(loaded), output_of(original))
+
+
 def test_code_in_a_folder_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = saved(tmp_path / "model", tiny_transformer("gpt2"))
