@@ -1,4 +1,4 @@
-"""Times `dense` on UNets of other shapes than the default, eagerly, on the device and through `qplug.graphed`.
+"""Times `dense` on UNets of several shapes: eagerly, on the device and through `qplug.graphed`.
 
 python benchmarks/unet_shapes.py      # on a GPU
 """
@@ -40,7 +40,8 @@ def measure(ref, batch):
     float_device, device = map(statistics.median, time_device(rotations, DEVICE, EFFORT, float_eager))
     print(
         f"{ref}, batch {batch}: eager {float_eager:.1f} -> {eager:.1f} ms, "
-        f"device {float_device:.2f} -> {device:.2f} ms ({float_device / device:.2f}x), graphed {graphed:.2f} ms; "
+        f"device {float_device:.2f} -> {device:.2f} ms ({float_device / device:.2f}x), "
+        f"graphed {graphed:.2f} ms; "
         f"error {error(fused, expected):.4f} fused and {error(unfused, expected):.4f} unfused, "
         f"{error(fused, unfused):.4f} between them, {error(replayed, fused):.4f} graphed against eager",
         flush=True,
