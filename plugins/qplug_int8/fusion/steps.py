@@ -8,7 +8,7 @@ stock ones, that nothing hooks them, and that the input is a 16-bit CUDA tensor 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from qplug_int8.layers import Int8Layer
 from qplug_kernels.int8.cuda import ConvRunner, LinearRunner, Norm, group_norm
 
 AnyNorm = nn.LayerNorm | nn.GroupNorm
+Fused = TypeVar("Fused", LinearRunner, ConvRunner)
 
 
 def project(
@@ -28,12 +29,10 @@ def project(
     addend: Tensor | None = None,
 ) -> Tensor:
     """`layer(norm(x))` for [..., K]; then `values * gelu(gates)` of its halves; then plus `addend`."""
-    output: Tensor
     fused = _fused_runner([layer], x, norm, geglu, _fuse_linears)
     if fused and x.shape[-1] == layer.in_features and (addend is None or _is_like_output(addend, x, layer)):
-        output = fused(_rows(x), None if addend is None else _rows(addend))
-        return output
-    output = layer(x if norm is None else norm(x))
+        return fused(_rows(x), None if addend is None else _rows(addend))
+    output: Tensor = layer(x if norm is None else norm(x))
     if geglu:
         values, gates = output.chunk(2, dim=-1)
         output = values * functional.gelu(gates)
@@ -44,8 +43,7 @@ def project_all(layers: Sequence[nn.Module], x: Tensor, norm: nn.LayerNorm | Non
     """`layer(norm(x))` for each of several layers, as one quantize pass and one GEMM."""
     fused = _fused_runner(layers, x, norm, False, _fuse_linears)
     if fused and x.shape[-1] == layers[0].in_features:
-        outputs: Sequence[Tensor] = fused(_rows(x)).unbind()
-        return outputs
+        return fused(_rows(x)).unbind()
     x = x if norm is None else norm(x)
     return [layer(x) for layer in layers]
 
@@ -58,15 +56,13 @@ def convolve(
     addend: Tensor | None = None,
 ) -> Tensor:
     """`layer(silu(norm(x))) + addend` for [B, C, H, W], where `addend` is like the output or is [B, N]."""
-    output: Tensor
     x = channels_last(x)
     fused = _fused_runner([layer], x, norm, silu, _fuse_conv)
     if fused and (addend is None or fused.can_add(x, addend)):
         if addend is not None:
             addend = _rows(addend) if addend.ndim == 2 else channels_last(addend)
-        output = fused(x, addend)
-        return output
-    output = layer(x if norm is None else normalize(norm, x, silu))
+        return fused(x, addend)
+    output: Tensor = layer(x if norm is None else normalize(norm, x, silu))
     if addend is None:
         return output
     return output + (addend[:, :, None, None] if addend.ndim == 2 else addend)
@@ -112,8 +108,8 @@ def _fused_runner(
     x: Tensor,
     norm: AnyNorm | None,
     activation: bool,
-    fuse: Callable[[list[Any], Norm | None, bool], Any],
-) -> Any:
+    fuse: Callable[[list[Any], Norm | None, bool], Fused | None],
+) -> Fused | None:
     """The fused runner, or `None` if there can be none.
 
     It is kept on the first layer's own runner, so it goes when that layer's tensors move or change.
@@ -129,7 +125,8 @@ def _fused_runner(
         described = None if norm is None else _describe(norm, x, activation)
         possible = first.device == x.device and (norm is None or described is not None)
         first.fusion = (key, fuse(runners, described, activation) if possible else None)
-    return first.fusion[1]
+    fused: Fused | None = first.fusion[1]
+    return fused
 
 
 def _identity(norm: AnyNorm) -> tuple[object, ...]:
