@@ -250,14 +250,30 @@ def sparing_kernels(module: nn.Module) -> Iterator[None]:
         cache.clear()
 
 
+@contextmanager
+def holding_decoded_weights(block: nn.Module) -> Iterator[None]:
+    """For a run of calls to one block, decodes once those of its layers that would decode on every call."""
+    layers = [layer for layer in block.modules() if isinstance(layer, QuantizedLayer)]
+    layers = [layer for layer in layers if getattr(layer.runner, "decodes_on_every_call", False)]
+    try:
+        for layer in layers:
+            layer._cache.fill(_Decoding(layer, layer.dequantize()), layer._device(), layer.bias)
+        yield
+    finally:
+        for layer in layers:
+            layer.reset_runner()
+
+
 @dataclass(frozen=True)
 class _Decoding:
     layer: QuantizedLayer
+    held: Tensor | None = None
     implementation: str = "reference (decoded weights)"
 
     def __call__(self, input: Tensor) -> Tensor:
         bias = None if self.layer.bias is None else self.layer.bias.to(input.dtype)
-        return self.layer._float_forward(input, self.layer._decode(input.dtype), bias)
+        weight = self.layer._decode(input.dtype) if self.held is None else self.held.to(input.dtype)
+        return self.layer._float_forward(input, weight, bias)
 
 
 class _WithGradient(torch.autograd.Function):

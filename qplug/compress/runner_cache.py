@@ -19,7 +19,8 @@ class Runner(Protocol):
     not empty, and 16-byte aligned. For a linear layer it is a contiguous [..., K]. For a convolution it is
     [B, C, H, W], contiguous in either memory format. Autocast is off, and no gradient is wanted.
 
-    A runner that holds copies of the layer's tensors gives their size in an attribute `extra_bytes`.
+    A runner that holds copies of the layer's tensors gives their size in an attribute `extra_bytes`. One
+    that only decodes its weight and multiplies may set `decodes_on_every_call`, to spare calibration.
     """
 
     @property

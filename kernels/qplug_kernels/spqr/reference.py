@@ -47,6 +47,7 @@ class ReferenceRunner:
     """Decodes the weight for each call, so that only the packed tensors stay in memory."""
 
     implementation = "reference"
+    decodes_on_every_call = True
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None) -> None:
         self.packed = packed

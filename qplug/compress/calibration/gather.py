@@ -16,6 +16,7 @@ from qplug.compress.calibration.blocks import Block, find_blocks
 from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
 from qplug.compress.calibration.trace import trace_blocks
+from qplug.compress.layer_base import holding_decoded_weights
 from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
 from qplug.measure.outputs import tensors_in
@@ -107,13 +108,16 @@ class _Gatherer:
         with lent(self._model, block.name, self._device) as run:
             if block.layers:
                 yield from self._take(block, self._rehearse(block, passes, run))
-            # Not the module itself: its hooks are already running, around the call that waits.
-            forward = self._model.get_submodule(block.name).forward
-            for each in passes if go_on else ():
-                assert each.request is not None
-                with each.request.modes.applied(), _blamed_on_batch():
-                    output = run(forward, each.request.call)
-                each.answer(output)
+            if not go_on:
+                return
+            module = self._model.get_submodule(block.name)
+            with holding_decoded_weights(module):
+                for each in passes:
+                    assert each.request is not None
+                    with each.request.modes.applied(), _blamed_on_batch():
+                        # Not the module itself: its hooks are already running, around the call that waits.
+                        output = run(module.forward, each.request.call)
+                    each.answer(output)
 
     def _rehearse(self, block: Block, passes: Sequence[lockstep.Pass], run: Invoker) -> Observer:
         """Observes the block on each of the waiting calls, and throws its outputs away."""

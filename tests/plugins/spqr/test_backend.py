@@ -6,6 +6,7 @@ from torch import nn
 
 import qplug
 from qplug.testing import check_backend
+from qplug_kernels.spqr import reference
 from qplug_spqr.metric_hooks import qplug_measure
 
 
@@ -84,3 +85,13 @@ def test_quantizing_on_a_gpu_is_as_good_as_on_the_cpu():
         assert qplug.quantize(model, "spqr", [input.to(device)]).implementation == implementation
         errors[device] = (model(input.to(device)).cpu() - layer(input)).norm().item()
     assert errors["cuda"] == pytest.approx(errors["cpu"], rel=0.1)
+
+
+def test_calibration_decodes_each_layer_once_and_keeps_no_float_copy(monkeypatch):
+    decoded, decode_stored = [], reference.decode_stored
+    monkeypatch.setattr(reference, "decode_stored", lambda packed: decoded.append(1) or decode_stored(packed))
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3)))
+    qplug.quantize(model, "spqr", calibration=[torch.randn(16, 32) for _ in range(8)])
+    # The last layer's output is of no use to calibration.
+    assert len(decoded) == 2
+    assert [layer.qplug_implementation for layer in model] == ["reference"] * 3
