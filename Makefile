@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow lint
+# A process for each core, with one thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=loadgroup
+
+.PHONY: demo test test-manual test-slow lint
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,7 +16,11 @@ demo: $(INSTALLED)
 	$(BIN)/qplug run --backends sparse,dense,bnb
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow' --durations=15
+	$(PYTEST) -m 'not slow' --durations=15
+
+# The quicker part of test-slow.
+test-manual: $(INSTALLED)
+	$(PYTEST) -m slow tests/test_manual.py
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow --timeout=1800

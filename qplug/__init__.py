@@ -24,36 +24,38 @@ from qplug.records import (
 from qplug.results import Report, Result
 
 if TYPE_CHECKING:
-    from qplug.compress.checkpoint import is_saved, load, load_companions, save
-    from qplug.compress.hessian import inverse_hessian_factor
-    from qplug.compress.layer import QuantizedConv2d, QuantizedLinear
-    from qplug.compress.quantize import Summary, quantize
-    from qplug.compress.runner_cache import Runner
-    from qplug.compress.summary import QuantizeError
-    from qplug.graphs import graphed
+    from qplug.checkpoint.folder import is_saved
+    from qplug.checkpoint.save_and_load import load, load_companions, save
+    from qplug.compress.quantize import quantize
+    from qplug.compress.summary import QuantizeError, Summary
+    from qplug.graphs.handle import graphed
+    from qplug.inputs.batches import model_device, run_batch
     from qplug.inputs.sampling import sample_pipeline
     from qplug.inputs.text import text_workload
+    from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
+    from qplug.layers.runner_cache import Runner
     from qplug.measure.outputs import output_metrics
+    from qplug.methods.error_feedback import feed_errors_back
+    from qplug.methods.hessian import inverse_hessian_factor
     from qplug.run.compare import compare
+
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
-    "QuantizeError": "qplug.compress.summary",
-    "QuantizedConv2d": "qplug.compress.layer",
-    "QuantizedLinear": "qplug.compress.layer",
-    "Runner": "qplug.compress.runner_cache",
-    "Summary": "qplug.compress.quantize",
-    "compare": "qplug.run.compare",
-    "graphed": "qplug.graphs",
-    "inverse_hessian_factor": "qplug.compress.hessian",
-    "is_saved": "qplug.compress.checkpoint",
-    "load": "qplug.compress.checkpoint",
-    "load_companions": "qplug.compress.checkpoint",
-    "output_metrics": "qplug.measure.outputs",
-    "quantize": "qplug.compress.quantize",
-    "sample_pipeline": "qplug.inputs.sampling",
-    "save": "qplug.compress.checkpoint",
-    "text_workload": "qplug.inputs.text",
+    "qplug.checkpoint.folder": ("is_saved",),
+    "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
+    "qplug.compress.quantize": ("quantize",),
+    "qplug.compress.summary": ("QuantizeError", "Summary"),
+    "qplug.graphs.handle": ("graphed",),
+    "qplug.inputs.batches": ("model_device", "run_batch"),
+    "qplug.inputs.sampling": ("sample_pipeline",),
+    "qplug.inputs.text": ("text_workload",),
+    "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
+    "qplug.layers.runner_cache": ("Runner",),
+    "qplug.measure.outputs": ("output_metrics",),
+    "qplug.methods.error_feedback": ("feed_errors_back",),
+    "qplug.methods.hessian": ("inverse_hessian_factor",),
+    "qplug.run.compare": ("compare",),
 }
 
 __all__ = [
@@ -81,14 +83,17 @@ __all__ = [
     "UsageError",
     "Workload",
     "compare",
+    "feed_errors_back",
     "graphed",
     "hookimpl",
     "inverse_hessian_factor",
     "is_saved",
     "load",
     "load_companions",
+    "model_device",
     "output_metrics",
     "quantize",
+    "run_batch",
     "sample_pipeline",
     "save",
     "text_workload",
@@ -98,6 +103,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return importlib.import_module("qplug.testing")
-    if name not in _LAZY:
-        raise AttributeError(f"module 'qplug' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'qplug' has no attribute {name!r}")

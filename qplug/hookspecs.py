@@ -1,8 +1,9 @@
 """The extension points. An implementation takes only the arguments that it wants, by name.
 
-Backends are found in the entry-point group `qplug.backends`, models in `qplug.models` and metrics in
-`qplug.metrics`. Each plugin gets a manager of its own, so a backend's hooks are called only for its own
-variants. Keep a hook module light, and import torch inside the hooks: listing backends loads them all.
+Backends are found in the entry-point group `qplug.backends`, models in `qplug.models`, metrics in
+`qplug.metrics` and fusions in `qplug.fusions`. Each plugin gets a manager of its own, so a backend's hooks
+are called only for its own variants. Keep a hook module light, and import torch inside the hooks: listing
+backends loads them all.
 """
 
 from __future__ import annotations
@@ -80,6 +81,15 @@ def qplug_finalize_model(model: nn.Module, options: Any) -> None:
     """Change the whole model in place, for work that spans layers. Runs after quantizing and after loading.
 
     What it does is not saved, so it must leave the model's `state_dict()` keys as they are.
+    """
+
+
+@hookspec
+def qplug_fuse_model(model: nn.Module) -> None:
+    """For a fusion plugin: give the blocks that it knows a quicker `forward`, in place.
+
+    Runs after the backends have finalized a model in which some layer is `fusable`. Like
+    `qplug_finalize_model` it must leave the keys of `state_dict()` as they are, and may run more than once.
     """
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from qplug.decoding import Number
+
 if TYPE_CHECKING:
     import torch
 
@@ -145,12 +147,12 @@ class Metric:
     """
 
     name: str
-    value: float
+    value: Number
     unit: str = ""
-    low: float | None = None
-    high: float | None = None
-    stderr: float | None = None
-    samples: tuple[float, ...] = ()
+    low: Number | None = None
+    high: Number | None = None
+    stderr: Number | None = None
+    samples: tuple[Number, ...] = ()
     simulated: bool = False
 
 

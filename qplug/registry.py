@@ -14,8 +14,16 @@ from qplug.errors import PluginError, UsageError, one_line, suggest
 BACKENDS = "qplug.backends"
 MODELS = "qplug.models"
 METRICS = "qplug.metrics"
+FUSIONS = "qplug.fusions"
+REPORTS = "qplug.reports"
 
-_NOUNS = {BACKENDS: "backend", MODELS: "model plugin", METRICS: "metric plugin"}
+_NOUNS = {
+    BACKENDS: "backend",
+    MODELS: "model plugin",
+    METRICS: "metric plugin",
+    FUSIONS: "fusion plugin",
+    REPORTS: "report layout",
+}
 
 
 @dataclass(frozen=True)

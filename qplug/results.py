@@ -4,23 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator
+
+from qplug.decoding import Count, Number, TextOrNumber
 from qplug.records import Metric
 
 BASELINE = "baseline"
 
 Status = Literal["ok", "skipped", "failed"]
 ReportKind = Literal["run", "linear", "bsr", "matvec"]
-Case = Mapping[str, str | int | float]
+Case = Mapping[str, TextOrNumber]
+
+
+def _named(metrics: Any) -> Any:
+    """A file gives each metric's name once, as its key."""
+    if not isinstance(metrics, dict):
+        return metrics
+    return {name: {"name": name} | each if isinstance(each, dict) else each for name, each in metrics.items()}
 
 
 @dataclass(frozen=True)
 class LayerCounts:
     """How many layers a variant compressed, and how many it left alone for each reason."""
 
-    quantized: int
-    skipped: Mapping[str, int] = field(default_factory=dict)
+    quantized: Count
+    skipped: Mapping[str, Count] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Result:
     reason: str | None = None
     implementation: str | None = None
     layers: LayerCounts | None = None
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    metrics: Annotated[Mapping[str, Metric], BeforeValidator(_named)] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     absent: Mapping[str, str] = field(default_factory=dict)
     case: Case | None = None
@@ -48,7 +58,7 @@ class LayerError:
 
     layer: str
     variant: str
-    share: float
+    share: Number
     chosen: str
 
 
@@ -61,7 +71,7 @@ class Tuning:
 
     objective: str
     metric: str
-    limit: float
+    limit: Number
     chosen: str
     recipe: Mapping[str, str]
     worst_layers: tuple[LayerError, ...] = ()

@@ -25,6 +25,7 @@ def run(command, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_readme_commands(tmp_path):
     (script,) = (listing for listing in listings("README.md", "sh") if listing.startswith("qplug"))
@@ -40,6 +41,7 @@ def test_the_readme_python(tmp_path):
     assert (tmp_path / "compressed" / "qplug.json").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", listings("docs/choosing.md", "sh"), ids=lambda text: text.splitlines()[-1])
 def test_the_recipes(script, tmp_path):
     assert "baseline" in run(["bash", "-ec", script], tmp_path)

@@ -37,7 +37,9 @@ class Int8Linear(qplug.QuantizedLinear):
         return weight
 
     def build_runner(self) -> qplug.Runner:
-        return _Runner(self.codes, self.absmax, self.bias, self.threshold)
+        # torch's INT8 product on the CPU reads past a single column whose two strides are both 1.
+        codes = self.codes.view(1, -1).T if self.in_features == 1 else self.codes
+        return _Runner(codes, self.absmax, self.bias, self.threshold)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def qplug_quantize_layer(
         and not weights.sparse
     ):
         weights = with_corrected_bias(weights, layer.weight, layer.bias, statistics.mean)
-    return build_layer(layer, weights, options.kernel)
+    return build_layer(layer, weights, options.kernel, options.fuse)
 
 
 @qplug.hookimpl
@@ -48,12 +48,4 @@ def qplug_load_layer(
     weights = read_weights(layer, tensors, isinstance(options, SparseOptions))
     # A checkpoint loads anywhere, whichever kernel it was made with.
     kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
-    return build_layer(layer, weights, kernel)
-
-
-@qplug.hookimpl
-def qplug_finalize_model(model: nn.Module, options: DenseOptions) -> None:
-    if options.fuse:
-        from qplug_int8.fusion import fuse_blocks
-
-        fuse_blocks(model)
+    return build_layer(layer, weights, kernel, options.fuse)

@@ -23,6 +23,7 @@ class Int8Layer(nn.Module):
     """What both layers share. `kernel` is the option as it was given, which is settled for each device."""
 
     kernel: str
+    fusable = True
     bias: Tensor | None
 
     def int8_weights(self) -> Int8Weights:
@@ -42,13 +43,6 @@ class Int8Layer(nn.Module):
                 self.register_buffer("input_scale", weights.scale.new_ones(weights.in_features))
         super()._load_from_state_dict(state, prefix, *args)
 
-    @property
-    def qplug_implementation(self) -> str:
-        """The kernel, followed by "fused" once this layer has led a fused step."""
-        runner: Any = self.runner
-        _, fused = getattr(runner, "fusion", None) or (None, None)
-        return f"{runner.implementation} fused" if fused else str(runner.implementation)
-
     def extra_repr(self) -> str:
         sparse, smooth = "positions" in self._buffers, "input_scale" in self._buffers
         return f"{super().extra_repr()}, sparse={sparse}, smooth={smooth}, kernel={self.kernel}"
@@ -61,7 +55,7 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
     def dequantize(self) -> Tensor:
         return dequantize(self.int8_weights()).flatten(1)
 
-    def build_runner(self) -> dispatch.Runner:
+    def build_runner(self) -> qplug.Runner:
         return dispatch.linear_runner(self.int8_weights(), self.kernel)
 
 
@@ -73,14 +67,16 @@ class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):  # type: ignore[override]
         by_tap = dequantize(self.int8_weights()).view(self.out_channels, *self.kernel_size, self.in_channels)
         return by_tap.movedim(3, 1).contiguous()
 
-    def build_runner(self) -> dispatch.Runner:
+    def build_runner(self) -> qplug.Runner:
         return dispatch.conv_runner(self.int8_weights(), ConvGeometry.of(self), self.kernel)
 
 
-def build_layer(layer: nn.Linear | nn.Conv2d, weights: Int8Weights, kernel: str) -> Int8Layer:
+def build_layer(
+    layer: nn.Linear | nn.Conv2d, weights: Int8Weights, kernel: str, fuse: bool = True
+) -> Int8Layer:
     tensors = _to_tensors(weights)
     built = Int8Conv2d(layer, tensors) if isinstance(layer, nn.Conv2d) else Int8Linear(layer, tensors)
-    built.kernel = kernel
+    built.kernel, built.fusable = kernel, fuse
     return built
 
 

@@ -1,21 +1,10 @@
 """The entry point of the `sparse` backend."""
 
 import qplug
-from qplug_int8.layer_hooks import (
-    qplug_finalize_model,
-    qplug_load_layer,
-    qplug_plan_backend,
-    qplug_quantize_layer,
-)
+from qplug_int8.layer_hooks import qplug_load_layer, qplug_plan_backend, qplug_quantize_layer
 from qplug_int8.options import SparseOptions
 
-__all__ = [
-    "qplug_describe_backend",
-    "qplug_finalize_model",
-    "qplug_load_layer",
-    "qplug_plan_backend",
-    "qplug_quantize_layer",
-]
+__all__ = ["qplug_describe_backend", "qplug_load_layer", "qplug_plan_backend", "qplug_quantize_layer"]
 
 
 @qplug.hookimpl

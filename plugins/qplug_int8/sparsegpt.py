@@ -17,8 +17,6 @@ from qplug_int8.pruning import largest_pairs, pad_to_groups
 from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK
 
 _DAMPING = 0.01
-# Errors reach the features beyond a block in one large product.
-_BLOCK_FEATURES = 128
 # A tie goes to the first pattern, which keeps the first two features.
 _KEPT_PATTERNS = [[index in pair for index in range(4)] for pair in itertools.combinations(range(4), 2)]
 
@@ -63,30 +61,26 @@ def _settle(weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 codes and the mask for a weight in units of one code, all [K, N]. Overwrites the weight."""
     features, outputs = weight.shape
     patterns = torch.tensor(_KEPT_PATTERNS, device=weight.device)
-    losses, moves, whitening = _group_tables(factor, patterns)
+    losses, moves = _group_tables(factor, patterns)
     codes = torch.empty_like(weight, dtype=torch.int8)
     choices = torch.empty(features // 4, outputs, dtype=torch.int64, device=weight.device)
-    for start in range(0, features, _BLOCK_FEATURES):
-        end = min(start + _BLOCK_FEATURES, features)
-        for first in range(start, end, 4):
-            index, rows = first // 4, slice(first, first + 4)
-            group = weight[rows]
-            choices[index] = choice = (losses[index] @ group).view(6, 2, -1).square_().sum(1).min(0).indices
-            moved = (moves[index] @ group).view(6, 4, -1).gather(0, choice.expand(1, 4, -1))[0]
-            codes[rows] = moved.round_().clamp_(-LARGEST_CODE, LARGEST_CODE)
-            # A settled group's rows hold its errors from here on.
-            weight[rows] = whitening[index] @ (group - moved)
-            weight[first + 4 : end].addmm_(factor[rows, first + 4 : end].T, weight[rows], alpha=-1)
-        weight[end:].addmm_(factor[start:end, end:].T, weight[start:end], alpha=-1)
+
+    def settle(first: int, pending: Tensor) -> Tensor:
+        index, group = first // 4, pending[:4]
+        choices[index] = choice = (losses[index] @ group).view(6, 2, -1).square_().sum(1).min(0).indices
+        moved = (moves[index] @ group).view(6, 4, -1).gather(0, choice.expand(1, 4, -1))[0]
+        codes[first : first + 4] = moved.round_().clamp_(-LARGEST_CODE, LARGEST_CODE)
+        return moved
+
+    qplug.feed_errors_back(weight, factor, settle, width=4)
     return codes, patterns[choices].transpose(1, 2).flatten(0, 1)
 
 
-def _group_tables(factor: Tensor, patterns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Three linear maps of each group's four weights.
+def _group_tables(factor: Tensor, patterns: Tensor) -> tuple[Tensor, Tensor]:
+    """Two linear maps of each group's four weights.
 
     losses [G, 12, 4]: for each pattern, two numbers whose squares add up to the output error that it causes.
     moves [G, 24, 4]: for each pattern, the best weights that have zeros where it prunes.
-    whitening [G, 4, 4]: from a change of the weights to the error that `factor` passes on.
     """
     blocks = factor.view(len(factor) // 4, 4, -1, 4).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
     identity = torch.eye(4, dtype=torch.float64, device=factor.device)
@@ -96,5 +90,4 @@ def _group_tables(factor: Tensor, patterns: Tensor) -> tuple[Tensor, Tensor, Ten
     roots = torch.linalg.cholesky(pruned @ inverse_hessians @ pruned.mT)
     losses = torch.linalg.solve_triangular(roots, pruned, upper=False)
     moves = (identity - inverse_hessians @ losses.mT @ losses) * patterns[:, :, None]
-    whitening = torch.linalg.solve_triangular(blocks.mT, identity, upper=False)
-    return losses.flatten(1, 2).float(), moves.flatten(1, 2).float(), whitening.float()
+    return losses.flatten(1, 2).float(), moves.flatten(1, 2).float()

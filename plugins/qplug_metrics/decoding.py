@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 import qplug
-from qplug_metrics.calls import device_of
 
 _PROMPT_TOKENS = 32
 _WARM_UP_STEPS = 3
@@ -45,7 +44,7 @@ def decoding_speed(model: Any, tokens: Tensor) -> qplug.Metric:
     """The median over greedy steps after a short prompt, counting the tokens of all rows of the batch."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     room = positions if positions > 0 else _PROMPT_TOKENS + 2 * _MOST_STEPS
-    prompt = tokens[:, : min(_PROMPT_TOKENS, room // 4)].to(device_of(model))
+    prompt = tokens[:, : min(_PROMPT_TOKENS, room // 4)].to(qplug.model_device(model))
     new_tokens = min(1 + _WARM_UP_STEPS + _MOST_STEPS, room - prompt.shape[1])
     stopwatch = _Stopwatch()
     model.generate(

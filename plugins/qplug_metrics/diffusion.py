@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import qplug
-from qplug_metrics.calls import device_of, run_batch
 
 _GAP_PIXELS = 2
 
@@ -30,7 +29,7 @@ def diffusion_metrics(
     ):
         expected = qplug.sample_pipeline(pipeline, baseline, settings)
     # On the baseline's trajectory, so that each step's error is its own and not that of the steps before.
-    ours = [_prediction(run_batch(subject, call)) for call in expected.calls]
+    ours = [_prediction(qplug.run_batch(subject, call)) for call in expected.calls]
     images = qplug.sample_pipeline(pipeline, subject, settings).images
     if settings.out is not None:
         _write_side_by_side(
@@ -56,7 +55,7 @@ def _renamed(metrics: list[qplug.Metric], prefix: str, names: tuple[str, ...]) -
 @contextlib.contextmanager
 def _in_place_of(subject: nn.Module, baseline: nn.Module) -> Iterator[None]:
     """Where the baseline waits on the CPU, it trades places with the subject for as long as it samples."""
-    busy, waiting = device_of(subject), device_of(baseline)
+    busy, waiting = qplug.model_device(subject), qplug.model_device(baseline)
     if busy == waiting:
         yield
         return

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 import qplug
-from qplug_metrics.calls import run_batch
 
 # Log-probabilities are taken for this many positions at a time: a vocabulary can have 250,000 entries.
 _POSITIONS = 128
@@ -51,7 +50,7 @@ def likelihood_metrics(subject: nn.Module, baseline: nn.Module, batches: Sequenc
 
 def _logits(model: nn.Module, batch: Any) -> Tensor:
     """[rows * (length - 1), vocabulary]: the predictions that have a token to be checked against."""
-    output = run_batch(model, batch)
+    output = qplug.run_batch(model, batch)
     if isinstance(output, Mapping):
         output = output["logits"]
     logits: Tensor = output if isinstance(output, Tensor) else output[0]

@@ -16,12 +16,10 @@ def qplug_measure(
 ) -> list[qplug.Metric]:
     if subject is baseline:
         return [metric for metric in qplug.output_metrics(reference, reference) if metric.name == "nonfinite"]
-    from qplug_metrics.calls import run_batch
-
     # Language models and pipelines have measures of their own for their evaluation data.
     if workload.task in ("causal-lm", "diffusion") or not workload.evaluation:
         return qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
     outputs, references = (
-        [run_batch(model, batch) for batch in workload.evaluation] for model in (subject, baseline)
+        [qplug.run_batch(model, batch) for batch in workload.evaluation] for model in (subject, baseline)
     )
     return qplug.output_metrics(outputs, references)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import qplug
-from qplug_kernels.runtime import device_info
+from qplug_kernels.runtime import nvidia_capability
 from qplug_kernels.spqr.launch import CudaRunner
 from qplug_kernels.spqr.packing import TENSOR_DTYPES, PackedWeight
 from qplug_kernels.spqr.reference import ReferenceRunner, decode
@@ -16,7 +16,7 @@ from qplug_kernels.spqr.validation import check_packed
 
 
 def runs_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and device_info(device).capability >= (8, 0)
+    return nvidia_capability(device) >= (8, 0)
 
 
 class SpqrLinear(qplug.QuantizedLinear):

@@ -14,8 +14,6 @@ from qplug_kernels.spqr.reference import decode_dense
 from qplug_spqr.grids import Grids, choose_grids, encode
 from qplug_spqr.options import SpqrOptions
 
-# Errors reach columns further away than this in one matrix product for each such block.
-_BLOCK = 128
 # Without error feedback all groups are independent. This many at a time keep the search's tensors small.
 _GROUPS_AT_ONCE = 1 << 15
 
@@ -79,26 +77,21 @@ def _round(columns: Tensor, price: float) -> _Encoded:
 
 def _sweep(columns: Tensor, factor: Tensor, price: float) -> _Encoded:
     """Column by column, moving each one's error into those that follow. Overwrites `columns`."""
-    codes, grids = torch.empty_like(columns, dtype=torch.uint8), []
+    encoded = _Encoded(torch.empty_like(columns, dtype=torch.uint8), torch.empty_like(columns), [])
     importance = factor.diagonal()[:, None].pow(-2)
     tolerances = (price / importance).sqrt()
-    feedback = factor / factor.diagonal()[:, None]
-    for start in range(0, len(columns), _BLOCK):
-        end = min(start + _BLOCK, len(columns))
-        errors = columns.new_empty(end - start, columns.shape[1])
-        for first in range(start, end, TILE):
-            last = first + TILE
-            columns[first:last].addmm_(feedback[start:first, first:last].T, errors[: first - start], alpha=-1)
-            grid = choose_grids(columns[first:last], importance[first:last], price)
-            grids.append(grid)
-            for index in range(first, last):
-                codes[index], error = encode(columns[index], grid.scales, grid.zeros)
-                is_outlier = error.abs() > tolerances[index]
-                errors[index - start] = error.masked_fill_(is_outlier, 0)
-                columns[index] *= is_outlier
-                columns[index + 1 : last].addr_(feedback[index, index + 1 : last], error, alpha=-1)
-        columns[end:].addmm_(feedback[start:end, end:].T, errors, alpha=-1)
-    return _Encoded(codes, columns, grids)
+
+    def settle(index: int, pending: Tensor) -> Tensor:
+        if index % TILE == 0:
+            encoded.grids.append(choose_grids(pending, importance[index : index + TILE], price))
+        grid, column = encoded.grids[-1], pending[0]
+        encoded.codes[index], error = encode(column, grid.scales, grid.zeros)
+        is_outlier = error.abs() > tolerances[index]
+        torch.mul(column, is_outlier, out=encoded.kept[index])
+        return column - error.masked_fill_(is_outlier, 0)
+
+    qplug.feed_errors_back(columns, factor, settle)
+    return encoded
 
 
 def _dense_codes(encoded: _Encoded) -> DenseCodes:

@@ -10,6 +10,7 @@ import typer
 
 from qplug.errors import QplugError, UsageError, one_line
 
+WORKER_PROGRAM = "qplug.cli.worker"
 # Each command's function, and its line in the list of commands.
 _COMMANDS = {
     "run": ("run:run", "Compare variants of a model."),

@@ -8,15 +8,15 @@ from typing import Any
 
 from tabulate import tabulate
 
-from qplug.cli import flags
+from qplug.cli import WORKER_PROGRAM, flags
 from qplug.errors import PluginError
-from qplug.options import CoreOptions, OptionHelp, describe_options
 from qplug.registry import BACKENDS, find_entry_point, package_of, plugin_names
 from qplug.report.markdown import escape
 from qplug.report.spreadsheet import csv_text
-from qplug.run.crew import Crew
-from qplug.run.events import Failure
 from qplug.run.inspection import BackendFacts, DescribeBackend
+from qplug.variants.options import CoreOptions, OptionHelp, describe_options
+from qplug.workers.events import Failure
+from qplug.workers.pool import WorkerPool
 
 _WIDTH = 120
 _COLUMNS = ("name", "package", "version", "status", "summary", "options")
@@ -24,8 +24,8 @@ _COLUMNS = ("name", "package", "version", "status", "summary", "options")
 
 def backends(timeout: flags.Timeout = 30, format: flags.Format = "table") -> None:
     """List the backends, with their options and what each lacks here."""
-    with Crew(timeout, None, lambda name, event: None) as crew:
-        entries = [_describe(crew, name) for name in plugin_names(BACKENDS)]
+    with WorkerPool(WORKER_PROGRAM, timeout, None, lambda name, event: None) as pool:
+        entries = [_describe(pool, name) for name in plugin_names(BACKENDS)]
     if format == "json":
         print(json.dumps(entries, indent=1, default=dataclasses.asdict))
     elif format == "table":
@@ -34,14 +34,14 @@ def backends(timeout: flags.Timeout = 30, format: flags.Format = "table") -> Non
         print(_one_row_each(entries, format), end="")
 
 
-def _describe(crew: Crew, name: str) -> dict[str, Any]:
+def _describe(pool: WorkerPool, name: str) -> dict[str, Any]:
     entry = dict.fromkeys(_COLUMNS, "") | {"name": name, "options": ()}
     try:
         package, version = package_of(find_entry_point(BACKENDS, name))
     except PluginError as error:
         return entry | {"status": f"broken: {error}"}
     entry |= {"package": package, "version": version}
-    facts = crew.ask(DescribeBackend(name))
+    facts = pool.ask(DescribeBackend(name))
     if isinstance(facts, Failure):
         return entry | {"status": f"broken: {facts.reason}"}
     assert isinstance(facts, BackendFacts)

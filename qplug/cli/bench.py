@@ -1,18 +1,16 @@
 """`qplug bench linear`, and the way that every benchmark runs its grid."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from qplug.bench.grid import Bench, Grid, GridCell
+from qplug.bench.scheduler import run_grids
 from qplug.cli import flags
+from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.errors import UsageError, suggest
-from qplug.report import Format
-from qplug.run.grid import Cell, Grid
-from qplug.run.jobs import Bench
-from qplug.run.runner import Runner
-from qplug.variants import parse_variants
+from qplug.variants.syntax import parse_variants
 
 # K x N: the projections and feed-forward layers of Stable Diffusion's UNet and of a diffusion transformer.
 SHAPES = (
@@ -22,7 +20,9 @@ SHAPES = (
 ROWS = "32,128,512,1024,4096"
 
 
+@with_flag_groups
 def bench_linear(
+    *,
     backends: flags.Backends = flags.DEFAULT_BACKENDS,
     shapes: Annotated[
         str | None,
@@ -32,56 +32,29 @@ def bench_linear(
         ),
     ] = None,
     m: Annotated[str, typer.Option("--m", metavar="LIST", help="Rows of input, joined by commas.")] = ROWS,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = 0,
-    repeats: flags.Repeats = None,
-    timeout: flags.Timeout = flags.TIMEOUT,
-    format: flags.Format = "table",
-    out: flags.Out = None,
+    common: GridFlags,
 ) -> None:
     """Compare variants with nn.Linear over a grid of shapes and rows."""
     grid = linear_grid(shapes, m)
-    run_bench(
-        grid,
-        backends,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        repeats=repeats,
-        timeout=timeout,
-        format=format,
-        out=out,
-    )
+    run_bench(grid, backends, common)
 
 
 def linear_grid(shapes: str | None, rows: str) -> Grid:
     chosen = SHAPES if shapes is None else [shape for text in shapes.split(",") for shape in _shapes(text)]
     cells = (
-        Cell({"k": k, "n": n, "m": m}, {"k": k, "n": n}, (m,))
+        GridCell({"k": k, "n": n, "m": m}, {"k": k, "n": n}, (m,))
         for k, n in dict.fromkeys(chosen)
         for m in flags.whole_numbers("--m", rows)
     )
-    return Grid("linear", "qplug.run.bench_layers:make_linear", tuple(cells))
+    return Grid("linear", "qplug.bench.layers:make_linear", tuple(cells))
 
 
-def run_bench(
-    grid: Grid,
-    backends: str,
-    *,
-    device: str | None,
-    dtype: str | None,
-    seed: int,
-    repeats: int | None,
-    timeout: float,
-    format: Format,
-    out: Path | None,
-    wins_only: bool = False,
-) -> None:
+def run_bench(grid: Grid, backends: str, common: GridFlags, *, wins_only: bool = False) -> None:
     """Run the grid for each variant, print the report and exit."""
-    jobs = [Bench(grid, variant.text, device, dtype, seed, repeats) for variant in parse_variants(backends)]
-    with session(grid.kind, timeout, format, out, wins_only=wins_only) as (crew, ledger):
-        Runner(crew, ledger).bench(jobs)
+    settings = (common.device, common.dtype, common.seed, common.repeats)
+    jobs = [Bench(grid, variant.text, *settings) for variant in parse_variants(backends)]
+    with session(grid.kind, common.timeout, common.format, common.out, wins_only=wins_only) as running:
+        run_grids(*running, jobs)
 
 
 def _shapes(text: str) -> list[tuple[int, int]]:

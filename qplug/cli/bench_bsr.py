@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from qplug.bench.grid import Grid, GridCell
+from qplug.bench.tables import PEER
 from qplug.cli import flags
 from qplug.cli.bench import run_bench
+from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.errors import UsageError
-from qplug.report.grids import PEER
-from qplug.run.grid import Cell, Grid
 
 _BLOCK_SIZES = (16, 32, 64, 128)
 
@@ -31,7 +32,7 @@ class Sweep:
     def grid(self) -> Grid:
         axes = (self.sizes, self.blocks, self.sparsities, self.batches, self.seq_lens)
         cells = (
-            Cell(
+            GridCell(
                 {"size": size, "batch": batch, "seq_len": seq_len, "block": block, "sparsity": sparsity},
                 {"size": size, "block": block, "sparsity": sparsity},
                 (batch, seq_len),
@@ -39,7 +40,7 @@ class Sweep:
             )
             for size, block, sparsity, batch, seq_len in itertools.product(*axes)
         )
-        return Grid("bsr", "qplug.run.bsr_grid:make_layer", tuple(cells))
+        return Grid("bsr", "qplug.bench.layers:make_block_sparse", tuple(cells))
 
 
 FULL = Sweep(
@@ -60,7 +61,9 @@ def _axis(help: str, *names: str) -> Any:
     return typer.Option(*names, metavar="LIST", help=f"{help}, joined by commas.")
 
 
+@with_flag_groups
 def bench_bsr(
+    *,
     backends: flags.Backends = f"{PEER},bsr",
     full: Annotated[
         bool, typer.Option("--full", help="Start from all 528 cases, and not from a slice of about a minute.")
@@ -75,16 +78,10 @@ def bench_bsr(
     wins_only: Annotated[
         bool, typer.Option("--wins-only", help="Show only the cases where the last variant beats dense.")
     ] = False,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = 0,
-    repeats: flags.Repeats = None,
-    timeout: flags.Timeout = flags.TIMEOUT,
-    format: flags.Format = "table",
-    out: flags.Out = None,
+    common: GridFlags,
 ) -> None:
     """Compare block-sparse layers with dense ones and with torch's BSR, and find where they break even."""
-    start = FULL if full else GPU_SLICE if _expects_gpu(device) else CPU_SLICE
+    start = FULL if full else GPU_SLICE if _expects_gpu(common.device) else CPU_SLICE
     sweep = Sweep(
         sizes=start.sizes if sizes is None else flags.whole_numbers("--sizes", sizes),
         blocks=start.blocks if blocks is None else _blocks(blocks),
@@ -92,18 +89,7 @@ def bench_bsr(
         batches=start.batches if batch is None else flags.whole_numbers("--batch", batch),
         seq_lens=start.seq_lens if seq_len is None else flags.whole_numbers("--seq-len", seq_len),
     )
-    run_bench(
-        sweep.grid(),
-        backends,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        repeats=repeats,
-        timeout=timeout,
-        format=format,
-        out=out,
-        wins_only=wins_only,
-    )
+    run_bench(sweep.grid(), backends, common, wins_only=wins_only)
 
 
 def _expects_gpu(device: str | None) -> bool:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from qplug.bench.grid import Grid, GridCell
 from qplug.cli import flags
 from qplug.cli.bench import run_bench
+from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.errors import UsageError
 from qplug.results import Case
-from qplug.run.grid import Cell, Grid
 
 BACKENDS = "spqr:layout=csr,spqr:layout=ptcsr,bnb:kind=nf4"
 # K x N: the attention projections and the feed-forward layers of Llama 2 7B.
@@ -18,7 +19,9 @@ OUTLIERS = 0.01
 _MAX_K = 32768
 
 
+@with_flag_groups
 def bench_matvec(
+    *,
     backends: flags.Backends = BACKENDS,
     shapes: Annotated[
         str | None, typer.Option(metavar="LIST", help=f"KxN of random layers. By default {SHAPES}.")
@@ -33,13 +36,7 @@ def bench_matvec(
         Path | None, typer.Option(metavar="DIR", help="The same layers as --tensors, stored in PTCSR.")
     ] = None,
     m: Annotated[str, typer.Option("--m", metavar="LIST", help="Rows of input, joined by commas.")] = "1",
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = 0,
-    repeats: flags.Repeats = None,
-    timeout: flags.Timeout = flags.TIMEOUT,
-    format: flags.Format = "table",
-    out: flags.Out = None,
+    common: GridFlags,
 ) -> None:
     """Compare SpQR's matrix-vector product, in both layouts of its outliers, with nn.Linear and NF4."""
     if tensors is None:
@@ -54,25 +51,17 @@ def bench_matvec(
         raise UsageError("--shapes and --outliers describe random layers, so leave them out with --tensors")
     else:
         layers = stored_layers(tensors, ptcsr)
-    run_bench(
-        matvec_grid(layers, flags.whole_numbers("--m", m)),
-        backends,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        repeats=repeats,
-        timeout=timeout,
-        format=format,
-        out=out,
-    )
+    run_bench(matvec_grid(layers, flags.whole_numbers("--m", m)), backends, common)
 
 
 def matvec_grid(layers: list[tuple[Case, Case]], rows: tuple[int, ...]) -> Grid:
     """`layers` pairs what the report calls each layer with what it is made from."""
     cells = (
-        Cell(case if rows == (1,) else {**case, "m": m}, layer, (m,)) for case, layer in layers for m in rows
+        GridCell(case if rows == (1,) else {**case, "m": m}, layer, (m,))
+        for case, layer in layers
+        for m in rows
     )
-    return Grid("matvec", "qplug.run.matvec_grid:make_layer", tuple(cells))
+    return Grid("matvec", "qplug.bench.layers:make_matvec", tuple(cells))
 
 
 def random_layers(shapes: str, outliers: float) -> list[tuple[Case, Case]]:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from qplug.errors import UsageError, suggest
+from qplug.checkpoint.folder import check_destination
+from qplug.errors import CheckpointError, UsageError, suggest
 from qplug.report import FORMATS
 from qplug.report import Format as FormatName
 
@@ -40,19 +41,12 @@ def _seconds(seconds: float) -> float:
     return seconds
 
 
-def _count(help: str) -> Any:
+def count(help: str) -> Any:
     return typer.Option(min=1, metavar="N", help=help)
 
 
 Backends = Annotated[
     str, typer.Option(metavar="VARIANTS", help="Variants, each backend[:option=value]..., joined by commas.")
-]
-Model = Annotated[
-    str | None,
-    typer.Option(
-        metavar="REF",
-        help="unet (the default on CUDA), unet-small (on the CPU), org/name, a folder or file.py:function.",
-    ),
 ]
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. By default cuda if there is one.")
@@ -63,24 +57,11 @@ Dtype = Annotated[
         parser=_dtype, metavar="NAME", help="float16 (the default on CUDA), bfloat16 or float32 (on the CPU)."
     ),
 ]
-Batch = Annotated[int | None, _count("The batch size of the timed call.")]
-SeqLen = Annotated[int | None, _count("Tokens in each sequence.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Seeds weights and inputs.")]
-Data = Annotated[str | None, typer.Option(metavar="PATH", help="Evaluation text, or a folder of images.")]
-Samples = Annotated[int | None, _count("How many samples to evaluate on.")]
-Calibration = Annotated[
-    str | None, typer.Option(metavar="PATH", help="Calibration text, JSON Lines or a folder of images.")
-]
-CalibrationSamples = Annotated[int | None, _count("How many samples to calibrate on.")]
-Steps = Annotated[int | None, _count("Sampling steps of a diffusion pipeline.")]
-Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")]
-TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the code that comes with a hub model.")
-]
 Recipe = Annotated[
     str | None, typer.Option(metavar="FILE", help="A variant for each layer, as qplug tune writes it.")
 ]
-Repeats = Annotated[int | None, _count("Timings to take. By default as many as the machine's noise needs.")]
+Repeats = Annotated[int | None, count("Timings to take. By default as many as the machine's noise needs.")]
 Timeout = Annotated[float, typer.Option(callback=_seconds, metavar="SECONDS", help="For each variant.")]
 Format = Annotated[
     FormatName, typer.Option(parser=_format, metavar="|".join(FORMATS), help="The form of the report.")
@@ -117,3 +98,10 @@ def check_writable(out: Path) -> None:
 
 def _is_positive(text: str) -> bool:
     return text.isdecimal() and int(text) > 0
+
+
+def check_model_folder(out: Path) -> None:
+    try:
+        check_destination(out)
+    except CheckpointError as error:
+        raise UsageError(str(error)) from error

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 
 from qplug.results import Result
-from qplug.run.crew import Progress
-from qplug.run.events import Stage
+from qplug.workers.events import Stage
+from qplug.workers.pool import Progress
 
 
 @contextlib.contextmanager

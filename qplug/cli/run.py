@@ -4,18 +4,18 @@ from typing import Annotated
 
 import typer
 
+from qplug.checkpoint.folder import is_saved
 from qplug.cli import flags
+from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
-from qplug.compress.saved.folder import is_saved
-from qplug.inputs.files import check_data_paths
-from qplug.records import Settings
 from qplug.run.checks import check_recipe, check_variant
-from qplug.run.jobs import ModelSpec
-from qplug.run.runner import Runner
-from qplug.variants import parse_variants
+from qplug.run.scheduler import RowScheduler
+from qplug.variants.syntax import parse_variants
 
 
+@with_flag_groups
 def run(
+    *,
     backends: Annotated[
         str | None,
         typer.Option(
@@ -23,20 +23,8 @@ def run(
             help=f"Each backend[:option=value]..., joined by commas. By default {flags.DEFAULT_BACKENDS}.",
         ),
     ] = None,
-    model: flags.Model = None,
+    subject: ModelFlags,
     recipe: flags.Recipe = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    batch: flags.Batch = None,
-    seq_len: flags.SeqLen = None,
-    seed: flags.Seed = 0,
-    data: flags.Data = None,
-    samples: flags.Samples = None,
-    calibration: flags.Calibration = None,
-    calibration_samples: flags.CalibrationSamples = None,
-    steps: flags.Steps = None,
-    prompt: flags.Prompt = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
     repeats: flags.Repeats = None,
     reload: Annotated[
         bool, typer.Option(help="Save and reload each model, for its size on disk and its load time.")
@@ -46,26 +34,13 @@ def run(
     out: flags.Out = None,
 ) -> None:
     """Compare variants of one model with its uncompressed baseline."""
-    settings = Settings(
-        batch=batch,
-        seq_len=seq_len,
-        seed=seed,
-        data=data,
-        samples=samples,
-        calibration=calibration,
-        calibration_samples=calibration_samples,
-        steps=steps,
-        prompt=prompt,
-        trust_remote_code=trust_remote_code,
-        out=None if out is None else str(out),
-    )
-    check_data_paths(settings)
+    model = subject.spec(out)
     # A saved model is compressed already, and is measured as it is.
-    if backends is None and recipe is None and not (model and is_saved(model)):
+    if backends is None and recipe is None and not (model.ref and is_saved(model.ref)):
         backends = flags.DEFAULT_BACKENDS
     variants = [] if backends is None else parse_variants(backends)
-    with session("run", timeout, format, out) as (crew, ledger):
-        candidates = [check_variant(crew, variant.text) for variant in variants]
+    with session("run", timeout, format, out) as (pool, builder):
+        candidates = [check_variant(pool, variant.text) for variant in variants]
         if recipe is not None:
-            candidates.append(check_recipe(crew, recipe))
-        Runner(crew, ledger).compare(ModelSpec(model, device, dtype, settings), candidates, repeats, reload)
+            candidates.append(check_recipe(pool, recipe))
+        RowScheduler(pool, builder).compare(model, candidates, repeats, reload)

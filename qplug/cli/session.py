@@ -9,13 +9,14 @@ from pathlib import Path
 
 import typer
 
+from qplug.cli import WORKER_PROGRAM
 from qplug.cli.flags import check_writable
 from qplug.cli.progress import show_progress
 from qplug.errors import UsageError
 from qplug.report import Format, render
 from qplug.results import BASELINE, Report, ReportKind
-from qplug.run.crew import Crew
-from qplug.run.ledger import Ledger
+from qplug.run.report_builder import ReportBuilder
+from qplug.workers.pool import WorkerPool
 
 INTERRUPTED = 130
 
@@ -23,25 +24,25 @@ INTERRUPTED = 130
 @contextlib.contextmanager
 def session(
     kind: ReportKind, timeout: float, format: Format, out: Path | None, *, wins_only: bool = False
-) -> Iterator[tuple[Crew, Ledger]]:
+) -> Iterator[tuple[WorkerPool, ReportBuilder]]:
     """However the body ends, the rows that were finished are printed and no worker is left."""
     if out is not None:
         check_writable(out)
-    ledger = Ledger(kind, out)
+    builder = ReportBuilder(kind, out)
     status = None
     try:
-        with show_progress() as progress, Crew(timeout, out, progress) as crew:
-            yield crew, ledger
+        with show_progress() as progress, WorkerPool(WORKER_PROGRAM, timeout, out, progress) as pool:
+            yield pool, builder
     except KeyboardInterrupt:
-        ledger.warn("interrupted: only the rows that were finished are here")
+        builder.warn("interrupted: only the rows that were finished are here")
         status = INTERRUPTED
     except OSError as error:
         raise UsageError(f"cannot use {error.filename or 'a file'}: {error.strerror}") from error
     finally:
-        report = ledger.report()
+        report = builder.report()
         if report.results:
             sys.stdout.write(render(report, format, wins_only=wins_only))
-    ledger.write()
+    builder.write()
     raise typer.Exit(status or exit_status(report))
 
 

@@ -6,16 +6,13 @@ from typing import Annotated
 import typer
 
 from qplug.cli import flags
+from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
-from qplug.compress.saved.folder import check_destination
-from qplug.compress.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective
-from qplug.compress.tune.job import run_search
-from qplug.errors import CheckpointError, UsageError
-from qplug.inputs.files import check_data_paths
-from qplug.records import Settings
+from qplug.errors import UsageError
 from qplug.run.checks import check_layer_variants
-from qplug.run.jobs import ModelSpec
-from qplug.variants import parse_variants
+from qplug.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective
+from qplug.tune.job import run_search
+from qplug.variants.syntax import parse_variants
 
 # The range that each limit must lie inside. Equal outputs have a PSNR of 100.
 _LIMITS: dict[LimitMetric, tuple[str, float, float]] = {
@@ -25,10 +22,12 @@ _LIMITS: dict[LimitMetric, tuple[str, float, float]] = {
 }
 
 
+@with_flag_groups
 def tune(
+    *,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model, recipe and report.")],
     backends: flags.Backends = flags.DEFAULT_BACKENDS,
-    model: flags.Model = None,
+    subject: ModelFlags,
     min_psnr: Annotated[float | None, typer.Option(metavar="DB", help="The least psnr_db.")] = None,
     max_error: Annotated[float | None, typer.Option(metavar="SHARE", help="The most rel_error.")] = None,
     max_kl: Annotated[float | None, typer.Option(metavar="NATS", help="The most kl; needs --data.")] = None,
@@ -38,18 +37,6 @@ def tune(
     clock: Annotated[
         ClockName | None, typer.Option(help="Which latency. By default device time where there is any.")
     ] = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    batch: flags.Batch = None,
-    seq_len: flags.SeqLen = None,
-    seed: flags.Seed = 0,
-    data: flags.Data = None,
-    samples: flags.Samples = None,
-    calibration: flags.Calibration = None,
-    calibration_samples: flags.CalibrationSamples = None,
-    steps: flags.Steps = None,
-    prompt: flags.Prompt = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
     repeats: flags.Repeats = None,
     timeout: flags.Timeout = flags.TIMEOUT,
     format: flags.Format = "table",
@@ -58,28 +45,12 @@ def tune(
     goal = Goal(_limit({"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl}), objective, clock)
     if clock is not None and objective == "size":
         raise UsageError("--clock concerns only --objective latency; leave it out")
-    settings = Settings(
-        batch=batch,
-        seq_len=seq_len,
-        seed=seed,
-        data=data,
-        samples=samples,
-        calibration=calibration,
-        calibration_samples=calibration_samples,
-        steps=steps,
-        prompt=prompt,
-        trust_remote_code=trust_remote_code,
-        out=str(out),
-    )
-    check_data_paths(settings)
+    model = subject.spec(out)
     variants = [variant.text for variant in parse_variants(backends)]
-    try:
-        check_destination(out)
-    except CheckpointError as error:
-        raise UsageError(str(error)) from error
-    with session("run", timeout, format, out) as (crew, ledger):
-        candidates = [check_layer_variants(crew, variant, [variant], "tune") for variant in variants]
-        run_search(crew, ledger, ModelSpec(model, device, dtype, settings), candidates, goal, repeats, out)
+    flags.check_model_folder(out)
+    with session("run", timeout, format, out) as (pool, builder):
+        candidates = [check_layer_variants(pool, variant, [variant], "tune") for variant in variants]
+        run_search(pool, builder, model, candidates, goal, repeats, out)
 
 
 def _limit(values: dict[LimitMetric, float | None]) -> Limit:

@@ -13,9 +13,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from qplug.compress.memory import memory_of
-from qplug.compress.origin import origin_of
 from qplug.compress.walk import Site, conv1d_class, is_conv1d, weight_shape
-from qplug.options import CoreOptions
+from qplug.layers.label import label_of
+from qplug.variants.options import CoreOptions
 
 ALREADY_COMPRESSED = "already compressed"
 
@@ -42,7 +42,7 @@ class LayerFilter:
         self._outer_convolutions = {site.name for site in convolutions[:1] + convolutions[-1:]}
 
     def reason_to_skip(self, site: Site, core: CoreOptions) -> str | None:
-        if origin_of(site.module) is not None:
+        if label_of(site.module) is not None:
             return ALREADY_COMPRESSED
         return self._unwanted(site, core) or self._unsafe(site)
 

@@ -6,26 +6,23 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from qplug.backends import ResolvedVariant, resolve_variant
 from qplug.compress.filters import ALREADY_COMPRESSED, LayerFilter
-from qplug.compress.layer_base import sparing_kernels
 from qplug.compress.memory import release_mapped_files
-from qplug.compress.recipe import Recipe, read_recipe
-from qplug.compress.replace import PlannedVariant, compress_layer, plan_variant
+from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model, plan_variant
 from qplug.compress.summary import QuantizeError, Summary
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
 from qplug.records import Calibration, Context, Skip, Statistics
-from qplug.variants import Variant
-
-__all__ = ["QuantizeError", "Summary", "quantize"]
+from qplug.variants.recipe import Recipe, read_recipe
+from qplug.variants.resolve import ResolvedVariant, resolve_variant
+from qplug.variants.syntax import Variant
 
 VariantLike = str | Variant | ResolvedVariant | Recipe | os.PathLike[str]
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
@@ -182,20 +179,18 @@ def _convert(
     progress: Callable[[int, int], None] | None,
 ) -> None:
     unreached = []
-    with ExitStack() as calibrating:
-        for done, (name, statistics) in enumerate(layers, start=1):
-            with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
-                result = compress_layer(sites[name], work[name], statistics, device)
-            if isinstance(result, Skip):
-                summary.skipped[name] = result.reason
-            else:
-                calibrating.enter_context(sparing_kernels(result))
-                sites[name].put(result)
-                summary.quantized.append(name)
-                if statistics is None and work[name].plan.statistics:
-                    unreached.append(name)
-            if progress is not None:
-                progress(done, len(work))
+    for done, (name, statistics) in enumerate(layers, start=1):
+        with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
+            result = compress_layer(sites[name], work[name], statistics, device)
+        if isinstance(result, Skip):
+            summary.skipped[name] = result.reason
+        else:
+            sites[name].put(result)
+            summary.quantized.append(name)
+            if statistics is None and work[name].plan.statistics:
+                unreached.append(name)
+        if progress is not None:
+            progress(done, len(work))
     if unreached:
         summary.warnings += (
             f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
@@ -211,6 +206,9 @@ def _finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
         for variant in distinct.values():
             with _blamed_on(f"finalizing {variant.resolved.variant.text}"):
                 variant.resolved.plugin.hook.qplug_finalize_model(model=model, options=variant.plan.options)
+        if distinct:
+            with _blamed_on("fusing"):
+                fuse_model(model)
 
 
 @contextmanager

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from qplug.backends import ResolvedVariant
-from qplug.compress.adoption import adopt
 from qplug.compress.filters import parent_reads_weight
-from qplug.compress.origin import Origin, set_origin, spell_options
 from qplug.compress.walk import PlainLayer, Site, inherit, plain_layer
 from qplug.errors import PluginError, UsageError
+from qplug.layers.foreign_linear import make_drop_in
+from qplug.layers.label import LayerLabel, compressed_layers, set_label, spell_options
 from qplug.records import Context, Plan, Skip, Statistics
+from qplug.registry import FUSIONS, load_plugin, plugin_names
+from qplug.variants.resolve import ResolvedVariant
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def compress_layer(
     home = layer.weight.device
     layer.to(device or home)
     given = _signature(layer)
-    origin = Origin.of(layer, variant.resolved.plugin.name, variant.options)
+    label = LayerLabel.of(layer, variant.resolved.plugin.name, variant.options)
     # Tensors made under inference mode would refuse load_state_dict ever after.
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         result = _ask_backend(site, layer, variant, statistics)
@@ -69,18 +70,25 @@ def compress_layer(
     if not isinstance(result, nn.Module):
         kind = type(result).__name__
         raise PluginError(f"qplug_quantize_layer must return an nn.Module or a qplug.Skip, not {kind}")
-    fit(result, site, layer, origin)
-    if parent_reads_weight(site) and not _shows_float_weight(result, origin):
+    fit(result, site, layer, label)
+    if parent_reads_weight(site) and not _shows_float_weight(result, label):
         return Skip("its parent reads .weight, which the replacement does not give as floats")
     return result if device is None else result.to(home)
 
 
-def fit(replacement: nn.Module, site: Site, layer: PlainLayer, origin: Origin) -> None:
+def fit(replacement: nn.Module, site: Site, layer: PlainLayer, label: LayerLabel) -> None:
     """Label a backend's module, and give it what the model expects of the layer at `site`."""
     if isinstance(layer, nn.Linear):
-        adopt(replacement, layer)
+        make_drop_in(replacement, layer)
     inherit(replacement, site.module)
-    set_origin(replacement, origin)
+    set_label(replacement, label)
+
+
+def fuse_model(model: nn.Module) -> None:
+    """Hand the model to each fusion plugin, if any of its layers asks for that."""
+    if any(getattr(layer, "fusable", False) for _, layer, _ in compressed_layers(model)):
+        for name in plugin_names(FUSIONS):
+            load_plugin(FUSIONS, name).hook.qplug_fuse_model(model=model)
 
 
 def _signature(layer: PlainLayer) -> tuple[int, int, list[float]]:
@@ -109,8 +117,8 @@ def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:
     return statistics if "amax" in plan.statistics else Statistics(hessian=statistics.hessian)
 
 
-def _shows_float_weight(module: nn.Module, origin: Origin) -> bool:
+def _shows_float_weight(module: nn.Module, label: LayerLabel) -> bool:
     weight = getattr(module, "weight", None)
     if not isinstance(weight, torch.Tensor):
         return False
-    return weight.is_floating_point() and weight.element_size() > 1 and weight.shape == origin.shape
+    return weight.is_floating_point() and weight.element_size() > 1 and weight.shape == label.shape

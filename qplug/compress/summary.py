@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from qplug.compress.origin import compressed_layers
 from qplug.errors import QplugError
+from qplug.layers.label import compressed_layers
 from qplug.results import LayerCounts
 
 
@@ -59,7 +59,7 @@ def implementation_of(model: nn.Module) -> str | None:
     A layer that names none counts under its backend's name.
     """
     names = Counter(
-        str(getattr(module, "qplug_implementation", origin.backend))
-        for _, module, origin in compressed_layers(model)
+        str(getattr(module, "qplug_implementation", label.backend))
+        for _, module, label in compressed_layers(model)
     )
     return "+".join(name for name, _ in names.most_common()) or None

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from qplug.compress.origin import geometry_of, make_layer, origin_of
 from qplug.errors import UsageError
+from qplug.layers.label import geometry_of, label_of, make_layer
 
 PlainLayer = nn.Linear | nn.Conv2d
 
@@ -67,7 +67,7 @@ def find_layers(model: nn.Module) -> dict[str, Site]:
     sites: dict[int, Site] = {}
 
     def visit(module: nn.Module, name: str, place: tuple[nn.Module, str] | None) -> None:
-        compressed = origin_of(module) is not None
+        compressed = label_of(module) is not None
         if compressed or isinstance(module, nn.Linear | nn.Conv2d) or is_conv1d(module):
             site = sites.setdefault(id(module), Site(model))
             site.names.append(name)
@@ -94,8 +94,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def weight_shape(module: nn.Module) -> tuple[int, ...]:
     """[N, K] or [N, C, R, S], for any module that `find_layers` finds."""
-    if (origin := origin_of(module)) is not None:
-        return origin.shape
+    if (label := label_of(module)) is not None:
+        return label.shape
     if isinstance(module, nn.Linear):
         return module.out_features, module.in_features
     if isinstance(module, nn.Conv2d):

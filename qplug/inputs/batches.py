@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -66,3 +67,15 @@ def model_device(model: nn.Module) -> torch.device:
     """Where the model's first tensor is."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device
+
+
+def run_batch(model: nn.Module, batch: Any) -> Any:
+    """The output for a copy of the batch, which the model may write into, on the model's device."""
+    device = model_device(model)
+    args, kwargs = map_tensors(lambda tensor: tensor.to(device, copy=True), split_batch(batch))
+    return model(*args, **kwargs)
+
+
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """On leaving it, torch's generators for the CPU and for this GPU are as they were."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")

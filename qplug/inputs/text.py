@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qplug.errors import UsageError
+from qplug.inputs.batches import forked_rng
 from qplug.inputs.files import CALIBRATION_SEED_OFFSET, check_data_paths
 from qplug.inputs.tokens import Windows
 from qplug.records import Calibration, Settings, Task, Workload
@@ -148,7 +149,7 @@ def _sampled_calibration(model: Any, length: int, settings: Settings) -> Calibra
     count = settings.calibration_samples or _CALIBRATION_WINDOWS
     if model.device.type == "cpu":
         length = min(length, _CPU_SAMPLED_LENGTH)
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+    with forked_rng(model.device):
         torch.manual_seed(settings.seed + CALIBRATION_SEED_OFFSET)
         starts = torch.randint(_vocabulary_size(model), (count, 1)).to(model.device)
         tokens = torch.cat([_continue(model, part, length) for part in starts.split(_SAMPLED_AT_ONCE)])

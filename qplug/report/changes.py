@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
+from qplug.measure.metrics import CLOCKS, style
 from qplug.records import Metric
 from qplug.report.document import EMPTY, Cell, Column, Document, Notes, Table, nonempty, text_column
-from qplug.report.layout import heading
+from qplug.report.layout import layout_of
 from qplug.report.markdown import to_markdown
-from qplug.report.metrics import CLOCKS, style
 from qplug.report.output import Format
 from qplug.report.spreadsheet import csv_text
 from qplug.report.terminal import to_text
@@ -74,7 +74,7 @@ def compare_reports(before: Report, after: Report, *, fail_if_slower: float | No
     if fail_if_slower is not None:
         for message, is_certain in _slowdowns(old, new, fail_if_slower):
             (failures if is_certain else warnings).append(message)
-    return Comparison(heading(after), changes, events, warnings, failures)
+    return Comparison(layout_of(after).heading(), changes, events, warnings, failures)
 
 
 def render_comparison(comparison: Comparison, format: Format = "table") -> str:

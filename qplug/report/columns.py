@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from qplug.measure.metrics import DEVICE, EAGER, STYLES, Clock, percent, show, style
 from qplug.report.document import EMPTY, Cell, Column, text_column
-from qplug.report.metrics import STYLES, percent, show, style
 from qplug.results import Case, Result
 
 _CASE_HEADERS = {"k": "K", "n": "N", "m": "M", "seq_len": "seq"}
@@ -73,3 +73,8 @@ def case_columns(cases: Sequence[Case]) -> list[Column]:
         Column(case_header(key), [case_cell(key, case.get(key)) for case in cases])
         for key in case_keys(cases)
     ]
+
+
+def clocks_used(results: Sequence[Result]) -> list[Clock]:
+    """Device time first, where there is any: it is the clock that shows what a kernel can do."""
+    return [clock for clock in (DEVICE, EAGER) if any(clock.time in result.metrics for result in results)]

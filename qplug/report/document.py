@@ -45,13 +45,23 @@ class Notes:
     lines: Sequence[str]
 
 
-Block = Table | Notes
+Section = Table | Notes
 
 
 @dataclass(frozen=True)
 class Document:
     heading: str
-    blocks: Sequence[Block]
+    blocks: Sequence[Section]
+
+
+@dataclass(frozen=True)
+class Award:
+    """A variant that wins a title, with what it costs."""
+
+    title: str
+    variant: str
+    facts: tuple[str, ...]
+    caveats: Sequence[str] = ()
 
 
 def text_column(header: str, texts: Iterable[str | None], group: str = "") -> Column:
@@ -63,7 +73,7 @@ def filled(columns: Iterable[Column]) -> list[Column]:
     return [column for column in columns if any(cell != EMPTY for cell in column.cells)]
 
 
-def nonempty(blocks: Iterable[Block]) -> list[Block]:
+def nonempty(blocks: Iterable[Section]) -> list[Section]:
     """The notes that have lines, and the tables that have rows."""
     return [block for block in blocks if (block.lines if isinstance(block, Notes) else filled(block.keys))]
 

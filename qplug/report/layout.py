@@ -2,56 +2,77 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from xml.etree.ElementTree import Element
 
-from qplug.report.columns import implementation_column, layers_column, metric_column, metric_names
-from qplug.report.document import Block, Cell, Column, Document, Notes, Table, filled, nonempty, text_column
-from qplug.report.grids import grid_tables
-from qplug.report.metrics import label, percent, style
-from qplug.results import BASELINE, Report, Result, Tuning
+from qplug.measure.metrics import label
+from qplug.registry import REPORTS, find_entry_point
+from qplug.report.document import Award, Document, Notes, Section, Table, nonempty
+from qplug.results import Report, Result
 
-WORST_LAYERS_SHOWN = 5
-
-
-def arrange(report: Report, *, wins_only: bool = False) -> Document:
-    tuning = _tuning_blocks(report.tuning) if report.tuning else []
-    return Document(heading(report), [*tables_and_notes(report, wins_only=wins_only), *nonempty(tuning)])
+Figures = dict[str, list[Element]]
 
 
-def tables_and_notes(report: Report, *, wins_only: bool = False) -> list[Block]:
-    if report.kind == "run":
-        return nonempty([_run_table(report.results), *_notes(report)])
-    return nonempty([*grid_tables(report, wins_only=wins_only), *_notes(report)])
+class Layout:
+    """What all reports show. A command adds its own sections in a subclass, under `qplug.reports`."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def subject(self) -> str:
+        raise NotImplementedError
+
+    def tables(self, wins_only: bool) -> list[Table]:
+        raise NotImplementedError
+
+    def awards(self) -> Iterable[Award]:
+        """The cards that lead the page."""
+        raise NotImplementedError
+
+    def wins(self) -> list[Result]:
+        """The rows that `--wins-only` keeps."""
+        return []
+
+    def conclusion(self) -> list[Section]:
+        """What ends the text, below the notes."""
+        return []
+
+    def figures(self) -> tuple[Figures, Figures]:
+        """The page's sections above the results, and those below them."""
+        return {}, {}
+
+    def heading(self) -> str:
+        """One line that says what was measured, and on what."""
+        workload, environment = self.report.workload, self.report.environment
+        facts = [
+            self.subject(),
+            workload.get("dtype"),
+            *(f"{key} {workload[key]}" for key in ("batch", "seq_len") if workload.get(key)),
+            environment.get("device"),
+            environment.get("torch") and f"torch {environment['torch']}",
+        ]
+        return ", ".join(str(fact) for fact in facts if fact)
+
+    def results(self, wins_only: bool = False) -> list[Section]:
+        return nonempty([*self.tables(wins_only), *_notes(self.report)])
+
+    def document(self, wins_only: bool) -> Document:
+        return Document(self.heading(), [*self.results(wins_only), *nonempty(self.conclusion())])
 
 
-def heading(report: Report) -> str:
-    """One line that says what was measured, and on what."""
-    workload, environment = report.workload, report.environment
-    subject = workload.get("model", "qplug run") if report.kind == "run" else f"bench {report.kind}"
-    facts = [
-        subject,
-        workload.get("dtype"),
-        *(f"{key} {workload[key]}" for key in ("batch", "seq_len") if workload.get(key)),
-        environment.get("device"),
-        environment.get("torch") and f"torch {environment['torch']}",
-    ]
-    return ", ".join(str(fact) for fact in facts if fact)
+def layout_of(report: Report) -> Layout:
+    return _layout_class("tune" if report.tuning else report.kind)(report)
 
 
-def _run_table(results: Sequence[Result]) -> Table:
-    names = metric_names(results)
-    # The minimum earns its width only in a table of exported models, which have no second clock.
-    if "disk_ratio" not in names:
-        names = [name for name in names if name != "latency_min_ms"]
-    metrics = [metric_column(name, results) for name in names]
-    speed = [column for column in metrics if column.group == "speed"]
-    rest = [column for column in metrics if column.group != "speed"]
-    columns = [implementation_column(results), *speed, layers_column(results), *rest]
-    return Table("", [text_column("variant", (result.variant for result in results))], filled(columns))
+@functools.cache
+def _layout_class(name: str) -> type[Layout]:
+    kind: type[Layout] = find_entry_point(REPORTS, name).load()
+    return kind
 
 
-def _notes(report: Report) -> list[Block]:
+def _notes(report: Report) -> list[Section]:
     """Everything that a row says in words, with equal sentences gathered."""
     results = report.results
     return [
@@ -61,30 +82,6 @@ def _notes(report: Report) -> list[Block]:
         Notes("Not measured", _gather(results, _absences)),
         Notes("Notes", _gather(results, lambda result: result.notes)),
     ]
-
-
-def describe_goal(tuning: Tuning) -> str:
-    bound = "at least" if style(tuning.metric).better == "higher" else "at most"
-    return f"least {tuning.objective} with {label(tuning.metric)} {bound} {tuning.limit:g}"
-
-
-def _tuning_blocks(tuning: Tuning) -> list[Block]:
-    worst = [
-        layer
-        for variant in dict.fromkeys(layer.variant for layer in tuning.worst_layers)
-        for layer in [layer for layer in tuning.worst_layers if layer.variant == variant][:WORST_LAYERS_SHOWN]
-    ]
-    table = Table(
-        "The layers that cause most error (estimated, each on its own)",
-        [text_column("layer", (layer.layer for layer in worst))],
-        [
-            text_column("with", (layer.variant for layer in worst)),
-            Column("share of error", [Cell(percent(layer.share), layer.share) for layer in worst]),
-            text_column("chosen", (layer.chosen for layer in worst)),
-        ],
-    )
-    answer = "nothing beats the baseline" if tuning.chosen == BASELINE else tuning.chosen
-    return [table, Notes("Tried", tuning.attempts), Notes("Result", [f"{describe_goal(tuning)}: {answer}"])]
 
 
 def _gather(results: Sequence[Result], sentences: Callable[[Result], Iterable[str]]) -> list[str]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from qplug.errors import QplugError, UsageError, suggest
-from qplug.report.store import to_json, without_nonfinite
+from qplug.measure.judge import without_nonfinite
+from qplug.report.store import to_json
 from qplug.results import Report
 
 Format = Literal["table", "markdown", "csv", "json"]
@@ -20,8 +21,7 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 
 def render(report: Report, format: Format = "table", *, wins_only: bool = False) -> str:
     """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins."""
-    from qplug.report.grids import select_wins
-    from qplug.report.layout import arrange
+    from qplug.report.layout import layout_of
     from qplug.report.markdown import to_markdown
     from qplug.report.spreadsheet import to_csv
     from qplug.report.terminal import to_text
@@ -30,11 +30,10 @@ def render(report: Report, format: Format = "table", *, wins_only: bool = False)
         raise UsageError(f"unknown format {format!r}; {suggest(format, FORMATS)}")
     report = _finite(report)
     if format in ("table", "markdown"):
-        document = arrange(report, wins_only=wins_only)
+        document = layout_of(report).document(wins_only)
         return to_text(document) if format == "table" else to_markdown(document)
     if wins_only:
-        winners = (result for row in select_wins(report) for result in row.results.values())
-        report = replace(report, results=tuple(winners))
+        report = replace(report, results=tuple(layout_of(report).wins()))
     return to_csv(report) if format == "csv" else to_json(report)
 
 

@@ -1,1 +1,1 @@
-"""Runs comparisons: the jobs, the worker processes that do them, and the runner that hands them out."""
+"""One comparison: plan its rows, measure each model, and collect the report."""

@@ -14,19 +14,19 @@ from torch import nn
 
 from qplug.compress.walk import require_module
 from qplug.errors import PluginError, UsageError, one_line
-from qplug.inputs.batches import model_device, split_batch
+from qplug.inputs.batches import forked_rng, model_device, split_batch
 from qplug.measure.environment import describe_device
 from qplug.records import Calibration, Settings, Workload
 from qplug.registry import METRICS, Plugin, load_plugin, plugin_names
 from qplug.results import Report, Result
-from qplug.run.events import Facts
 from qplug.run.exporting import export
 from qplug.run.inspection import Candidate, inspect_variant, with_references
-from qplug.run.ledger import Ledger
+from qplug.run.jobs import Facts
+from qplug.run.measure_model import ModelMeter
 from qplug.run.placement import refusing_calls_to
-from qplug.run.trial import Trial, forked_rng
+from qplug.run.report_builder import ReportBuilder
 from qplug.run.workloads import describe_workload
-from qplug.variants import parse_variants
+from qplug.variants.syntax import parse_variants
 
 
 @torch.inference_mode(False)
@@ -52,31 +52,31 @@ def compare(
     if repeats is not None and repeats < 1:
         raise UsageError(f"repeats must be 1 or more, not {repeats}")
     candidates = with_references(_inspect(variant.text) for variant in parse_variants(variants))
-    device, settings, ledger = model_device(model), Settings(seed=seed), Ledger("run", None)
+    device, settings, builder = model_device(model), Settings(seed=seed), ReportBuilder("run", None)
     workload = _workload(model, inputs, calibration)
-    ledger.learn(Facts(describe_device(device), describe_workload(type(model).__name__, workload, settings)))
+    builder.learn(Facts(describe_device(device), describe_workload(type(model).__name__, workload, settings)))
 
     with forked_rng(device), tempfile.TemporaryDirectory(prefix="qplug-") as folder:
         scratch = Path(folder)
-        plugins = _metric_plugins(ledger)
+        plugins = _metric_plugins(builder)
         with refusing_calls_to(model):
-            trial = Trial(workload, settings, device, plugins, repeats=repeats, scratch=scratch)
+            meter = ModelMeter(workload, settings, device, plugins, repeats=repeats, scratch=scratch)
 
         def measure(index: int, candidate: Candidate) -> Result:
             if candidate.status != "ok":
                 return candidate.refusal()
             if not candidate.exports:
-                return trial.variant(candidate)
+                return meter.variant(candidate)
             given = workload if candidate.needs_model else None
             return export(candidate.name, given, settings, scratch / f"export-{index}", scratch, repeats)
 
-        ledger.add(trial.baseline())
+        builder.add(meter.baseline())
         for index, candidate in enumerate(candidates):
             try:
-                ledger.add(measure(index, candidate))
+                builder.add(measure(index, candidate))
             except (Exception, SystemExit) as error:
-                ledger.add(Result(candidate.name, "failed", one_line(error)))
-    return ledger.report()
+                builder.add(Result(candidate.name, "failed", one_line(error)))
+    return builder.report()
 
 
 def _inspect(variant: str) -> Candidate:
@@ -108,11 +108,11 @@ def _workload(model: nn.Module, inputs: Any, calibration: Iterable[Any] | Calibr
     )
 
 
-def _metric_plugins(ledger: Ledger) -> list[Plugin]:
+def _metric_plugins(builder: ReportBuilder) -> list[Plugin]:
     plugins = []
     for name in plugin_names(METRICS):
         try:
             plugins.append(load_plugin(METRICS, name))
         except PluginError as error:
-            ledger.warn(str(error))
+            builder.warn(str(error))
     return plugins

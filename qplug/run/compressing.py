@@ -11,16 +11,16 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from qplug.backends import resolve_variant
 from qplug.compress.quantize import quantize
-from qplug.compress.recipe import read_recipe
 from qplug.compress.summary import Summary
 from qplug.inputs.batches import model_device
 from qplug.measure.clocks import synchronize
 from qplug.records import Calibration, Metric
-from qplug.run.events import Send, Stage
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row
+from qplug.variants.recipe import read_recipe
+from qplug.variants.resolve import resolve_variant
+from qplug.workers.events import Send, Stage
 
 
 def compress(

@@ -6,11 +6,11 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from qplug.backends import resolve_variant
 from qplug.errors import PluginError
 from qplug.records import Export, Settings, Skip, Workload
 from qplug.results import LayerCounts, Result
 from qplug.run.row import Row
+from qplug.variants.resolve import resolve_variant
 
 DEFAULT_REPEATS = 20
 

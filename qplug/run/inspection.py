@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from qplug.backends import describe_backend, exports, missing_libraries, resolve_variant
-from qplug.options import OptionHelp, describe_options
 from qplug.records import ExportPlan
 from qplug.registry import BACKENDS, load_plugin
 from qplug.results import Result, Status
-from qplug.run.events import Send, Stage
+from qplug.variants.options import OptionHelp, describe_options
+from qplug.variants.resolve import describe_backend, exports, missing_libraries, resolve_variant
+from qplug.workers.events import Send, Stage
+
+_LOADING = Stage("loading the plugin")
 
 
 @dataclass(frozen=True)
@@ -78,28 +80,31 @@ def with_references(candidates: Iterable[Candidate]) -> list[Candidate]:
 class InspectVariant:
     variant: str
 
-    def run(self, send: Send) -> None:
-        send(Stage("loading the plugin"))
-        send(inspect_variant(self.variant))
-
 
 @dataclass(frozen=True)
 class LoadPlugin:
     group: str
     name: str
 
-    def run(self, send: Send) -> None:
-        send(Stage("loading the plugin"))
-        send(load_plugin(self.group, self.name).name)
-
 
 @dataclass(frozen=True)
 class DescribeBackend:
     name: str
 
-    def run(self, send: Send) -> None:
-        send(Stage("loading the plugin"))
-        plugin = load_plugin(BACKENDS, self.name)
-        described = describe_backend(plugin)
-        options = tuple(describe_options(described.options))
-        send(BackendFacts(str(described.summary), exports(plugin), options, missing_libraries(described)))
+
+def send_candidate(job: InspectVariant, send: Send) -> None:
+    send(_LOADING)
+    send(inspect_variant(job.variant))
+
+
+def try_loading(job: LoadPlugin, send: Send) -> None:
+    send(_LOADING)
+    load_plugin(job.group, job.name)
+
+
+def send_description(job: DescribeBackend, send: Send) -> None:
+    send(_LOADING)
+    plugin = load_plugin(BACKENDS, job.name)
+    described = describe_backend(plugin)
+    options = tuple(describe_options(described.options))
+    send(BackendFacts(str(described.summary), exports(plugin), options, missing_libraries(described)))

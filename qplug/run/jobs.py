@@ -1,13 +1,12 @@
-"""The jobs that need torch. The runner makes them without importing it, so each imports its work late."""
+"""The jobs of `run` and `quantize`, and what they find out. Importing this imports no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from qplug.records import Settings
-from qplug.run.events import Send
-from qplug.run.grid import Grid
 from qplug.run.inspection import Candidate
 
 
@@ -29,11 +28,6 @@ class Prepare:
     variant: str | None = None
     model: ModelSpec | None = None
 
-    def run(self, send: Send) -> None:
-        from qplug.run.tasks import prepare
-
-        prepare(self)
-
 
 @dataclass(frozen=True)
 class Measure:
@@ -54,11 +48,6 @@ class Measure:
     timed: bool = True
     destination: str = ""
 
-    def run(self, send: Send) -> None:
-        from qplug.run.tasks import measure
-
-        measure(self, send)
-
 
 @dataclass(frozen=True)
 class Quantize:
@@ -70,24 +59,12 @@ class Quantize:
     scratch: str
     offload: bool
 
-    def run(self, send: Send) -> None:
-        from qplug.run.shipping import quantize_and_save
-
-        quantize_and_save(self, send)
-
 
 @dataclass(frozen=True)
-class Bench:
-    """Run one variant's whole grid."""
+class Facts:
+    """The machine and the model as a worker found them."""
 
-    grid: Grid
-    variant: str
-    device: str | None
-    dtype: str | None
-    seed: int
-    repeats: int | None
-
-    def run(self, send: Send) -> None:
-        from qplug.run.tasks import bench
-
-        bench(self, send)
+    environment: Mapping[str, Any]
+    workload: Mapping[str, Any]
+    warnings: tuple[str, ...] = ()
+    fingerprint: Mapping[str, int] | None = None

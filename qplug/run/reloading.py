@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from qplug.compress.checkpoint import load, save, saved_bytes
-from qplug.compress.origin import compressed_layers
+from qplug.checkpoint.folder import saved_bytes
+from qplug.checkpoint.save_and_load import load, save
 from qplug.errors import one_line
+from qplug.layers.label import compressed_layers
 from qplug.measure.clocks import synchronize
 from qplug.records import Metric
 from qplug.run.row import Row

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from qplug.compress.origin import compressed_layers
 from qplug.compress.summary import Summary
 from qplug.errors import PluginError
+from qplug.layers.label import compressed_layers
+from qplug.measure.judge import judge
 from qplug.measure.memory import bits_per_weight
+from qplug.measure.metrics import EAGER, Clock
 from qplug.measure.statistics import median_metric, ratios
 from qplug.records import Metric
-from qplug.report.metrics import EAGER, Clock
-from qplug.report.warnings import judge
 from qplug.results import Case, LayerCounts, Result
 
 
@@ -65,7 +65,7 @@ class Row:
 
     def add_bits_per_weight(self, model: nn.Module) -> None:
         layers = list(compressed_layers(model))
-        if weights := sum(math.prod(origin.shape) for _, _, origin in layers):
+        if weights := sum(math.prod(label.shape) for _, _, label in layers):
             self.add(Metric("bits_per_weight", bits_per_weight((layer for _, layer, _ in layers), weights)))
 
     def result(self) -> Result:

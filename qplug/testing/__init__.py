@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 import torch
 
-from qplug.backends import resolve_variant
 from qplug.compress.replace import require_layer_backend
 from qplug.errors import UsageError, one_line, suggest
 from qplug.testing import inputs, libraries, modules, saving, values
 from qplug.testing.harness import Check, Declined, Harness
+from qplug.variants.resolve import resolve_variant
 
 __all__ = ["CHECK_NAMES", "ConformanceError", "check_backend"]
 

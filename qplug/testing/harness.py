@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.backends import ResolvedVariant
-from qplug.compress.quantize import Summary, quantize
+from qplug.compress.quantize import quantize
+from qplug.compress.summary import Summary
 from qplug.compress.walk import is_conv1d
+from qplug.inputs.batches import forked_rng
+from qplug.variants.resolve import ResolvedVariant
 
 FEATURES = 256
 CHANNELS = 32
@@ -94,7 +96,7 @@ class Harness:
         self.device, self.tolerance = device, tolerance
 
     def run(self, check: Check) -> None:
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.no_grad():
+        with forked_rng(self.device), torch.no_grad():
             torch.default_generator.manual_seed(0)
             check(self)
 

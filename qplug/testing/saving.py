@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from qplug.compress.checkpoint import load, save
-from qplug.compress.origin import compressed_layers
-from qplug.compress.saved.layers import describe_layer, find_loaders
+from qplug.checkpoint.layers import describe_layer, find_loaders
+from qplug.checkpoint.save_and_load import load, save
+from qplug.layers.label import compressed_layers
 from qplug.testing.harness import Case, Harness, convolution, linear, require
 from qplug.testing.inputs import expect_resemblance
 
@@ -48,12 +48,12 @@ def damaged_tensors(harness: Harness) -> None:
     """On the CPU, where a read out of bounds raises and does not end the CUDA context."""
     cpu = torch.device("cpu")
     for case in harness.cases():
-        ((name, layer, origin),) = compressed_layers(case.model)
-        loader = find_loaders({name: describe_layer(layer, origin)}, {})[name]
+        ((name, layer, label),) = compressed_layers(case.model)
+        loader = find_loaders({name: describe_layer(layer, label)}, {})[name]
         tensors = {key: tensor.cpu() for key, tensor in layer.state_dict().items()}
         for what, damaged, may_be_valid in _damage(tensors):
             try:
-                rebuilt = loader.build(origin.meta_layer(), name, damaged, cpu)
+                rebuilt = loader.build(label.meta_layer(), name, damaged, cpu)
             except (KeyError, RuntimeError, ValueError):
                 continue
             require(may_be_valid, f"qplug_load_layer took {what}")

@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import in_process
 import psutil
 
 QPLUG = [sys.executable, "-m", "qplug"]
@@ -25,6 +27,11 @@ COPYING_BACKEND = """
     def qplug_quantize_layer(layer):
         return copy.deepcopy(layer)
 """
+
+
+def hear_ctrl_c():
+    """A suite that is started as a background job ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Project:
@@ -60,13 +67,22 @@ class Project:
         }
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
         return subprocess.Popen(
-            [*command, *line.split()], cwd=self.folder, env=environment, text=True, **streams
+            [*command, *line.split()],
+            cwd=self.folder,
+            env=environment,
+            text=True,
+            preexec_fn=hear_ctrl_c,
+            **streams,
         )
 
     def run(self, line, command=QPLUG):
         process = self.start(line, command)
         output, errors = process.communicate()
         return subprocess.CompletedProcess(line, process.returncode, output, errors)
+
+    def call(self, line):
+        """Like `run`, for a test that is not about processes."""
+        return in_process.call(line, self.folder, self.site)
 
     def processes(self):
         """Those that were started from this folder and are still alive."""

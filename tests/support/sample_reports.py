@@ -3,7 +3,7 @@
 from itertools import product
 
 from qplug import Metric, Report, Result
-from qplug.report.warnings import judge
+from qplug.measure.judge import judge
 from qplug.results import LayerCounts, LayerError, Tuning
 
 MACHINE = {"device": "Example GPU", "torch": "2.13.0", "qplug": "0.1.0", "git_sha": "abc"}

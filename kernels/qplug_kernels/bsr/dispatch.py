@@ -16,7 +16,7 @@ from qplug_kernels.bsr import cost
 from qplug_kernels.bsr.launcher import KERNEL_DTYPES, Launcher
 from qplug_kernels.bsr.reference import reference_linear, torch_linear
 from qplug_kernels.bsr.weight import BsrWeight
-from qplug_kernels.runtime import PlanCache
+from qplug_kernels.runtime import PlanCache, nvidia_capability
 
 # Before its first call, a runner names what it would run for this many tokens.
 _TYPICAL_TOKENS = 16384
@@ -40,9 +40,7 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype) -> str | Non
 
 
 def _best_family(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip is not None:
-        return None
-    capability = torch.cuda.get_device_capability(device)
+    capability = nvidia_capability(device)
     return "sm90" if capability == (9, 0) else "sm80" if capability >= (8, 0) else None
 
 

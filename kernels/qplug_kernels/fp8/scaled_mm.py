@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.fp8.reference import FP8, Fp8Weights
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel, nvidia_capability
 
 _CHUNK_ELEMENTS = 8
 _MOST_THREADS = 1024
@@ -31,8 +31,7 @@ _launches: PlanCache[Launch] = PlanCache()
 
 
 def has_fp8_cores(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+    return nvidia_capability(device) >= (8, 9)
 
 
 def kernel_spec(dtype: torch.dtype, chunks: int = _FEWEST_CHUNKS) -> KernelSpec:

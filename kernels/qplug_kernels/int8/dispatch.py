@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import torch
-from torch import Tensor
 
 from qplug_kernels.int8 import cpu
+from qplug_kernels.int8.cuda import ConvRunner, LinearRunner
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.reference import ExactProduct, Product, TorchConv, TorchLinear
 from qplug_kernels.int8.weights import Int8Weights
+from qplug_kernels.runtime import nvidia_capability
 
 CUDA_KERNELS = ("sm90", "sm80")
 _DEVICE_TYPES = {"sm90": "cuda", "sm80": "cuda", "cpu": "cpu"}
 
 
-class Runner(Protocol):
-    @property
-    def implementation(self) -> str: ...
-
-    def __call__(self, input: Tensor, /) -> Tensor: ...
-
-
 def obstacle(kernel: str, device: torch.device) -> str | None:
     """Why a kernel cannot run on a device, or `None` if it can."""
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    capability = torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+    capability = nvidia_capability(device)
     if kernel == "sm90" and capability != (9, 0):
         need = "a Hopper GPU"
     elif kernel == "sm80" and capability < (8, 0):
@@ -48,23 +39,19 @@ def choose_kernel(requested: str, device: torch.device, prefer_onednn: bool = Fa
     return next((kernel for kernel in candidates if obstacle(kernel, device) is None), "reference")
 
 
-def linear_runner(weights: Int8Weights, requested: str) -> Runner:
+def linear_runner(weights: Int8Weights, requested: str) -> LinearRunner | TorchLinear:
     # oneDNN has no use for 2:4, and its dense copy would more than undo the saving.
     kernel = choose_kernel(requested, weights.values.device, prefer_onednn=not weights.sparse)
     if kernel in CUDA_KERNELS:
-        from qplug_kernels.int8 import cuda
-
-        return cuda.LinearRunner(weights, kernel)
+        return LinearRunner(weights, kernel)
     return TorchLinear(weights, _product(weights, kernel))
 
 
-def conv_runner(weights: Int8Weights, geometry: ConvGeometry, requested: str) -> Runner:
+def conv_runner(weights: Int8Weights, geometry: ConvGeometry, requested: str) -> ConvRunner | TorchConv:
     # Unfolding the input costs most of what oneDNN gains, which leaves too little to pay for its copy.
     kernel = choose_kernel(requested, weights.values.device)
     if kernel in CUDA_KERNELS:
-        from qplug_kernels.int8 import cuda
-
-        return cuda.ConvRunner(weights, geometry, kernel)
+        return ConvRunner(weights, geometry, kernel)
     return TorchConv(weights, _product(weights, kernel), geometry)
 
 

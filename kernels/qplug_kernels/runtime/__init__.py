@@ -11,7 +11,7 @@ A `Launch` is mutable, so keep one for each thread (`PlanCache` does).
 """
 
 from qplug_kernels.runtime.compiler import CompiledKernel, KernelError, KernelSpec, compile_kernel
-from qplug_kernels.runtime.device import ELEMENT_TYPES, DeviceInfo, device_info
+from qplug_kernels.runtime.device import ELEMENT_TYPES, DeviceInfo, device_info, nvidia_capability
 from qplug_kernels.runtime.launch import Kernel, Launch, PlanCache, load_kernel
 from qplug_kernels.runtime.tensor_map import TensorMap, TensorMapField
 from qplug_kernels.runtime.wgmma import wgmma_function
@@ -30,5 +30,6 @@ __all__ = [
     "compile_kernel",
     "device_info",
     "load_kernel",
+    "nvidia_capability",
     "wgmma_function",
 ]

@@ -31,6 +31,12 @@ class DeviceInfo:
         return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
 
 
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for any other device, AMD's included, which torch also calls "cuda"."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+
+
 def device_info(device: torch.device) -> DeviceInfo:
     return _device_info(torch.cuda.current_device() if device.index is None else device.index)
 

@@ -16,9 +16,9 @@ from qplug.compress.calibration.blocks import Block, find_blocks
 from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
 from qplug.compress.calibration.trace import trace_blocks
-from qplug.compress.layer_base import holding_decoded_weights
 from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
+from qplug.layers.base import decoded_weights
 from qplug.measure.outputs import tensors_in
 from qplug.records import StatisticName, Statistics
 
@@ -47,7 +47,7 @@ def gather_statistics(
     gatherer = _Gatherer(model, layers, calls, wanted, None if device is None else torch.device(device))
     # This frame would otherwise keep every replaced layer's weights until the end.
     del layers
-    with _calibration_mode(model):
+    with _calibration_mode(model), decoded_weights(model, "on every call"):
         yield from gatherer.gather()
 
 
@@ -77,7 +77,7 @@ class _Gatherer:
         yield from self._step_through(schedule.stepped)
         for group in schedule.replayed:
             observer = self._observer(group)
-            with self._streaming(), observer.watching():
+            with self._streaming(), observer.watching(), decoded_weights(self._model, "on every call"):
                 for call in self._calls:
                     self._run_model(call)
             yield from self._hand_over(group, observer)
@@ -111,7 +111,7 @@ class _Gatherer:
             if not go_on:
                 return
             module = self._model.get_submodule(block.name)
-            with holding_decoded_weights(module):
+            with decoded_weights(module, "once"):
                 for each in passes:
                     assert each.request is not None
                     with each.request.modes.applied(), _blamed_on_batch():

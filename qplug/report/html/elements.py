@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from qplug.report.document import Block, Cell, Column, Notes, Table, printable
+from qplug.report.document import Cell, Column, Notes, Section, Table, printable
 
 
 def tag(name: str, /, *children: Element | str, **attributes: str | float) -> Element:
@@ -36,7 +36,7 @@ def scrolling(table: Element) -> Element:
     return tag("div", table, class_="scroll", tabindex="0")
 
 
-def block_elements(block: Block) -> list[Element]:
+def block_elements(block: Section) -> list[Element]:
     title = [tag("h3", block.title)] if block.title else []
     if isinstance(block, Notes):
         return [*title, tag("ul", *(tag("li", line) for line in block.lines))]
@@ -64,3 +64,10 @@ def _kind(column: Column) -> str:
 def _cell(cell: Cell, kind: str) -> Element:
     order = {} if cell.value is None else {"data_value": str(cell.value)}
     return tag("td", cell.text, class_=kind, **order)
+
+
+def verbatim(name: str, text: str) -> Element:
+    """An element that keeps its line breaks."""
+    element = Element(name)
+    element.text = text
+    return element

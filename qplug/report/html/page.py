@@ -4,41 +4,36 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, tostring
 
-from qplug.compress.recipe import Recipe
-from qplug.report.document import Notes, Table, printable, text_column
-from qplug.report.html.answer import answer_cards
-from qplug.report.html.elements import block_elements, scrolling, section, tag
-from qplug.report.html.heatmaps import heat_maps
-from qplug.report.html.tradeoffs import tradeoff_charts
-from qplug.report.layout import heading, tables_and_notes
-from qplug.report.metrics import label, percent, show
-from qplug.results import Report, Result, Tuning
+from qplug.measure.metrics import label, show
+from qplug.report.document import Award, Table, text_column
+from qplug.report.html.elements import block_elements, section, tag, verbatim
+from qplug.report.layout import layout_of
+from qplug.results import Report, Result
 
 
 def to_html(report: Report, images: Path) -> str:
     """The whole page. `images` is the folder in which metrics left a PNG for each variant."""
-    is_run = report.kind == "run"
-    results = [element for block in tables_and_notes(report) for element in block_elements(block)]
+    layout = layout_of(report)
+    above, below = layout.figures()
+    results = [element for block in layout.results() for element in block_elements(block)]
     main = tag(
         "main",
-        tag("header", tag("h1", "qplug report"), tag("p", heading(report))),
-        *section("The answer", answer_cards(report)),
-        *section("Heat maps", [] if is_run else heat_maps(report)),
+        tag("header", tag("h1", "qplug report"), tag("p", layout.heading())),
+        *section("The answer", _answer_cards(layout.awards())),
+        *(element for titled in above.items() for element in section(*titled)),
         *section("Results", results or [tag("p", "Nothing has been measured yet.")]),
-        *section("Quality against cost", tradeoff_charts(report.results) if is_run else []),
-        *section("The layers that cause most error", _worst_layers(report.tuning) if report.tuning else []),
-        *section("Recipe", _recipe(report.tuning) if report.tuning else []),
+        *(element for titled in below.items() for element in section(*titled)),
         *section("Images", _images(report.results, images)),
         *section("Workload and machine", _facts(report)),
     )
-    script = _verbatim("script", _asset("sort.js"))
-    page = tag("html", _head(heading(report), script), tag("body", main, script), lang="en")
+    script = verbatim("script", _asset("sort.js"))
+    page = tag("html", _head(layout.heading(), script), tag("body", main, script), lang="en")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
 
@@ -52,45 +47,12 @@ def _head(title: str, script: Element) -> Element:
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"qplug: {title}"),
-        _verbatim("style", _asset("style.css")),
+        verbatim("style", _asset("style.css")),
     )
 
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _verbatim(name: str, text: str) -> Element:
-    """An element that keeps its line breaks."""
-    element = Element(name)
-    element.text = text
-    return element
-
-
-def _recipe(tuning: Tuning) -> list[Element]:
-    lines = Recipe(tuning.recipe).to_toml().split("\n")
-    tried = block_elements(Notes("Tried", tuning.attempts)) if tuning.attempts else []
-    return [_verbatim("pre", "\n".join(map(printable, lines))), *tried]
-
-
-def _worst_layers(tuning: Tuning) -> list[Element]:
-    figures = []
-    for variant in dict.fromkeys(layer.variant for layer in tuning.worst_layers):
-        rows = [
-            tag(
-                "tr",
-                tag("td", layer.layer, class_="name"),
-                tag("td", percent(layer.share), class_="bar", style=f"--share: {layer.share:.1%}"),
-                tag("td", layer.chosen, class_="name"),
-            )
-            for layer in tuning.worst_layers
-            if layer.variant == variant
-        ]
-        headers = (tag("th", text, scope="col") for text in ("layer", "share of error", "chosen"))
-        table = tag("table", tag("thead", tag("tr", *headers)), tag("tbody", *rows))
-        figures.append(tag("figure", tag("figcaption", f"With {variant}"), scrolling(table)))
-    note = tag("p", "Each layer's estimated share of the squared error, if every layer had the same variant.")
-    return [note, tag("div", *figures, class_="maps")] if figures else []
 
 
 def _images(results: Sequence[Result], folder: Path) -> list[Element]:
@@ -118,3 +80,19 @@ def _facts(report: Report) -> list[Element]:
     ]
     names = text_column("setting", (key for key, _ in facts))
     return block_elements(Table("", [names], [text_column("value", (str(fact) for _, fact in facts))]))
+
+
+def _answer_cards(awards: Iterable[Award]) -> list[Element]:
+    """A variant that wins several titles on the same facts gets one card for them all."""
+    winners: dict[object, list[Award]] = {}
+    for award in awards:
+        winners.setdefault((award.variant, award.facts), []).append(award)
+    return [tag("div", *map(_card, winners.values()), class_="cards")] if winners else []
+
+
+def _card(awards: Sequence[Award]) -> Element:
+    caveats = dict.fromkeys(caveat for award in awards for caveat in award.caveats)
+    lines = [tag("li", fact) for fact in awards[0].facts]
+    lines += [tag("li", caveat, class_="caveat") for caveat in caveats]
+    title = tag("h3", " · ".join(award.title for award in awards))
+    return tag("article", title, tag("p", awards[0].variant, class_="winner"), tag("ul", *lines))

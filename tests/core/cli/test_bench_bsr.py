@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 
-from qplug.backends import resolve_variant
+from qplug.bench.layers import make_block_sparse
 from qplug.cli import main
 from qplug.cli.bench_bsr import FULL, GPU_SLICE
-from qplug.run.bsr_grid import make_layer
+from qplug.variants.resolve import resolve_variant
 from qplug_kernels.bsr.weight import BsrWeight
 
 
@@ -20,7 +20,9 @@ def test_the_full_sweep_has_528_cases_and_holds_the_slice():
 def test_layers_have_the_sparsity_of_their_case_and_repeat(size, sparsity, blocks):
     case = {"size": size, "block": 32, "sparsity": sparsity}
     first, second = (
-        make_layer(case, resolve_variant(variant), torch.device("cpu"), torch.float32, 0).baseline.weight
+        make_block_sparse(
+            case, resolve_variant(variant), torch.device("cpu"), torch.float32, 0
+        ).baseline.weight
         for variant in ("bsr", "bsr:kernel=torch")
     )
     assert torch.equal(first, second)

@@ -70,7 +70,7 @@ def test_the_example_package_adds_a_backend_a_model_and_a_metric(project):
 
 def test_a_quantized_folder_runs_as_a_model(project):
     project.write("recipe", '[layers]\n"0" = "dense:kernel=reference"')
-    done = project.run(f"quantize --model {MODEL} --recipe recipe --out saved --format json")
+    done = project.call(f"quantize --model {MODEL} --recipe recipe --out saved --format json")
     assert done.returncode == 0, done.stderr
     row = rows(done.stdout)["recipe"]
     assert row["layers"] == {"quantized": 1, "skipped": {"left alone by the recipe": 1}}
@@ -89,7 +89,7 @@ def test_a_quantized_folder_runs_as_a_model(project):
             return qplug.load("saved", skeleton), args
         """,
     )
-    done = project.run("run --model loaded.py:build --backends dense:include=0 --repeats 1 --format json")
+    done = project.call("run --model loaded.py:build --backends dense:include=0 --repeats 1 --format json")
     baseline, again = rows(done.stdout).values()
     assert baseline["implementation"] == "reference"
     assert baseline["layers"] == {"quantized": 1, "skipped": {"not compressed in the model as given": 1}}
@@ -112,7 +112,7 @@ def test_calibration_data_is_made_once_for_all_variants(project):
             return qplug.Workload(*model.build(), calibration=calibration)
         """,
     )
-    done = project.run(
+    done = project.call(
         "run --model calibrated.py:build --backends dense,dense:min_k=1 --repeats 1 --format json"
     )
     _, first, second = rows(done.stdout).values()
@@ -123,7 +123,7 @@ def test_calibration_data_is_made_once_for_all_variants(project):
 
 def test_an_export_gets_its_reference_first_and_no_torch_time(project):
     project.install("backends", "exporter", EXPORTER)
-    done = project.run(f"run --model {MODEL} --backends exporter:bits=4 --format json --out out")
+    done = project.call(f"run --model {MODEL} --backends exporter:bits=4 --format json --out out")
     found = rows(done.stdout)
     assert done.returncode == 0
     assert {name: values(row) for name, row in found.items()} == {
@@ -136,14 +136,14 @@ def test_an_export_gets_its_reference_first_and_no_torch_time(project):
 
 def test_a_variant_that_measures_a_file_builds_no_model(project):
     project.install("backends", "exporter", EXPORTER)
-    done = project.run("run --model absent.py:build --backends exporter:path=a --format json")
+    done = project.call("run --model absent.py:build --backends exporter:path=a --format json")
     assert (done.returncode, list(rows(done.stdout))) == (0, ["exporter:path=a"])
 
 
 def test_quantize_writes_an_export_and_never_overwrites_one(project):
     project.install("backends", "exporter", EXPORTER)
     line = f"quantize --model {MODEL} --backend exporter:bits=4 --out saved"
-    assert [project.run(line).returncode for _ in range(2)] == [0, 2]
+    assert [project.call(line).returncode for _ in range(2)] == [0, 2]
     assert [path.name for path in (project.folder / "saved").iterdir()] == ["product"]
 
 

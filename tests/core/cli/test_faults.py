@@ -7,6 +7,9 @@ import time
 import pytest
 from command_line import COPYING_BACKEND, MODEL, Project, rows, values
 
+# One process then makes the run that most of these tests look at.
+pytestmark = pytest.mark.xdist_group("faults")
+
 SEGFAULT = "__import__('ctypes').string_at(0)"
 # Holds the interpreter's lock, so that no thread of the worker could notice anything.
 HANG = "__import__('ctypes').PyDLL(None).sleep(600)"
@@ -155,13 +158,13 @@ def test_an_interrupted_run_keeps_its_rows_and_leaves_no_process(project, sent):
 def test_a_model_that_differs_between_workers_is_caught(project):
     source = (project.folder / "model.py").read_text()
     project.write("model.py", source.replace("    return", "    torch.seed()\n    return"))
-    done = project.run(f"run --model {MODEL} --backends dense --repeats 1 --format json")
+    done = project.call(f"run --model {MODEL} --backends dense --repeats 1 --format json")
     assert rows(done.stdout)["dense"]["reason"].startswith("the weight 0.weight differs from the baseline's")
 
 
 def test_a_model_that_cannot_run_fails_once(project):
     project.write("model.py", (project.folder / "model.py").read_text().replace("16, 64", "16, 63"))
-    done = project.run(f"run --model {MODEL} --backends dense --format json")
+    done = project.call(f"run --model {MODEL} --backends dense --format json")
     baseline, dense = rows(done.stdout).values()
     assert "the uncompressed model fails on its inputs" in baseline["reason"]
     assert (dense["status"], dense["reason"], done.returncode) == ("skipped", "the baseline failed", 1)

@@ -49,7 +49,7 @@ def test_one_line_names_the_fix_and_nothing_is_written(project, monkeypatch, cap
 def test_a_missing_model_gets_one_line_and_keeps_an_earlier_report(project):
     (project.folder / "out").mkdir()
     project.write("out/report.json", "earlier")
-    done = project.run("run --model absent.py:build --backends dense:kernel=reference --out out")
+    done = project.call("run --model absent.py:build --backends dense:kernel=reference --out out")
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == "qplug: the model file absent.py does not exist\n"
     assert (project.folder / "out/report.json").read_text() == "earlier"

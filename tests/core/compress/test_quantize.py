@@ -13,8 +13,8 @@ from tiny_models import relative_error
 from torch import nn
 
 import qplug
-from qplug.compress.recipe import Recipe
 from qplug.compress.summary import QuantizeError
+from qplug.variants.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:no layer was quantized")
 

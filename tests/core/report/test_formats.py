@@ -11,10 +11,10 @@ from sample_reports import MARKUP, coreml_report, markup_report, report_of, row,
 from wcwidth import wcswidth
 
 from qplug import Metric, Result, UsageError
+from qplug.measure.metrics import STYLES, number, size
 from qplug.report import render, write_reports
 from qplug.report.document import printable
 from qplug.report.markdown import escape
-from qplug.report.metrics import STYLES, number, size
 
 NAMES = st.text(max_size=30) | st.text("ab:=_ 表\n\x1b", max_size=200)
 METRICS = NAMES | st.sampled_from(list(STYLES))

@@ -8,7 +8,7 @@ from PIL import Image
 from sample_reports import MARKUP, report_of, row
 
 from qplug.report import write_reports
-from qplug.report.html.tradeoffs import Point, pareto_front
+from qplug.run.tradeoff_charts import Point, pareto_front
 
 
 @pytest.fixture(scope="module")

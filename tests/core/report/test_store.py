@@ -110,5 +110,5 @@ def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path, monkeypatch):
 
 
 def test_reports_import_no_torch():
-    code = "import sys, qplug.cli.report, qplug.compress.recipe; assert 'torch' not in sys.modules"
+    code = "import sys, qplug.cli.report, qplug.variants.recipe; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

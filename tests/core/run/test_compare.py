@@ -10,7 +10,7 @@ from torch import nn
 
 import qplug
 from qplug.run.inspection import Candidate
-from qplug.run.trial import Trial
+from qplug.run.measure_model import ModelMeter
 
 
 def small_model():
@@ -176,9 +176,9 @@ def test_a_copy_that_calls_the_float_layers_is_no_perfect_match():
     with pytest.raises(qplug.QplugError, match="closure"):
         qplug.compare(model, input, ["dense"], repeats=1)
     # What the worker of `qplug run` does, where the baseline is the model itself.
-    trial = Trial(qplug.Workload(model, (input,)), qplug.Settings(), torch.device("cpu"), [], repeats=1)
+    meter = ModelMeter(qplug.Workload(model, (input,)), qplug.Settings(), torch.device("cpu"), [], repeats=1)
     with pytest.raises(qplug.QplugError, match="closure"):
-        trial.variant(Candidate("dense"))
+        meter.variant(Candidate("dense"))
     assert model(input).shape == (4, 8)
 
 
@@ -187,4 +187,4 @@ def test_a_model_that_cannot_be_copied_is_told_why_that_matters():
     model.lock = threading.Lock()
     workload = qplug.Workload(model, (torch.randn(4, 32),))
     with pytest.raises(qplug.QplugError, match=r"deep copies.*lock"):
-        Trial(workload, qplug.Settings(), torch.device("cpu"), []).variant(Candidate("dense"))
+        ModelMeter(workload, qplug.Settings(), torch.device("cpu"), []).variant(Candidate("dense"))

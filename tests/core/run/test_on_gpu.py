@@ -3,9 +3,10 @@ import torch
 from torch import nn
 
 import qplug
+from qplug.bench import pair
+from qplug.bench.measure_grid import measure_grid
 from qplug.cli.bench import linear_grid
-from qplug.run import bench_pair, placement
-from qplug.run.bench import measure_grid
+from qplug.run import placement
 
 pytestmark = pytest.mark.gpu
 
@@ -57,8 +58,8 @@ def test_few_rows_rotate_both_contenders_past_l2(monkeypatch):
         lengths.append([len(rotation) for rotation in rotations])
         return real(rotations, *rest)
 
-    real = bench_pair.time_device
-    monkeypatch.setattr(bench_pair, "time_device", time_device)
+    real = pair.time_device
+    monkeypatch.setattr(pair, "time_device", time_device)
     grid = linear_grid("2048x2048", "128,129")
     rows = [row for _, row in measure_grid(grid, VARIANT, torch.device("cuda", 0), torch.float32, 0, 6)]
     assert all({"device_ms", "host_us", "tops"} <= row.metrics.keys() for row in rows), rows

@@ -12,8 +12,8 @@ from command_line import Project, rows, values
 
 import qplug
 from qplug import hookspecs
-from qplug.backends import resolve_variant
 from qplug.testing import check_backend
+from qplug.variants.resolve import resolve_variant
 
 DOCS = Path(__file__).parents[3] / "docs"
 GUIDE = (DOCS / "writing-a-backend.md").read_text()
@@ -68,7 +68,7 @@ def test_the_whole_guide_runs(follow):
     assert layer(torch.ones(32).half()).shape == (8,)
 
     command = re.findall(r"^qplug (run .*)$", GUIDE, re.MULTILINE)[-1]
-    done = project.run(f"{command} --repeats 3 --format json")
+    done = project.call(f"{command} --repeats 3 --format json")
     assert done.returncode == 0, done.stderr
     results = rows(done.stdout)
     assert 0 < values(results["mine"])["max_error"] < 0.05

@@ -8,12 +8,12 @@ from fragile_model import FRAGILE, build
 from torch import nn
 
 from qplug import UsageError, output_metrics
-from qplug.compress.tune.effects import estimate_effects
-from qplug.compress.tune.goal import Limit
-from qplug.compress.tune.savings import LayerCalls, bytes_saved
 from qplug.compress.walk import find_layers
+from qplug.measure.metrics import EAGER
 from qplug.records import Workload
-from qplug.report.metrics import EAGER
+from qplug.tune.effects import estimate_effects
+from qplug.tune.goal import Limit
+from qplug.tune.savings import LayerCalls, bytes_saved
 
 
 def replacements_for(model):
@@ -115,7 +115,7 @@ def test_each_distinct_shape_is_timed_once_and_counted_for_each_call(monkeypatch
         # The float layer and the replacement differ by 1 ms, except for noise alone in the last shape.
         return [[3.0] * 6, [2.0, 4.0] * 3 if len(shapes) == 3 else [2.0] * 6]
 
-    monkeypatch.setattr("qplug.compress.tune.savings.time_eager", clock)
+    monkeypatch.setattr("qplug.tune.savings.time_eager", clock)
     calls = LayerCalls(Workload(model, (torch.randn(2, 3, 8),)))
     saved = calls.milliseconds_saved(replacements_for(model), EAGER, lambda done, total: None)
     assert shapes == [(2, 3, 8), (6, 8), (6, 4)]

@@ -15,15 +15,16 @@ from pretrained_folders import character_tokenizer, tiny_pipeline, tiny_transfor
 from tiny_models import relative_error
 
 import qplug
+from qplug.checkpoint.folder import TUNING_JOURNAL
+from qplug.checkpoint.save_and_load import load_companions
 from qplug.cli import main
-from qplug.compress.checkpoint import load_companions
-from qplug.compress.recipe import read_recipe
-from qplug.compress.saved.folder import TUNING_JOURNAL
-from qplug.compress.tune.goal import Goal, Limit
-from qplug.compress.tune.job import Milestone, Tune
 from qplug.report import read_report
 from qplug.results import Result, Tuning
 from qplug.run.jobs import ModelSpec
+from qplug.tune.goal import Goal, Limit
+from qplug.tune.job import Milestone, Tune
+from qplug.tune.search import search as search_in_worker
+from qplug.variants.recipe import read_recipe
 
 MODEL = f"{fragile_model.__file__}:build"
 DENSE = "dense:smooth=false:kernel=reference"
@@ -41,7 +42,7 @@ def search(tmp_path):
         spec = ModelSpec(model, device, None, qplug.Settings(**settings), ("file", "hub"))
         events = []
         job = Tune(spec, variants, goal, ("output", "language"), 6, str(out), str(tmp_path))
-        job.run(lambda event: events.append(event) or listen(event))
+        search_in_worker(job, lambda event: events.append(event) or listen(event))
         rows = {event.variant: event for event in events if isinstance(event, Result)}
         tuning = next((event for event in events if isinstance(event, Tuning)), None)
         return rows, tuning, [event.text for event in events if isinstance(event, Milestone)]
@@ -97,7 +98,7 @@ def test_an_interrupted_search_repeats_no_finished_step(search, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         search(("counted", DENSE), listen=interrupt)
-    monkeypatch.setattr("qplug.compress.tune.workshop.estimate_effects", pytest.fail)
+    monkeypatch.setattr("qplug.tune.evaluator.estimate_effects", pytest.fail)
     rows, _, progress = search(("counted", DENSE))
     assert progress[0] == "resuming after 6 finished steps"
     assert len(quantized) == 8

@@ -7,12 +7,12 @@ import pytest
 from sample_reports import row
 
 from qplug import Metric
-from qplug.compress.recipe import Recipe
-from qplug.compress.tune import strategy
-from qplug.compress.tune.globs import short_recipe
-from qplug.compress.tune.goal import Limit
-from qplug.compress.tune.solver import Option, blocks_of, solve
-from qplug.report.metrics import DEVICE
+from qplug.measure.metrics import DEVICE
+from qplug.tune import strategy
+from qplug.tune.globs import short_recipe
+from qplug.tune.goal import Limit
+from qplug.tune.solver import Option, blocks_of, solve
+from qplug.variants.recipe import Recipe
 
 KINDS = ["attn.q", "attn.k", "attn.to_out.0", "mlp.up", "mlp.down"]
 LAYERS = [*(f"model.layers.{index}.{kind}" for index in range(24) for kind in KINDS), "head", "odd[1].*"]

@@ -11,7 +11,7 @@ import qplug
 @pytest.mark.skipif(sys.platform == "darwin", reason="checks the simulated row")
 def test_run_adds_the_reference_and_keeps_packages_that_can_be_compared_again(tmp_path):
     project = Project(tmp_path)
-    run = project.run(f"run --model {MODEL} --backends coreml:nbits=4 --format json --out out")
+    run = project.call(f"run --model {MODEL} --backends coreml:nbits=4 --format json --out out")
     assert run.returncode == 0, run.stderr
     results = rows(run.stdout)
     assert list(results) == ["baseline", "coreml:nbits=none", "coreml:nbits=4"]
@@ -22,14 +22,14 @@ def test_run_adds_the_reference_and_keeps_packages_that_can_be_compared_again(tm
 
     small, plain = sorted(package.relative_to(tmp_path) for package in tmp_path.glob("out/**/*.mlpackage"))
     assert (len(lookups(tmp_path / small)), len(lookups(tmp_path / plain))) == (2, 0)
-    again = project.run(f"run --backends coreml:path={plain},coreml:path={small} --format json")
+    again = project.call(f"run --backends coreml:path={plain},coreml:path={small} --format json")
     assert again.returncode == 0, again.stderr
     ratios = [values(row)["disk_ratio"] for row in rows(again.stdout).values()]
     assert ratios == [1, pytest.approx(values(palettized)["disk_ratio"])]
 
 
 def test_quantize_writes_the_package(tmp_path):
-    run = Project(tmp_path).run(f"quantize --model {MODEL} --backend coreml:nbits=3:group_size=16 --out out")
+    run = Project(tmp_path).call(f"quantize --model {MODEL} --backend coreml:nbits=3:group_size=16 --out out")
     assert run.returncode == 0, run.stderr
     tables = [op.lut.shape for op in lookups(tmp_path / "out" / "model.mlpackage")]
     assert tables == [(8, 1, 8, 1), (2, 1, 8, 1)]

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import nn
 
 import qplug
-from qplug.backends import resolve_variant
+from qplug.variants.resolve import resolve_variant
 from qplug_coreml import native
 from qplug_coreml.declared import Declaration, Input, make_inputs, read_declaration
 from qplug_coreml.package import program_file

@@ -32,7 +32,8 @@ def test_coremltools_reads_the_tables_that_qplug_decodes(variant, nbits, group_s
         decoded = op.materialized_val_inference()
         assert op.lut.shape[-2:] == (2**nbits, 1)
         assert op.indices.dtype.get_bitwidth() == nbits
-        assert len(np.unique(decoded)) <= op.lut.val.size
+        # NumPy's AVX-512 sort misplaces FP16 values.
+        assert len(np.unique(decoded.astype(np.float32))) <= op.lut.val.size
         assert np.array_equal(decoded, package.read(op.outputs[0].name))
 
 

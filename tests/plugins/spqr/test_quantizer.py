@@ -42,7 +42,7 @@ def test_error_feedback_lowers_the_output_error_in_activation_order():
 def test_feeding_errors_back_in_blocks_changes_only_the_rounding(monkeypatch):
     weight, inputs = torch.randn(32, 160), correlated_inputs(160)
     blocked = quantize_weight(weight, inputs.T @ inputs, SpqrOptions())
-    monkeypatch.setattr(quantizer, "_BLOCK", 16)
+    monkeypatch.setattr("qplug.methods.error_feedback._BLOCK", 16)
     at_once = quantize_weight(weight, inputs.T @ inputs, SpqrOptions())
     assert (blocked.unpack_dense().weights == at_once.unpack_dense().weights).float().mean() > 0.95
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm, tma_can_slide
@@ -58,8 +60,6 @@ class ConvRunner:
         self.norm = norm
         self.tile = tile
         self.device = weights.values.device
-        # For a caller to keep a fused runner in, which then lives exactly as long as this one.
-        self.fusion: Any = None
         self._cache: PlanCache[_Plan] = PlanCache()
 
     @staticmethod
@@ -68,6 +68,25 @@ class ConvRunner:
         return weights.out_features % VECTOR == 0 and (
             norm is None or len(norm.weight) == weights.in_features
         )
+
+    def fuse(
+        self, dtype: torch.dtype, norm: nn.Module | None = None, activation: str | None = None, **unknown: Any
+    ) -> Callable[..., torch.Tensor] | None:
+        """This layer with the steps around it, as docs/fusion.md describes them."""
+        described = (
+            Norm.of(norm, dtype, self.device, bool(activation)) if type(norm) is nn.GroupNorm else None
+        )
+        if unknown or ((norm or activation) and not described) or activation not in (None, "silu"):
+            return None
+        if not self.can_fuse(self.weights, described):
+            return None
+        return ConvRunner(self.weights, self.geometry, self.implementation, described).run_and_add
+
+    def run_and_add(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+        """Like a call, but an addend that must be broadcast or cast is added afterwards."""
+        if addend is None or self.can_add(x, addend):
+            return self(x, addend)
+        return self(x) + (addend[:, :, None, None] if addend.ndim == 2 else addend)
 
     def can_add(self, x: torch.Tensor, addend: torch.Tensor) -> bool:
         """Whether `addend` has a shape, dtype and device that a call with the channels-last `x` can add."""

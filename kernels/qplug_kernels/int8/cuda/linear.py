@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm
@@ -61,8 +62,6 @@ class LinearRunner:
         self.geglu = geglu
         self.tile = tile
         self.device = self.layers[0].values.device
-        # For a caller to keep a fused runner in, which then lives exactly as long as this one.
-        self.fusion: Any = None
         self._cache: PlanCache[_Plan] = PlanCache()
 
     @staticmethod
@@ -74,6 +73,25 @@ class LinearRunner:
         ):
             return False
         return all(_kind(other) == _kind(first) and _smooth_alike(other, first) for other in layers[1:])
+
+    def fuse(
+        self,
+        dtype: torch.dtype,
+        others: Sequence[Any] = (),
+        norm: nn.Module | None = None,
+        gate: str | None = None,
+        **unknown: Any,
+    ) -> LinearRunner | None:
+        """This layer with the steps around it, as docs/fusion.md describes them."""
+        described = Norm.of(norm, dtype, self.device) if isinstance(norm, nn.LayerNorm) else None
+        if unknown or (norm and not described) or (gate and (gate != "gelu" or others)):
+            return None
+        if not all(isinstance(other, LinearRunner) for other in others):
+            return None
+        layers = [runner.layers[0] for runner in (self, *others)]
+        if not self.can_fuse(layers, described, bool(gate)):
+            return None
+        return LinearRunner(layers, self.implementation, described, bool(gate))
 
     def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
         key = (x.shape, x.dtype, addend is None)

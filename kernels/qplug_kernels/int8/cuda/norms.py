@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from qplug_kernels.int8.cuda.problem import VECTOR
 
@@ -25,14 +26,27 @@ class Norm:
     groups: int | None = None
     silu: bool = False
 
-    def suits(self, x: torch.Tensor) -> bool:
-        """Whether the kernels can apply this to [..., features] or [images, features, height, width]."""
-        features = x.shape[1 if self.groups else -1]
-        if features % VECTOR or (self.groups and features // self.groups > _MAX_GROUP_CHANNELS):
-            return False
-        return x.is_cuda and all(
-            (term.shape, term.dtype, term.device) == ((features,), x.dtype, x.device)
+    @classmethod
+    def of(cls, module: object, dtype: torch.dtype, device: torch.device, silu: bool = False) -> Norm | None:
+        """`None` unless the kernels can apply this module to inputs of that dtype on that device."""
+        if (
+            not isinstance(module, nn.LayerNorm | nn.GroupNorm)
+            or module.weight is None
+            or module.bias is None
+        ):
+            return None
+        terms, features = (module.weight.detach(), module.bias.detach()), len(module.weight)
+        groups = module.num_groups if isinstance(module, nn.GroupNorm) else None
+        if (
+            device.type != "cuda"
+            or features % VECTOR
+            or (groups and features // groups > _MAX_GROUP_CHANNELS)
+        ):
+            return None
+        suited = all(
+            (term.shape, term.dtype, term.device) == ((features,), dtype, device)
             and term.is_contiguous()
             and term.data_ptr() % 16 == 0
-            for term in (self.weight, self.bias)
+            for term in terms
         )
+        return cls(*terms, module.eps, groups, silu) if suited else None

@@ -1,0 +1,1 @@
+"""`qplug bench`: times variants over grids of single layers, and arranges the results."""

@@ -1,0 +1,1 @@
+"""Saves and loads a model. `folder` and `manifest` import no torch."""

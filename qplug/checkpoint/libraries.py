@@ -1,0 +1,156 @@
+"""Saves and rebuilds what transformers and diffusers own: architectures, tokenizers and pipelines.
+
+Nothing here imports a module that a file names. A class is looked up among the library's own exports.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from qplug.checkpoint.manifest import ModelEntry
+from qplug.errors import CheckpointError, suggest
+from qplug.layers.label import compressed_layers
+
+ROLES = ("tokenizer", "processor", "pipeline")
+_CONFIG, _GENERATION_CONFIG = CONFIGS = ("config.json", "generation_config.json")
+# transformers would fetch and run a kernel from the hub for other values.
+_ATTENTION = ("eager", "sdpa")
+
+
+def write_model_config(folder: Path, model: nn.Module, pipeline: Any) -> ModelEntry:
+    subfolder = "." if pipeline is None else _component_name(pipeline, model)
+    (folder / subfolder).mkdir(exist_ok=True)
+    architecture = type(model).__name__
+    library = attention = None
+    subject: Any = model
+    if _derives_from(model, "transformers.modeling_utils", "PreTrainedModel"):
+        library = "transformers"
+        config = copy.deepcopy(subject.config)
+        config.architectures, config.dtype = [architecture], subject.dtype
+        config.to_json_file(folder / subfolder / _CONFIG)
+        if getattr(subject, "generation_config", None) is not None:
+            subject.generation_config.to_json_file(folder / subfolder / _GENERATION_CONFIG)
+        attention = config._attn_implementation if config._attn_implementation in _ATTENTION else None
+    elif _derives_from(model, "diffusers.models.modeling_utils", "ModelMixin") and hasattr(
+        model, "save_config"
+    ):
+        library = "diffusers"
+        subject.save_config(folder / subfolder)
+    if library and getattr(sys.modules[library], architecture, None) is not type(model):
+        library = None
+    return ModelEntry(library, architecture, subfolder, attention)
+
+
+def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
+    """The float model with its parameters on the meta device."""
+    from accelerate import init_empty_weights
+
+    if entry.library not in ("transformers", "diffusers"):
+        raise CheckpointError(
+            f"{folder} holds a {entry.architecture}, which qplug cannot build; "
+            "make one (on the meta device, if you like) and call qplug.load(folder, model=skeleton)"
+        )
+    kind = _model_class(entry)
+    configs = folder / entry.config_folder
+    # Buffers and plain tensors stay real: they are small, and a model may compute with them as it is built.
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        if entry.library == "diffusers":
+            model = kind.from_config(kind.load_config(configs))
+        else:
+            attention = entry.attention if entry.attention in _ATTENTION else None
+            model = kind._from_config(
+                kind.config_class.from_pretrained(configs), attn_implementation=attention
+            )
+    if (configs / _GENERATION_CONFIG).exists():
+        from transformers import GenerationConfig
+
+        model.generation_config = GenerationConfig.from_pretrained(configs)
+    return cast(nn.Module, model)
+
+
+def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any]) -> None:
+    for role, companion in companions.items():
+        if role not in ROLES:
+            raise CheckpointError(f"a companion cannot have the role {role!r}; {suggest(role, ROLES)}")
+        if role != "pipeline":
+            _write_pretrained(folder, role, companion)
+            continue
+        companion.save_config(folder)
+        for name, component in companion.components.items():
+            if component is not None and component is not model:
+                _write_pretrained(folder / name, name, component)
+
+
+def read_companion(folder: Path, role: str, model: nn.Module, entry: ModelEntry) -> Any:
+    if role == "pipeline":
+        return _read_pipeline(folder, model, entry.config_folder)
+    import transformers
+
+    loader = transformers.AutoTokenizer if role == "tokenizer" else transformers.AutoProcessor
+    return loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+
+
+def _derives_from(model: nn.Module, module: str, name: str) -> bool:
+    """Imports nothing: a model cannot derive from a class of a module that was never imported."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _model_class(entry: ModelEntry) -> Any:
+    if entry.library == "transformers":
+        import transformers as library
+
+        base = library.PreTrainedModel
+    else:
+        import diffusers as library
+
+        base = library.ModelMixin
+    kind = getattr(library, entry.architecture, None)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise CheckpointError(
+            f"{entry.library} {library.__version__} has no model {entry.architecture!r}; upgrade it"
+        )
+    return kind
+
+
+def _component_name(pipeline: Any, model: nn.Module) -> str:
+    components: Mapping[str, Any] = getattr(pipeline, "components", {})
+    for name, component in components.items():
+        if component is model:
+            return name
+    raise CheckpointError("the model is not a component of the pipeline that is to be saved with it")
+
+
+def _write_pretrained(folder: Path, name: str, companion: Any) -> None:
+    if not hasattr(companion, "save_pretrained"):
+        raise CheckpointError(f"the {name} has no save_pretrained(), so it cannot be saved with the model")
+    if isinstance(companion, nn.Module) and any(compressed_layers(companion)):
+        raise CheckpointError(f"the pipeline's {name} is compressed too; save each model to its own folder")
+    companion.save_pretrained(folder)
+
+
+def _read_pipeline(folder: Path, model: nn.Module, component: str) -> Any:
+    import diffusers
+
+    index = json.loads((folder / "model_index.json").read_bytes())
+    # diffusers imports whichever library the index names.
+    for name, value in index.items():
+        library = value[0] if isinstance(value, list) and value and name != component else None
+        is_foreign = isinstance(library, str) and library not in ("diffusers", "transformers")
+        if is_foreign and not hasattr(diffusers.pipelines, str(library)):
+            raise CheckpointError(f"the pipeline's {name} needs code from {library!r}, which is not run")
+    kind = getattr(diffusers, str(index.get("_class_name")), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
+        raise CheckpointError(f"diffusers has no pipeline {index.get('_class_name')!r}; upgrade it")
+    subject: Any = model
+    pipeline = kind.from_pretrained(  # type: ignore[attr-defined]
+        folder, **{component: model}, dtype=subject.dtype, use_safetensors=True, local_files_only=True
+    )
+    return pipeline.to(subject.device)

@@ -1,0 +1,141 @@
+"""`qplug.json`, which says what a saved folder holds. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from qplug.decoding import Count, decode_record
+from qplug.errors import CheckpointError
+
+MANIFEST = "qplug.json"
+FORMAT = "qplug"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """How to build the model. `library` is `None` where the caller must supply it."""
+
+    library: str | None
+    architecture: str
+    config_folder: str
+    attention: str | None
+
+
+@dataclass(frozen=True)
+class LayerEntry:
+    """A compressed layer: its backend and settled options, and the shape and dtype of the float weight."""
+
+    backend: str
+    options: Mapping[str, str]
+    shape: list[Count]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    bytes: Count
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """docs/checkpoints.md describes each field."""
+
+    written_by: Mapping[str, str]
+    model: ModelEntry
+    companions: list[str]
+    backends: Mapping[str, str]
+    layers: Mapping[str, LayerEntry]
+    ties: Mapping[str, str]
+    transient: list[str]
+    tensor_files: list[str]
+    files: Mapping[str, FileEntry]
+
+
+def describe_file(path: Path) -> FileEntry:
+    with path.open("rb") as file:
+        return FileEntry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
+    document["checksum"] = _checksum(document)
+    (folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest, with its form checked. `verify_manifest` checks that it is unaltered."""
+    document = _read_document(folder)
+    try:
+        manifest = decode_record(Manifest, document)
+        for name in (*manifest.files, manifest.model.config_folder):
+            path = PurePosixPath(name)
+            if path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name:
+                raise ValueError(f"the path {name!r} leaves the folder")
+        if unlisted := set(manifest.tensor_files) - manifest.files.keys():
+            raise ValueError(f"{min(unlisted)!r} has no checksum")
+    except ValueError as error:
+        raise CheckpointError(f"{folder / MANIFEST} is damaged ({error}); save it again") from error
+    return manifest
+
+
+def verify_manifest(folder: Path) -> None:
+    document = _read_document(folder)
+    if document.pop("checksum", None) != _checksum(document):
+        raise CheckpointError(
+            f"{folder / MANIFEST} was altered after saving (its checksum differs); restore it or save again"
+        )
+
+
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    """Refuse changed weights or architectures. People do edit the other files, so those get a warning."""
+    for name in names:
+        path, saved = folder / name, manifest.files[name]
+        try:
+            found = describe_file(path)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}; copy the whole folder") from error
+        if found == saved:
+            continue
+        if found.bytes < saved.bytes:
+            fault = f"{path} is truncated or was altered: it has {found.bytes} of its {saved.bytes} bytes"
+        else:
+            fault = f"{path} was altered after saving (its SHA-256 checksum differs)"
+        if path.suffix == ".safetensors" or path.name == "config.json":
+            raise CheckpointError(f"{fault}; restore it or save again")
+        warnings.warn(fault, stacklevel=3)
+
+
+def _read_document(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise CheckpointError(f"{folder} is not a model that qplug saved: {cause}") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}); save it again") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise CheckpointError(f"{path} does not describe a model that qplug saved")
+    version = document.get("format_version")
+    if version != FORMAT_VERSION:
+        is_newer = isinstance(version, int) and version > FORMAT_VERSION
+        fix = "it is newer, so run pip install -U qplug-quant" if is_newer else "the file is damaged"
+        raise CheckpointError(
+            f"{path} has format version {version!r}, and this qplug reads version {FORMAT_VERSION}; {fix}"
+        )
+    return document
+
+
+def _checksum(document: Mapping[str, Any]) -> str:
+    """Of the content and not of the text, so that reformatting and line endings do not matter."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

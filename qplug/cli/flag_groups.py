@@ -1,0 +1,79 @@
+"""The sets of flags that several commands take whole."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from qplug.cli import flags
+from qplug.inputs.files import check_data_paths
+from qplug.records import Settings
+from qplug.run.jobs import ModelSpec
+
+_MODEL_HELP = "unet (the default on CUDA), unet-small (on the CPU), org/name, a folder or file.py:function."
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str | None, Option(metavar="REF", help=_MODEL_HELP)] = None
+    device: flags.Device = None
+    dtype: flags.Dtype = None
+    batch: Annotated[int | None, flags.count("The batch size of the timed call.")] = None
+    seq_len: Annotated[int | None, flags.count("Tokens in each sequence.")] = None
+    seed: flags.Seed = 0
+    data: Annotated[str | None, Option(metavar="PATH", help="Evaluation text, or a folder of images.")] = None
+    samples: Annotated[int | None, flags.count("How many samples to evaluate on.")] = None
+    calibration: Annotated[
+        str | None, Option(metavar="PATH", help="Calibration text, JSON Lines or a folder of images.")
+    ] = None
+    calibration_samples: Annotated[int | None, flags.count("How many samples to calibrate on.")] = None
+    steps: Annotated[int | None, flags.count("Sampling steps of a diffusion pipeline.")] = None
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")] = None
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the code that comes with a hub model.")
+    ] = False
+
+    def spec(self, out: Path | None = None) -> ModelSpec:
+        """Raises `UsageError` if a data file is missing."""
+        given = asdict(self)
+        ref, device, dtype = (given.pop(name) for name in ("model", "device", "dtype"))
+        settings = Settings(**given, out=None if out is None else str(out))
+        check_data_paths(settings)
+        return ModelSpec(ref, device, dtype, settings)
+
+
+@dataclass(frozen=True)
+class GridFlags:
+    device: flags.Device = None
+    dtype: flags.Dtype = None
+    seed: flags.Seed = 0
+    repeats: flags.Repeats = None
+    timeout: flags.Timeout = flags.TIMEOUT
+    format: flags.Format = "table"
+    out: flags.Out = None
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each dataclass among a command's parameters as a flag for each of its fields."""
+    own = inspect.signature(command).parameters
+    kinds: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
+    }
+    groups = {name: inspect.signature(kind).parameters for name, kind in kinds.items()}
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        for name, fields in groups.items():
+            values[name] = own[name].annotation(
+                **{field: values.pop(field) for field in fields.keys() & values.keys()}
+            )
+        command(**values)
+
+    flat = [flag for name in own for flag in groups.get(name, {name: own[name]}).values()]
+    vars(gather)["__signature__"] = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flat])
+    gather.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return gather

@@ -1,0 +1,23 @@
+"""The program that the commands' workers run, and the function that does each kind of job."""
+
+from __future__ import annotations
+
+from qplug.bench.grid import Bench
+from qplug.run.inspection import DescribeBackend, InspectVariant, LoadPlugin
+from qplug.run.jobs import Measure, Prepare, Quantize
+from qplug.tune.job import Tune
+from qplug.workers.serve import serve
+
+WORK: dict[type, str] = {
+    InspectVariant: "qplug.run.inspection:send_candidate",
+    LoadPlugin: "qplug.run.inspection:try_loading",
+    DescribeBackend: "qplug.run.inspection:send_description",
+    Prepare: "qplug.run.tasks:prepare",
+    Measure: "qplug.run.tasks:measure",
+    Quantize: "qplug.run.tasks:quantize_and_save",
+    Bench: "qplug.bench.measure_grid:bench",
+    Tune: "qplug.tune.search:search",
+}
+
+if __name__ == "__main__":
+    serve(WORK)

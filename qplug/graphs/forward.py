@@ -1,0 +1,183 @@
+"""Replays a model's calls from CUDA graphs, which spares the host their launches."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from qplug.errors import UsageError, one_line
+from qplug.layers.base import QuantizedLayer
+from qplug.measure.capture import CaptureError, record, side_stream
+
+_CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+# torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+
+
+class ModelState:
+    """What a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
+
+    It keeps the objects alive, so the graph stays safe to replay after one of them has been replaced.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self.tables: list[dict[Any, Any] | list[Any]] = [vars(module) for module in modules]
+        # Dictionaries and lists change in place, and hold settings such as an adapter's scale.
+        self.tables += [
+            value
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, list) or (isinstance(value, dict) and (value or name in _TABLES))
+        ]
+        self.contents = [dict(table) if isinstance(table, dict) else list(table) for table in self.tables]
+        self.tensors = [*model.parameters(), *model.buffers()]
+        self.addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.layers = [module for module in modules if isinstance(module, QuantizedLayer)]
+        self.runners = [layer.runner for layer in self.layers]
+
+    def same_memory(self) -> bool:
+        """Whether the graph can be replayed without touching memory that has been freed."""
+        return self.addresses == [tensor.data_ptr() for tensor in self.tensors]
+
+    def same_settings(self) -> bool:
+        try:
+            same_tables = self.tables == self.contents
+        except (RuntimeError, ValueError):
+            # Only a tensor or an array that has been replaced gets as far as `==`.
+            return False
+        runners = zip(self.layers, self.runners, strict=True)
+        return same_tables and all(layer.runner is runner for layer, runner in runners)
+
+
+@dataclass(frozen=True)
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    output: Any
+    state: ModelState
+
+
+class GraphedForward:
+    """Stands in a model's `forward`."""
+
+    def __init__(self, model: nn.Module, eager: Callable[..., Any], max_graphs: int) -> None:
+        self.model, self.eager, self.max_graphs = model, eager, max_graphs
+        # The least recently used comes first.
+        self.captures: dict[Hashable, _Capture] = {}
+        self.stream: torch.cuda.Stream | None = None
+        self.lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphedForward, (self.model, self.eager, self.max_graphs)
+
+    @functools.cached_property
+    def __signature__(self) -> inspect.Signature:
+        """Libraries read a model's signature to learn which arguments to pass."""
+        return inspect.signature(self.eager)
+
+    def apply_to_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Serves `.to()` and its like. The graphs would keep the old tensors on the GPU."""
+        self.captures.clear()
+        return type(self.model)._apply(self.model, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        held = next(itertools.chain(self.model.parameters(), self.model.buffers()), None)
+        if held is None or not held.is_cuda:
+            self.captures.clear()
+            warnings.warn("qplug.graphed runs this model eagerly, as it is not on a CUDA GPU", stacklevel=1)
+            return self.eager(*args, **kwargs)
+        if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+            return self.eager(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten(self._with_timestep_tensor(args, kwargs))
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = (structure, autocast, *map(_describe, leaves))
+        with self.lock, torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
+            self._follow_last_call()
+            capture = self.captures.pop(key, None)
+            if capture is not None and capture.state.same_memory():
+                output = _replay(capture, leaves)
+                # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
+                if capture.state.same_settings():
+                    self.captures[key] = capture
+                    return output
+            self.captures[key] = capture = self._capture(leaves, structure)
+            return _replay(capture, leaves)
+
+    def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """A denoiser would copy a plain number to the GPU itself, which no graph can record."""
+        positional = dict(enumerate(args))
+        position = next((i for i, name in enumerate(self.__signature__.parameters) if name == "timestep"), -1)
+        tables: list[tuple[dict[Any, Any], int | str]] = [(positional, position), (kwargs, "timestep")]
+        for table, place in tables:
+            if type(table.get(place)) in (int, float):
+                table[place] = torch.tensor(table[place], device="cpu")
+        return tuple(positional.values()), kwargs
+
+    def _follow_last_call(self) -> None:
+        """The graphs share their memory, so a call on another stream must wait for the one before it."""
+        stream = torch.cuda.current_stream()
+        if self.stream is not None and self.stream != stream:
+            stream.wait_stream(self.stream)
+        self.stream = stream
+
+    def _capture(self, leaves: list[Any], structure: pytree.TreeSpec) -> _Capture:
+        inputs = [leaf.to("cuda", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+        def call() -> Any:
+            args, kwargs = pytree.tree_unflatten(inputs, structure)
+            return self.eager(*args, **kwargs)
+
+        if len(self.captures) == self.max_graphs:
+            del self.captures[next(iter(self.captures))]
+        pool = next((capture.graph.pool() for capture in self.captures.values()), None)
+        # Weights that autocast has cached are freed when its block ends, long before the graph is.
+        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side_stream(torch.cuda.current_device())), uncached:
+            # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
+            call()
+            try:
+                graph, output = record([call], pool)
+            except Exception as error:
+                raise CaptureError(
+                    f"this call cannot be captured in a CUDA graph, so make it on the model itself: "
+                    f"{one_line(error)}"
+                ) from error
+        return _Capture(graph, inputs, output, ModelState(self.model))
+
+
+def _describe(leaf: Any) -> tuple[object, ...]:
+    """What must be the same about an argument for a graph to be replayed."""
+    if isinstance(leaf, Tensor):
+        if leaf.requires_grad and torch.is_grad_enabled():
+            raise UsageError("a graphed model gives no gradients; detach its inputs, or use the model itself")
+        return leaf.shape, leaf.stride(), leaf.dtype
+    if not isinstance(leaf, _CONSTANT_TYPES):
+        raise UsageError(
+            f"a graphed model takes tensors, numbers and strings, but not a {type(leaf).__name__}; "
+            "make this call on the model itself"
+        )
+    return type(leaf), leaf
+
+
+def _replay(capture: _Capture, leaves: list[Any]) -> Any:
+    for static, leaf in zip(capture.inputs, leaves, strict=True):
+        if isinstance(leaf, Tensor):
+            static.copy_(leaf)
+    capture.graph.replay()
+    # An object that is no container, such as a KV cache, can hold tensors of the graph too.
+    return pytree.tree_map(
+        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), capture.output
+    )

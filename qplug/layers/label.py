@@ -1,0 +1,78 @@
+"""The label on a compressed layer that says what made it, so that it can be saved and rebuilt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.layers.linear_and_conv import CONV_GEOMETRY
+from qplug.variants.options import option_names, spell_value
+
+_ATTRIBUTE = "_qplug_origin"  # Pickled models hold this name.
+
+
+@dataclass(frozen=True)
+class LayerLabel:
+    """A backend, its settled options as a user would type them, and the float layer that it was given."""
+
+    backend: str
+    options: Mapping[str, str]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    has_bias: bool
+    geometry: Mapping[str, Any]
+
+    @staticmethod
+    def of(layer: nn.Linear | nn.Conv2d, backend: str, options: Mapping[str, str]) -> LayerLabel:
+        weight = layer.weight
+        geometry = geometry_of(layer)
+        return LayerLabel(
+            backend, options, tuple(weight.shape), weight.dtype, layer.bias is not None, geometry
+        )
+
+    def meta_layer(self) -> nn.Linear | nn.Conv2d:
+        """The float layer, without its values."""
+        weight = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        bias = nn.Parameter(weight.new_empty(self.shape[0])) if self.has_bias else None
+        return make_layer(nn.Parameter(weight), bias, self.geometry)
+
+
+def geometry_of(layer: nn.Module) -> dict[str, Any]:
+    """A convolution's stride, padding and so on. The weight's shape says all about any other layer."""
+    return {name: getattr(layer, name) for name in CONV_GEOMETRY} if isinstance(layer, nn.Conv2d) else {}
+
+
+def make_layer(
+    weight: nn.Parameter, bias: nn.Parameter | None, geometry: Mapping[str, Any]
+) -> nn.Linear | nn.Conv2d:
+    layer = nn.Conv2d(1, 1, 1, device="meta") if geometry else nn.Linear(1, 1, device="meta")
+    vars(layer).update(geometry or {"out_features": weight.shape[0], "in_features": weight.shape[1]})
+    layer.register_parameter("weight", weight)
+    layer.register_parameter("bias", bias)
+    return layer
+
+
+def spell_options(options: Any) -> dict[str, str]:
+    """A backend's options as text. An empty string cannot be typed, so it is left to the default."""
+    names = [] if options is None else option_names(type(options))
+    return {name: text for name in names if (text := spell_value(getattr(options, name)))}
+
+
+def set_label(module: nn.Module, label: LayerLabel) -> None:
+    vars(module)[_ATTRIBUTE] = label
+
+
+def label_of(module: nn.Module) -> LayerLabel | None:
+    """`None` unless qplug put this module in a layer's place."""
+    label: LayerLabel | None = vars(module).get(_ATTRIBUTE)
+    return label
+
+
+def compressed_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, LayerLabel]]:
+    for name, module in model.named_modules():
+        if (label := label_of(module)) is not None:
+            yield name, module, label

@@ -1,0 +1,79 @@
+"""Compressed layers as torch operators, for `torch.compile`, which cannot see into a kernel launch.
+
+Eager calls never come here, because an operator costs the host about as much as the launch. An operator
+takes only tensors and numbers, so it finds its layer by the addresses of the layer's tensors. No number in a
+graph then names one layer, and a block that is compiled once serves all of its repeats.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from qplug.errors import UsageError
+
+if TYPE_CHECKING:
+    from qplug.layers.base import QuantizedLayer
+
+live_layers: weakref.WeakSet[QuantizedLayer] = weakref.WeakSet()
+_by_addresses: weakref.WeakValueDictionary[tuple[int, ...], QuantizedLayer] = weakref.WeakValueDictionary()
+
+
+def _addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for tensor in tensors)
+
+
+def _owner(tensors: Sequence[Tensor]) -> QuantizedLayer:
+    addresses = _addresses(tensors)
+    layer = _by_addresses.get(addresses)
+    if layer is None or _addresses(layer._stored()) != addresses:
+        _by_addresses.clear()
+        _by_addresses.update({_addresses(live._stored()): live for live in live_layers})
+        layer = _by_addresses.get(addresses)
+    if layer is None:
+        raise UsageError("this graph's compressed layers are gone: load the model and compile it again")
+    return layer
+
+
+@torch.library.custom_op("qplug::run_layer", mutates_args=())
+def run_layer(input: Tensor, tensors: list[Tensor], shape: list[int], channels_last: bool) -> Tensor:
+    """The output of the layer that holds `tensors`, in the shape and the memory format promised."""
+    output: Tensor = _owner(tensors)._run_checked(input)
+    return output.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+@run_layer.register_fake
+def _(input: Tensor, tensors: list[Tensor], shape: list[int], channels_last: bool) -> Tensor:
+    memory_format = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format)
+
+
+@torch.library.custom_op("qplug::decode_weight", mutates_args=())
+def decode_weight(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
+    """The float weight of the layer that holds `tensors`. The compiler drops it if no value is used."""
+    return _owner(tensors).dequantize().to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+@decode_weight.register_fake
+def _(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
+    return tensors[0].new_empty(shape, dtype=dtype)
+
+
+def borrow_gradient(output: Tensor, surrogate: Tensor) -> Tensor:
+    """The values of `output` with the gradient of `surrogate`, whose values a compiler never computes."""
+    borrowed: Tensor = _BorrowGradient.apply(output, surrogate)  # type: ignore[no-untyped-call]
+    return borrowed
+
+
+class _BorrowGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, surrogate: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient

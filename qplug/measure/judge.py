@@ -1,0 +1,95 @@
+"""Judges a row's figures. The warnings hold no figures, so that equal ones can be grouped."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from qplug.measure.metrics import CLOCKS, QUALITY, label
+from qplug.records import Metric
+from qplug.results import BASELINE, Result
+
+NOT_FINITE = "the value was NaN or infinite"
+# The 95% interval's width, as a share of the value, beyond which a timing is called noisy.
+NOISY_WIDTH = 0.2
+# A ratio above this is printed as 1.00x, and is not called slower.
+SLOWER_BELOW = 0.995
+# Where output stops being usable. The measure closest to the task comes first, and the first one present
+# decides: a language model's logits can move far without changing its predictions.
+DAMAGE_LIMITS = {"image_psnr_db": 20.0, "kl": 0.5, "rel_error": 0.2, "psnr_db": 20.0}
+
+
+def judge(result: Result, *, random_weights: bool = False) -> Result:
+    """The same row with the standard warnings added. Judging twice adds nothing."""
+    if result.status != "ok":
+        return result
+    result = without_nonfinite(result)
+    found = [*_speed_warnings(result), *_quality_warnings(result, random_weights)]
+    return replace(result, warnings=tuple(dict.fromkeys([*result.warnings, *found])))
+
+
+def damage(result: Result) -> str | None:
+    """Why the row's output is unusable, or `None` if nothing says so."""
+    nonfinite = result.metrics.get("nonfinite")
+    if (nonfinite and nonfinite.value > 0) or NOT_FINITE in map(result.absent.get, DAMAGE_LIMITS):
+        return "it holds NaN or infinite values"
+    for name, limit in DAMAGE_LIMITS.items():
+        if metric := result.metrics.get(name):
+            if name.endswith("_db"):
+                return f"{label(name)} is below {limit:g}" if metric.value < limit else None
+            return f"{label(name)} is above {limit:g}" if metric.value > limit else None
+    return None
+
+
+def _speed_warnings(result: Result) -> Iterator[str]:
+    noisy = False
+    for clock in CLOCKS:
+        speedup = result.metrics.get(clock.speedup)
+        if speedup and speedup.value < SLOWER_BELOW and (speedup.high is None or speedup.high < 1):
+            yield f"slower than the baseline in {clock.name} time"
+        # Interleaving cancels drift from a ratio, so a steady ratio excuses a wandering time.
+        timing = speedup or result.metrics.get(clock.time)
+        noisy = noisy or (timing is not None and _is_noisy(timing))
+    if noisy:
+        yield "timings are noisy; close other programs, or raise --repeats"
+    timed = any(clock.time in result.metrics for clock in CLOCKS)
+    if timed and re.search(r"\breference\b", result.implementation or ""):
+        yield "a plain-torch reference path was timed, which says nothing about the kernels' speed"
+
+
+def _quality_warnings(result: Result, random_weights: bool) -> Iterator[str]:
+    if cause := damage(result):
+        yield f"output is badly damaged: {cause}"
+    if random_weights and result.variant != BASELINE and any(name in result.metrics for name in QUALITY):
+        yield "quality was measured on random weights, and trained ones can behave very differently"
+    if simulated := [label(name) for name, metric in result.metrics.items() if metric.simulated]:
+        yield f"simulated (*) rather than measured on the runtime itself: {', '.join(simulated)}"
+
+
+def _is_noisy(metric: Metric) -> bool:
+    if metric.low is None or metric.high is None:
+        return False
+    return metric.high - metric.low > NOISY_WIDTH * metric.value
+
+
+def without_nonfinite(result: Result) -> Result:
+    """The result with each NaN or infinite metric moved to `absent`, and such bounds and samples dropped."""
+    kept = {
+        name: replace(
+            metric,
+            low=_if_finite(metric.low),
+            high=_if_finite(metric.high),
+            stderr=_if_finite(metric.stderr),
+            samples=tuple(filter(math.isfinite, metric.samples)),
+        )
+        for name, metric in result.metrics.items()
+        if math.isfinite(metric.value)
+    }
+    lost = {name: NOT_FINITE for name in result.metrics if name not in kept}
+    return replace(result, metrics=kept, absent={**result.absent, **lost})
+
+
+def _if_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,1 @@
+"""Algorithms that several backends share. Each takes the number format as an argument."""

@@ -1,0 +1,229 @@
+"""Measures the rows of one workload. Workers and `qplug.compare` both do it here."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.compress.calibration import calibration_for
+from qplug.compress.summary import implementation_of
+from qplug.compress.walk import find_layers
+from qplug.errors import QplugError, one_line
+from qplug.inputs.batches import forked_rng, map_tensors
+from qplug.layers.label import compressed_layers
+from qplug.measure.capture import Call, CaptureError
+from qplug.measure.clocks import Effort, Samples, synchronize, time_device, time_eager
+from qplug.measure.memory import call_peak_bytes, held_bytes
+from qplug.measure.metrics import DEVICE, EAGER
+from qplug.measure.outputs import output_metrics, tensors_in
+from qplug.records import Calibration, Metric, Settings, Workload
+from qplug.registry import Plugin
+from qplug.results import BASELINE, LayerCounts, Result
+from qplug.run.compressing import compiled, compress, wants_compiling
+from qplug.run.inspection import Candidate
+from qplug.run.placement import Placement, refusing_calls_to
+from qplug.run.reloading import measure_reload
+from qplug.run.row import Row, unchanged
+from qplug.workers.events import Send, Stage
+
+# How long a clock may go on to narrow its interval. A GPU is the quieter machine.
+_GPU_SECONDS = 1.5
+_CPU_SECONDS = 5.0
+_APART = "it does not fit on the GPU beside the baseline, so their timings were not interleaved"
+
+
+class ModelMeter:
+    """A workload, and how to measure it. No method changes the workload's weights or inputs."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings,
+        device: torch.device,
+        metric_plugins: Sequence[Plugin],
+        *,
+        repeats: int | None = None,
+        scratch: Path | None = None,
+        send: Send = lambda event: None,
+    ) -> None:
+        """With a `scratch` folder, rows also get the figures of saving and reloading.
+
+        `send` hears of each stage, and gets a draft of the row before each step that might bring the process
+        down when the row is already good.
+        """
+        self._workload = workload
+        self._settings = settings
+        self._device = device
+        self._metric_plugins = metric_plugins
+        self._effort = Effort(repeats, _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS)
+        self._scratch = scratch
+        self._send = send
+        send(Stage("running the baseline"))
+        try:
+            self._reference = self._output(workload.model)
+        except Exception as error:
+            raise QplugError(f"the uncompressed model fails on its inputs: {one_line(error)}") from error
+
+    def baseline(self) -> Result:
+        row = Row(BASELINE)
+        if compressed := len(list(compressed_layers(self._workload.model))):
+            others = len(find_layers(self._workload.model)) - compressed
+            row.layers = LayerCounts(
+                compressed, {"not compressed in the model as given": others} if others else {}
+            )
+        if next(tensors_in(self._reference), None) is None:
+            row.warnings.append("the model's output holds no tensor, so errors cannot be measured")
+        return self.measure(row, self._workload.model)
+
+    @torch.no_grad()
+    def variant(self, candidate: Candidate) -> Result:
+        """Compress a copy of the baseline, and measure it."""
+        baseline = self._workload.model
+        call_bytes = self._device.type == "cuda" and call_peak_bytes(self._call(baseline), self._device)
+        placement = Placement(baseline, self._device, call_bytes or 0)
+
+        def calibration() -> Calibration:
+            with placement.baseline_in_place():
+                return calibration_for(self._workload, self._settings)
+
+        try:
+            random_weights = self._workload.random_weights
+            row, summary = compress(
+                placement.subject, candidate, calibration, self._send, random_weights=random_weights
+            )
+            if not summary.quantized:
+                return unchanged(candidate.name, summary)
+            placement.reunite()
+            return self.measure(
+                row, placement.subject, compile=wants_compiling(candidate), placement=placement
+            )
+        finally:
+            placement.restore_baseline()
+
+    @torch.no_grad()
+    def measure(
+        self, row: Row, subject: nn.Module, *, compile: bool = False, placement: Placement | None = None
+    ) -> Result:
+        """Complete the row of a model on the device. Without a `placement`, the baseline is there too."""
+        row.random_weights = self._workload.random_weights
+        runnable = compiled(subject) if compile else subject
+        if subject is not self._workload.model:
+            self._first_call(row, runnable)
+        if placement and not placement.together:
+            row.warnings.append(_APART)
+
+        self._send(Stage("timing"))
+        eager = functools.partial(time_eager, device=self._device, effort=self._effort)
+        row.add_times(EAGER, *self._time(eager, runnable, placement))
+        row.name_implementation(implementation_of(subject), compile)
+        self._add_memory(row, subject, runnable)
+        self.add_plugin_metrics(row, runnable)
+
+        if self._scratch is not None:
+            self._send(row.result())
+            self._send(Stage("saving and reloading"))
+            measure_reload(row, subject, self._workload.model, self._device, self._scratch)
+        # A capture that fails can leave CUDA unusable, so it comes last.
+        if self._device.type == "cuda":
+            self._send(row.result())
+            self._send(Stage("timing under graph replay"))
+            self._add_device_time(row, runnable, placement)
+        return row.result()
+
+    @torch.no_grad()
+    def add_plugin_metrics(self, row: Row, subject: nn.Module) -> None:
+        """One plugin at a time, so that a fault costs only that plugin's metrics."""
+        for plugin in self._metric_plugins:
+            self._send(Stage(f"running the metric plugin {plugin.name!r}", metric=plugin.name))
+            args, kwargs = self._inputs()
+            try:
+                with self._seeded():
+                    metrics = plugin.hook.qplug_measure(
+                        subject=subject,
+                        workload=replace(self._workload, args=args, kwargs=kwargs),
+                        reference=self._reference,
+                        baseline=self._workload.model,
+                        variant=row.variant,
+                        settings=self._settings,
+                    )
+                    row.add_foreign(metrics)
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                row.warnings.append(f"the metric plugin {plugin.name!r} failed: {one_line(error)}")
+
+    def _first_call(self, row: Row, subject: nn.Module) -> None:
+        self._send(Stage("making the first call"))
+        with refusing_calls_to(self._workload.model):
+            start = time.perf_counter()
+            output = self._output(subject)
+            row.add(Metric("first_call_s", time.perf_counter() - start, "s"))
+        # An output of another shape raises here and fails the row. In a metric plugin it would only warn.
+        output_metrics(output, self._reference)
+
+    def _time(
+        self, clock: Callable[[Sequence[Call]], Samples], subject: nn.Module, placement: Placement | None
+    ) -> Samples:
+        """The subject's samples, and then the baseline's unless they are one and the same."""
+        baseline = self._workload.model
+        if subject is baseline:
+            return clock([self._call(baseline)])
+        if placement is None or placement.together:
+            return clock([self._call(subject), self._call(baseline)])
+        with placement.baseline_in_place():
+            baseline_samples = clock([self._call(baseline)])
+        return clock([self._call(subject)]) + baseline_samples
+
+    def _add_memory(self, row: Row, subject: nn.Module, runnable: nn.Module) -> None:
+        weights = held_bytes(subject)
+        row.add(Metric("weight_bytes", weights, "B"))
+        row.add_bits_per_weight(subject)
+        # Counted up from the subject's own bytes, so the baseline and the companions have no part in it.
+        added = call_peak_bytes(self._call(runnable), self._device)
+        if added is None:
+            row.absent["peak_memory_bytes"] = "torch cannot report it here"
+        else:
+            row.add(Metric("peak_memory_bytes", weights + added, "B"))
+
+    def _add_device_time(self, row: Row, subject: nn.Module, placement: Placement | None) -> None:
+        def clock(calls: Sequence[Call]) -> Samples:
+            rotations = [[call] for call in calls]
+            return time_device(rotations, self._device, self._effort, row.metrics[EAGER.time].value)
+
+        try:
+            row.add_times(DEVICE, *self._time(clock, subject, placement))
+        except CaptureError as error:
+            row.absent[DEVICE.time] = str(error)
+
+    def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies, since a model may write into its inputs."""
+        args, kwargs = map_tensors(torch.clone, (self._workload.args, dict(self._workload.kwargs)))
+        return args, kwargs
+
+    def _call(self, model: nn.Module) -> Call:
+        args, kwargs = self._inputs()
+        return lambda: model(*args, **kwargs)
+
+    def _output(self, model: nn.Module) -> Any:
+        with self._seeded():
+            output = self._call(model)()
+        synchronize(self._device)
+        return output
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """A model that draws random numbers gets the same ones whenever outputs are compared."""
+        with forked_rng(self._device):
+            torch.default_generator.manual_seed(self._settings.seed)
+            if self._device.type == "cuda":
+                torch.cuda.default_generators[self._device.index].manual_seed(self._settings.seed)
+            yield

@@ -1,0 +1,195 @@
+"""Builds and measures the models of a search, in a worker. Each finished step goes in the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from qplug.compress.calibration import calibration_for
+from qplug.compress.summary import Summary
+from qplug.errors import UsageError
+from qplug.measure.capture import CaptureError
+from qplug.measure.memory import held_bytes
+from qplug.measure.metrics import DEVICE, EAGER, Clock
+from qplug.records import Calibration, Metric, Workload
+from qplug.registry import METRICS, load_plugin
+from qplug.report.store import decode_result, encode_result
+from qplug.results import BASELINE, Result
+from qplug.run.compressing import compress
+from qplug.run.inspection import Candidate
+from qplug.run.measure_model import ModelMeter
+from qplug.run.row import Row, unchanged
+from qplug.run.workloads import choose_device
+from qplug.tune.effects import estimate_effects
+from qplug.tune.job import TUNED, Tune
+from qplug.tune.journal import Journal
+from qplug.tune.savings import LayerCalls, bytes_saved
+from qplug.tune.strategy import Survey
+from qplug.variants.recipe import Recipe
+from qplug.workers.events import Send, Stage, Turn
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A compressed copy of the baseline."""
+
+    candidate: Candidate
+    model: nn.Module
+    summary: Summary
+    started_row: Row
+
+    def row(self, name: str) -> Row:
+        return replace(copy.deepcopy(self.started_row), variant=name)
+
+
+class Evaluator:
+    """Holds the baseline and at most one compressed model. `clock` is `None` for the size objective."""
+
+    def __init__(self, job: Tune, workload: Workload, journal: Journal, send: Send) -> None:
+        self._job = job
+        self._workload = workload
+        self._journal = journal
+        self._send = send
+        self._subject = BASELINE
+        self._built: _Built | None = None
+        self._meter = self._new_meter(*job.metrics)
+        # Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes.
+        self._quick_meter = self._new_meter(job.goal.limit.plugin)
+        self.baseline = self._remembered(BASELINE, self._meter.baseline)
+        self.clock = self._choose_clock()
+
+    @functools.cached_property
+    def layer_calls(self) -> LayerCalls:
+        return LayerCalls(self._workload)
+
+    def survey(self, variant: str) -> Survey:
+        """Measure a variant on the whole model, and then on each layer."""
+        self._begin(variant, blame=variant)
+        result = self._remembered(f"row {variant}", lambda: self._uniform(variant))
+        if result.status != "ok":
+            return Survey(result, {}, {})
+        savings = None
+        if self.clock is None or self.clock.speedup in result.metrics:
+            with contextlib.suppress(CaptureError):
+                savings = self._journal.step(f"savings {variant}", lambda: self._savings(variant))
+        if savings is None:
+            warning = "left out of the search, for it has no device time; --clock eager takes it in"
+            return Survey(replace(result, warnings=(*result.warnings, warning)), {}, {})
+        return Survey(
+            result, self._journal.step(f"effects {variant}", lambda: self._effects(variant)), savings
+        )
+
+    def check(self, recipe: Recipe) -> Result:
+        """The figures that judge a mix: the limit's metric, and its size or its speed."""
+
+        def measure() -> Result:
+            built = self._build(self._candidate(recipe))
+            row, model = built.row(TUNED), built.model
+            if self.clock:
+                return self._quick_meter.measure(row, model)
+            row.add(Metric("weight_bytes", held_bytes(model), "B"))
+            self._quick_meter.add_plugin_metrics(row, model)
+            return row.result()
+
+        self._begin("a mix")
+        return self._remembered(f"mix {recipe.to_toml()}", measure)
+
+    def finish(self, recipe: Recipe) -> tuple[Result, nn.Module]:
+        """The whole row of a winner. Timing it anew removes the luck that may have made it win."""
+        self._begin(TUNED)
+        built = self._build(self._candidate(recipe))
+        result = self._meter.measure(built.row(TUNED), built.model)
+        # The model may have been called already, when it was checked.
+        metrics = {name: metric for name, metric in result.metrics.items() if name != "first_call_s"}
+        return replace(result, metrics=metrics), built.model
+
+    def _begin(self, subject: str, blame: str | None = None) -> None:
+        self._subject = subject
+        self._send(Turn(blame))
+
+    def _relay(self, event: object) -> None:
+        """Stages go on, saying whose they are. Drafts of rows do not: only finished ones are remembered."""
+        if isinstance(event, Stage):
+            self._send(replace(event, text=f"{event.text} ({self._subject})"))
+
+    def _progress(self, text: str) -> Callable[[int, int], None]:
+        return lambda done, total: self._relay(Stage(text, done, total))
+
+    def _new_meter(self, *metrics: str) -> ModelMeter:
+        model, plugins = self._job.model, [load_plugin(METRICS, name) for name in metrics]
+        device, repeats = choose_device(model.device), self._job.repeats
+        return ModelMeter(self._workload, model.settings, device, plugins, repeats=repeats, send=self._relay)
+
+    def _choose_clock(self) -> Clock | None:
+        goal, has_device_time = self._job.goal, DEVICE.time in self.baseline.metrics
+        if goal.objective == "size":
+            return None
+        if goal.clock == "device" and not has_device_time:
+            reason = self.baseline.absent.get(DEVICE.time, "it needs a CUDA GPU")
+            raise UsageError(f"--clock device cannot time this model ({reason}); use --clock eager")
+        return DEVICE if has_device_time and goal.clock != "eager" else EAGER
+
+    def _remembered(self, step: str, measure: Callable[[], Result]) -> Result:
+        return decode_result(self._journal.step(step, lambda: encode_result(measure())))
+
+    @functools.cached_property
+    def _calibration(self) -> Calibration:
+        """What backends calibrate on, and what layers are chosen on. Quality is never measured on it."""
+        self._relay(Stage("making calibration data"))
+        data = calibration_for(self._workload, self._job.model.settings)
+        return replace(data, batches=list(data.batches))
+
+    def _candidate(self, recipe: Recipe) -> Candidate:
+        """Mixes are built from files, as `--recipe` builds them, so the recipe gives the very same model."""
+        text = recipe.to_toml()
+        path = Path(self._job.scratch, f"{hash(text)}.toml")
+        path.write_text(text, encoding="utf-8")
+        return Candidate(str(path), recipe=True)
+
+    def _build(self, candidate: Candidate) -> _Built:
+        """The last model is kept for the next step, and is freed before another is built."""
+        if self._built is None or self._built.candidate != candidate:
+            self._built = None
+            gc.collect()
+            model = copy.deepcopy(self._workload.model)
+            row, summary = compress(
+                model,
+                candidate,
+                lambda: self._calibration,
+                self._relay,
+                random_weights=self._workload.random_weights,
+            )
+            self._built = _Built(candidate, model, summary, row)
+        return self._built
+
+    def _uniform(self, variant: str) -> Result:
+        built = self._build(Candidate(variant))
+        if not built.summary.quantized:
+            return unchanged(variant, built.summary)
+        return self._meter.measure(built.row(variant), built.model)
+
+    def _replacements(self, variant: str) -> dict[str, nn.Module]:
+        built = self._build(Candidate(variant))
+        return {name: built.model.get_submodule(name) for name in built.summary.quantized}
+
+    def _savings(self, variant: str) -> dict[str, float]:
+        replacements = self._replacements(variant)
+        if self.clock is None:
+            return bytes_saved(self._workload.model, replacements)
+        return self.layer_calls.milliseconds_saved(replacements, self.clock, self._progress("timing layers"))
+
+    def _effects(self, variant: str) -> dict[str, float]:
+        return estimate_effects(
+            self._workload.model,
+            self._replacements(variant),
+            self._calibration.batches,
+            self._job.goal.limit.metric,
+            self._progress("finding each layer's effect"),
+        )

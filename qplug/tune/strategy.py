@@ -1,0 +1,133 @@
+"""Decides which whole models to try, and which of them wins. It measures nothing itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from qplug.measure.metrics import Clock
+from qplug.results import BASELINE, LayerError, Result
+from qplug.tune.globs import short_recipe
+from qplug.tune.goal import Limit
+from qplug.tune.solver import Option, blocks_of, merge_by_block, solve
+from qplug.variants.recipe import Recipe
+
+# The first mix is planned at this share of the limit, since the solver favours effects estimated too low.
+FIRST_LOAD = 0.8
+MOST_ROUNDS = 6
+# A miss by more than this factor says that the estimate broke down, and not by how much.
+LARGEST_CUT = 16
+WORST_LAYERS = 10
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One variant: its row when used throughout, and its effect and saving on each layer that it takes."""
+
+    result: Result
+    effects: Mapping[str, float]
+    savings: Mapping[str, float]
+
+    @property
+    def options(self) -> list[Option]:
+        variant = self.result.variant
+        return [
+            Option(name, variant, (name,), self.effects[name], self.savings[name]) for name in self.effects
+        ]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A whole model that was measured on held-out inputs."""
+
+    name: str
+    recipe: Recipe
+    result: Result
+    within_limit: bool
+
+
+def holds(limit: Limit, result: Result) -> bool:
+    measured = result.metrics.get(limit.metric)
+    return measured is not None and limit.load(measured.value) <= 1
+
+
+def uniform_attempts(surveys: Sequence[Survey], limit: Limit) -> list[Attempt]:
+    """These were not fitted to the limit, so they need keep no margin from it."""
+    results = [survey.result for survey in surveys]
+    return [Attempt(each.variant, Recipe({"*": each.variant}), each, holds(limit, each)) for each in results]
+
+
+def block_options(
+    surveys: Sequence[Survey], layers: Sequence[str], values_written: Mapping[str, int], clock: Clock
+) -> list[Option]:
+    """Options for whole blocks, which can be fused where a block of mixed layers cannot.
+
+    Timing layers alone misses what fusion saves. That is the gap between the uniform model's saving and the
+    sum of its layers', and it is shared out by the activations that each layer writes.
+    """
+    options = []
+    for survey in surveys:
+        metrics = survey.result.metrics
+        whole = metrics[clock.time].value * (metrics[clock.speedup].value - 1)
+        written = sum(values_written[name] for name in survey.savings)
+        credit = (whole - sum(survey.savings.values())) / max(written, 1)
+        options += [
+            replace(option, saving=option.saving + credit * values_written[option.unit])
+            for option in survey.options
+        ]
+    return merge_by_block(options, blocks_of(layers))
+
+
+def tighten(
+    name: str,
+    options: Sequence[Option],
+    layers: Sequence[str],
+    limit: Limit,
+    measure: Callable[[Recipe], Result],
+) -> Iterator[Attempt]:
+    """Mixes under ever smaller budgets, until one keeps to the limit or none is left."""
+    accepted: dict[str, set[str]] = {}
+    for option in options:
+        accepted.setdefault(option.variant, set()).update(option.layers)
+    budget = FIRST_LOAD * limit.additive(limit.value)
+    for index in range(MOST_ROUNDS):
+        taken = solve(options, budget)
+        if not taken:
+            return
+        chosen = {layer: option.variant for option in taken for layer in option.layers}
+        recipe = short_recipe(layers, chosen, accepted)
+        result = measure(recipe)
+        load = limit.cautious_load(result.metrics.get(limit.metric))
+        yield Attempt(f"{name} {index + 1}", recipe, result, load <= 1)
+        if load <= 1:
+            return
+        # Part of the error may be rounding, which no budget shrinks, so each round cuts deeper.
+        budget = sum(option.effect for option in taken) / min(load, LARGEST_CUT) * 0.9**2**index
+
+
+def rank(attempts: Sequence[Attempt], baseline: Result, clock: Clock | None) -> list[Attempt]:
+    """Those that keep to the limit and beat the baseline, best first: by `clock`, or else by size."""
+
+    def gain(attempt: Attempt) -> float:
+        metrics = attempt.result.metrics
+        if clock is None:
+            return baseline.metrics["weight_bytes"].value / metrics["weight_bytes"].value
+        speedup = metrics.get(clock.speedup)
+        return speedup.value if speedup and (speedup.low is None or speedup.low > 1) else 0
+
+    return sorted((each for each in attempts if each.within_limit and gain(each) > 1), key=gain, reverse=True)
+
+
+def worst_layers(surveys: Sequence[Survey], chosen: Mapping[str, str]) -> Iterator[LayerError]:
+    """Each variant's most harmful layers. Where some break the output altogether, they share all blame."""
+    for survey in surveys:
+        effects = {
+            name: 1.0 for name, effect in survey.effects.items() if math.isinf(effect)
+        } or survey.effects
+        total = sum(effects.values())
+        for name in sorted(effects, key=effects.__getitem__, reverse=True)[:WORST_LAYERS]:
+            if effects[name] > 0:
+                yield LayerError(
+                    name, survey.result.variant, effects[name] / total, chosen.get(name, BASELINE)
+                )

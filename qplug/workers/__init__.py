@@ -1,0 +1,1 @@
+"""Runs jobs in fresh processes. Nothing here knows what a job does."""

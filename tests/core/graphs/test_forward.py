@@ -1,0 +1,198 @@
+import copy
+import inspect
+import pickle
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import qplug
+from qplug.graphs.forward import ModelState
+
+
+@dataclass
+class Boxed:
+    sample: torch.Tensor
+
+
+class Denoiser(nn.Module):
+    """Like diffusers' UNets, it copies a plain number to its device itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 64))
+        self.register_buffer("shift", torch.randn(64))
+        self.scaling = {"default": 1.0}
+        self.merged = []
+
+    def forward(self, sample, timestep=None, extras=None, return_dict=False):
+        if timestep is not None:
+            sample = sample + torch.as_tensor(timestep).to(sample.device) / 1000
+        scale = 0 if self.merged else self.scaling["default"]
+        output = self.layers(sample + self.shift) * scale + (extras or {}).get("offset", 0)
+        return Boxed(output) if return_dict else output
+
+
+CHANGES = {
+    "quantized": lambda model: qplug.quantize(model, "dense"),
+    "cast": lambda model: model.half().float(),
+    "new weight": lambda model: setattr(model.layers[0].weight, "data", model.layers[0].weight * 2),
+    "new buffer": lambda model: setattr(model, "shift", model.shift + 1),
+    "new layer": lambda model: model.layers.__setitem__(1, nn.Tanh()),
+    "hook": lambda model: model.layers[0].register_forward_hook(lambda _, __, output: -output),
+    "adapter scale": lambda model: model.scaling.update(default=0.5),
+    "adapter merged": lambda model: model.merged.append("default"),
+}
+
+
+@pytest.fixture
+def model():
+    return Denoiser().eval().cuda()
+
+
+def holds(state):
+    return state.same_memory() and state.same_settings()
+
+
+def sample(rows=4):
+    return torch.randn(rows, 64, device="cuda")
+
+
+def test_it_can_stand_in_for_the_model():
+    model = Denoiser()
+    twin = qplug.graphed(qplug.graphed(model))
+    assert type(twin) is Denoiser
+    assert twin.layers is model.layers
+    assert twin.state_dict().keys() == model.state_dict().keys()
+    assert inspect.signature(twin.forward) == inspect.signature(model.forward)
+    assert "forward" not in vars(model)
+
+
+def test_off_the_gpu_it_warns_and_runs_eagerly_also_as_a_copy():
+    model, input = Denoiser(), torch.randn(2, 64)
+    twin, expected = qplug.graphed(model), model(input, 5)
+    copies = [copy.deepcopy(twin), pickle.loads(pickle.dumps(twin))]
+    assert twin.double() is twin
+    for each in copies:
+        with pytest.warns(UserWarning, match="runs this model eagerly"):
+            assert torch.equal(each.float()(input, 5), expected)
+    assert model.shift.dtype == torch.float64
+
+
+def test_wrong_calls_are_refused():
+    with pytest.raises(qplug.UsageError, match="max_graphs must be 1 or more"):
+        qplug.graphed(Denoiser(), max_graphs=0)
+    with pytest.raises(qplug.UsageError, match=r"torch\.nn\.Module"):
+        qplug.graphed(print)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_the_model_is_noticed(change):
+    model = Denoiser()
+    state = ModelState(model)
+    model(torch.randn(2, 64))
+    assert holds(state)
+    CHANGES[change](model)
+    assert not holds(state)
+
+
+def test_a_new_runner_is_noticed():
+    model = Denoiser()
+    qplug.quantize(model, "dense")
+    state = ModelState(model)
+    assert holds(state)
+    model.load_state_dict(model.state_dict())
+    assert not holds(state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["float", "dense", "sparse"])
+def test_replays_give_the_eager_outputs_and_leave_earlier_ones_alone(model, variant):
+    qplug.quantize(model, variant)
+    twin = qplug.graphed(model)
+    calls = [(sample(rows), step, {"offset": sample(1)}) for rows in (4, 9, 4, 9) for step in (1, 900)]
+    outputs = [twin(*call, return_dict=True) for call in calls]
+    assert len(twin.forward.captures) == 2
+    for call, output in zip(calls, outputs, strict=True):
+        assert torch.equal(output.sample, model(*call))
+
+
+@pytest.mark.gpu
+def test_constants_strides_and_cpu_tensors_are_respected(model):
+    twin = qplug.graphed(model)
+    for input in (sample(), sample(8)[::2], sample(1).expand(4, 64)):
+        for offset, step in ((1, 3), (2.5, 700)):
+            kwargs = {"timestep": torch.tensor(step), "extras": {"offset": offset}}
+            torch.testing.assert_close(twin(input, **kwargs), model(input, **kwargs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_graphs", [1, 2])
+def test_the_least_recently_used_graph_goes(model, max_graphs):
+    twin = qplug.graphed(model, max_graphs)
+    for rows in (1, 2, 1, 3):
+        input = sample(rows)
+        assert torch.equal(twin(input), model(input))
+    assert [len(capture.output) for capture in twin.forward.captures.values()] == [1, 3][-max_graphs:]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_is_captured_again(model, change):
+    twin, input = qplug.graphed(model), sample()
+    before = twin(input)
+    CHANGES[change](model)
+    assert torch.equal(twin(input), model(input))
+    assert not torch.equal(twin(input), before)
+
+
+@pytest.mark.gpu
+def test_modes_and_streams_can_change_between_calls(model):
+    twin, input = qplug.graphed(model), sample()
+    for mode in (torch.inference_mode(), torch.autocast("cuda"), torch.cuda.stream(torch.cuda.Stream())):
+        for _ in range(2):
+            torch.cuda.synchronize()
+            with mode:
+                assert torch.equal(twin(input.clone()), model(input))
+    assert len(twin.forward.captures) == 2
+
+
+@pytest.mark.gpu
+def test_moving_it_frees_the_graphs(model):
+    twin = qplug.graphed(model)
+    twin(sample())
+    assert not twin.cpu().forward.captures
+
+
+@pytest.mark.gpu
+def test_what_no_graph_can_do_is_an_error_that_leaves_the_gpu_usable(model):
+    twin, input = qplug.graphed(model), sample()
+    with pytest.raises(qplug.UsageError, match="gives no gradients"):
+        twin(sample().requires_grad_())
+    with pytest.raises(qplug.UsageError, match="not a Boxed"):
+        twin(input, extras={"cache": Boxed(input)})
+    handle = model.layers.register_forward_hook(lambda _, __, output: output * output.max().item())
+    with pytest.raises(qplug.QplugError, match="cannot be captured"):
+        twin(input)
+    handle.remove()
+    assert torch.equal(twin(input), model(input))
+
+
+@pytest.mark.filterwarnings("ignore:qplug.graphed runs")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_stands_in_a_diffusers_pipeline(device):
+    from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = UNet2DModel(sample_size=8, block_out_channels=(32,), layers_per_block=1, **blocks).eval()
+    pipeline = DDIMPipeline(unet, DDIMScheduler())
+
+    def images():
+        generator = torch.Generator().manual_seed(0)
+        return pipeline.to(device)(2, generator, num_inference_steps=3, output_type="np").images
+
+    expected = images()
+    pipeline.unet = qplug.graphed(pipeline.unet)
+    torch.testing.assert_close(images(), expected)
+    assert len(pipeline.unet.forward.captures) == (device == "cuda")
