@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from qplug.checkpoint.save_and_load import load, load_companions, save
     from qplug.compress.quantize import quantize
     from qplug.compress.summary import QuantizeError, Summary
+    from qplug.graphs.decoder import Capture, Decoder
     from qplug.graphs.handle import graphed
     from qplug.inputs.batches import model_device, run_batch
     from qplug.inputs.sampling import sample_pipeline
@@ -46,6 +47,7 @@ _LAZY = {
     "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
     "qplug.compress.quantize": ("quantize",),
     "qplug.compress.summary": ("QuantizeError", "Summary"),
+    "qplug.graphs.decoder": ("Capture", "Decoder"),
     "qplug.graphs.handle": ("graphed",),
     "qplug.inputs.batches": ("model_device", "run_batch"),
     "qplug.inputs.sampling": ("sample_pipeline",),
@@ -61,8 +63,10 @@ _LAZY = {
 __all__ = [
     "Backend",
     "Calibration",
+    "Capture",
     "CheckpointError",
     "Context",
+    "Decoder",
     "Export",
     "ExportPlan",
     "Metric",

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
+    from qplug.graphs.decoder import Capture, Decoder
+
 hookspec = pluggy.HookspecMarker("qplug")
 hookimpl = pluggy.HookimplMarker("qplug")
 
@@ -90,6 +92,16 @@ def qplug_fuse_model(model: nn.Module) -> None:
 
     Runs after the backends have finalized a model in which some layer is `fusable`. Like
     `qplug_finalize_model` it must leave the keys of `state_dict()` as they are, and may run more than once.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_build_decoder(model: nn.Module, capture: Capture) -> Decoder | Skip | None:
+    """For a fusion plugin: give the decode loop a language model's prefill and its step.
+
+    Runs on the first call of `qplug.graphed(model).generate`, and again after the model has changed. Leave
+    the model as it is. Return `None` for a family that is not this plugin's, and `Skip(reason)` for a model
+    that the decoder would get wrong; transformers' own loop then runs, with a warning that gives the reason.
     """
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import functools
+from typing import Any, TypeVar
 
 from torch import nn
 
 from qplug.compress.walk import require_module
 from qplug.errors import UsageError
 from qplug.graphs.forward import GraphedForward
+from qplug.graphs.generation import GraphedGenerate
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,6 +24,9 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
     The first call with new input shapes or other constant arguments captures a graph, and the `max_graphs`
     most recently used ones are kept. Outputs are copies, which later calls leave alone. A model that has been
     moved, quantized or given an adapter or a hook is captured again. Off the GPU it warns, and runs eagerly.
+
+    A language model's `generate` takes and returns what it did, and replays each step as one graph. Where it
+    cannot, it says why in one warning.
     """
     require_module(model)
     if max_graphs < 1:
@@ -30,7 +35,19 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
     twin = object.__new__(type(model))
     vars(twin).update(vars(model))
     if isinstance(vars(twin).get("forward"), GraphedForward):
-        del twin.forward
+        del twin.forward, twin._apply
+    if isinstance(earlier := vars(twin).get("generate"), GraphedGenerate):
+        del twin.generate
+        vars(twin).update(earlier.own)
+    own = {name: vars(twin)[name] for name in ("forward", "generate") if name in vars(twin)}
     forward = GraphedForward(twin, twin.forward, max_graphs)
     vars(twin).update(forward=forward, _apply=forward.apply_to_model)
+    if hasattr(twin, "generate"):
+        vars(twin).update(generate=GraphedGenerate(twin, own), _apply=functools.partial(_apply, twin))
     return twin
+
+
+def _apply(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    """Serves `.to()` and its like. The cache and its graph would keep the old tensors on the GPU."""
+    twin.generate.release()
+    return twin.forward.apply_to_model(*args, **kwargs)

@@ -71,6 +71,17 @@ def side_stream(device_index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device_index)
 
 
+@contextlib.contextmanager
+def on_side_stream() -> Iterator[None]:
+    """A capture cannot be on the default stream. The GPU is idle on entering and on leaving."""
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(side_stream(torch.cuda.current_device())):
+            yield
+    finally:
+        torch.cuda.synchronize()
+
+
 def record(calls: Sequence[Call], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
     """The graph and the last call's output, which lives in the memory `pool`, or in one of its own."""
     torch.cuda.synchronize()

@@ -9,7 +9,7 @@ from qplug_kernels.int8.cuda import ConvRunner, LinearRunner
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.reference import ExactProduct, Product, TorchConv, TorchLinear
 from qplug_kernels.int8.weights import Int8Weights
-from qplug_kernels.runtime import nvidia_capability
+from qplug_kernels.runtime import kernel_obstacle
 
 CUDA_KERNELS = ("sm90", "sm80")
 _DEVICE_TYPES = {"sm90": "cuda", "sm80": "cuda", "cpu": "cpu"}
@@ -17,16 +17,10 @@ _DEVICE_TYPES = {"sm90": "cuda", "sm80": "cuda", "cpu": "cpu"}
 
 def obstacle(kernel: str, device: torch.device) -> str | None:
     """Why a kernel cannot run on a device, or `None` if it can."""
-    capability = nvidia_capability(device)
-    if kernel == "sm90" and capability != (9, 0):
-        need = "a Hopper GPU"
-    elif kernel == "sm80" and capability < (8, 0):
-        need = "an NVIDIA GPU of compute capability 8.0 or more"
-    elif kernel == "cpu" and not (device.type == "cpu" and cpu.is_available()):
+    if kernel == "cpu" and not (device.type == "cpu" and cpu.is_available()):
         need = "the model on an x86 CPU with AVX2, and a torch built with oneDNN"
-    else:
-        return None
-    return f"kernel={kernel} needs {need}; use kernel=auto on {device}"
+        return f"kernel=cpu needs {need}; use kernel=auto on {device}"
+    return kernel_obstacle(kernel, device)
 
 
 def choose_kernel(requested: str, device: torch.device, prefer_onednn: bool = False) -> str:

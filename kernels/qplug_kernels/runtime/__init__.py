@@ -11,13 +11,21 @@ A `Launch` is mutable, so keep one for each thread (`PlanCache` does).
 """
 
 from qplug_kernels.runtime.compiler import CompiledKernel, KernelError, KernelSpec, compile_kernel
-from qplug_kernels.runtime.device import ELEMENT_TYPES, DeviceInfo, device_info, nvidia_capability
+from qplug_kernels.runtime.device import (
+    ELEMENT_TYPES,
+    GATES,
+    DeviceInfo,
+    device_info,
+    kernel_obstacle,
+    nvidia_capability,
+)
 from qplug_kernels.runtime.launch import Kernel, Launch, PlanCache, load_kernel
 from qplug_kernels.runtime.tensor_map import TensorMap, TensorMapField
 from qplug_kernels.runtime.wgmma import wgmma_function
 
 __all__ = [
     "ELEMENT_TYPES",
+    "GATES",
     "CompiledKernel",
     "DeviceInfo",
     "Kernel",
@@ -29,6 +37,7 @@ __all__ = [
     "TensorMapField",
     "compile_kernel",
     "device_info",
+    "kernel_obstacle",
     "load_kernel",
     "nvidia_capability",
     "wgmma_function",

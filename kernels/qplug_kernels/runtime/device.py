@@ -10,6 +10,8 @@ import torch
 
 # The names that `types.cuh` gives to torch's floating-point types.
 ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
+# The members of `Gate` in `activations.cuh`, in lower case.
+GATES = ("gelu", "gelu_tanh", "silu")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class DeviceInfo:
         return self.capability == (9, 0)
 
     @property
+    def half_shared_bytes(self) -> int:
+        """What lets two blocks share a multiprocessor, of whose memory the driver keeps 1 KiB for each."""
+        return (self.shared_bytes - 1024) // 2
+
+    @property
     def architecture(self) -> str:
         # `wgmma` and `setmaxnreg` exist only in the architecture-specific target.
         return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
@@ -35,6 +42,17 @@ def nvidia_capability(device: torch.device) -> tuple[int, int]:
     """(0, 0) for any other device, AMD's included, which torch also calls "cuda"."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+
+
+def kernel_obstacle(kernel: str, device: torch.device) -> str | None:
+    """Why the option `kernel`, if it is "sm90" or "sm80", cannot be honoured on a device."""
+    if kernel == "sm90" and nvidia_capability(device) != (9, 0):
+        return f"kernel=sm90 needs a Hopper GPU; use kernel=auto on {device}"
+    if kernel == "sm80" and nvidia_capability(device) < (8, 0):
+        return (
+            f"kernel=sm80 needs an NVIDIA GPU of compute capability 8.0 or more; use kernel=auto on {device}"
+        )
+    return None
 
 
 def device_info(device: torch.device) -> DeviceInfo:

@@ -6,13 +6,17 @@ from typing import Literal
 
 
 def wgmma_function(
-    name: str, columns: int, operand: Literal["s8", "f16", "bf16"], sparse: bool = False
+    name: str,
+    columns: int,
+    operand: Literal["s8", "f16", "bf16"],
+    sparse: bool = False,
+    a_in_registers: bool = False,
 ) -> str:
     """The source of `name(sums, a, b, accumulate[, positions])`, for a kernel's `generated.cuh`.
 
     It multiplies 64 rows of A by `columns` rows of B, both K-major in shared memory and given by descriptor,
     over 32 bytes of A's rows. `sums` is `int` (for "s8") or `float` `[columns / 2]`. With `sparse`, A is 2:4
-    compressed and B's rows are 64 bytes long.
+    compressed and B's rows are 64 bytes long. With `a_in_registers`, `a` is a thread's `u32[4]` as for `mma`.
     """
     integer = operand == "s8"
     count = columns // 2
@@ -20,18 +24,24 @@ def wgmma_function(
     sum_type, ptx_type, constraint = ("int", "s32", "r") if integer else ("float", "f32", "f")
     registers = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+{constraint}"(sums[{index}])' for index in range(count))
+    a_parameter, a_inputs = "u64 a", ['"l"(a)']
+    if a_in_registers:
+        a_parameter, a_inputs = "const u32 (&a)[4]", [f'"r"(a[{index}])' for index in range(4)]
+    inputs = [*a_inputs, '"l"(b)', '"r"(int(accumulate))', *(['"r"(positions)'] if sparse else [])]
+    b = count + len(a_inputs)
+    a = ", ".join(f"%{index}" for index in range(count, b))
     instruction = (
         f"wgmma.mma_async{'.sp' if sparse else ''}.sync.aligned.m64n{columns}k{depth}"
-        f".{ptx_type}.{operand}.{operand} {{{registers}}}, %{count}, %{count + 1}, "
-        + (f"%{count + 3}, 0, " if sparse else "")
-        # Floating-point forms also take the operands' signs and whether each is transposed.
-        + ("p" if integer else "p, 1, 1, 0, 0")
+        f".{ptx_type}.{operand}.{operand} {{{registers}}}, {f'{{{a}}}' if a_in_registers else a}, %{b}, "
+        + (f"%{b + 2}, 0, " if sparse else "")
+        # Floating-point forms also take the operands' signs, and whether each in memory is transposed.
+        + ("p" if integer else "p, 1, 1, 0" if a_in_registers else "p, 1, 1, 0, 0")
     )
-    positions_parameter, positions_input = (", u32 positions", ', "r"(positions)') if sparse else ("", "")
+    positions = ", u32 positions" if sparse else ""
     return f"""
-DEVICE void {name}({sum_type} (&sums)[{count}], u64 a, u64 b, bool accumulate{positions_parameter}) {{
-  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction};}}"
+DEVICE void {name}({sum_type} (&sums)[{count}], {a_parameter}, u64 b, bool accumulate{positions}) {{
+  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{b + 1}, 0; {instruction};}}"
                : {outputs}
-               : "l"(a), "l"(b), "r"(int(accumulate)){positions_input});
+               : {", ".join(inputs)});
 }}
 """

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from compiling import H100, RTX_3060, assert_compiles_cleanly
 
 from qplug_kernels.int8.cuda import Norm
 from qplug_kernels.int8.cuda.cost_model import choose_tile
@@ -11,23 +12,10 @@ from qplug_kernels.int8.cuda.images import image_specs
 from qplug_kernels.int8.cuda.linear import quantize_rows_spec
 from qplug_kernels.int8.cuda.problem import Problem
 from qplug_kernels.int8.cuda.tiles import SM80_TILES, SM90_TILES, Sm80Tile, Sm90Tile
-from qplug_kernels.runtime import DeviceInfo, compile_kernel
-
-H100 = DeviceInfo(0, (9, 0), 132, 227 * 1024)
-RTX_3060 = DeviceInfo(0, (8, 6), 28, 99 * 1024)
 
 
 def problem(tokens=4096, channels=1280, features=320, sparse=False, dtype=torch.float16, **kind):
     return Problem(tokens, channels, features, sparse, dtype, dtype, **kind)
-
-
-def assert_compiles_cleanly(spec, architecture):
-    compiled = compile_kernel(spec, architecture)
-    assert compiled.cubin.startswith(b"\x7fELF")
-    # ptxas says so where it has to serialize wgmma or to ignore setmaxnreg.
-    assert "Potential Performance Loss" not in compiled.log
-    # The largest tiles park a few addresses. An array in local memory would be far more.
-    assert compiled.spilled_bytes <= 256
 
 
 @pytest.mark.parametrize(("index", "tile"), list(enumerate(SM90_TILES)), ids=repr)
@@ -47,8 +35,9 @@ def test_every_sm80_tile_compiles(index, tile):
         {"taps": 9, "pixels": 64, "addend": True, "sparse": True},
         {"taps": 9, "pixels": 64, "planar": True},
         {"taps": 9, "pixels": 49, "planar": True, "dtype": torch.float32},
-        {"geglu": True, "dtype": torch.bfloat16},
-        {"layers": 3, "channels": 7},
+        {"gate": "gelu", "dtype": torch.bfloat16},
+        {"other_channels": (64, 7)},
+        {"gate": "silu", "sparse": True},
     ],
     ids=str,
 )
@@ -62,7 +51,8 @@ def test_the_quantize_passes_compile(architecture):
     norm = Norm(torch.ones(64), torch.zeros(64), 1e-5, groups=8, silu=True)
     for spec in (
         quantize_rows_spec(problem(features=100, dtype=torch.float32, smooth=True)),
-        quantize_rows_spec(problem(features=6144, layer_norm=True)),
+        quantize_rows_spec(problem(features=6144, norm="LAYER_NORM")),
+        quantize_rows_spec(problem(features=4096, norm="RMS_NORM")),
         *image_specs(torch.float32, 3, planar=True, smooth=True, norm=None, encode=True),
         *image_specs(torch.bfloat16, 64, planar=False, smooth=False, norm=norm, encode=False),
     ):
@@ -72,7 +62,9 @@ def test_the_quantize_passes_compile(architecture):
 def random_problems():
     draw = random.Random(0)
     for _ in range(300):
-        kind = draw.choice([{}, {"geglu": True}, {"addend": True}, {"layers": 3}, {"taps": 9, "pixels": 1}])
+        kind = draw.choice(
+            [{}, {"gate": "gelu"}, {"addend": True}, {"other_channels": (8, 8)}, {"taps": 9, "pixels": 1}]
+        )
         tokens, channels, features = (round(2 ** draw.uniform(0, 16)) for _ in range(3))
         yield problem(tokens, channels, features, draw.random() < 0.5, **kind)
 

@@ -164,17 +164,17 @@ def some_tiles(runner, x, addend=False):
     """One tile of each kind that fits."""
     problem = runner.problem(len(x), x.dtype, addend)
     tiles = candidate_tiles(problem, runner.implementation, device_info(x.device))
-    return {(t.rows, t.own_codes, getattr(t, "cluster", None)): t for t in tiles}.values()
+    return {(t.rows, t.tokens < 32, t.own_codes, getattr(t, "cluster", None)): t for t in tiles}.values()
 
 
 @kernels
 @sparsities
 def test_layers_that_share_an_input(kernel, sparse):
-    layers = [random_weights(328, 320, sparse) for _ in range(3)]
+    layers = [random_weights(outputs, 320, sparse) for outputs in (328, 72, 136)]
     x = activations(1000, 320)
-    expected = torch.stack([reference(weights, x) for weights in layers])
+    expected = torch.cat([reference(weights, x) for weights in layers], 1)
     for tile in some_tiles(LinearRunner(layers, kernel), x):
-        assert torch.equal(LinearRunner(layers, kernel, tile=tile)(x), expected), tile
+        assert torch.equal(torch.cat(LinearRunner(layers, kernel, tile=tile)(x), 1), expected), tile
 
 
 @kernels
@@ -204,4 +204,28 @@ def test_layer_norm(kernel, rows, features):
     x = 3 * activations(rows, features) + 50
     normalized = functional.layer_norm(x.float(), (features,), norm.weight.float(), norm.bias.float())
     # A few codes round the other way. Quantization itself costs 1e-2.
+    assert relative_error(LinearRunner(weights, kernel, norm)(x), reference(weights, normalized)) < 1e-3
+
+
+@kernels
+@sparsities
+@pytest.mark.parametrize(("widths", "glu"), [((328, 328), "silu"), ((656,), "gelu_tanh")])
+def test_a_gate_over_two_layers_or_two_halves(kernel, sparse, widths, glu):
+    layers = [random_weights(width, 320, sparse, bias=torch.float16) for width in widths]
+    x = activations(203, 320)
+    gates, values = torch.cat([reference(weights, x.float()) for weights in layers], 1).chunk(2, -1)
+    expected = values * (
+        functional.silu(gates) if glu == "silu" else functional.gelu(gates, approximate="tanh")
+    )
+    for tile in some_tiles(LinearRunner(layers, kernel, glu=glu), x):
+        actual = LinearRunner(layers, kernel, glu=glu, tile=tile)(x)
+        torch.testing.assert_close(actual.float(), expected, rtol=1e-3, atol=1e-5)
+
+
+@kernels
+@pytest.mark.parametrize("rows", [1, 300])
+def test_rms_norm(kernel, rows):
+    weights, x = random_weights(128, 576, sparse=False, smooth=True), 3 * activations(rows, 576) + 1
+    norm = Norm(activations(576), None, 1e-5)
+    normalized = functional.rms_norm(x.float(), (576,), norm.weight.float(), 1e-5)
     assert relative_error(LinearRunner(weights, kernel, norm)(x), reference(weights, normalized)) < 1e-3

@@ -6,9 +6,18 @@ import functools
 import math
 from dataclasses import dataclass
 
-from qplug_kernels.int8.cuda.problem import Problem, RowShare, ceil_div
-from qplug_kernels.int8.cuda.tiles import SM80_TILES, SM90_TILES, Sm80Tile, Sm90Tile, Tile
+from qplug_kernels.int8.cuda.problem import Problem, RowShare
+from qplug_kernels.int8.cuda.tiles import (
+    SM80_GATED_TILES,
+    SM80_TILES,
+    SM90_GATED_TILES,
+    SM90_TILES,
+    Sm80Tile,
+    Sm90Tile,
+    Tile,
+)
 from qplug_kernels.runtime import DeviceInfo
+from qplug_kernels.runtime.params import ceil_div
 
 
 @dataclass(frozen=True)
@@ -69,16 +78,18 @@ COSTS = {
         own_input=52.7,
     ),
 }
-# GELU makes converting an output about this much dearer.
-_GEGLU_WORK = 4
+# A gate makes converting an output about this much dearer.
+_GATE_WORK = 4
 # Decoding waits for the host, where a second launch costs more than it can save on the device.
 _DECODING_TOKENS = 8
 
 
 def candidate_tiles(problem: Problem, kernel: str, device: DeviceInfo) -> list[Tile]:
     if kernel == "sm90":
-        return [tile for tile in SM90_TILES if tile.fits(problem, device.shared_bytes)]
-    return [tile for tile in SM80_TILES if tile.fits(problem)]
+        sm90 = SM90_TILES + (SM90_GATED_TILES if problem.gate else ())
+        return [tile for tile in sm90 if tile.fits(problem, device.shared_bytes)]
+    sm80 = SM80_TILES + (SM80_GATED_TILES if problem.gate else ())
+    return [tile for tile in sm80 if tile.fits(problem)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,8 +163,8 @@ def _epilogue(
     problem: Problem, tile: Tile, costs: Costs, team_tokens: int, load: float
 ) -> tuple[float, float]:
     """The time to convert a tile's sums, and the time that memory needs to take them."""
-    share = 0.5 if problem.geglu else 1
-    work = _GEGLU_WORK if problem.geglu else 1
+    share = 0.5 if problem.gate else 1
+    work = _GATE_WORK if problem.gate else 1
     convert = costs.convert * work * share * 64 * tile.blocks * team_tokens / 1024
     return convert, costs.write * load * share * tile.rows * min(tile.tokens, problem.tokens) / 1024
 

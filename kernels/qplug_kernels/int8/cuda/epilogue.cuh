@@ -4,10 +4,11 @@
 // lane 4g + t of warp w holds sums[4j + 2h + e] for row 16w + 8h + g and token 8j + 2t + e. That is how wgmma
 // leaves them, and the mma.sync kernel keeps to it.
 //
-// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result; GEGLU if the second half of the
+// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result; GATE if the second half of the
 // blocks holds the gates for the first; STREAM_OUTPUT to have L2 drop the output before the operands.
 #pragma once
 #include "problem.cuh"
+#include "sm80.cuh"
 #if __CUDA_ARCH__ == 900
 #include "sm90.cuh"
 #endif
@@ -20,7 +21,7 @@ enum Layout {
 };
 
 constexpr int TEAM_THREADS = 128;
-constexpr int OUTPUT_BLOCKS = GEGLU ? BLOCKS / 2 : BLOCKS;
+constexpr int OUTPUT_BLOCKS = GATED ? BLOCKS / 2 : BLOCKS;
 constexpr int TEAM_CHANNELS = 64 * OUTPUT_BLOCKS;
 constexpr int CHUNK_TOKENS = 16;
 static_assert(LAYOUT == VECTOR_ROWS || !ADDEND);
@@ -34,15 +35,6 @@ struct alignas(16) EpilogueStorage {
   float token_scales[TEAM_TOKENS];
 };
 
-// x * Phi(x), with erfc from Abramowitz and Stegun 7.1.26 (error under 1.5e-7) at half of erff's cost.
-DEVICE float gelu(float x) {
-  const float t = __fdividef(1.0f, 1.0f + 0.2316419f * fabsf(x));
-  const float series =
-      t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
-  const float tail = series * __expf(-0.5f * x * x);
-  return x * (x > 0 ? 1.0f - tail : tail);
-}
-
 class Epilogue {
  public:
   // Starts to fetch the scales, so that their latency passes during the main loop.
@@ -51,10 +43,10 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < ROWS_EACH; i++) {
       const int row = i * TEAM_THREADS + thread();
-      const int channel = min(first_channel + row % TEAM_CHANNELS, problem.channels - 1);
-      const int weight_row = GEGLU && row >= TEAM_CHANNELS ? problem.channels + channel : channel;
-      scales[i] = output.scale[weight_row];
-      biases[i] = output.bias ? output.bias[weight_row] : Bias{};
+      const int channel = min(first_channel + row % TEAM_CHANNELS, output.channels - 1);
+      const Output& source = GATED ? problem.outputs[row >= TEAM_CHANNELS] : output;
+      scales[i] = source.scale[channel];
+      biases[i] = source.bias ? source.bias[channel] : Bias{};
     }
     if constexpr (SOURCE != OWN_CODES) {
 #pragma unroll
@@ -123,9 +115,9 @@ class Epilogue {
                          fmaf(float(sums[source][4 * j + 2 * h + 1]) * token_scale.y, term.x, term.y));
     };
     const float2 value = dequantize(block);
-    if constexpr (!GEGLU) return value;
+    if constexpr (!GATED) return value;
     const float2 gate = dequantize(block + OUTPUT_BLOCKS);
-    return make_float2(value.x * gelu(gate.x), value.y * gelu(gate.y));
+    return make_float2(value.x * activate<GATE>(gate.x), value.y * activate<GATE>(gate.y));
   }
 
   // Turns [16 channels, 16 tokens] of one warp into rows of tokens. pairs[2j + h] is output_pair(h, j).
@@ -135,11 +127,9 @@ class Epilogue {
     store_matrices_transposed(shared_address(&chunk[lane() / 16 * 8 + lane() % 8][column + (lane() & 8)]), pairs);
 #else
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      u32 transposed;
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pairs[i]));
-      *reinterpret_cast<u32*>(&chunk[i / 2 * 8 + lane() / 4][column + i % 2 * 8 + lane() % 4 * 2]) = transposed;
-    }
+    for (int i = 0; i < 4; i++)
+      *reinterpret_cast<u32*>(&chunk[i / 2 * 8 + lane() / 4][column + i % 2 * 8 + lane() % 4 * 2]) =
+          transposed(pairs[i]);
 #endif
   }
 
@@ -152,8 +142,8 @@ class Epilogue {
     const int column = thread() % THREADS_ACROSS * VECTOR, row = thread() / THREADS_ACROSS;
     const int channel = first_channel + column;
     // This thread writes the tokens first_token + row + n, for each multiple n of TOKENS_AT_ONCE below `limit`.
-    const int limit = channel < problem.channels ? min(TEAM_TOKENS, problem.tokens - first_token) - row : 0;
-    Element* destination = output.data + i64(first_token + row) * problem.channels + channel;
+    const int limit = channel < output.channels ? min(TEAM_TOKENS, problem.tokens - first_token) - row : 0;
+    Element* destination = output.data + i64(first_token + row) * output.channels + channel;
 
     uint4 addends[2][STORES];
     auto fetch_addends = [&](int chunk) {
@@ -163,7 +153,7 @@ class Epilogue {
           const int token = first_token + row + n;
           const int source = output.addend_span == 1 ? token : token / output.addend_span;
           addends[chunk % 2][i] =
-              *reinterpret_cast<const uint4*>(output.addend + i64(source) * problem.channels + channel);
+              *reinterpret_cast<const uint4*>(output.addend + i64(source) * output.channels + channel);
         }
     };
 
@@ -188,7 +178,7 @@ class Epilogue {
         const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE;
         uint4 vector = *reinterpret_cast<const uint4*>(&storage.chunks[chunk % 2][row + i * TOKENS_AT_ONCE][column]);
         if constexpr (ADDEND) vector = add_vectors(vector, addends[chunk % 2][i]);
-        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * problem.channels);
+        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * output.channels);
         if (n >= limit) continue;
         if constexpr (STREAM_OUTPUT) __stcs(target, vector);
         else *target = vector;
@@ -212,8 +202,8 @@ class Epilogue {
     constexpr bool PIXEL_PAIRS = LAYOUT == PAIR_PLANES;
     const i64 channel_stride = LAYOUT != ANY_ROWS ? problem.pixels : 1;
     auto address_of = [&](int token) {
-      if constexpr (LAYOUT == ANY_ROWS) return output.data + i64(token) * problem.channels;
-      return output.data + i64(token / problem.pixels) * problem.channels * problem.pixels + token % problem.pixels;
+      if constexpr (LAYOUT == ANY_ROWS) return output.data + i64(token) * output.channels;
+      return output.data + i64(token / problem.pixels) * output.channels * problem.pixels + token % problem.pixels;
     };
 #pragma unroll
     for (int j = 0; j < TEAM_TOKENS / 8; j++) {
@@ -225,7 +215,7 @@ class Epilogue {
         const int channel = first_channel + row_of(i / 2, i % 2);
         const float2 pair = output_pair(sums, terms, token_scales, i / 2, i % 2, j);
         const i64 offset = channel * channel_stride;
-        const bool inside = channel < problem.channels && token < problem.tokens;
+        const bool inside = channel < output.channels && token < problem.tokens;
         if constexpr (PIXEL_PAIRS) {
           if (inside) *reinterpret_cast<u32*>(first + offset) = pack_pair<Element>(pair.x, pair.y);
         } else {

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from qplug_kernels.int8.cuda.params import Window, address_of, sm80_params, sm90_params
-from qplug_kernels.int8.cuda.problem import Problem, ceil_div
+from qplug_kernels.int8.cuda.params import Window, sm80_params, sm90_params
+from qplug_kernels.int8.cuda.problem import Problem
 from qplug_kernels.int8.cuda.tiles import Sm80Tile, Sm90Tile, Tile
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.weights import Int8Weights
 from qplug_kernels.runtime import Launch, TensorMap, load_kernel
+from qplug_kernels.runtime.params import address_of, ceil_div
 
 # The tiles that run at once then span about as many bytes of activations as of weights.
 _BAND_TOKENS = 2048
@@ -24,14 +25,21 @@ class Gemm:
 
     def _describe(self, problem: Problem, layers: Sequence[Int8Weights], tile: Tile, band: int) -> None:
         self.fields = fields = self.launch.params.problem
-        fields.tokens, fields.pixels, fields.channels = problem.tokens, problem.pixels or 1, problem.channels
+        fields.tokens, fields.pixels = problem.tokens, problem.pixels or 1
         fields.taps, fields.tap_features = problem.taps, problem.tap_features
         fields.channel_tiles, fields.token_tiles = tile.counts(problem)
         fields.band = band
         self.outputs = list(fields.outputs)
-        for output, weights in zip(self.outputs, layers, strict=True):
+        widths = problem.widths * (2 if problem.gate else 1)
+        for output, weights, channels in zip(self.outputs, layers, widths, strict=True):
+            output.channels, output.addend_span = channels, 1
             output.scale, output.bias = weights.scale.data_ptr(), address_of(weights.bias)
-            output.addend_span = 1
+
+    def skip_rows(self, layer: int, weights: Int8Weights, rows: int) -> None:
+        """Have a gate's values (layer 0) or its gates (layer 1) begin further down their weights."""
+        output = self.outputs[layer]
+        output.first_row, output.scale = rows, weights.scale[rows:].data_ptr()
+        output.bias = None if weights.bias is None else weights.bias[rows:].data_ptr()
 
     def slide_over(self, geometry: ConvGeometry, images: int, height: int, width: int) -> None:
         """Make this a convolution over codes of [images, height, width, padded channels]."""
@@ -67,7 +75,7 @@ class _Sm90Gemm(Gemm):
         band = token_tiles if tile.own_codes else _BAND_TOKENS // (tile.tokens * tile.cluster[1])
         self._describe(problem, layers, tile, band)
 
-        piece_rows = tile.rows // (2 if problem.geglu else tile.cluster[1])
+        piece_rows = tile.rows // (2 if problem.gate else tile.cluster[1])
         for index, weights in enumerate(layers):
             self._map_weights(weights, piece_rows, index)
         self._box = (128, tile.tokens // tile.cluster[0])
@@ -129,7 +137,7 @@ class _Sm80Gemm(Gemm):
             params.weights[index] = weights.values.data_ptr()
             if weights.positions is not None:
                 params.positions[index] = weights.positions.data_ptr()
-                params.positions_stride = weights.positions.shape[1]
+                params.positions_strides[index] = weights.positions.shape[1]
 
     def read_codes(self, codes: int, scales: int) -> None:
         self.launch.params.codes = codes

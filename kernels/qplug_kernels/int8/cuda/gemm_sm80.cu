@@ -31,7 +31,7 @@ struct Params {
   const i8* weights[LAYERS];
   const u64* positions[LAYERS];
   const i8* codes;
-  int positions_stride;  // rows in each block of positions
+  int positions_strides[LAYERS];  // rows in each block of positions
 };
 
 // Where 16-byte chunk `chunk` of a row lies, swizzled so that ldmatrix finds 8 rows in 8 different bank groups.
@@ -75,12 +75,14 @@ class Loader {
 
   DEVICE void copy_next(u32 stage) {
     const int slice = next_slice + Weights::slice();
-    const i8* column = params.weights[corner.layer] + u32(slice * WEIGHT_ROW_BYTES + Weights::chunk() * 16);
+    const u32 column = slice * WEIGHT_ROW_BYTES + Weights::chunk() * 16;
 #pragma unroll
     for (int i = 0; i < Weights::COUNT; i++)
       if (Weights::has(i))
-        copy_async(stage + Weights::offset(i), column + u64(weight_rows[i]) * u32(slices * WEIGHT_ROW_BYTES),
-                   slice < slices);
+        copy_async(
+            stage + Weights::offset(i),
+            params.weights[layer_of(Weights::row(i))] + column + u64(weight_rows[i]) * u32(slices * WEIGHT_ROW_BYTES),
+            slice < slices);
     if constexpr (SPARSE) copy_positions(stage + POSITIONS_OFFSET);
     if constexpr (SOURCE != OWN_CODES) copy_tokens(stage + WEIGHT_BYTES);
     commit_copies();
@@ -101,9 +103,11 @@ class Loader {
   int tokens[Tokens::COUNT];
   WindowOrigin origins[Tokens::COUNT];
 
+  DEVICE int layer_of(int row) const { return GATED ? row >= TEAM_CHANNELS : corner.layer; }
+
   DEVICE int weight_row(int row) const {
-    const int channels = params.problem.channels;
-    return min(corner.channel + row % TEAM_CHANNELS, channels - 1) + (GEGLU && row >= TEAM_CHANNELS ? channels : 0);
+    const Output& output = params.problem.outputs[layer_of(row)];
+    return min(corner.channel + row % TEAM_CHANNELS, output.channels - 1) + (GATED ? output.first_row : 0);
   }
 
   DEVICE void copy_positions(u32 destination) const {
@@ -111,10 +115,10 @@ class Loader {
     for (int i = 0; i < ceil_div(DEPTH * TILE_ROWS, THREADS); i++) {
       const int row = (i * THREADS + threadIdx.x) % TILE_ROWS, slice = (i * THREADS + threadIdx.x) / TILE_ROWS;
       if ((i + 1) * THREADS <= DEPTH * TILE_ROWS || slice < DEPTH)
-        copy_async<8>(
-            destination + slice * SLICE_BYTES + row * 8,
-            params.positions[corner.layer] + i64(next_slice + slice) * params.positions_stride + weight_row(row),
-            next_slice + slice < slices);
+        copy_async<8>(destination + slice * SLICE_BYTES + row * 8,
+                      params.positions[layer_of(row)] +
+                          i64(next_slice + slice) * params.positions_strides[layer_of(row)] + weight_row(row),
+                      next_slice + slice < slices);
     }
   }
 
@@ -185,7 +189,7 @@ struct Operands {
     for (int i = 0; i < (SPARSE ? min(LOADS, GROUPS - HALF * LOADS) : GROUPS); i++)
 #pragma unroll
       for (int block = 0; block < BLOCKS; block++) {
-        auto& group = reinterpret_cast<int (&)[4]>(sums[block][4 * (SPARSE ? HALF * LOADS + i : i)]);
+        auto& group = reinterpret_cast<int(&)[4]>(sums[block][4 * (SPARSE ? HALF * LOADS + i : i)]);
         if constexpr (SPARSE) mma_int8_sparse(group, a[block], b[i], positions[block]);
         else mma_int8(group, a[block], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
       }

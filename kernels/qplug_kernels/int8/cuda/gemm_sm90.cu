@@ -30,8 +30,8 @@ constexpr int TOKEN_BYTES = TEAM_TOKENS * STAGE_FEATURES;
 constexpr int POSITIONS_OFFSET = WEIGHT_BYTES + (SOURCE == OWN_CODES ? 0 : TOKEN_BYTES);
 constexpr int STAGE_BYTES = POSITIONS_OFFSET + (SPARSE ? TILE_ROWS * 16 : 0);
 constexpr int MAX_STAGES = 24;
-// The weights come in pieces: one for each block that shares them, or GEGLU's values and gates.
-constexpr int PIECES = GEGLU ? 2 : CLUSTER_TOKENS;
+// The weights come in pieces: one for each block that shares them, or the values and the gates.
+constexpr int PIECES = GATED ? 2 : CLUSTER_TOKENS;
 constexpr int PIECE_ROWS = TILE_ROWS / PIECES;
 
 // Named barriers; the last two are followed by the second team's.
@@ -89,8 +89,10 @@ struct Schedule {
 
 DEVICE int stages_in_tap(const Problem& problem) { return ceil_div(problem.tap_features, STAGE_FEATURES); }
 
+DEVICE int piece_layer(Corner corner, int piece) { return GATED ? piece : corner.layer; }
+
 DEVICE int piece_row(const Problem& problem, Corner corner, int piece) {
-  return corner.channel + piece * (GEGLU ? problem.channels : PIECE_ROWS);
+  return corner.channel + (GATED ? problem.outputs[piece].first_row : piece * PIECE_ROWS);
 }
 
 // ---- Producer
@@ -104,8 +106,8 @@ DEVICE void prefetch_weights(const Params& params, const Schedule& schedule) {
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece++) {
       const int row = piece_row(params.problem, corner, piece);
-      tma_prefetch(params.weights[corner.layer], stage * WEIGHT_ROW_BYTES, row);
-      if constexpr (SPARSE) tma_prefetch(params.positions[corner.layer], row, 2 * stage);
+      tma_prefetch(params.weights[piece_layer(corner, piece)], stage * WEIGHT_ROW_BYTES, row);
+      if constexpr (SPARSE) tma_prefetch(params.positions[piece_layer(corner, piece)], row, 2 * stage);
     }
 }
 
@@ -117,13 +119,15 @@ DEVICE void load_weights(const Params& params, const Schedule& schedule, const C
     const u32 destination = cursor.data() + piece * PIECE_ROWS * WEIGHT_ROW_BYTES;
     const u32 positions = cursor.data() + POSITIONS_OFFSET + piece * PIECE_ROWS * 16;
     if constexpr (CLUSTER_TOKENS == 1) {
-      tma_load(destination, params.weights[corner.layer], byte, row, cursor.full());
-      if constexpr (SPARSE) tma_load(positions, params.positions[corner.layer], row, feature / 64, cursor.full());
+      tma_load(destination, params.weights[piece_layer(corner, piece)], byte, row, cursor.full());
+      if constexpr (SPARSE)
+        tma_load(positions, params.positions[piece_layer(corner, piece)], row, feature / 64, cursor.full());
     } else if (piece == schedule.token_rank) {
       const u16 sharers = (1 | 1 << CLUSTER_CHANNELS) << schedule.channel_rank;
-      tma_multicast(destination, params.weights[corner.layer], byte, row, cursor.full(), sharers);
+      tma_multicast(destination, params.weights[piece_layer(corner, piece)], byte, row, cursor.full(), sharers);
       if constexpr (SPARSE)
-        tma_multicast(positions, params.positions[corner.layer], row, feature / 64, cursor.full(), sharers);
+        tma_multicast(positions, params.positions[piece_layer(corner, piece)], row, feature / 64, cursor.full(),
+                      sharers);
     }
   }
 }
@@ -165,7 +169,7 @@ DEVICE void produce(const Params& params, const Schedule& schedule, Cursor curso
 
 // Where a team's block of 64 weight rows begins in a stage.
 DEVICE int block_row(int member, int block) {
-  if constexpr (GEGLU) return block / OUTPUT_BLOCKS * PIECE_ROWS + member * TEAM_CHANNELS + block % OUTPUT_BLOCKS * 64;
+  if constexpr (GATED) return block / OUTPUT_BLOCKS * PIECE_ROWS + member * TEAM_CHANNELS + block % OUTPUT_BLOCKS * 64;
   return member * TEAM_CHANNELS + block * 64;
 }
 
@@ -250,7 +254,8 @@ DEVICE void consume(const Params& params, const Schedule& schedule, Cursor curso
       sync_named(TURN_BARRIER + team, CONSUMER_THREADS);
     }
 
-    Sums sums;
+    // The first multiplication overwrites these. NVRTC 12.6 and 12.8 still serialize every wgmma unless they are set.
+    Sums sums = {};
     u32 previous = 0;
     for (int step = 0; step < depth; step++, cursor.advance()) {
       barrier_wait(cursor.full(), cursor.parity);

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from qplug_kernels.int8.cuda.norms import Norm
-from qplug_kernels.int8.cuda.params import ImagesParams, address_of
-from qplug_kernels.int8.cuda.problem import VECTOR, ceil_div
+from qplug_kernels.int8.cuda.params import ImagesParams
+from qplug_kernels.int8.cuda.problem import VECTOR
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, device_info, load_kernel
+from qplug_kernels.runtime.params import address_of, ceil_div
 
 _THREADS = 256
 _BLOCK_CHANNELS = 64
@@ -76,7 +77,7 @@ class ImagePass:
     def normalize_with(self, norm: Norm) -> None:
         """Take the values of another norm with the same groups."""
         params = self._launches[1].params
-        params.norm_weight, params.norm_bias = norm.weight.data_ptr(), norm.bias.data_ptr()
+        params.norm_weight, params.norm_bias = norm.weight.data_ptr(), address_of(norm.bias)
         params.norm_epsilon, params.groups = norm.epsilon, norm.groups
 
     def run(self, data: int, scratch: int, output: int) -> None:

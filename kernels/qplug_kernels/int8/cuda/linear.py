@@ -12,11 +12,12 @@ from torch import nn
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm
 from qplug_kernels.int8.cuda.norms import Norm
-from qplug_kernels.int8.cuda.params import QuantizeRowsParams, address_of
-from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare, ceil_div, next_power_of_two
+from qplug_kernels.int8.cuda.params import QuantizeRowsParams
+from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare
 from qplug_kernels.int8.cuda.tiles import Tile
 from qplug_kernels.int8.weights import Int8Weights
-from qplug_kernels.runtime import KernelSpec, Launch, PlanCache, device_info, load_kernel
+from qplug_kernels.runtime import GATES, KernelSpec, Launch, PlanCache, device_info, load_kernel
+from qplug_kernels.runtime.params import address_of, ceil_div, next_power_of_two
 
 _MAX_ROW_THREADS = 512
 _MIN_BLOCK_THREADS = 128
@@ -40,9 +41,10 @@ class LinearRunner:
 
     The rest is for fused blocks in a 16-bit dtype; see `can_fuse`:
 
-    weights: several layers of one shape, input scale and bias dtype give [layers, ..., N].
-    norm: a LayerNorm to apply first.
+    weights: several layers with one input scale and bias dtype give a list of outputs.
+    norm: a LayerNorm or an RMSNorm to apply first.
     geglu: gives `values * gelu(gates)` of the two halves of the outputs, [..., N / 2].
+    glu: gives `glu(gates) * values` of two layers, or of the two halves of one, with the gates first.
     addend (of a call): a tensor like the output, added to it.
 
     `tile` overrides the cost model.
@@ -55,22 +57,26 @@ class LinearRunner:
         norm: Norm | None = None,
         geglu: bool = False,
         tile: Tile | None = None,
+        glu: str | None = None,
     ) -> None:
         self.implementation = kernel
         self.layers = (weights,) if isinstance(weights, Int8Weights) else tuple(weights)
         self.norm = norm
-        self.geglu = geglu
+        self.gate = "gelu" if geglu else glu
+        self.gates_first = not geglu
         self.tile = tile
         self.device = self.layers[0].values.device
         self._cache: PlanCache[_Plan] = PlanCache()
 
     @staticmethod
-    def can_fuse(layers: Sequence[Int8Weights], norm: Norm | None, geglu: bool) -> bool:
+    def can_fuse(layers: Sequence[Int8Weights], norm: Norm | None, gated: bool) -> bool:
         """Whether these layers can run as one, with an addend and these extras. Waits for the GPU."""
-        first = layers[0]
-        if first.out_features % (2 * VECTOR if geglu else VECTOR) or (
-            norm and len(norm.weight) != first.in_features
-        ):
+        first, widths = layers[0], [weights.out_features for weights in layers]
+        if gated:
+            widths = [widths[0] // 2, widths[0] - widths[0] // 2] if len(layers) == 1 else widths
+        if any(width % VECTOR for width in widths) or (gated and widths != [widths[0]] * 2):
+            return False
+        if norm and len(norm.weight) != first.in_features:
             return False
         return all(_kind(other) == _kind(first) and _smooth_alike(other, first) for other in layers[1:])
 
@@ -80,44 +86,46 @@ class LinearRunner:
         others: Sequence[Any] = (),
         norm: nn.Module | None = None,
         gate: str | None = None,
+        glu: str | None = None,
         **unknown: Any,
     ) -> LinearRunner | None:
         """This layer with the steps around it, as docs/fusion.md describes them."""
-        described = Norm.of(norm, dtype, self.device) if isinstance(norm, nn.LayerNorm) else None
-        if unknown or (norm and not described) or (gate and (gate != "gelu" or others)):
+        described = None if isinstance(norm, nn.GroupNorm) else Norm.of(norm, dtype, self.device)
+        if unknown or (norm and not described) or (gate and (gate != "gelu" or others or glu)):
             return None
-        if not all(isinstance(other, LinearRunner) for other in others):
+        if glu not in (None, *GATES) or not all(isinstance(other, LinearRunner) for other in others):
             return None
         layers = [runner.layers[0] for runner in (self, *others)]
-        if not self.can_fuse(layers, described, bool(gate)):
+        if not self.can_fuse(layers, described, bool(gate or glu)):
             return None
-        return LinearRunner(layers, self.implementation, described, bool(gate))
+        return LinearRunner(layers, self.implementation, described, bool(gate), glu=glu)
 
-    def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> Any:
         key = (x.shape, x.dtype, addend is None)
         plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, x, addend is not None))
         return plan.run(x, addend)
 
     def problem(self, tokens: int, dtype: torch.dtype, addend: bool = False) -> Problem:
-        weights = self.layers[0]
+        weights, widths = self.layers[0], [layer.out_features for layer in self.layers]
+        channels, *other_channels = [sum(widths) // 2] if self.gate else widths
         return Problem(
             tokens=tokens,
-            channels=weights.out_features // (2 if self.geglu else 1),
+            channels=channels,
             features=weights.in_features,
             sparse=weights.sparse,
             dtype=dtype,
             bias_dtype=dtype if weights.bias is None else weights.bias.dtype,
-            layers=len(self.layers),
+            other_channels=tuple(other_channels),
             smooth=weights.input_scale is not None,
-            layer_norm=self.norm is not None,
-            geglu=self.geglu,
+            norm="NO_NORM" if self.norm is None else "RMS_NORM" if self.norm.bias is None else "LAYER_NORM",
+            gate=self.gate,
             addend=addend,
         )
 
 
 def _kind(weights: Int8Weights) -> tuple[object, ...]:
     bias_dtype = None if weights.bias is None else weights.bias.dtype
-    return weights.in_features, weights.out_features, weights.sparse, weights.values.device, bias_dtype
+    return weights.in_features, weights.sparse, weights.values.device, bias_dtype
 
 
 def _smooth_alike(a: Int8Weights, b: Int8Weights) -> bool:
@@ -135,11 +143,13 @@ class _Plan:
             raise ValueError(f"this layer takes {weights.in_features} features, not {x.shape[-1]}")
         problem = runner.problem(x.numel() // weights.in_features, x.dtype, addend)
         tile = runner.tile or choose_tile(problem, runner.implementation, device_info(x.device))
-        self._gemm = prepare_gemm(problem, runner.layers, tile)
-        self._output, *self._other_outputs = self._gemm.outputs
-        self._output_bytes = problem.tokens * problem.channels * x.dtype.itemsize
-        stacking = (problem.layers,) if self._other_outputs else ()
-        self._output_shape = (*stacking, *x.shape[:-1], problem.channels)
+        # A gate's values come first in the kernel, and one layer may hold both them and the gates.
+        layers = (runner.layers[-1], weights) if runner.gate else runner.layers
+        self._gemm = prepare_gemm(problem, layers, tile)
+        if runner.gate and len(runner.layers) == 1:
+            self._gemm.skip_rows(0 if runner.gates_first else 1, weights, problem.channels)
+        self._output, *self._other_outputs = self._gemm.outputs[: len(problem.widths)]
+        self._output_shape, *self._other_shapes = ((*x.shape[:-1], width) for width in problem.widths)
 
         self._quantize = None if tile.own_codes else _quantize_launch(problem, x.device)
         self._rows = self._quantize.params.rows if self._quantize else self._gemm.fields.rows
@@ -147,7 +157,7 @@ class _Plan:
         self._code_bytes = problem.tokens * problem.tap_features
         self._scratch_shape = ((self._code_bytes + 4 * problem.tokens) // x.dtype.itemsize,)
 
-    def run(self, x: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+    def run(self, x: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor | list[torch.Tensor]:
         self._rows.data = x.data_ptr()
         if quantize := self._quantize:
             # Freed on return, which is safe: the allocator reuses it only in this stream's order.
@@ -157,13 +167,17 @@ class _Plan:
             quantize()
             self._gemm.read_codes(codes, scales)
         result = x.new_empty(self._output_shape)
-        self._output.data = address = result.data_ptr()
-        for output in self._other_outputs:
-            output.data = address = address + self._output_bytes
+        self._output.data = result.data_ptr()
         if addend is not None:
             self._output.addend = addend.data_ptr()
+        if not self._other_outputs:
+            self._gemm.launch()
+            return result
+        others = [x.new_empty(shape) for shape in self._other_shapes]
+        for output, other in zip(self._other_outputs, others, strict=True):
+            output.data = other.data_ptr()
         self._gemm.launch()
-        return result
+        return [result, *others]
 
 
 def _quantize_launch(problem: Problem, device: torch.device) -> Launch:
@@ -178,5 +192,5 @@ def _describe_rows(rows: Any, problem: Problem, weights: Int8Weights, norm: Norm
     rows.count, rows.features, rows.padded_features = problem.tokens, problem.features, problem.tap_features
     rows.input_scale = address_of(weights.input_scale)
     if norm:
-        rows.norm_weight, rows.norm_bias = norm.weight.data_ptr(), norm.bias.data_ptr()
+        rows.norm_weight, rows.norm_bias = norm.weight.data_ptr(), address_of(norm.bias)
         rows.norm_epsilon = norm.epsilon

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from qplug_kernels.int8.cuda.problem import VECTOR
+from qplug_kernels.runtime.params import is_vector_of
 
 # `group_terms` gives each channel of a group one thread of a block.
 _MAX_GROUP_CHANNELS = 256
@@ -17,11 +17,11 @@ _MAX_GROUP_CHANNELS = 256
 class Norm:
     """LayerNorm before a linear layer or, with `groups`, GroupNorm and perhaps SiLU before a convolution.
 
-    `weight` and `bias` are [features].
+    `weight` and `bias` are [features]. Without a bias it is an RMSNorm.
     """
 
     weight: torch.Tensor
-    bias: torch.Tensor
+    bias: torch.Tensor | None
     epsilon: float
     groups: int | None = None
     silu: bool = False
@@ -29,24 +29,13 @@ class Norm:
     @classmethod
     def of(cls, module: object, dtype: torch.dtype, device: torch.device, silu: bool = False) -> Norm | None:
         """`None` unless the kernels can apply this module to inputs of that dtype on that device."""
-        if (
-            not isinstance(module, nn.LayerNorm | nn.GroupNorm)
-            or module.weight is None
-            or module.bias is None
-        ):
+        if not isinstance(module, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm) or module.eps is None:
             return None
-        terms, features = (module.weight.detach(), module.bias.detach()), len(module.weight)
+        terms = [module.weight] if isinstance(module, nn.RMSNorm) else [module.weight, module.bias]
+        if not all(is_vector_of(term, dtype, device) for term in terms):
+            return None
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else None
-        if (
-            device.type != "cuda"
-            or features % VECTOR
-            or (groups and features // groups > _MAX_GROUP_CHANNELS)
-        ):
+        if groups and len(module.weight) // groups > _MAX_GROUP_CHANNELS:
             return None
-        suited = all(
-            (term.shape, term.dtype, term.device) == ((features,), dtype, device)
-            and term.is_contiguous()
-            and term.data_ptr() % 16 == 0
-            for term in terms
-        )
-        return cls(*terms, module.eps, groups, silu) if suited else None
+        weight, *bias = (term.detach() for term in terms)
+        return cls(weight, next(iter(bias), None), module.eps, groups, silu)

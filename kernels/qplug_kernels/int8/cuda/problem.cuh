@@ -2,8 +2,10 @@
 //
 // Only the A operand of a tensor-core instruction can be sparse, so the weights are A and the activations B:
 // a tile of sums is [channels, tokens]. A convolution's tokens are its output pixels. One launch can
-// serve LAYERS layers of one shape that read the same input, such as Q, K and V.
+// serve LAYERS layers that read the same input, such as Q, K and V. With a GATE there are two, the values and then
+// the gates, which make one output.
 #pragma once
+#include "activations.cuh"
 #include "rows.cuh"
 
 // Where the activation codes come from (the macro SOURCE).
@@ -15,12 +17,16 @@ enum Source {
 
 using Bias = BIAS;
 
+constexpr bool GATED = GATE != NO_GATE;
+
 struct Output {
   Element* data;          // [tokens, channels], or [images, channels, pixels]
-  const float* scale;     // [weight rows]
-  const Bias* bias;       // [weight rows], or null
+  const float* scale;     // [channels]
+  const Bias* bias;       // [channels], or null
   const Element* addend;  // [tokens / addend_span, channels]
   int addend_span;
+  int channels;
+  int first_row;  // of the weights, which may hold both values and gates
 };
 
 struct Window {
@@ -38,8 +44,7 @@ struct Problem {
   const float* token_scales;  // [tokens / pixels]
   Window window;
   int tokens;
-  int pixels;    // tokens in one image, and 1 for a linear layer
-  int channels;  // of each output; with GEGLU, half of the weight rows
+  int pixels;  // tokens in one image, and 1 for a linear layer
   int taps;
   int tap_features;   // padded features of each tap
   int channel_tiles;  // of all layers together
@@ -66,9 +71,12 @@ struct Corner {
 
 template <int TILE_CHANNELS, int TILE_TOKENS>
 DEVICE Corner corner_of(const Problem& problem, TileIndex tile) {
-  const int layer_tiles = ceil_div(problem.channels, TILE_CHANNELS);
-  const int layer = LAYERS == 1 ? 0 : min(tile.channel / layer_tiles, LAYERS - 1);
-  return {layer, (tile.channel - layer * layer_tiles) * TILE_CHANNELS, tile.token * TILE_TOKENS};
+  int layer = 0;
+#pragma unroll
+  for (int i = 0; i < (GATED ? 0 : LAYERS - 1); i++)
+    if (const int tiles = ceil_div(problem.outputs[i].channels, TILE_CHANNELS); layer == i && tile.channel >= tiles)
+      tile.channel -= tiles, layer++;
+  return {layer, tile.channel * TILE_CHANNELS, tile.token * TILE_TOKENS};
 }
 
 // The input pixel under the first tap of a token's window. It may lie in the padding.

@@ -9,20 +9,13 @@ import torch
 
 from qplug_kernels.int8.weights import aligned
 from qplug_kernels.runtime import ELEMENT_TYPES
+from qplug_kernels.runtime.params import ceil_div
 
 Macros = dict[str, str | int]
 
 VECTOR = 8
 # L2 cannot keep a tensor of this size for another kernel anyway, so it had better keep the GEMM's operands.
 _STREAMED_BYTES = 40 * 2**20
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def next_power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -39,11 +32,12 @@ class RowShare:
 
 @dataclass(frozen=True)
 class Problem:
-    """`layers` outputs of [tokens, channels], each summed over `taps` runs of `features`.
+    """An output of [tokens, channels], summed over `taps` runs of `features`.
 
     pixels: for a convolution, the tokens in each image; 0 for a linear layer.
     planar: the output is [images, channels, pixels].
-    geglu: the weights have 2 * channels rows, values and then gates.
+    other_channels: of further layers that read the same input.
+    gate: the output is `values * gate(gates)`, each from weights with `channels` rows.
     """
 
     tokens: int
@@ -54,12 +48,23 @@ class Problem:
     bias_dtype: torch.dtype
     taps: int = 1
     pixels: int = 0
-    layers: int = 1
+    other_channels: tuple[int, ...] = ()
     planar: bool = False
     smooth: bool = False
-    layer_norm: bool = False
-    geglu: bool = False
+    norm: Literal["NO_NORM", "LAYER_NORM", "RMS_NORM"] = "NO_NORM"
+    gate: str | None = None
     addend: bool = False
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.channels, *self.other_channels
+
+    @property
+    def layers(self) -> int:
+        return 2 if self.gate else len(self.widths)
+
+    def channel_tiles(self, weight_rows: int) -> int:
+        return sum(ceil_div(width, weight_rows // (2 if self.gate else 1)) for width in self.widths)
 
     @property
     def tap_features(self) -> int:
@@ -70,7 +75,7 @@ class Problem:
         narrow = self.dtype.itemsize == 2
         if self.planar:
             return "PAIR_PLANES" if narrow and self.pixels % 2 == 0 else "ANY_PLANES"
-        return "VECTOR_ROWS" if narrow and self.channels % VECTOR == 0 else "ANY_ROWS"
+        return "VECTOR_ROWS" if narrow and not any(width % VECTOR for width in self.widths) else "ANY_ROWS"
 
     def _outgrows_l2(self, width: int) -> bool:
         return self.tokens * width * self.dtype.itemsize >= _STREAMED_BYTES
@@ -84,7 +89,7 @@ class Problem:
             "ROWS_ALIGNED": not share or self.features % VECTOR == 0,
             "SMOOTH": bool(share) and self.smooth,
             "STREAM_INPUT": bool(share) and self._outgrows_l2(self.features),
-            "LAYER_NORM": bool(share) and self.layer_norm,
+            "NORM": self.norm if share else "NO_NORM",
         }
 
     def gemm_macros(self, own_share: RowShare | None) -> Macros:
@@ -95,7 +100,7 @@ class Problem:
             "SPARSE": self.sparse,
             "LAYERS": self.layers,
             "LAYOUT": self.layout,
-            "STREAM_OUTPUT": self._outgrows_l2(self.layers * self.channels),
-            "GEGLU": self.geglu,
+            "STREAM_OUTPUT": self._outgrows_l2(sum(self.widths)),
+            "GATE": (self.gate or "no_gate").upper(),
             "ADDEND": self.addend,
         }

@@ -2,16 +2,18 @@
 // it, so it is read once.
 //
 // Macros: ROW_THREADS share a row and hold ROW_VECTORS vectors each; ROWS_ALIGNED if 8 divides the features;
-// SMOOTH if there is an input scale; LAYER_NORM to normalize each row first; STREAM_INPUT to have L2 drop the input
-// before the codes.
+// SMOOTH if there is an input scale; NORM to normalize each row first; STREAM_INPUT to have L2 drop the input before
+// the codes.
 #pragma once
 #include "codes.cuh"
+
+enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
 
 struct Rows {
   const Element* data;         // [count, features]
   const float* input_scale;    // [features]
   const Element* norm_weight;  // [features]
-  const Element* norm_bias;    // [features]
+  const Element* norm_bias;    // [features], for a LayerNorm
   float norm_epsilon;
   int count;
   int features;
@@ -27,13 +29,13 @@ DEVICE int vector_column(int vector) { return (vector * ROW_THREADS + threadIdx.
 
 template <int THREADS>
 DEVICE void normalize_row(const Rows& rows, RowValues& values, float* scratch) {
-  static_assert(ROWS_ALIGNED || !LAYER_NORM);
+  static_assert(ROWS_ALIGNED || NORM == NO_NORM);
   float sum = 0, squares = 0;
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) sum += values[v][i];
-  const float mean = reduce<ROW_THREADS, THREADS>(sum, scratch, Sum{}) / rows.features;
+  const float mean = NORM == RMS_NORM ? 0.0f : reduce<ROW_THREADS, THREADS>(sum, scratch, Sum{}) / rows.features;
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
 #pragma unroll
@@ -47,7 +49,7 @@ DEVICE void normalize_row(const Rows& rows, RowValues& values, float* scratch) {
   for (int v = 0; v < ROW_VECTORS; v++) {
     const int column = vector_column(v);
     const auto weight = load_vector<true>(rows.norm_weight + column, rows.features - column);
-    const auto bias = load_vector<true>(rows.norm_bias + column, rows.features - column);
+    const auto bias = load_vector<true>(rows.norm_bias + column, NORM == RMS_NORM ? 0 : rows.features - column);
 #pragma unroll
     for (int i = 0; i < VECTOR; i++)
       values[v][i] = values[v][i] * inverse_deviation * to_float(weight.values[i]) + to_float(bias.values[i]);
@@ -76,7 +78,7 @@ DEVICE void widen(const RowInput& input, RowValues& values) {
 // The block's first THREADS threads call it together.
 template <int THREADS, class Store>
 DEVICE float quantize_row(const Rows& rows, RowValues& values, float* scratch, Store store) {
-  if constexpr (LAYER_NORM) normalize_row<THREADS>(rows, values, scratch);
+  if constexpr (NORM != NO_NORM) normalize_row<THREADS>(rows, values, scratch);
 
   // Two running maxima halve the chain of dependent instructions, which a short kernel has to wait for.
   float peaks[2] = {SMALLEST_PEAK, SMALLEST_PEAK};

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare, ceil_div, next_power_of_two
+from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare
 from qplug_kernels.runtime import KernelSpec, wgmma_function
+from qplug_kernels.runtime.params import ceil_div, next_power_of_two
 
 _SOURCES = Path(__file__).parent
 TEAM_THREADS = 128
@@ -27,7 +28,7 @@ def _own_share(problem: Problem, tile_tokens: int, threads: int) -> RowShare:
 
 
 def _epilogue_bytes(problem: Problem, blocks: int, tokens: int) -> int:
-    channels = 64 * blocks // (2 if problem.geglu else 1)
+    channels = 64 * blocks // (2 if problem.gate else 1)
     return 2 * 16 * (channels + 8) * 2 + 64 * blocks * 8 + tokens * 4
 
 
@@ -67,7 +68,7 @@ class Sm90Tile:
 
     def counts(self, problem: Problem) -> tuple[int, int]:
         """Clusters' worth of tiles, along the channels and along the tokens."""
-        channel_tiles = problem.layers * ceil_div(problem.channels, self.rows // (2 if problem.geglu else 1))
+        channel_tiles = problem.channel_tiles(self.rows)
         return ceil_div(channel_tiles, self.cluster[0]), ceil_div(
             problem.tokens, self.tokens * self.cluster[1]
         )
@@ -100,9 +101,9 @@ class Sm90Tile:
         share = self.own_share(problem)
         if share and (problem.pixels or share.threads > 2 * TEAM_THREADS):
             return False
-        if (problem.addend or problem.geglu) and self.blocks * self.tokens > _ROOMY_SUMS:
+        if (problem.addend or problem.gate) and self.blocks * self.tokens > _ROOMY_SUMS:
             return False
-        return self.most_stages(problem, shared_bytes) >= 3 and not (problem.geglu and self.blocks % 2)
+        return self.most_stages(problem, shared_bytes) >= 3 and not (problem.gate and self.blocks % 2)
 
     def spec(self, problem: Problem) -> KernelSpec:
         return KernelSpec.of(
@@ -152,7 +153,7 @@ class Sm80Tile:
 
     def counts(self, problem: Problem) -> tuple[int, int]:
         """Tiles along the channels and along the tokens."""
-        channel_tiles = problem.layers * ceil_div(problem.channels, self.rows // (2 if problem.geglu else 1))
+        channel_tiles = problem.channel_tiles(self.rows)
         return channel_tiles, ceil_div(problem.tokens, self.tokens)
 
     def stage_bytes(self, problem: Problem) -> int:
@@ -174,7 +175,7 @@ class Sm80Tile:
             return False
         if (problem.addend or not problem.sparse) and self.blocks * self.team_tokens > _ROOMY_SUMS:
             return False
-        return self.stages(problem) >= 3 and not (problem.geglu and self.blocks % 2)
+        return self.stages(problem) >= 3 and not (problem.gate and self.blocks % 2)
 
     def spec(self, problem: Problem) -> KernelSpec:
         return KernelSpec.of(
@@ -204,6 +205,11 @@ SM90_TILES = (
     *(Sm90Tile(1, tokens, alternating=True, own_codes=True) for tokens in (8, 16, 32, 192)),
     Sm90Tile(2, 96, alternating=True, own_codes=True),
 )
+# A gate needs two blocks, which few tokens have no other use for.
+SM90_GATED_TILES = (
+    *(Sm90Tile(2, tokens, alternating=True) for tokens in (16, 32, 64)),
+    Sm90Tile(2, 8, alternating=True, own_codes=True),
+)
 
 SM80_TILES = (
     *(Sm80Tile(4, tokens, teams=2) for tokens in (48, 80, 96)),
@@ -213,3 +219,6 @@ SM80_TILES = (
     Sm80Tile(1, 16, teams=1, depth=4),
     Sm80Tile(1, 8, teams=1, depth=4, own_codes=True),
 )
+
+
+SM80_GATED_TILES = (Sm80Tile(2, 16, teams=1, depth=2), Sm80Tile(2, 8, teams=1, depth=2, own_codes=True))

@@ -37,6 +37,21 @@ DEVICE void load_matrices(u32 (&fragment)[4], u32 row_address) {
                : "memory");
 }
 
+// The same, with each 8 x 8 matrix of 16-bit values transposed.
+DEVICE void load_matrices_transposed(u32 (&fragment)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// Transposes an 8 x 8 matrix of 16-bit values, of which lane 4g + t holds row g, columns 2t and 2t + 1.
+DEVICE u32 transposed(u32 pair) {
+  u32 result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
 // sums[16 x 8] += a[16 x 16] . b[8 x 16], for Half or BFloat16 operands.
 template <class T>
 DEVICE void mma_16bit(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {

@@ -138,6 +138,15 @@ DEVICE int cluster_rank() {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Writes to the same address in the shared memory of another block of the cluster.
+DEVICE void store_in(u32 address, int block_rank, float4 values) {
+  asm volatile(
+      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      " st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::"r"(address),
+      "r"(block_rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
 // ---- Warpgroup matrix instructions. `wgmma_function` in Python writes the multiplications themselves.
 
 template <int COUNT>
@@ -166,8 +175,8 @@ DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of the sums across a wgmma wait, which does not name them.
-template <int COUNT>
-DEVICE void pin_registers(int (&sums)[COUNT]) {
+template <class Integer, int COUNT>
+DEVICE void pin_registers(Integer (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
 }

@@ -63,6 +63,16 @@ DEVICE u32 load_shared(u32 address) {
   return word;
 }
 
+DEVICE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Fetches a 128-byte line. Unlike a load, that is safe whatever the kernel in front still writes.
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads()'s.
 DEVICE void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -1,0 +1,244 @@
+// Attention for one new token of each sequence, which also goes into the cache.
+//
+// A block takes up to 8 query heads that share a key head, so the cache is read once and never repeated. Those heads
+// are the 8 columns of an mma, and 16 keys are its rows. The filled part of the cache is split among blocks and then
+// among warps, each with a softmax of its own; the last block to finish joins them. Since its length is read from
+// memory, one captured launch serves every step.
+//
+// The slot, the padding and the older keys are read before the kernel in front has finished, so that kernel must not
+// write them.
+//
+// The grid is [splits, kv_heads * RUNS, batch]. Macros: WARPS; GROUP query heads for each key head; those of heads.cuh.
+#include "heads.cuh"
+#include "sm80.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int KEYS = 16;
+constexpr int QUERIES = GROUP < 8 ? GROUP : 8;
+constexpr int RUNS = ceil_div(GROUP, QUERIES);
+// The 16 spare bytes put the rows in different banks.
+constexpr int ROW = HEAD + VECTOR;
+// Finite, so that a softmax that saw no key can be joined like any other.
+constexpr float LOWEST = -1e30f;
+
+// One query's attention over some of the keys: the sums of weighted values and of weights, relative to the peak score.
+struct alignas(16) Partial {
+  float values[HEAD];
+  float peak, total;
+};
+
+struct Params {
+  Heads heads;
+  const i64* slot;     // of the new token
+  const i64* padding;  // [batch]: the slots before each sequence's first token
+  Element* output;     // [batch, query_heads, HEAD]
+  Partial* partials;   // [batch, kv_heads * RUNS, splits, QUERIES]
+  int* arrivals;       // [batch, kv_heads * RUNS], zero between launches
+  float scale;         // times log2(e)
+  int window;          // the most tokens that a query sees, its own included
+};
+
+union alignas(16) WarpStorage {
+  Element tiles[2][KEYS][ROW];  // keys and values
+  Partial partials[QUERIES];
+};
+
+struct Storage {
+  WarpStorage warps[WARPS];
+  Element fresh[QUERIES + 2][ROW];  // the new token's queries, key and value
+};
+
+// A warp's softmax. Lane 4g + t has queries 2t and 2t + 1; sums[s][2h + e] is feature 16s + 8h + g of query 2t + e.
+class Softmax {
+ public:
+  DEVICE explicit Softmax(const Storage& storage) {
+    const u32 row = shared_address(&storage.fresh[min(lane() / 4, QUERIES - 1)][lane() % 4 * 2]);
+#pragma unroll
+    for (int i = 0; i < HEAD / 8; i++) queries[i] = load_shared(row + 16 * i);
+  }
+
+  // `keys` and `values` are 16 rows that lie `stride` bytes apart, of which `count` exist. The others must be finite.
+  DEVICE void add(u32 keys, u32 values, int stride, int count, float scale) {
+    u32 fragment[4];
+    float scores[4] = {};
+#pragma unroll
+    for (int s = 0; s < HEAD / 16; s++) {
+      load_matrices(fragment, keys + lane() % 16 * stride + lane() / 16 * 16 + 32 * s);
+      mma_16bit<Element>(scores, fragment, queries[2 * s], queries[2 * s + 1]);
+    }
+    float shrink[2];
+#pragma unroll
+    for (int e = 0; e < 2; e++) {
+      float &low = scores[e], &high = scores[2 + e];
+      low = lane() / 4 < count ? low * scale : LOWEST, high = lane() / 4 + 8 < count ? high * scale : LOWEST;
+      const float peak = over_keys(fmaxf(peaks[e], fmaxf(low, high)), [](float a, float b) { return fmaxf(a, b); });
+      low = exp2f(low - peak), high = exp2f(high - peak), shrink[e] = exp2f(peaks[e] - peak);
+      peaks[e] = peak, totals[e] = totals[e] * shrink[e] + low + high;
+    }
+    // The weights come out with the keys as rows, and the next product wants those along its depth.
+    const u32 first = transposed(pack_pair<Element>(scores[0], scores[1]));
+    const u32 second = transposed(pack_pair<Element>(scores[2], scores[3]));
+#pragma unroll
+    for (int s = 0; s < HEAD / 16; s++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[s][i] *= shrink[i % 2];
+      load_matrices_transposed(fragment, values + (lane() / 16 * 8 + lane() % 8) * stride + (lane() & 8) * 2 + 32 * s);
+      mma_16bit<Element>(sums[s], fragment, first, second);
+    }
+  }
+
+  DEVICE void store(Partial (&partials)[QUERIES]) const {
+#pragma unroll
+    for (int e = 0; e < 2; e++) {
+      const float total = over_keys(totals[e], Sum{});
+      if (const int query = lane() % 4 * 2 + e; query < QUERIES) {
+#pragma unroll
+        for (int i = 0; i < HEAD / 8; i++) partials[query].values[8 * i + lane() / 4] = sums[i / 2][i % 2 * 2 + e];
+        if (lane() < 4) partials[query].peak = peaks[e], partials[query].total = total;
+      }
+    }
+  }
+
+ private:
+  u32 queries[HEAD / 8];
+  float sums[HEAD / 16][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
+
+  static DEVICE int lane() { return threadIdx.x % 32; }
+
+  template <class Combine>
+  static DEVICE float over_keys(float value, Combine combine) {
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2)
+      value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+  }
+};
+
+// Four features of a Partial.
+struct Piece {
+  float4 values = {};
+  float peak = LOWEST, total = 0;
+
+  DEVICE void join(const Piece& other) {
+    const float higher = fmaxf(peak, other.peak), own = exp2f(peak - higher), theirs = exp2f(other.peak - higher);
+    values = {values.x * own + other.values.x * theirs, values.y * own + other.values.y * theirs,
+              values.z * own + other.values.z * theirs, values.w * own + other.values.w * theirs};
+    peak = higher, total = total * own + other.total * theirs;
+  }
+};
+
+// Joins `count` partials, which `partial_at` gives. Eight are read at a time, since those of other blocks are far away.
+template <class PartialAt>
+DEVICE Piece joined(int count, int column, PartialAt partial_at) {
+  Piece result;
+  for (int first = 0; first < count; first += 8) {
+    Piece pieces[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      if (first + i < count) {
+        const Partial& partial = partial_at(first + i);
+        pieces[i] = {*reinterpret_cast<const float4*>(partial.values + column), partial.peak, partial.total};
+      }
+#pragma unroll
+    for (int i = 0; i < 8; i++) result.join(pieces[i]);
+  }
+  return result;
+}
+
+// Starts to copy `count` keys and values. The rest of the tiles become zeros.
+DEVICE void fetch_tiles(const Heads& heads, WarpStorage& storage, int kv_head, int slot, int count) {
+#pragma unroll
+  for (int i = 0; i < KEYS * HEAD / VECTOR / 32; i++) {
+    const int offset = (32 * i + threadIdx.x % 32) * VECTOR, key = offset / HEAD;
+#pragma unroll
+    for (int part = 0; part < 2; part++)
+      copy_async(shared_address(&storage.tiles[part][key][offset % HEAD]),
+                 cached(heads, Role(KEY + part), blockIdx.z, kv_head, slot) + offset, key < count);
+  }
+  commit_copies();
+}
+
+DEVICE void prepare_token(const Heads& heads, Storage& storage, int kv_head, int first_query, int slot) {
+  const bool writes_cache = blockIdx.x == 0 && first_query == 0;
+#pragma unroll
+  for (int first = 0; first < QUERIES + 2; first += THREADS / HEAD_LANES) {
+    const int row = first + threadIdx.x / HEAD_LANES;
+    const Role role = row < QUERIES ? QUERY : row == QUERIES ? KEY : VALUE;
+    const int head = role == QUERY ? kv_head * GROUP + min(first_query + row, GROUP - 1) : kv_head;
+    const bool present = row < QUERIES + 2;
+    const Vector<Element> part =
+        prepare_head(heads, role, projected(heads, role, blockIdx.z, head), blockIdx.z, slot, present);
+    if (present) store_head(storage.fresh[row], part);
+    if (present && role != QUERY && writes_cache) store_head(cached(heads, role, blockIdx.z, head, slot), part);
+  }
+  __syncthreads();
+}
+
+// True in the block that is the last of `splits` to call it, which then sees what the others wrote before their call.
+DEVICE bool arrives_last(int* arrivals, int splits) {
+  __syncthreads();
+  int earlier = -1;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(arrivals) : "memory");
+    if (earlier == splits - 1) *arrivals = 0;
+  }
+  return __syncthreads_or(earlier == splits - 1);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_constant__ Params params) {
+  extern __shared__ __align__(16) u8 shared[];
+  Storage& storage = *reinterpret_cast<Storage*>(shared);
+  allow_next_kernel();
+  const Heads& heads = params.heads;
+  const int warp = threadIdx.x / 32, kv_head = blockIdx.y / RUNS, first_query = blockIdx.y % RUNS * QUERIES;
+  const int slot = *params.slot, oldest = max(int(params.padding[blockIdx.z]), slot + 1 - params.window);
+  const int split_keys = KEYS * max(WARPS, ceil_div(slot - oldest, KEYS * gridDim.x));
+  const int splits = max(1, ceil_div(slot - oldest, split_keys));
+  if (blockIdx.x >= splits) return;
+  const int end = min(slot, oldest + int(blockIdx.x + 1) * split_keys);
+  int next = oldest + blockIdx.x * split_keys + warp * KEYS;
+  WarpStorage& own = storage.warps[warp];
+  if (next < end) fetch_tiles(heads, own, kv_head, next, end - next);
+
+  wait_for_previous_kernel();
+  prepare_token(heads, storage, kv_head, first_query, slot);
+  Softmax softmax(storage);
+  // The new token is a tile whose rows all are the same one.
+  if (blockIdx.x == splits - 1 && warp == WARPS - 1)
+    softmax.add(shared_address(storage.fresh[QUERIES]), shared_address(storage.fresh[QUERIES + 1]), 0, 1, params.scale);
+  while (next < end) {
+    wait_for_copies<0>();
+    __syncwarp();
+    softmax.add(shared_address(own.tiles[0]), shared_address(own.tiles[1]), 2 * ROW, end - next, params.scale);
+    __syncwarp();
+    if ((next += WARPS * KEYS) < end) fetch_tiles(heads, own, kv_head, next, end - next);
+  }
+  softmax.store(own.partials);
+  __syncthreads();
+
+  const int run = blockIdx.z * gridDim.y + blockIdx.y, features = min(QUERIES, GROUP - first_query) * HEAD;
+  Partial* const partials = params.partials + i64(run) * gridDim.x * QUERIES;
+  Element* const output = params.output + (i64(blockIdx.z) * heads.query_heads + kv_head * GROUP + first_query) * HEAD;
+  auto write = [&](int feature, const Piece& piece) {
+    const float factor = 1.0f / piece.total;
+    *reinterpret_cast<uint2*>(output + feature) = {
+        pack_pair<Element>(piece.values.x * factor, piece.values.y * factor),
+        pack_pair<Element>(piece.values.z * factor, piece.values.w * factor)};
+  };
+  for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS) {
+    const int query = feature / HEAD, column = feature % HEAD;
+    const Piece piece =
+        joined(WARPS, column, [&](int i) -> const Partial& { return storage.warps[i].partials[query]; });
+    if (splits == 1) {
+      write(feature, piece);
+    } else {
+      Partial& partial = partials[blockIdx.x * QUERIES + query];
+      *reinterpret_cast<float4*>(partial.values + column) = piece.values;
+      if (column == 0) partial.peak = piece.peak, partial.total = piece.total;
+    }
+  }
+  if (splits == 1 || !arrives_last(params.arrivals + run, splits)) return;
+  for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS)
+    write(feature, joined(splits, feature % HEAD,
+                          [&](int i) -> const Partial& { return partials[i * QUERIES + feature / HEAD]; }));
+}

@@ -1,0 +1,1 @@
+"""Symmetric 4-bit weights in groups, times 16-bit activations."""

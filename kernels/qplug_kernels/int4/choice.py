@@ -1,0 +1,49 @@
+"""Chooses the kernel and the tile for a product. Nothing is timed, so a shape always gets the same."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from qplug_kernels.int4.tiles import SOURCES, Sm80Tile, Sm90Tile, Tile
+from qplug_kernels.int4.weight import TILE_BYTES, TILE_FEATURES
+from qplug_kernels.runtime import DeviceInfo
+from qplug_kernels.runtime.params import ceil_div
+from qplug_kernels.weight_only.matvec import Format, Matvec
+from qplug_kernels.weight_only.product import BAND, Shape
+
+SM80_TILES = (Sm80Tile(1, 16, depth=4), Sm80Tile(2, 16, depth=2), Sm80Tile(2, 64), Sm80Tile(2, 128))
+SM90_TILES = (
+    *(Sm90Tile(blocks, tokens, split) for blocks in (1, 2) for tokens in (16, 32, 64) for split in (1, 2, 4)),
+    *(Sm90Tile(1, 128, split) for split in (1, 2, 4)),
+    Sm90Tile(2, 128),
+    Sm90Tile(1, 256, sharers=2),
+)
+
+
+def matvec_format(group: int) -> Format:
+    features = 2 * TILE_FEATURES
+    step_bytes = 2 * TILE_BYTES + features // group * BAND * 2
+    return Format(SOURCES / "matvec.cu", "int4_matvec", features, step_bytes, (("GROUP", group),))
+
+
+def candidate_tiles(shape: Shape, kernel: str) -> list[Tile]:
+    tiles = SM90_TILES if kernel == "sm90" else SM80_TILES
+    return [tile for tile in tiles if tile.blocks >= shape.sources]
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(shape: Shape, group: int, kernel: str, device: DeviceInfo) -> Matvec | Tile:
+    room = device.half_shared_bytes if kernel == "sm90" else device.shared_bytes
+    if matvec := Matvec.fitting(matvec_format(group), shape, device, room):
+        return matvec
+    tiles = candidate_tiles(shape, kernel)
+    if kernel == "sm80":
+        return next((tile for tile in tiles if tile.tokens >= shape.tokens), tiles[-1])
+    return min(tiles, key=lambda tile: _clocks(tile, shape, device))
+
+
+def _clocks(tile: Sm90Tile, shape: Shape, device: DeviceInfo) -> float:
+    waves = ceil_div(math.prod(tile.counts(shape)) * tile.split * tile.sharers, device.multiprocessors)
+    step = tile.blocks * max(4 * tile.tokens, 200) + 2 * tile.tokens / tile.sharers
+    return waves * (tile.steps(shape) * step + 1000 + (1000 if tile.split > 1 else 0))

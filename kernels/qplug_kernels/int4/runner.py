@@ -1,0 +1,113 @@
+"""Runs 4-bit layers on an NVIDIA GPU: "sm90" on Hopper, and "sm80" on Ampere and later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qplug_kernels.decoder.rows import rms_norm
+from qplug_kernels.decoder.terms import RmsNorm
+from qplug_kernels.int4.choice import choose
+from qplug_kernels.int4.reference import ReferenceRunner
+from qplug_kernels.int4.tiles import Tile
+from qplug_kernels.int4.weight import Int4Weight
+from qplug_kernels.runtime import GATES, PlanCache, device_info
+from qplug_kernels.weight_only.matvec import Matvec
+from qplug_kernels.weight_only.product import KERNEL_DTYPES, Layer, Shape, arranged
+
+_ALIGNMENT = 16
+# The input values in one 16-byte load.
+_VECTOR = 8
+
+
+class Int4Product:
+    """Maps a contiguous, 16-byte aligned [..., K] of one 16-bit dtype to an output, or to a list of several.
+
+    norm: applied first. A few tokens get it inside the product's kernel, and more a pass of its own.
+    gate: gives `gate(first layer) * second layer`.
+    addend (of a call): like the one output, and added to it.
+
+    `tile` overrides the choice of kernel.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        group: int,
+        kernel: str,
+        norm: RmsNorm | None = None,
+        gate: str | None = None,
+        tile: Matvec | Tile | None = None,
+    ) -> None:
+        self._layers, self._group, self._kernel = layers, group, kernel
+        self._norm, self._gate, self._tile = norm, gate, tile
+        self._cache: PlanCache[Callable[[Tensor, Tensor | None], list[Tensor]]] = PlanCache()
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Any:
+        if missing := -x.shape[-1] % _VECTOR:
+            x = functional.pad(x, (0, missing))
+        plan = self._cache.plans.get(key := x.numel()) or self._cache.add(key, self._plan(x))
+        outputs = plan(x, addend)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def _plan(self, x: Tensor) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
+        features, channels = x.shape[-1], tuple(layer.channels for layer in self._layers)
+        shape, device = (
+            Shape(x.numel() // features, features, channels, x.dtype, self._gate),
+            device_info(x.device),
+        )
+        chosen, norm = self._tile or choose(shape, self._group, self._kernel, device), self._norm
+        if isinstance(chosen, Matvec):
+            return chosen.prepare(self._layers, norm)
+        launch = chosen.prepare(shape, self._group, self._layers, device)
+        return launch if norm is None else lambda x, addend: launch(rms_norm(x, norm)[1], addend)
+
+
+class CudaRunner:
+    """FP32 inputs, which tensor cores would round, go to the reference, and `implementation` then says so."""
+
+    def __init__(self, weight: Int4Weight, bias: Tensor | None, kernel: str) -> None:
+        self.implementation = self._kernel = kernel
+        self._reference = ReferenceRunner(weight, bias)
+        stored = (weight.codes, weight.scales)
+        codes, scales = (each.clone() if each.data_ptr() % _ALIGNMENT else each for each in stored)
+        self.extra_bytes = sum(each.nbytes for each in stored if each.data_ptr() % _ALIGNMENT)
+        self._group = weight.group
+        self._layers = {
+            dtype: Layer(weight.out_features, codes, scales, None if bias is None else bias.to(dtype))
+            for dtype in KERNEL_DTYPES
+        }
+        self._products = {
+            dtype: Int4Product([self._layers[dtype]], self._group, kernel) for dtype in KERNEL_DTYPES
+        }
+        # An overlapping launch reads the weights before it waits for the kernel in front of it.
+        torch.cuda.current_stream(codes.device).synchronize()
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if product := self._products.get(input.dtype):
+            output: Tensor = product(input)
+            return output
+        self.implementation = "reference (FP32 inputs)"
+        return self._reference(input)
+
+    def fuse(
+        self,
+        dtype: torch.dtype,
+        others: Sequence[Any] = (),
+        norm: nn.Module | None = None,
+        glu: str | None = None,
+        **unknown: Any,
+    ) -> Int4Product | None:
+        """This layer with the steps around it, as docs/fusion.md describes them."""
+        weight = self._reference.weight
+        described = RmsNorm.of(norm, weight.in_features, dtype, weight.codes.device)
+        if unknown or dtype not in KERNEL_DTYPES or (norm and not described) or glu not in (None, *GATES):
+            return None
+        if not all(isinstance(other, CudaRunner) and other._group == self._group for other in others):
+            return None
+        layers = arranged([runner._layers[dtype] for runner in (self, *others)], glu)
+        return None if layers is None else Int4Product(layers, self._group, self._kernel, described, glu)

@@ -1,0 +1,164 @@
+"""The tile shapes of both GEMM kernels and their launches. The sizes here mirror the CUDA sources'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from qplug_kernels.int4.weight import TILE_BYTES, TILE_FEATURES
+from qplug_kernels.runtime import (
+    DeviceInfo,
+    KernelSpec,
+    Launch,
+    TensorMap,
+    TensorMapField,
+    load_kernel,
+    wgmma_function,
+)
+from qplug_kernels.runtime.params import ceil_div, integers, structure
+from qplug_kernels.weight_only.product import BAND, MOST_LAYERS, Layer, ProductField, ProductLaunch, Shape
+
+SOURCES = Path(__file__).with_name("cuda")
+_SM80_WARPS, _SM90_WARPS = 4, 8
+_SM80_STAGES, _SM90_MOST_STAGES = 4, 24
+
+_Sm80Params = structure("Sm80Params", [("product", ProductField)], integers("channel_tiles token_tiles"))
+_Sm90Params = structure(
+    "Sm90Params",
+    [(name, TensorMapField * MOST_LAYERS) for name in ("weights", "scales")],
+    [("input", TensorMapField), ("product", ProductField)],
+    integers("channel_tiles token_tiles steps"),
+)
+
+
+def _scale_bytes(group: int) -> int:
+    """For one tile of the format."""
+    return ceil_div(TILE_FEATURES, group) * BAND * 2
+
+
+def _slice_bytes(bands: int, tokens: int, group: int) -> int:
+    return tokens * TILE_FEATURES * 2 + bands * (TILE_BYTES + _scale_bytes(group))
+
+
+def _macros(shape: Shape, group: int, **own: int) -> tuple[tuple[str, str | int], ...]:
+    pairs = not any(width % 2 for width in shape.channels)
+    return tuple((shape.macros() | {"GROUP": group, "PAIRS": pairs} | own).items())
+
+
+@dataclass(frozen=True)
+class Sm80Tile:
+    """`blocks` of 64 channels by `tokens`, with `depth` slices in a stage. See `gemm_sm80.cu`."""
+
+    blocks: int
+    tokens: int
+    depth: int = 1
+
+    def spec(self, shape: Shape, group: int, device: DeviceInfo) -> KernelSpec:
+        sizes = {"BLOCKS": self.blocks, "TOKENS": self.tokens, "DEPTH": self.depth}
+        macros = _macros(shape, group, WARPS=_SM80_WARPS, STAGES=_SM80_STAGES, **sizes)
+        return KernelSpec(SOURCES / "gemm_sm80.cu", "int4_gemm_sm80", macros)
+
+    def shared_bytes(self, group: int) -> int:
+        return _SM80_STAGES * self.depth * _slice_bytes(_SM80_WARPS * self.blocks, self.tokens, group)
+
+    def prepare(self, shape: Shape, group: int, layers: Sequence[Layer], device: DeviceInfo) -> ProductLaunch:
+        kernel = load_kernel(self.spec(shape, group, device), layers[0].weights.device)
+        channel_tiles = shape.runs(_SM80_WARPS * BAND * self.blocks // shape.sources)
+        token_tiles = ceil_div(shape.tokens, self.tokens)
+        grid, block = channel_tiles * token_tiles, 32 * _SM80_WARPS
+        launch = Launch(kernel, _Sm80Params, grid, block, self.shared_bytes(group), overlap=True)
+        launch.params.channel_tiles, launch.params.token_tiles = channel_tiles, token_tiles
+        return ProductLaunch(launch, shape, layers)
+
+
+@dataclass(frozen=True)
+class Sm90Tile:
+    """`blocks` of 128 channels by `tokens`. See `gemm_sm90.cu`.
+
+    split: blocks of threads that each take a part of K.
+    sharers: blocks of threads that fetch the tokens together.
+    """
+
+    blocks: int
+    tokens: int
+    split: int = 1
+    sharers: int = 1
+
+    @property
+    def resident(self) -> int:
+        """A small tile leaves half of the multiprocessor to the next kernel, to fetch its first weights."""
+        return 2 if self.blocks * self.tokens <= 64 else 1
+
+    def counts(self, shape: Shape) -> tuple[int, int]:
+        """Clusters' worth of tiles, along the channels and along the tokens."""
+        channel_tiles = shape.runs(_SM90_WARPS * BAND * self.blocks // shape.sources)
+        return ceil_div(channel_tiles, self.sharers), ceil_div(shape.tokens, self.tokens)
+
+    def steps(self, shape: Shape) -> int:
+        return 2 * ceil_div(shape.features, 2 * TILE_FEATURES * self.split)
+
+    def stages(self, group: int, device: DeviceInfo) -> int:
+        room = device.shared_bytes if self.resident == 1 else device.half_shared_bytes
+        return min(_SM90_MOST_STAGES, (room - self._parts_bytes) // self._stage_bytes(group))
+
+    def spec(self, shape: Shape, group: int, device: DeviceInfo) -> KernelSpec:
+        sizes = {"BLOCKS": self.blocks, "TOKENS": self.tokens, "SPLIT": self.split, "SHARERS": self.sharers}
+        macros = _macros(
+            shape,
+            group,
+            WARPS=_SM90_WARPS,
+            STAGES=self.stages(group, device),
+            RESIDENT=self.resident,
+            **sizes,
+        )
+        operand = "f16" if shape.macros()["ELEMENT"] == "Half" else "bf16"
+        multiply = wgmma_function("multiply", self.tokens, operand, a_in_registers=True)  # type: ignore[arg-type]
+        return KernelSpec(SOURCES / "gemm_sm90.cu", "int4_gemm_sm90", macros, multiply)
+
+    def prepare(self, shape: Shape, group: int, layers: Sequence[Layer], device: DeviceInfo) -> ProductLaunch:
+        kernel = load_kernel(self.spec(shape, group, device), layers[0].weights.device)
+        (channel_tiles, token_tiles), cluster = self.counts(shape), self.split * self.sharers
+        clusters = channel_tiles * token_tiles
+        if self.split == 1:
+            clusters = min(clusters, device.multiprocessors // cluster)
+        threads = 32 * _SM90_WARPS + (128 if self.blocks * self.tokens > 128 else 32)
+        shared_bytes = self.stages(group, device) * self._stage_bytes(group) + self._parts_bytes
+        launch = Launch(kernel, _Sm90Params, clusters * cluster, threads, shared_bytes, cluster, overlap=True)
+        params = launch.params
+        params.channel_tiles, params.token_tiles, params.steps = channel_tiles, token_tiles, self.steps(shape)
+        for index, layer in enumerate(layers):
+            assert layer.scales is not None
+            _map_bands(launch, "weights", index, layer.weights, TILE_BYTES)
+            _map_bands(launch, "scales", index, layer.scales, _scale_bytes(group))
+        return _Sm90Launch(launch, shape, layers, self.tokens // self.sharers)
+
+    def _stage_bytes(self, group: int) -> int:
+        """With its two barriers."""
+        return _slice_bytes(_SM90_WARPS * self.blocks, self.tokens, group) + 16
+
+    @property
+    def _parts_bytes(self) -> int:
+        return ceil_div(_SM90_WARPS, self.split) * (self.split - 1) * self.blocks * self.tokens * BAND * 4
+
+
+def _map_bands(launch: Launch, field: str, index: int, tensor: Tensor, box_bytes: int) -> None:
+    band_bytes = tensor[0].nbytes
+    shape, box = (band_bytes // 4, len(tensor)), (box_bytes // 4, _SM90_WARPS)
+    TensorMap(launch, field, 4, shape, (band_bytes,), box, index=index).point_at(tensor.data_ptr())
+
+
+class _Sm90Launch(ProductLaunch):
+    def __init__(self, launch: Launch, shape: Shape, layers: Sequence[Layer], box_tokens: int) -> None:
+        super().__init__(launch, shape, layers)
+        extent, box = (shape.features, shape.tokens), (TILE_FEATURES, box_tokens)
+        self._input = TensorMap(launch, "input", 2, extent, (2 * shape.features,), box, swizzle=128)
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> list[Tensor]:
+        self._input.point_at(x.data_ptr())
+        return super().__call__(x, addend)
+
+
+Tile = Sm80Tile | Sm90Tile

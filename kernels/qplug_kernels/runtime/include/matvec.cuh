@@ -1,0 +1,181 @@
+// A few tokens times weights of any format, at the speed of memory. It takes on the RMSNorm before the product, and the
+// gate or the addition after it.
+//
+// A block has a run of bands and keeps the input in shared memory. The bands are cut into steps along K, of which each
+// warp takes an equal, contiguous share and streams it through a ring of its own. So the main loop has no barrier, and
+// the sums of a band that several warps share are added in a fixed order at the end.
+//
+// The rings are filled before the kernel in front has finished. A block takes at most half of a multiprocessor, so the
+// memory keeps working on the next layer's weights while this layer waits for its input and writes its output.
+//
+// Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), RMS_NORM, and those of product.cuh.
+// A Format has STEP_FEATURES and STEP_BYTES; Format(layer, channel, features).fetch(slot, step) starts the copies of a
+// band's step; and Format::multiply(sums, slot, input) adds its product.
+#pragma once
+#include "product.cuh"
+#include "sm80.cuh"
+#include "vectors.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+
+struct Params {
+  Product product;
+  const Element* norm_weight;  // [features]
+  float norm_epsilon;
+  int runs;         // of 16 output channels, over all layers
+  int input_bytes;  // between tokens in shared memory; whole steps, and 16 more to put them in different banks
+};
+
+// The threads that share a token each normalize what they copied, so only the sum of squares passes between them.
+DEVICE void stage_input(const Params& params, u8* staged) {
+  constexpr int TOKEN_THREADS = THREADS / TOKENS, AT_ONCE = 4;
+  const int token = threadIdx.x / TOKEN_THREADS, first = threadIdx.x % TOKEN_THREADS;
+  const int features = token < params.product.tokens ? params.product.features : 0,
+            vectors = params.input_bytes / 16 - 1;
+  const Element* source = params.product.input + i64(token) * features;
+  auto* row = reinterpret_cast<Vector<Element>*>(staged + token * params.input_bytes);
+  float squares = 0;
+  for (int start = first; start < vectors; start += AT_ONCE * TOKEN_THREADS) {
+    Vector<Element> loaded[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) {
+      const int column = (start + i * TOKEN_THREADS) * VECTOR;
+      loaded[i] = load_vector<true>(source + column, features - column);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (const int vector = start + i * TOKEN_THREADS; vector < vectors) {
+        row[vector] = loaded[i];
+        if constexpr (RMS_NORM) squares += sum_of_squares(widened(loaded[i]));
+      }
+  }
+  if constexpr (RMS_NORM) {
+    __shared__ float scratch[WARPS];
+    auto weight_at = [&](int vector) {
+      return load_vector<true>(params.norm_weight + vector * VECTOR, features - vector * VECTOR);
+    };
+    Vector<Element> weight = weight_at(first);
+    const float mean = reduce<TOKEN_THREADS, THREADS>(squares, scratch, Sum{}) / params.product.features;
+    const float factor = rsqrtf(mean + params.norm_epsilon);
+    for (int vector = first; vector * VECTOR < features; vector += TOKEN_THREADS) {
+      const Vector<Element> next = weight_at(vector + TOKEN_THREADS);
+      row[vector] = narrowed<Element>(normalized(widened(row[vector]), factor, weight, 0));
+      weight = next;
+    }
+  }
+  __syncthreads();
+}
+
+// This block's part of the work. Its band b is source b % SOURCES of run first_run + b / SOURCES.
+struct Share {
+  int first_run, runs;
+  int steps;       // in a band
+  int warp_steps;  // in all
+
+  DEVICE Share(const Params& params, int step_features)
+      : first_run(i64(blockIdx.x) * params.runs / gridDim.x),
+        runs(i64(blockIdx.x + 1) * params.runs / gridDim.x - first_run),
+        steps(ceil_div(params.product.features, step_features)),
+        warp_steps(ceil_div(runs * SOURCES * steps, WARPS)) {}
+};
+
+// Warp w leaves its sums for band b at index b + w, which no other pair has.
+using BandSums = float[TOKENS][BAND];
+
+// One output of a block. Its bias and addend are asked for long before the sums are ready.
+struct Output {
+  Element* destination = nullptr;
+  int run, token, row;
+  Element biases[SOURCES], addend;  // as they are, since converting them would wait for them
+
+  DEVICE Output(const Product& product, const Share& share, int index)
+      : run(index / BAND / TOKENS), token(index / BAND % TOKENS), row(index % BAND) {
+    const Place place = place_of<BAND>(product, share.first_run + run);
+    const Layer& layer = product.layers[place.layer];
+    const int channel = place.channel + row;
+    if (run >= share.runs || token >= product.tokens || channel >= layer.channels) return;
+    const i64 offset = i64(token) * layer.channels + channel;
+    destination = layer.output + offset;
+    addend = product.addend ? product.addend[offset] : Element{};
+#pragma unroll
+    for (int source = 0; source < SOURCES; source++)
+      biases[source] = bias_of(product.layers[place.layer + source], channel);
+  }
+
+  DEVICE void write(const Share& share, const BandSums* partials) const {
+    if (!destination) return;
+    float totals[SOURCES];
+#pragma unroll
+    for (int source = 0; source < SOURCES; source++) {
+      const int band = run * SOURCES + source, last_warp = ((band + 1) * share.steps - 1) / share.warp_steps;
+      totals[source] = to_float(biases[source]);
+      for (int warp = band * share.steps / share.warp_steps; warp <= last_warp; warp++)
+        totals[source] += partials[band + warp][token][row];
+    }
+    const float result = SOURCES == 1 ? totals[0] : activate<GATE>(totals[0]) * totals[SOURCES - 1];
+    *destination = from_float<Element>(result + to_float(addend));
+  }
+};
+
+template <class Format>
+DEVICE void run_matvec(const Params& params) {
+  constexpr int RING_BYTES = STAGES * Format::STEP_BYTES;
+  extern __shared__ __align__(128) u8 shared[];
+  allow_next_kernel();
+  const Product& product = params.product;
+  const Share share(params, Format::STEP_FEATURES);
+  // Through a shuffle, so that the compiler knows it to be uniform.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int first = warp * share.warp_steps;
+  const int count = min(share.warp_steps, share.runs * SOURCES * share.steps - first);
+  const u32 ring = shared_address(shared) + warp * RING_BYTES;
+  u8* const staged = shared + WARPS * RING_BYTES;
+  BandSums* const partials = reinterpret_cast<BandSums*>(staged + TOKENS * params.input_bytes);
+
+  auto open_band = [&](int band) {
+    const Place place = place_of<BAND>(product, share.first_run + band / SOURCES);
+    return Format(product.layers[place.layer + band % SOURCES], place.channel, product.features);
+  };
+  int band = first / share.steps, step = first % share.steps;
+  int fetched_band = band, fetched_step = step, unfetched = count;
+  Format source = open_band(band);
+  auto fetch_next = [&](u32 slot) {
+    if (unfetched-- > 0) {
+      if (fetched_step == share.steps) source = open_band(++fetched_band), fetched_step = 0;
+      source.fetch(slot, fetched_step++);
+    }
+    commit_copies();
+  };
+#pragma unroll
+  for (int stage = 0; stage < STAGES; stage++) fetch_next(ring + stage * Format::STEP_BYTES);
+  if (RMS_NORM && threadIdx.x * 64 < product.features) prefetch_to_l2(params.norm_weight + threadIdx.x * 64);
+
+  wait_for_previous_kernel();
+  const Output first_output(product, share, threadIdx.x);
+  stage_input(params, staged);
+
+  // Lanes 8i to 8i + 7 point at the tokens' features 8i and on. Sums for tokens that do not exist are dropped.
+  const u32 input = shared_address(staged) + lane % TOKENS * params.input_bytes + lane / 8 * 16;
+  float sums[4] = {};
+  u32 slot = ring;
+  for (int left = count; left > 0; left--) {
+    wait_for_copies<STAGES - 1>();
+    __syncwarp();
+    Format::multiply(sums, slot, input + step * Format::STEP_FEATURES * 2);
+    __syncwarp();
+    fetch_next(slot);
+    slot = slot + Format::STEP_BYTES == ring + RING_BYTES ? ring : slot + Format::STEP_BYTES;
+    if (++step < share.steps && left > 1) continue;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      if (const int token = lane % 4 * 2 + i; token < TOKENS)
+        *reinterpret_cast<float2*>(&partials[band + warp][token][lane / 4 * 2]) = make_float2(sums[i], sums[2 + i]);
+      sums[i] = sums[2 + i] = 0;
+    }
+    band++, step = 0;
+  }
+  __syncthreads();
+  first_output.write(share, partials);
+  for (int index = THREADS + threadIdx.x; index < share.runs * TOKENS * BAND; index += THREADS)
+    Output(product, share, index).write(share, partials);
+}

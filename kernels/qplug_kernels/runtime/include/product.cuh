@@ -1,0 +1,51 @@
+// What the kernels that multiply 16-bit inputs by stored weights are told.
+//
+// The weights are the A operand of the tensor cores and the tokens are B, so that a few tokens waste little. A warp
+// takes a band of 16 channels at a time. Row g + 8h of A stands for channel 2g + h, which leaves each lane with the
+// sums of two neighbouring channels.
+//
+// Macros: ELEMENT; LAYERS that read the same input; GATE if the output is gate(first layer) * second layer.
+#pragma once
+#include "activations.cuh"
+
+using Element = ELEMENT;
+
+constexpr int BAND = 16;
+constexpr int MOST_LAYERS = 3;
+// The layers that make one output.
+constexpr int SOURCES = GATE == NO_GATE ? 1 : 2;
+
+struct Layer {
+  const u8* weights;
+  const u8* scales;
+  const Element* bias;  // [channels], or null
+  Element* output;      // [tokens, channels]
+  int channels;
+};
+
+struct Product {
+  Layer layers[MOST_LAYERS];
+  const Element* input;   // [tokens, features], where 8 divides the features
+  const Element* addend;  // like the output, or null
+  int tokens;
+  int features;
+};
+
+struct Place {
+  int layer, channel;
+};
+
+// Where a run of CHANNELS begins, when the runs of all outputs are counted through.
+template <int CHANNELS>
+DEVICE Place place_of(const Product& product, int run) {
+  int layer = 0;
+#pragma unroll
+  for (int i = 0; i < LAYERS / SOURCES - 1; i++)
+    if (const int runs = ceil_div(product.layers[i].channels, CHANNELS); layer == i && run >= runs)
+      run -= runs, layer++;
+  return {layer, run * CHANNELS};
+}
+
+DEVICE Element bias_of(const Layer& layer, int channel) {
+  return layer.bias && channel < layer.channels ? layer.bias[channel] : Element{};
+}

@@ -1,0 +1,90 @@
+"""Sizes and prepares the launches of `matvec.cuh`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qplug_kernels.decoder.terms import RmsNorm
+from qplug_kernels.runtime import DeviceInfo, KernelSpec, Launch, load_kernel
+from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
+from qplug_kernels.weight_only.product import BAND, Layer, ProductField, ProductLaunch, Shape
+
+MOST_TOKENS = 8
+_WARPS = 16
+# More bands would crowd out the rings with their sums, so a taller layer gets more blocks.
+_MOST_RUNS = 64
+_FEWEST_STAGES, _MOST_STAGES = 2, 8
+_STATIC_BYTES = 128
+
+_Params = structure(
+    "MatvecParams",
+    [("product", ProductField)],
+    pointers("norm_weight"),
+    floats("norm_epsilon"),
+    integers("runs input_bytes"),
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kernel that includes `matvec.cuh`, with the sizes of its format's step."""
+
+    source: Path
+    entry: str
+    step_features: int
+    step_bytes: int
+    macros: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Matvec:
+    format: Format
+    shape: Shape
+    blocks: int
+    stages: int
+    warps: int = _WARPS
+
+    @classmethod
+    def fitting(cls, format: Format, shape: Shape, device: DeviceInfo, shared_bytes: int) -> Matvec | None:
+        """The one with the deepest rings within `shared_bytes`, or `None` if the input leaves no room."""
+        runs, multiprocessors = shape.runs(BAND), device.multiprocessors
+        blocks = min(runs, multiprocessors * ceil_div(runs, _MOST_RUNS * multiprocessors))
+        bare = cls(format, shape, blocks, stages=0)
+        stages = (shared_bytes - _STATIC_BYTES - bare.shared_bytes) // (_WARPS * format.step_bytes)
+        if shape.tokens > MOST_TOKENS or stages < _FEWEST_STAGES:
+            return None
+        needed = ceil_div(bare.bands * bare.steps, _WARPS)
+        return cls(format, shape, blocks, min(stages, needed, _MOST_STAGES))
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.shape.runs(BAND), self.blocks) * self.shape.sources
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.shape.features, self.format.step_features)
+
+    @property
+    def input_bytes(self) -> int:
+        return 2 * self.steps * self.format.step_features + 16
+
+    @property
+    def shared_bytes(self) -> int:
+        for_each_token = self.input_bytes + (self.bands + self.warps) * BAND * 4
+        rings = self.warps * self.stages * self.format.step_bytes
+        return rings + next_power_of_two(self.shape.tokens) * for_each_token
+
+    def spec(self, with_norm: bool) -> KernelSpec:
+        own = {"WARPS": self.warps, "STAGES": self.stages, "TOKENS": next_power_of_two(self.shape.tokens)}
+        macros = self.shape.macros() | own | {"RMS_NORM": with_norm}
+        return KernelSpec(self.format.source, self.format.entry, (*self.format.macros, *macros.items()))
+
+    def prepare(self, layers: Sequence[Layer], norm: RmsNorm | None = None) -> ProductLaunch:
+        kernel = load_kernel(self.spec(norm is not None), layers[0].weights.device)
+        launch = Launch(kernel, _Params, self.blocks, 32 * self.warps, self.shared_bytes, overlap=True)
+        launch.params.runs, launch.params.input_bytes = self.shape.runs(BAND), self.input_bytes
+        if norm is not None:
+            launch.params.norm_weight, launch.params.norm_epsilon = norm.weight.data_ptr(), norm.epsilon
+        return ProductLaunch(launch, self.shape, layers)

@@ -1,0 +1,107 @@
+"""The host's side of `product.cuh`: layers that read one input, and a launch that multiplies by them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.runtime import ELEMENT_TYPES, Launch
+from qplug_kernels.runtime.params import address_of, ceil_div, integers, pointers, structure
+
+BAND = 16
+MOST_LAYERS = 3
+KERNEL_DTYPES = (torch.float16, torch.bfloat16)
+
+_Layer = structure("Layer", pointers("weights scales bias output"), integers("channels"))
+ProductField: type[ctypes.Structure] = structure(
+    "Product", [("layers", _Layer * MOST_LAYERS)], pointers("input addend"), integers("tokens features")
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Contiguous, 16-byte aligned tensors whose first dimension runs along the `channels`.
+
+    `bias` is [channels], in the dtype of the input.
+    """
+
+    channels: int
+    weights: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
+    def halves(self) -> list[Layer]:
+        """As two layers, which share this one's memory. 32 must divide the channels."""
+
+        def half(tensor: Tensor | None, index: int) -> Tensor | None:
+            return None if tensor is None else tensor.chunk(2)[index]
+
+        return [
+            Layer(self.channels // 2, weights, half(self.scales, index), half(self.bias, index))
+            for index, weights in enumerate(self.weights.chunk(2))
+        ]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A product as far as choosing and compiling its kernel go. With a `gate`, two layers give one output."""
+
+    tokens: int
+    features: int
+    channels: tuple[int, ...]
+    dtype: torch.dtype
+    gate: str | None = None
+
+    @property
+    def sources(self) -> int:
+        return 2 if self.gate else 1
+
+    @property
+    def output_channels(self) -> tuple[int, ...]:
+        return self.channels[:1] if self.gate else self.channels
+
+    def runs(self, channels: int) -> int:
+        """How many runs of this many channels cover the outputs."""
+        return sum(ceil_div(width, channels) for width in self.output_channels)
+
+    def macros(self) -> dict[str, str | int]:
+        gate = (self.gate or "no_gate").upper()
+        return {"ELEMENT": ELEMENT_TYPES[self.dtype], "LAYERS": len(self.channels), "GATE": gate}
+
+
+def arranged(layers: Sequence[Layer], gate: str | None) -> list[Layer] | None:
+    """The layers as one launch takes them, with a gate's halves apart, or `None` if it cannot."""
+    if not gate:
+        return list(layers) if len(layers) <= MOST_LAYERS else None
+    if len(layers) == 1:
+        return None if layers[0].channels % (2 * BAND) else layers[0].halves()
+    return list(layers) if [layer.channels for layer in layers] == [layers[0].channels] * 2 else None
+
+
+class ProductLaunch:
+    """A launch whose parameters have a `product`, with all but the addresses of a call filled in."""
+
+    def __init__(self, launch: Launch, shape: Shape, layers: Sequence[Layer]) -> None:
+        self.launch = launch
+        self._product = product = launch.params.product
+        product.tokens, product.features = shape.tokens, shape.features
+        for field, layer in zip(product.layers, layers, strict=False):
+            field.weights, field.scales, field.bias = map(
+                address_of, (layer.weights, layer.scales, layer.bias)
+            )
+            field.channels = layer.channels
+        self._outputs = list(zip(product.layers, shape.output_channels, strict=False))
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> list[Tensor]:
+        """An output [..., channels] for each layer, or the gate's one, for a contiguous [..., features]."""
+        self._product.input, self._product.addend = x.data_ptr(), address_of(addend)
+        rows, outputs = x.shape[:-1], []
+        for field, channels in self._outputs:
+            outputs.append(output := x.new_empty((*rows, channels)))
+            field.output = output.data_ptr()
+        self.launch()
+        return outputs

@@ -1,0 +1,1 @@
+"""Llama and its kin as fused steps over a static cache."""

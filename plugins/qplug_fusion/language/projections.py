@@ -1,0 +1,94 @@
+"""A branch's linear layers with the norm before them, and the gate or the addition after them.
+
+Each takes the most that its layers can fuse, and leaves the rest to the decoder's own kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import qplug
+from qplug_kernels.decoder import rows
+from qplug_kernels.decoder.float_product import FloatProduct
+from qplug_kernels.decoder.terms import RmsNorm
+
+
+class Residual(NamedTuple):
+    """`settled + pending`, each [batch, tokens, features]. The addition waits for the next norm's kernel."""
+
+    settled: Tensor
+    pending: Tensor | None = None
+
+
+class Reading:
+    """Layers that read the normalized residual. With a `gate` they give one output."""
+
+    def __init__(self, layers: Sequence[nn.Linear], norm: RmsNorm, gate: str | None, like: Tensor) -> None:
+        self._layers, self._norm, self._gate = layers, norm, gate
+        self._with_norm = None if norm.offset else _fused(layers, like, norm, gate)
+        self._without_norm = None if self._with_norm else _fused(layers, like, None, gate)
+
+    def __call__(self, residual: Residual) -> tuple[Tensor, list[Tensor]]:
+        """The whole residual, and the outputs."""
+        x, pending = residual
+        if self._with_norm and _takes(self._with_norm, x):
+            x = x if pending is None else x + pending
+            return x, _listed(self._with_norm(x))
+        x, normalized = rows.rms_norm(x, self._norm, pending)
+        if self._without_norm and _takes(self._without_norm, x):
+            return x, _listed(self._without_norm(normalized))
+        outputs = [_call(layer, normalized) for layer in self._layers]
+        if self._gate:
+            gates, values = outputs if len(outputs) == 2 else outputs[0].chunk(2, -1)
+            outputs = [rows.apply_gate(gates, values, self._gate)]
+        return x, outputs
+
+
+class Writing:
+    """A layer whose output joins the residual, perhaps after a norm."""
+
+    def __init__(self, layer: nn.Linear, after: RmsNorm | None, like: Tensor) -> None:
+        self._layer, self._after = layer, after
+        self._fused = _fused([layer], like, None, None)
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Residual:
+        fused = self._fused if self._fused and _takes(self._fused, x) else None
+        if fused and self._after is None:
+            return Residual(fused(x, residual))
+        output = fused(x) if fused else _call(self._layer, x)
+        return Residual(residual, output if self._after is None else rows.rms_norm(output, self._after)[1])
+
+
+def _fused(
+    layers: Sequence[nn.Linear], like: Tensor, norm: RmsNorm | None, gate: str | None
+) -> Callable[..., Any] | None:
+    first, *others = layers
+    if isinstance(first, qplug.QuantizedLinear):
+        return first.fused_runner(like, others, norm=norm and _as_module(norm), glu=gate)
+    is_float = like.is_cuda and all(type(layer) is nn.Linear for layer in layers)
+    return FloatProduct.of(layers, like, norm, gate) if is_float else None
+
+
+def _as_module(norm: RmsNorm) -> nn.RMSNorm:
+    module = nn.RMSNorm(len(norm.weight), norm.epsilon, device="meta")
+    module.weight = nn.Parameter(norm.weight, requires_grad=False)
+    return module
+
+
+def _takes(fused: Callable[..., Any], x: Tensor) -> bool:
+    return not isinstance(fused, FloatProduct) or fused.takes(x)
+
+
+def _listed(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+
+def _call(layer: nn.Linear, x: Tensor) -> Tensor:
+    """A stranger's layer may give its output in any form, and the kernels take only one."""
+    output: Tensor = layer(x)
+    is_plain = output.dtype == x.dtype and output.is_contiguous() and output.data_ptr() % 16 == 0
+    return output if is_plain else output.to(x.dtype, memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,42 @@
+"""The module that replaces `nn.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+import qplug
+from qplug_kernels.int4.reference import ReferenceRunner
+from qplug_kernels.int4.runner import CudaRunner
+from qplug_kernels.int4.weight import Int4Weight
+from qplug_kernels.runtime import kernel_obstacle
+
+
+class Int4Linear(qplug.QuantizedLinear):
+    """`kernel` is the option as it was given. It holds where it can, so that a model can be moved."""
+
+    codes: Tensor
+    scales: Tensor
+    fusable = True
+
+    def __init__(self, layer: nn.Linear, tensors: Mapping[str, Tensor], kernel: str) -> None:
+        super().__init__(layer, tensors)
+        self.kernel = kernel
+
+    @property
+    def int4_weight(self) -> Int4Weight:
+        return Int4Weight(self.codes, self.scales, self.out_features, self.in_features)
+
+    def dequantize(self) -> Tensor:
+        return self.int4_weight.dequantize()
+
+    def build_runner(self) -> qplug.Runner:
+        wishes = [kernel for kernel in (self.kernel, "sm90", "sm80", "reference") if kernel != "auto"]
+        kernel = next(kernel for kernel in wishes if kernel_obstacle(kernel, self.codes.device) is None)
+        if kernel == "reference":
+            return ReferenceRunner(self.int4_weight, self.bias)
+        return CudaRunner(self.int4_weight, self.bias, kernel)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, group={self.int4_weight.group}, kernel={self.kernel}"

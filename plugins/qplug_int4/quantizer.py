@@ -1,0 +1,81 @@
+"""Chooses each group's scale, and then the codes: the nearest ones, or by GPTQ (arXiv 2210.17323).
+
+Tensors here are transposed, so that a column of the layer is contiguous.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import qplug
+from qplug_kernels.int4.weight import LEAST_CODE, MOST_CODE, Int4Weight, group_of
+
+_DAMPING = 0.05
+# The shares of a group's largest weight that are tried as the end of its range.
+_CLIPPINGS = [1 - step / 40 for step in range(13)]
+# The search goes through this many weights at a time: few enough for a CPU's cache, or a GPU's memory.
+_CPU_WEIGHTS, _GPU_WEIGHTS = 2**17, 2**25
+
+
+def quantize_weight(weight: Tensor, hessian: Tensor | None, most_group: int) -> Int4Weight:
+    """Pack a weight [N, K], given the Hessian [K, K] of its inputs or none. Neither is changed."""
+    features = weight.shape[1]
+    group = group_of(features, most_group)
+    columns = weight.detach().T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if hessian is None:
+        scales = _choose_scales(columns, columns.new_ones(features), group)
+        codes = _nearest(columns, _inverses(scales).repeat_interleave(group, 0)[:features]).to(torch.int8)
+        return Int4Weight.pack(codes.T, scales.T.half(), group)
+
+    # The strongest inputs go first. The scales are fixed before, so that the groups stay contiguous.
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    factor = qplug.inverse_hessian_factor(hessian[order[:, None], order], _DAMPING)
+    # What an error in a column costs, once the later columns have made up for what they can.
+    importance = (factor.diagonal() / factor.diagonal().mean()).pow(-2)[order.argsort()]
+    scales = _choose_scales(columns, importance, group)
+    codes, places = torch.empty_like(columns), order.tolist()
+    steps, inverses = scales.split(1), _inverses(scales).split(1)
+
+    def settle(index: int, pending: Tensor) -> Tensor:
+        place = places[index]
+        return (
+            _nearest(pending[:1], inverses[place // group], out=codes[place : place + 1])
+            * steps[place // group]
+        )
+
+    qplug.feed_errors_back(columns[order], factor, settle)
+    return Int4Weight.pack(codes.T.to(torch.int8), scales.T.half(), group)
+
+
+def _nearest(values: Tensor, inverses: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mul(values, inverses, out=out).round_().clamp_(LEAST_CODE, MOST_CODE)
+
+
+def _inverses(scales: Tensor) -> Tensor:
+    return scales.reciprocal().masked_fill_(scales == 0, 0)
+
+
+def _choose_scales(columns: Tensor, importance: Tensor, group: int) -> Tensor:
+    """[groups, N] in FP32, each a number that FP16 holds. `importance` [K] weighs the squared errors."""
+    missing = -len(columns) % group
+    groups = functional.pad(columns, (0, 0, 0, missing)).unflatten(0, (-1, group))
+    importance = functional.pad(importance, (0, missing)).view(-1, 1, group)
+    count = max(1, (_CPU_WEIGHTS if columns.is_cpu else _GPU_WEIGHTS) // groups[0].numel())
+    return torch.cat(
+        [_search(*part) for part in zip(groups.split(count), importance.split(count), strict=True)]
+    )
+
+
+def _search(groups: Tensor, importance: Tensor) -> Tensor:
+    """The best of the clippings for [groups, size, N] with importance [groups, 1, size]."""
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    # The codes reach further below zero than above, so the sign puts the largest weight there.
+    widest = torch.where(-low >= high, low, high) / LEAST_CODE
+    candidates = torch.stack([(widest * clipping).half().float() for clipping in _CLIPPINGS])
+    costs = [
+        importance @ _nearest(groups, _inverses(scale)).mul_(scale).sub_(groups).square_()
+        for scale in candidates
+    ]
+    return candidates.gather(0, torch.stack(costs).argmin(0, keepdim=True))[0, :, 0]
