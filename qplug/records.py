@@ -71,7 +71,8 @@ class Plan:
 class Statistics:
     """What calibration saw at one layer's input. Each field is `None` unless the backend asked for it.
 
-    All are FP32 on the layer's device, and may be shared between layers: never change them in place.
+    The tensors are FP32 on the layer's device, and may be shared between layers: never change them in place.
+    From fewer than 256 different rows, the quietest features are raised in `amax` and the Hessian's diagonal.
 
     amax: [C], the largest magnitude in each input feature or channel.
     weight_amax: [C], the largest weight magnitude for each input feature or channel, over all layers that
@@ -79,13 +80,17 @@ class Statistics:
         two alone is therefore the same for all of those layers.
     mean: [C], the mean of each input feature or channel. Comes with `amax`.
     hessian: [K, K], twice the mean outer product of the input rows, undamped and possibly singular. For a
-        convolution a row is one patch, ordered like `weight.flatten(1)`.
+        convolution a row is one patch, ordered like `weight.flatten(1)`. Where the rows are few for its
+        size, the entries off the diagonal are scaled down by the share of them that is chance.
+    samples: how many different input rows were seen, masked ones aside. Counting stops past 65,536. It
+        always comes.
     """
 
     amax: torch.Tensor | None = None
     hessian: torch.Tensor | None = None
     weight_amax: torch.Tensor | None = None
     mean: torch.Tensor | None = None
+    samples: int | None = None
 
 
 @dataclass(frozen=True)

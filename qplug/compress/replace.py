@@ -114,7 +114,9 @@ def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:
     """A recipe's variants share one calibration pass, but each sees only what it would have seen alone."""
     if "hessian" not in plan.statistics:
         statistics = replace(statistics, hessian=None)
-    return statistics if "amax" in plan.statistics else Statistics(hessian=statistics.hessian)
+    if "amax" not in plan.statistics:
+        statistics = replace(statistics, amax=None, weight_amax=None, mean=None)
+    return statistics
 
 
 def _shows_float_weight(module: nn.Module, label: LayerLabel) -> bool:

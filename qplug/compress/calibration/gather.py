@@ -14,6 +14,7 @@ from torch import nn
 from qplug.compress.calibration import lockstep
 from qplug.compress.calibration.blocks import Block, find_blocks
 from qplug.compress.calibration.observer import Observer
+from qplug.compress.calibration.padding import position_masks
 from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
 from qplug.compress.calibration.trace import trace_blocks
 from qplug.errors import QplugError, UsageError, one_line
@@ -23,6 +24,7 @@ from qplug.measure.outputs import tensors_in
 from qplug.records import StatisticName, Statistics
 
 Gathered = tuple[str, Statistics | None]
+_MasksByPass = Mapping[lockstep.Pass, Sequence[torch.Tensor]]
 
 
 def gather_statistics(
@@ -62,6 +64,7 @@ class _Gatherer:
     ) -> None:
         self._model = model
         self._calls = calls
+        self._masks = [position_masks(model, call) for call in calls]
         self._wanted = wanted
         self._device = device
         self._home = model_device(model)
@@ -78,7 +81,8 @@ class _Gatherer:
         for group in schedule.replayed:
             observer = self._observer(group)
             with self._streaming(), observer.watching(), decoded_weights(self._model, "on every call"):
-                for call in self._calls:
+                for call, masks in zip(self._calls, self._masks, strict=True):
+                    observer.masks = masks
                     self._run_model(call)
             yield from self._hand_over(group, observer)
         unreached = [block for block in self._blocks if self._pending.intersection(block.layers)]
@@ -101,10 +105,14 @@ class _Gatherer:
                 # Backends must find the layers as they were.
                 gates[block].close()
                 unfinished.discard(block)
-                here = [each for each in passes if each.request and each.request.block == block]
+                here = {
+                    each: masks
+                    for each, masks in zip(passes, self._masks, strict=True)
+                    if each.request and each.request.block == block
+                }
                 yield from self._step(block, here, go_on=bool(unfinished))
 
-    def _step(self, block: Block, passes: Sequence[lockstep.Pass], go_on: bool) -> Iterator[Gathered]:
+    def _step(self, block: Block, passes: _MasksByPass, go_on: bool) -> Iterator[Gathered]:
         with lent(self._model, block.name, self._device) as run:
             if block.layers:
                 yield from self._take(block, self._rehearse(block, passes, run))
@@ -119,11 +127,13 @@ class _Gatherer:
                         output = run(module.forward, each.request.call)
                     each.answer(output)
 
-    def _rehearse(self, block: Block, passes: Sequence[lockstep.Pass], run: Invoker) -> Observer:
+    def _rehearse(self, block: Block, passes: _MasksByPass, run: Invoker) -> Observer:
         """Observes the block on each of the waiting calls, and throws its outputs away."""
         observer, module = self._observer([block]), self._model.get_submodule(block.name)
         with observer.watching():
-            for request in (each.request for each in passes if each.request):
+            for each, masks in passes.items():
+                request, observer.masks = each.request, masks
+                assert request is not None
                 with request.modes.applied(), _blamed_on_batch():
                     if block.is_layer:
                         observer.observe(block.layers[0], module, *request.call)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qplug.compress.calibration.padding import without_padding
 from qplug.errors import QplugError
 from qplug.records import StatisticName, Statistics
 
 # The Hessian is symmetric, so only its upper panels of this many rows are multiplied out.
 _PANEL = 256
+_MOST_COUNTED = 1 << 16
 
 
 class Sighting:
@@ -105,6 +108,16 @@ def _largest(tensor: Tensor, axis: int) -> Tensor:
     return (torch.maximum(tensor.amax(others), -tensor.amin(others)) if others else tensor.abs()).float()
 
 
+def _signatures(tensor: Tensor, axis: int) -> Tensor:
+    """[rows] FP32: a number for each vector along the axis, which tells different ones apart."""
+    rows = tensor.movedim(axis, -1)
+    return (
+        (rows * torch.linspace(1, 2, rows.shape[-1], dtype=torch.float32, device=rows.device))
+        .sum(-1)
+        .flatten()
+    )
+
+
 def _weight_amax(layer: Any) -> Tensor:
     weight = layer.weight.detach()
     if isinstance(layer, nn.Conv2d):
@@ -123,6 +136,7 @@ class _Input:
         self.amax: Tensor | None = None
         self.total = torch.zeros((), device=device)
         self.rows = 0
+        self.signatures = torch.empty(0, dtype=torch.float32, device=device)
         self.hessians: dict[tuple[Any, ...], _Hessian] = {}
         self._last: Sighting | None = None
         self._counted: set[tuple[Any, ...]] = set()
@@ -130,9 +144,13 @@ class _Input:
     def just_saw(self, tensor: Tensor) -> bool:
         return self._last is not None and self._last.matches(tensor)
 
-    def add(self, layer: nn.Module, tensor: Tensor, with_hessian: bool) -> None:
-        if not self.just_saw(tensor):
-            self._last, self._counted = Sighting(tensor), set()
+    def add(self, layer: nn.Module, given: Tensor, tensor: Tensor, with_hessian: bool) -> None:
+        """`tensor` is the part of the `given` input that counts."""
+        if not self.just_saw(given):
+            self._last, self._counted = Sighting(given), set()
+            if len(self.signatures) <= _MOST_COUNTED:
+                new = _signatures(tensor, self.axis).to(self.device)
+                self.signatures = torch.cat([self.signatures, new]).unique()
             largest = _largest(tensor, self.axis).to(self.device)
             self.amax = largest if self.amax is None else torch.maximum(self.amax, largest)
             self.total = self.total + _total(tensor, self.axis).to(self.device)
@@ -150,7 +168,10 @@ class _Input:
 
 
 class Observer:
-    """The statistics of some layers. Those that are first seen reading the same tensor share theirs."""
+    """The statistics of some layers. Those that are first seen reading the same tensor share theirs.
+
+    Set `masks` to the `position_masks` of each batch before it runs.
+    """
 
     def __init__(
         self, layers: Mapping[str, nn.Module], wanted: Collection[StatisticName], device: torch.device | None
@@ -159,6 +180,7 @@ class Observer:
         self._layers = dict(layers)
         self._wanted = wanted
         self._inputs: dict[str, _Input] = {}
+        self.masks: Sequence[Tensor] = ()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -184,15 +206,17 @@ class Observer:
             weight_amax=seen.weight_amax if with_amax else None,
             mean=seen.total / seen.rows if with_amax else None,
             hessian=seen.hessians[_patch_shape(layer)].finished if "hessian" in self._wanted else None,
+            samples=len(seen.signatures) // (math.prod(layer.stride) if isinstance(layer, nn.Conv2d) else 1),
         )
 
     def observe(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensor = layer_input(args, kwargs)
-        if not tensor.numel():
+        counted = tensor if isinstance(layer, nn.Conv2d) else without_padding(tensor, self.masks)
+        if not counted.numel():
             return
         if name not in self._inputs:
             axis = _channel_axis(layer)
             same = (seen for seen in self._inputs.values() if seen.axis == axis and seen.just_saw(tensor))
             self._inputs[name] = next(same, None) or _Input(axis, self._device or tensor.device)
             self._inputs[name].readers.append(layer)
-        self._inputs[name].add(layer, tensor, "hessian" in self._wanted)
+        self._inputs[name].add(layer, tensor, counted, "hessian" in self._wanted)
