@@ -37,7 +37,8 @@ class LayerCounts:
 class Result:
     """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason.
 
-    `notes` say what a backend settled for itself, such as the way it pruned.
+    `notes` say what a backend settled for itself, such as the way it pruned. `left_bytes` accounts for every
+    parameter that was not compressed, by reason.
     """
 
     variant: str
@@ -50,6 +51,7 @@ class Result:
     absent: Mapping[str, str] = field(default_factory=dict)
     case: Case | None = None
     notes: tuple[str, ...] = ()
+    left_bytes: Mapping[str, Count] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,25 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from torch import Tensor, nn
 
+from qplug.compress.coverage import ALREADY_COMPRESSED, ALREADY_QUANTIZED, is_quantized_elsewhere
 from qplug.compress.memory import memory_of
-from qplug.compress.walk import Site, conv1d_class, is_conv1d, weight_shape
+from qplug.compress.protection import protected_layers
+from qplug.compress.walk import Site, conv1d_class, is_conv1d, names_of, weight_shape
 from qplug.layers.label import label_of
 from qplug.variants.options import CoreOptions
-
-ALREADY_COMPRESSED = "already compressed"
 
 
 class LayerFilter:
     """Judges the layers of one model. Make it before any of them is replaced."""
 
     def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
+        self._model = model
         self._sites = sites
+        self._matching = functools.cache(names_of(sites).matching)
         self._uses = Counter(
             memory_of(tensor)
             for module in model.modules()
@@ -33,39 +34,29 @@ class LayerFilter:
         )
         self._adapters = {id(module) for module in _adapter_modules(model)}
         self._held_aside = {id(value) for value in _unregistered_references(model)}
-        self._heads = {id(module) for module in _output_heads(model)}
-        convolutions = [
-            site
-            for site in sites.values()
-            if len(weight_shape(site.module)) == 4 and id(site.module) not in self._adapters
-        ]
-        self._outer_convolutions = {site.name for site in convolutions[:1] + convolutions[-1:]}
 
     def reason_to_skip(self, site: Site, core: CoreOptions) -> str | None:
         if label_of(site.module) is not None:
             return ALREADY_COMPRESSED
+        if is_quantized_elsewhere(site.module):
+            return ALREADY_QUANTIZED
         return self._unwanted(site, core) or self._unsafe(site)
 
-    def idle_globs(self, core: CoreOptions) -> list[str]:
-        """The globs of `include` and `exclude` that match no layer, and so are likely misspelled."""
-        globs = [glob for joined in (core.include, core.exclude) if joined for glob in joined.split("+")]
-        return [glob for glob in globs if not any(_matches(site, glob) for site in self._sites.values())]
+    @functools.cached_property
+    def _protected(self) -> dict[str, str]:
+        return protected_layers(self._model, self._sites, self._adapters)
 
     def _unwanted(self, site: Site, core: CoreOptions) -> str | None:
         module = site.module
         is_conv = isinstance(module, nn.Conv2d)
         if core.layers == ("linear" if is_conv else "conv"):
             return f"layers={core.layers}"
-        if core.include is not None and not _matches(site, core.include):
+        if core.include is not None and site.name not in self._matching(core.include):
             return "not matched by include"
-        if core.exclude is not None and _matches(site, core.exclude):
+        if core.exclude is not None and site.name in self._matching(core.exclude):
             return "matched by exclude"
-        if core.protect and id(module) in self._heads:
-            return "protected output head"
-        if core.protect and site.name in self._outer_convolutions:
-            return "protected first or last convolution"
-        if core.protect and _matches(site, "*time_emb*"):
-            return "protected time embedding"
+        if core.protect and site.name in self._protected:
+            return self._protected[site.name]
         if isinstance(module, nn.Conv2d):
             return f"fewer than {core.min_k} input channels" if module.in_channels < core.min_k else None
         return f"fewer than {core.min_k} input features" if weight_shape(module)[1] < core.min_k else None
@@ -118,12 +109,6 @@ def _departure_from_plain(module: nn.Module) -> str | None:
     return None
 
 
-def _matches(site: Site, globs: str) -> bool:
-    # PEFT moves a layer to NAME.base_layer, but people still know it as NAME.
-    names = {spelling for name in site.names for spelling in (name, name.removesuffix(".base_layer"))}
-    return any(fnmatchcase(name, glob) for name in names for glob in globs.split("+"))
-
-
 def _is_adapter_wrapper(module: nn.Module) -> bool:
     return hasattr(type(module), "adapter_layer_names")
 
@@ -148,17 +133,6 @@ def _unregistered_references(model: nn.Module) -> Iterator[object]:
         elif id(value) not in seen:
             seen.add(id(value))
             waiting.extend(value.values() if isinstance(value, dict) else value)
-
-
-def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
-    for module in model.modules():
-        getter = getattr(type(module), "get_output_embeddings", None)
-        try:
-            head = getter and getter(module)
-        except (AttributeError, NotImplementedError):
-            continue
-        if isinstance(head, nn.Module):
-            yield from head.modules()
 
 
 def _reads_values(parent: nn.Module, attribute: str) -> bool:

@@ -13,13 +13,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from qplug.compress.filters import ALREADY_COMPRESSED, LayerFilter
+from qplug.compress.coverage import (
+    ALREADY_COMPRESSED,
+    ALREADY_QUANTIZED,
+    measure_coverage,
+    unsupported_layers,
+)
+from qplug.compress.filters import LayerFilter
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model, plan_variant
 from qplug.compress.summary import QuantizeError, Summary
-from qplug.compress.walk import Site, find_layers, require_module
+from qplug.compress.walk import Site, find_layers, names_of, require_module
 from qplug.errors import UsageError, one_line
+from qplug.measure.judge import LEAST_COVERAGE, LOW_COVERAGE, NO_SMALLER
+from qplug.measure.memory import stored_bytes
+from qplug.methods.shrinkage import FEWEST_SAMPLES, trusted
 from qplug.records import Calibration, Context, Skip, Statistics
+from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe, read_recipe
 from qplug.variants.resolve import ResolvedVariant, resolve_variant
 from qplug.variants.syntax import Variant
@@ -54,6 +64,9 @@ def quantize(
     target = None if device is None else torch.device(device)
     sites = find_layers(model)
     summary = Summary(_model=weakref.ref(model))
+    # A lazy module has no size yet.
+    if not any(map(nn.parameter.is_lazy, model.parameters())):
+        summary.original_bytes = stored_bytes(model)
     context = _context(model, sites, target, calibration is not None, random_weights)
     work = _plan_work(model, sites, variant, context, summary)
     _refuse_nonfinite(sites[name] for name in work)
@@ -61,12 +74,14 @@ def quantize(
     if calibration is not None and any(planned.plan.statistics for planned in work.values()):
         batches = _calibration_batches(calibration, summary)
 
-    with _saying_what_was_converted(summary):
+    with _saying_what_was_converted(model, summary):
         with closing(_statistics(model, sites, work, batches, target)) as layers:
             _convert(layers, sites, work, target, summary, progress)
         if summary.quantized:
             _finish(model, [work[name] for name in summary.quantized] if finalize else [])
-    if not summary.quantized:
+    if summary.quantized:
+        summary.warnings += tuple(_size_warnings(model, summary))
+    else:
         _warn_of_no_change(summary)
     return summary
 
@@ -81,17 +96,19 @@ def _context(
 
 
 def _assign(
-    variant: VariantLike, names: list[str], summary: Summary
+    variant: VariantLike, known_as: LayerNames, summary: Summary
 ) -> list[tuple[ResolvedVariant, list[str]]]:
     """Each variant with the names of the layers that are meant for it."""
+    names = known_as.layers
     if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
         variant = read_recipe(variant)
     if isinstance(variant, Recipe):
-        chosen = variant.assign(names)
+        chosen = variant.assign(known_as)
         summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})
         summary.warnings += tuple(
-            f"later lines of the recipe override all of {glob!r}" for glob in variant.overridden(names)
+            f"later lines of the recipe override all of {glob!r}" for glob in variant.overridden(known_as)
         )
+        summary.warnings += _idle_globs(known_as, variant.layers)
         return [
             (resolve_variant(text), [name for name in chosen if chosen[name] == text])
             for text in variant.variants
@@ -103,21 +120,24 @@ def _assign(
     return [(resolve_variant(variant), names)]
 
 
+def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str, ...]:
+    idle = (glob for globs in joined if globs for glob in known_as.idle(globs))
+    return tuple(f"the glob {glob!r} matches no layer" for glob in idle)
+
+
 def _plan_work(
     model: nn.Module, sites: Mapping[str, Site], variant: VariantLike, context: Context, summary: Summary
 ) -> dict[str, PlannedVariant]:
     """The variant for each layer that passes the filters, in order. The others go in the summary."""
-    layer_filter = LayerFilter(model, sites)
+    layer_filter, known_as = LayerFilter(model, sites), names_of(sites)
     work: dict[str, PlannedVariant] = {}
-    for resolved, names in _assign(variant, list(sites), summary):
+    for resolved, names in _assign(variant, known_as, summary):
         planned = plan_variant(resolved, context)
         if isinstance(planned, Skip):
             summary.skipped.update(dict.fromkeys(names, planned.reason))
             continue
         summary.notes += tuple(note for note in planned.plan.notes if note not in summary.notes)
-        summary.warnings += tuple(
-            f"the glob {glob!r} matches no layer" for glob in layer_filter.idle_globs(resolved.core)
-        )
+        summary.warnings += _idle_globs(known_as, (resolved.core.include, resolved.core.exclude))
         for name in names:
             if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
                 summary.skipped[name] = reason
@@ -125,6 +145,7 @@ def _plan_work(
                 work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
             else:
                 work[name] = planned
+    summary.skipped.update(unsupported_layers(model))
     return {name: work[name] for name in sites if name in work}
 
 
@@ -178,8 +199,10 @@ def _convert(
     summary: Summary,
     progress: Callable[[int, int], None] | None,
 ) -> None:
-    unreached = []
-    for done, (name, statistics) in enumerate(layers, start=1):
+    unreached: list[str] = []
+    starved: list[str] = []
+    for done, (name, gathered) in enumerate(layers, start=1):
+        statistics = gathered and trusted(gathered)
         with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
             result = compress_layer(sites[name], work[name], statistics, device)
         if isinstance(result, Skip):
@@ -188,14 +211,16 @@ def _convert(
             sites[name].put(result)
             summary.quantized.append(name)
             if statistics is None and work[name].plan.statistics:
-                unreached.append(name)
+                (starved if gathered else unreached).append(name)
         if progress is not None:
             progress(done, len(work))
-    if unreached:
-        summary.warnings += (
-            f"the calibration data never reached {len(unreached)} of the layers, such as {unreached[0]!r}, "
-            "so they were compressed without statistics",
-        )
+    failings = {"never reached": unreached, f"gave fewer than {FEWEST_SAMPLES} different inputs to": starved}
+    summary.warnings += tuple(
+        f"the calibration data {failing} {len(names)} of the layers, such as {names[0]!r}, "
+        "so they were compressed without statistics"
+        for failing, names in failings.items()
+        if names
+    )
 
 
 def _finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
@@ -220,7 +245,7 @@ def _blamed_on(step: str) -> Iterator[None]:
 
 
 @contextmanager
-def _saying_what_was_converted(summary: Summary) -> Iterator[None]:
+def _saying_what_was_converted(model: nn.Module, summary: Summary) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -231,6 +256,9 @@ def _saying_what_was_converted(summary: Summary) -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(_converted(summary))
         raise
+    finally:
+        coverage = measure_coverage(model, summary.skipped)
+        summary.coverage, summary.left_bytes = coverage.share, coverage.left
 
 
 def _converted(summary: Summary) -> str:
@@ -241,10 +269,19 @@ def _converted(summary: Summary) -> str:
     return f"the model still runs, with {len(names)} of its layers converted ({listing})"
 
 
+def _size_warnings(model: nn.Module, summary: Summary) -> Iterator[str]:
+    if ALREADY_QUANTIZED in summary.skipped.values():
+        yield "the model is already quantized in part, and only its float layers were compressed"
+    if summary.coverage < LEAST_COVERAGE:
+        yield LOW_COVERAGE
+    if summary.original_bytes and stored_bytes(model) >= summary.original_bytes:
+        yield NO_SMALLER
+
+
 def _warn_of_no_change(summary: Summary) -> None:
     counts = summary.counts().skipped
     reasons = ", ".join(f"{reason} ({count})" for reason, count in counts.items())
-    if ALREADY_COMPRESSED in counts:
+    if ALREADY_COMPRESSED in counts or ALREADY_QUANTIZED in counts:
         message = f"the model is already quantized, so nothing was changed: {reasons}"
     else:
         message = f"no layer was quantized: {reasons or 'the model has no nn.Linear or nn.Conv2d'}"

@@ -11,12 +11,18 @@ from torch import nn
 
 from qplug.errors import QplugError
 from qplug.layers.label import compressed_layers
+from qplug.measure.metrics import percent, size
 from qplug.results import LayerCounts
 
 
 @dataclass
 class Summary:
-    """The names of the layers that were compressed, and the reason for each one that was not."""
+    """The names of the layers that were compressed, and the reason for each one that was not.
+
+    coverage: the share of the float model's parameter bytes that is compressed.
+    left_bytes: all other parameter bytes by reason, the largest first.
+    original_bytes: what the model stored before the call.
+    """
 
     quantized: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -24,6 +30,9 @@ class Summary:
     warnings: tuple[str, ...] = ()
     calibration_source: str | None = None
     _model: weakref.ref[nn.Module] | None = field(default=None, repr=False, compare=False)
+    coverage: float = 0.0
+    left_bytes: dict[str, int] = field(default_factory=dict)
+    original_bytes: int | None = None
 
     @property
     def implementation(self) -> str | None:
@@ -37,6 +46,8 @@ class Summary:
     def __str__(self) -> str:
         lines = [f"quantized {len(self.quantized)} of {len(self.quantized) + len(self.skipped)} layers"]
         lines += [f"skipped {count}: {reason}" for reason, count in self.counts().skipped.items()]
+        lines += [f"coverage: {percent(self.coverage)} of the parameters' bytes"]
+        lines += [f"left {size(count)}: {reason}" for reason, count in self.left_bytes.items()]
         lines += [f"note: {note}" for note in self.notes]
         lines += [f"warning: {warning}" for warning in self.warnings]
         return "\n".join(lines)

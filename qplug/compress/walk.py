@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qplug.errors import UsageError
 from qplug.layers.label import geometry_of, label_of, make_layer
+from qplug.variants.globs import LayerNames
 
 PlainLayer = nn.Linear | nn.Conv2d
 
@@ -80,6 +81,10 @@ def find_layers(model: nn.Module) -> dict[str, Site]:
 
     visit(model, "", None)
     return {site.name: site for site in sites.values()}
+
+
+def names_of(sites: Mapping[str, Site]) -> LayerNames:
+    return LayerNames({name: site.names for name, site in sites.items()})
 
 
 def conv1d_class() -> type[nn.Module] | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+import pickle
+import secrets
 import zlib
 
 import torch
@@ -23,6 +26,24 @@ def fingerprint(workload: Workload) -> dict[str, int]:
         **{f"the weight {name}": _checksum(tensor) for name, tensor in weights},
         **{f"the input {name}": _checksum(value) for name, value in inputs},
     }
+
+
+def data_checksum(data: object) -> int:
+    """Changes with anything in the data, tensor or not. Data that cannot be pickled always counts as new."""
+    stream = io.BytesIO()
+    pickler = _TensorsAsChecksums(stream)
+    # Otherwise the bytes would depend on which equal objects are also identical.
+    pickler.fast = True
+    try:
+        pickler.dump(data)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
+        return secrets.randbits(32)
+    return zlib.crc32(stream.getbuffer())
+
+
+class _TensorsAsChecksums(pickle.Pickler):
+    def persistent_id(self, value: object) -> str | None:
+        return str(_checksum(value)) if isinstance(value, Tensor) else None
 
 
 def _checksum(value: object) -> int:

@@ -12,6 +12,9 @@ from qplug.records import Metric
 from qplug.results import BASELINE, Result
 
 NOT_FINITE = "the value was NaN or infinite"
+LOW_COVERAGE = "coverage is low: most of the model's bytes were left as they were"
+NO_SMALLER = "the result is no smaller than the original"
+LEAST_COVERAGE = 0.5
 # The 95% interval's width, as a share of the value, beyond which a timing is called noisy.
 NOISY_WIDTH = 0.2
 # A ratio above this is printed as 1.00x, and is not called slower.
@@ -26,7 +29,7 @@ def judge(result: Result, *, random_weights: bool = False) -> Result:
     if result.status != "ok":
         return result
     result = without_nonfinite(result)
-    found = [*_speed_warnings(result), *_quality_warnings(result, random_weights)]
+    found = [*_speed_warnings(result), *_size_warnings(result), *_quality_warnings(result, random_weights)]
     return replace(result, warnings=tuple(dict.fromkeys([*result.warnings, *found])))
 
 
@@ -57,6 +60,16 @@ def _speed_warnings(result: Result) -> Iterator[str]:
     timed = any(clock.time in result.metrics for clock in CLOCKS)
     if timed and re.search(r"\breference\b", result.implementation or ""):
         yield "a plain-torch reference path was timed, which says nothing about the kernels' speed"
+
+
+def _size_warnings(result: Result) -> Iterator[str]:
+    if result.variant == BASELINE or result.layers is None:
+        return
+    coverage, ratio = result.metrics.get("coverage"), result.metrics.get("disk_ratio")
+    if coverage and coverage.value < LEAST_COVERAGE:
+        yield LOW_COVERAGE
+    if ratio and ratio.value >= 1:
+        yield NO_SMALLER
 
 
 def _quality_warnings(result: Result, random_weights: bool) -> Iterator[str]:

@@ -79,6 +79,7 @@ STYLES = {
     "host_ratio": Style("host time ratio", "speed", ratio),
     "tops": Style("TOPS", "speed", better="higher"),
     "decode_tokens_per_s": Style("decode tokens/s", "speed", better="higher"),
+    "coverage": Style("coverage", "size", percent, "higher"),
     "weight_bytes": Style("weights", "size", size),
     "bits_per_weight": Style("bits per weight", "size"),
     "peak_memory_bytes": Style("peak memory", "size", size),

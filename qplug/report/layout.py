@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from qplug.measure.metrics import label
+from qplug.measure.metrics import label, size
 from qplug.registry import REPORTS, find_entry_point
 from qplug.report.document import Award, Document, Notes, Section, Table, nonempty
 from qplug.results import Report, Result
@@ -79,6 +79,7 @@ def _notes(report: Report) -> list[Section]:
         Notes("Failed or skipped", _gather(results, _refusal)),
         Notes("Warnings", [*report.warnings, *_gather(results, lambda result: result.warnings)]),
         Notes("Layers left as they were", _gather(results, _skipped_layers)),
+        Notes("Bytes left as they were", _gather(results, _left_bytes)),
         Notes("Not measured", _gather(results, _absences)),
         Notes("Notes", _gather(results, lambda result: result.notes)),
     ]
@@ -109,6 +110,12 @@ def _refusal(result: Result) -> Iterator[str]:
 def _skipped_layers(result: Result) -> Iterator[str]:
     if result.layers and result.layers.skipped:
         yield "; ".join(f"{reason} ({count})" for reason, count in result.layers.skipped.items())
+
+
+def _left_bytes(result: Result) -> Iterator[str]:
+    # A grid's rows are single layers, which leave only a bias.
+    if result.left_bytes and result.case is None:
+        yield "; ".join(f"{reason} ({size(count)})" for reason, count in result.left_bytes.items())
 
 
 def _absences(result: Result) -> Iterator[str]:

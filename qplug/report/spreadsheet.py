@@ -11,7 +11,7 @@ from qplug.report.document import printable
 from qplug.results import Report, Result
 
 _BEFORE = ("variant", "status", "implementation", "layers_quantized", "layers_skipped")
-_AFTER = ("simulated", "reason", "warnings", "skip_reasons", "absent", "notes")
+_AFTER = ("simulated", "reason", "warnings", "skip_reasons", "absent", "notes", "left_bytes")
 _BOUNDS = ("low", "high", "stderr")
 
 
@@ -67,6 +67,7 @@ def _after(result: Result) -> list[str | None]:
         " | ".join(f"{reason} ({count})" for reason, count in skipped.items()),
         " | ".join(f"{name} ({reason})" for name, reason in result.absent.items()),
         " | ".join(result.notes),
+        " | ".join(f"{reason} ({count})" for reason, count in result.left_bytes.items()),
     ]
 
 

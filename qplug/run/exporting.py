@@ -54,4 +54,6 @@ def export(
         warnings=list(product.warnings),
     )
     row.add_foreign(product.metrics)
+    if row.layers and "coverage" not in row.metrics:
+        row.absent.setdefault("coverage", "the backend does not report it")
     return row.result()

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from qplug.compress.coverage import measure_coverage
 from qplug.compress.summary import Summary
 from qplug.errors import PluginError
 from qplug.layers.label import compressed_layers
-from qplug.measure.judge import judge
+from qplug.measure.judge import NO_SMALLER, judge
 from qplug.measure.memory import bits_per_weight
 from qplug.measure.metrics import EAGER, Clock
 from qplug.measure.statistics import median_metric, ratios
@@ -30,6 +31,8 @@ class Row:
     absent: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_bytes: dict[str, int] = field(default_factory=dict)
+    original_bytes: int | None = None
 
     def add(self, *metrics: Metric) -> None:
         self.metrics.update((metric.name, metric) for metric in metrics)
@@ -58,27 +61,35 @@ class Row:
 
     def add_summary(self, summary: Summary) -> None:
         self.layers = summary.counts()
+        self.left_bytes, self.original_bytes = summary.left_bytes, summary.original_bytes
+        self.add(Metric("coverage", summary.coverage))
         self.warnings += summary.warnings
         self.notes += summary.notes
         if summary.calibration_source:
             self.notes.append(f"calibrated on {summary.calibration_source}")
 
     def add_bits_per_weight(self, model: nn.Module) -> None:
+        """With the coverage, which says how much of the model those bits hold for."""
+        self.add(Metric("coverage", measure_coverage(model, {}).share))
         layers = list(compressed_layers(model))
         if weights := sum(math.prod(label.shape) for _, _, label in layers):
             self.add(Metric("bits_per_weight", bits_per_weight((layer for _, layer, _ in layers), weights)))
 
     def result(self) -> Result:
+        # The summary knows what is stored. The row also knows the copies that are made to run it.
+        held = self.metrics.get("weight_bytes")
+        no_smaller = held and self.original_bytes and held.value >= self.original_bytes
         result = Result(
             self.variant,
             "ok",
             implementation=self.implementation,
             layers=self.layers,
             metrics=dict(self.metrics),
-            warnings=tuple(self.warnings),
+            warnings=(*self.warnings, *([NO_SMALLER] if no_smaller else [])),
             absent=dict(self.absent),
             case=self.case,
             notes=tuple(self.notes),
+            left_bytes=dict(self.left_bytes),
         )
         return judge(result, random_weights=self.random_weights)
 
@@ -86,7 +97,15 @@ class Row:
 def unchanged(variant: str, summary: Summary, case: Case | None = None) -> Result:
     """The row of a variant that changed no layer. Timing it would only give a false 1.00x."""
     *others, reason = summary.warnings
-    return Result(variant, "skipped", reason, layers=summary.counts(), warnings=tuple(others), case=case)
+    return Result(
+        variant,
+        "skipped",
+        reason,
+        layers=summary.counts(),
+        warnings=tuple(others),
+        case=case,
+        left_bytes=summary.left_bytes,
+    )
 
 
 def _plain(metric: object) -> Metric:

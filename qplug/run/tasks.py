@@ -126,6 +126,7 @@ def _made_once(make: Callable[[], Calibration], stored: Path) -> Calibration:
 def _untimed_baseline(workload: Workload) -> Result:
     row = Row(BASELINE, "torch")
     row.add(Metric("weight_bytes", held_bytes(workload.model), "B"))
+    row.add_bits_per_weight(workload.model)
     row.absent["latency_ms"] = "no variant runs in torch, so there is nothing to compare its time with"
     return row.result()
 

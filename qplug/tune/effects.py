@@ -40,7 +40,7 @@ def estimate_effects(
 ) -> dict[str, float]:
     """Each replacement's effect on the scale of `Limit.additive`: infinite if it makes NaN or overflows."""
     sites = find_layers(model)
-    batches = _spread(batches, MOST_BATCHES)
+    batches = judged_batches(batches)
     generator = torch.Generator(model_device(model)).manual_seed(0)
     sums: dict[str, float] = defaultdict(float)
     extent = peak = 0.0
@@ -60,6 +60,11 @@ def estimate_effects(
     if not scale:
         raise UsageError("the model's output is all zeros, so it has no relative error; use --min-psnr")
     return {name: math.inf if math.isnan(total) else total / scale for name, total in sums.items()}
+
+
+def judged_batches(batches: Sequence[Any]) -> list[Any]:
+    """Those that effects are estimated on."""
+    return _spread(batches, MOST_BATCHES)
 
 
 def _spread(batches: Sequence[Any], count: int) -> list[Any]:

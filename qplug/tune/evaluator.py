@@ -12,9 +12,9 @@ from pathlib import Path
 
 from torch import nn
 
-from qplug.compress.calibration import calibration_for
 from qplug.compress.summary import Summary
 from qplug.errors import UsageError
+from qplug.inputs.batches import run_batch
 from qplug.measure.capture import CaptureError
 from qplug.measure.memory import held_bytes
 from qplug.measure.metrics import DEVICE, EAGER, Clock
@@ -27,9 +27,10 @@ from qplug.run.inspection import Candidate
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row, unchanged
 from qplug.run.workloads import choose_device
-from qplug.tune.effects import estimate_effects
+from qplug.tune.effects import estimate_effects, judged_batches
 from qplug.tune.job import TUNED, Tune
 from qplug.tune.journal import Journal
+from qplug.tune.reach import reached_layers
 from qplug.tune.savings import LayerCalls, bytes_saved
 from qplug.tune.strategy import Survey
 from qplug.variants.recipe import Recipe
@@ -50,11 +51,17 @@ class _Built:
 
 
 class Evaluator:
-    """Holds the baseline and at most one compressed model. `clock` is `None` for the size objective."""
+    """Holds the baseline and at most one compressed model. `clock` is `None` for the size objective.
 
-    def __init__(self, job: Tune, workload: Workload, journal: Journal, send: Send) -> None:
+    `calibration` is what backends calibrate on, and what layers are chosen on. It never measures quality.
+    """
+
+    def __init__(
+        self, job: Tune, workload: Workload, calibration: Calibration, journal: Journal, send: Send
+    ) -> None:
         self._job = job
         self._workload = workload
+        self._calibration = calibration
         self._journal = journal
         self._send = send
         self._subject = BASELINE
@@ -82,9 +89,14 @@ class Evaluator:
         if savings is None:
             warning = "left out of the search, for it has no device time; --clock eager takes it in"
             return Survey(replace(result, warnings=(*result.warnings, warning)), {}, {})
-        return Survey(
-            result, self._journal.step(f"effects {variant}", lambda: self._effects(variant)), savings
-        )
+        effects = self._journal.step(f"effects {variant}", lambda: self._effects(variant))
+        if unreached := [name for name in savings if name not in effects]:
+            warning = (
+                f"the data never reaches {len(unreached)} of its layers, such as {unreached[0]!r}, so its "
+                "quality figures leave them out, and the search leaves them as they are"
+            )
+            result = replace(result, warnings=(*result.warnings, warning))
+        return Survey(result, effects, {name: savings[name] for name in effects}, unreached)
 
     def check(self, recipe: Recipe) -> Result:
         """The figures that judge a mix: the limit's metric, and its size or its speed."""
@@ -139,12 +151,18 @@ class Evaluator:
     def _remembered(self, step: str, measure: Callable[[], Result]) -> Result:
         return decode_result(self._journal.step(step, lambda: encode_result(measure())))
 
-    @functools.cached_property
-    def _calibration(self) -> Calibration:
-        """What backends calibrate on, and what layers are chosen on. Quality is never measured on it."""
-        self._relay(Stage("making calibration data"))
-        data = calibration_for(self._workload, self._job.model.settings)
-        return replace(data, batches=list(data.batches))
+    def _reached(self, variant: str) -> list[str]:
+        """The variant's layers that meet both the data that checks the limit and the data that chooses."""
+        built, baseline = self._build(Candidate(variant)), self._workload.model
+
+        def check() -> None:
+            self._quick_meter.add_plugin_metrics(Row(variant), built.model)
+
+        def choose() -> None:
+            for batch in judged_batches(self._calibration.batches):
+                run_batch(baseline, batch)
+
+        return reached_layers(baseline, reached_layers(built.model, built.summary.quantized, check), choose)
 
     def _candidate(self, recipe: Recipe) -> Candidate:
         """Mixes are built from files, as `--recipe` builds them, so the recipe gives the very same model."""
@@ -186,9 +204,10 @@ class Evaluator:
         return self.layer_calls.milliseconds_saved(replacements, self.clock, self._progress("timing layers"))
 
     def _effects(self, variant: str) -> dict[str, float]:
+        replacements = self._replacements(variant)
         return estimate_effects(
             self._workload.model,
-            self._replacements(variant),
+            {name: replacements[name] for name in self._reached(variant)},
             self._calibration.batches,
             self._job.goal.limit.metric,
             self._progress("finding each layer's effect"),

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from qplug.results import BASELINE
+from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
 
 _LAST_DIGIT = re.compile(r"(.*)(\d)(\D*)", re.DOTALL | re.ASCII)
 
 
 def short_recipe(
-    layers: Sequence[str], chosen: Mapping[str, str], accepted: Mapping[str, Collection[str]]
+    names: LayerNames, chosen: Mapping[str, str], accepted: Mapping[str, Collection[str]]
 ) -> Recipe:
     """A recipe under which exactly the layers in `chosen` are compressed, each with its variant there.
 
     `accepted` has the layers that each variant compresses. It skips the others by itself, so a glob that
     takes them in needs no exception for them.
     """
+    layers = names.layers
     variants = [*dict.fromkeys(chosen.values()), BASELINE]
     # For each variant, the layers that come out right if a line gives it to them.
     suited = {
@@ -33,7 +34,7 @@ def short_recipe(
         for variant in variants
     }
     patterns = dict.fromkeys(["*", *(pattern for layer in layers for pattern in _patterns(layer))])
-    matches = {pattern: _matches(pattern, layers) for pattern in patterns}
+    matches = {pattern: names.matching(pattern) for pattern in patterns}
 
     lines: dict[str, str] = {}
     right = suited[BASELINE]
@@ -53,12 +54,8 @@ def short_recipe(
         matched = matches.pop(pattern)
         right = (right - matched) | (matched & suited[variant])
     lines |= _exact_lines({layer: chosen.get(layer, BASELINE) for layer in layers if layer not in right})
-    idle = Recipe(lines).overridden(layers)
+    idle = Recipe(lines).overridden(names)
     return Recipe({pattern: lines[pattern] for pattern in lines if pattern not in idle} or {"*": BASELINE})
-
-
-def _matches(pattern: str, layers: Sequence[str]) -> set[str]:
-    return set(filter(re.compile(fnmatch.translate(pattern)).match, layers))
 
 
 def _patterns(layer: str) -> Iterator[str]:

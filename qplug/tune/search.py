@@ -8,17 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.checkpoint.save_and_load import save
-from qplug.compress.walk import find_layers
+from qplug.compress.calibration import calibration_for
+from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
 from qplug.layers.label import compressed_layers
 from qplug.measure.environment import describe_software
-from qplug.measure.fingerprint import fingerprint
+from qplug.measure.fingerprint import data_checksum, fingerprint
 from qplug.measure.metrics import Clock, label, show
-from qplug.records import Workload
+from qplug.records import Calibration, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
 from qplug.report.output import write_atomically
 from qplug.results import BASELINE, Result, Tuning
@@ -30,6 +32,7 @@ from qplug.tune.goal import Limit
 from qplug.tune.job import TUNED, Milestone, Tune
 from qplug.tune.journal import Journal
 from qplug.tune.strategy import Attempt, Survey
+from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
 from qplug.variants.resolve import resolve_variant
 from qplug.variants.syntax import parse_variant
@@ -50,11 +53,15 @@ def search(job: Tune, send: Send) -> None:
     send(facts)
     # Otherwise the backward passes would keep every layer's input, for gradients that nobody wants.
     workload.model.requires_grad_(False)
-    journal = Journal(Path(job.out, TUNING_JOURNAL), _subject(job, workload, facts))
+    send(Stage("making calibration data"))
+    with torch.no_grad():
+        calibration = calibration_for(workload, job.model.settings)
+        calibration = replace(calibration, batches=list(calibration.batches))
+    journal = Journal(Path(job.out, TUNING_JOURNAL), _subject(job, workload, calibration, facts))
     if journal.resumed:
         send(Milestone(f"resuming after {journal.resumed} finished steps"))
 
-    evaluator = Evaluator(job, workload, journal, send)
+    evaluator = Evaluator(job, workload, calibration, journal, send)
     send(evaluator.baseline)
     surveys = []
     for variant in variants:
@@ -65,7 +72,7 @@ def search(job: Tune, send: Send) -> None:
         return
     surveys = [survey for survey in surveys if survey.effects]
 
-    layers = list(find_layers(workload.model))
+    layers = names_of(find_layers(workload.model))
     attempts = []
     for attempt in _attempts(evaluator, surveys, layers, limit):
         send(Milestone(_describe(attempt, limit, evaluator.clock)))
@@ -94,22 +101,23 @@ def search(job: Tune, send: Send) -> None:
 
 
 def _attempts(
-    evaluator: Evaluator, surveys: Sequence[Survey], layers: Sequence[str], limit: Limit
+    evaluator: Evaluator, surveys: Sequence[Survey], layers: LayerNames, limit: Limit
 ) -> Iterator[Attempt]:
-    uniform = strategy.uniform_attempts(surveys, limit)
+    uniform = [strategy.uniform_attempt(survey, layers, limit, evaluator.check) for survey in surveys]
     yield from uniform
 
     def measure(recipe: Recipe) -> Result:
         known = (attempt.result for attempt in uniform if attempt.recipe == recipe)
         return next(known, None) or evaluator.check(recipe)
 
+    unreached = {name for survey in surveys for name in survey.unreached}
     options = [option for survey in surveys for option in survey.options]
-    yield from strategy.tighten("mix by layer", options, layers, limit, measure)
+    yield from strategy.tighten("mix by layer", options, layers, limit, measure, unreached)
     if evaluator.clock:
         options = strategy.block_options(
-            surveys, layers, evaluator.layer_calls.values_written, evaluator.clock
+            surveys, layers.layers, evaluator.layer_calls.values_written, evaluator.clock
         )
-        yield from strategy.tighten("mix by block", options, layers, limit, measure)
+        yield from strategy.tighten("mix by block", options, layers, limit, measure, unreached)
 
 
 def _confirm(
@@ -148,7 +156,7 @@ def _companions(workload: Workload, model: nn.Module) -> dict[str, Any]:
     return companions
 
 
-def _subject(job: Tune, workload: Workload, facts: Facts) -> object:
+def _subject(job: Tune, workload: Workload, calibration: Calibration, facts: Facts) -> object:
     """All that the journal's steps depend on. The limit's value is no part of it."""
     settings, goal = job.model.settings, job.goal
     sources = [Path(path) for path in (settings.data, settings.calibration) if path]
@@ -158,6 +166,7 @@ def _subject(job: Tune, workload: Workload, facts: Facts) -> object:
     software = {name: version for name, version in describe_software().items() if name != "git_sha"}
     return [
         [software, facts.environment, facts.workload, fingerprint(workload)],
+        data_checksum([workload.args, dict(workload.kwargs), list(workload.evaluation), calibration.batches]),
         [goal.limit.metric, goal.objective, goal.clock, job.repeats],
         [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files],
         [package_of(find_entry_point(BACKENDS, backend)) for backend in backends],

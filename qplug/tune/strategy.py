@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qplug.measure.metrics import Clock
@@ -11,6 +11,7 @@ from qplug.results import BASELINE, LayerError, Result
 from qplug.tune.globs import short_recipe
 from qplug.tune.goal import Limit
 from qplug.tune.solver import Option, blocks_of, merge_by_block, solve
+from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
 
 # The first mix is planned at this share of the limit, since the solver favours effects estimated too low.
@@ -23,11 +24,15 @@ WORST_LAYERS = 10
 
 @dataclass(frozen=True)
 class Survey:
-    """One variant: its row when used throughout, and its effect and saving on each layer that it takes."""
+    """One variant: its row when used throughout, and its effect and saving on each layer that it takes.
+
+    `unreached` are the further layers that it would take, but on which the data cannot judge it.
+    """
 
     result: Result
     effects: Mapping[str, float]
     savings: Mapping[str, float]
+    unreached: Collection[str] = ()
 
     @property
     def options(self) -> list[Option]:
@@ -52,10 +57,17 @@ def holds(limit: Limit, result: Result) -> bool:
     return measured is not None and limit.load(measured.value) <= 1
 
 
-def uniform_attempts(surveys: Sequence[Survey], limit: Limit) -> list[Attempt]:
-    """These were not fitted to the limit, so they need keep no margin from it."""
-    results = [survey.result for survey in surveys]
-    return [Attempt(each.variant, Recipe({"*": each.variant}), each, holds(limit, each)) for each in results]
+def uniform_attempt(
+    survey: Survey, layers: LayerNames, limit: Limit, measure: Callable[[Recipe], Result]
+) -> Attempt:
+    """One variant on all that the data reaches. It was not fitted to the limit, so it needs no margin."""
+    variant = survey.result.variant
+    if not survey.unreached:
+        return Attempt(variant, Recipe({"*": variant}), survey.result, holds(limit, survey.result))
+    chosen = dict.fromkeys(survey.effects, variant)
+    recipe = short_recipe(layers, chosen, {variant: {*chosen, *survey.unreached}})
+    result = measure(recipe)
+    return Attempt(f"{variant} where the data reaches", recipe, result, holds(limit, result))
 
 
 def block_options(
@@ -82,14 +94,18 @@ def block_options(
 def tighten(
     name: str,
     options: Sequence[Option],
-    layers: Sequence[str],
+    layers: LayerNames,
     limit: Limit,
     measure: Callable[[Recipe], Result],
+    unreached: Collection[str] = (),
 ) -> Iterator[Attempt]:
-    """Mixes under ever smaller budgets, until one keeps to the limit or none is left."""
+    """Mixes under ever smaller budgets, until one keeps to the limit or none is left.
+
+    `unreached` layers have no options, and the recipes' globs must spare them.
+    """
     accepted: dict[str, set[str]] = {}
     for option in options:
-        accepted.setdefault(option.variant, set()).update(option.layers)
+        accepted.setdefault(option.variant, set(unreached)).update(option.layers)
     budget = FIRST_LOAD * limit.additive(limit.value)
     for index in range(MOST_ROUNDS):
         taken = solve(options, budget)

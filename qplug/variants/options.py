@@ -28,7 +28,7 @@ class CoreOptions:
     exclude: str | None = field(default=None, metadata={"help": "not these layers: globs joined by +"})
     protect: bool = field(
         default=True,
-        metadata={"help": "leave the output head, the first and last convolution and *time_emb*"},
+        metadata={"help": "leave the first and last layers, the output head and the time embedding"},
     )
     compile: bool = field(default=False, metadata={"help": "time the model under torch.compile"})
 

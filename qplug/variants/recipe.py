@@ -5,16 +5,22 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from qplug.errors import UsageError, one_line
 from qplug.results import BASELINE
+from qplug.variants.globs import LayerNames
 
 VERSION = 1
+MOST_BYTES = 1_000_000
+MOST_LEVELS = 64
+
+# tomllib's memory grows with the square of a dotted key's length.
+_TOO_DEEP = re.compile(rb"(\.\s*[\w\"'-]+\s*){%d}" % MOST_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,12 @@ class Recipe:
         """The distinct variants that compress something, in order of appearance."""
         return [variant for variant in dict.fromkeys(self.layers.values()) if variant != BASELINE]
 
-    def assign(self, names: Iterable[str]) -> dict[str, str]:
+    def assign(self, names: LayerNames) -> dict[str, str]:
         """The variant for each of a model's layers. Layers that are left alone are absent."""
         chosen = {name: self.layers[glob] for name, glob in self._deciding_globs(names).items()}
         return {name: variant for name, variant in chosen.items() if variant != BASELINE}
 
-    def overridden(self, names: Iterable[str]) -> list[str]:
+    def overridden(self, names: LayerNames) -> list[str]:
         """The globs that decide nothing, because later ones match all of their layers."""
         deciding = set(self._deciding_globs(names).values())
         return [glob for glob in self.layers if glob not in deciding]
@@ -49,11 +55,11 @@ class Recipe:
         ]
         return "\n".join(lines) + "\n"
 
-    def _deciding_globs(self, names: Iterable[str]) -> dict[str, str]:
-        layers = list(names)
+    def _deciding_globs(self, names: LayerNames) -> dict[str, str]:
+        layers = names.layers
         deciding: dict[str, str] = {}
         for glob in self.layers:
-            matched = [name for name in layers if fnmatchcase(name, glob)]
+            matched = names.matching(glob)
             if not matched:
                 raise UsageError(f"the recipe's line {glob!r} matches no layer; {_hint(glob, layers)}")
             deciding.update(dict.fromkeys(matched, glob))
@@ -63,9 +69,23 @@ class Recipe:
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
     """Read a recipe and check its form. Its variants are checked when they are resolved."""
     try:
-        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        with Path(path).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the recipe {path}: {error.strerror}") from error
+    if len(content) > MOST_BYTES:
+        raise UsageError(
+            f"the recipe {path} is over the limit of {MOST_BYTES:,} bytes; use globs to shorten it"
+        )
+    too_deep = UsageError(
+        f"the recipe {path} nests over {MOST_LEVELS} levels deep; write one [layers] table of quoted globs"
+    )
+    if _TOO_DEEP.search(content):
+        raise too_deep
+    try:
+        document = tomllib.loads(content.decode("utf-8-sig"))
+    except RecursionError as error:
+        raise too_deep from error
     except ValueError as error:
         raise UsageError(f"the recipe {path} is not TOML in UTF-8: {one_line(error)}") from error
 

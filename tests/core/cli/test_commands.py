@@ -127,7 +127,7 @@ def test_an_export_gets_its_reference_first_and_no_torch_time(project):
     found = rows(done.stdout)
     assert done.returncode == 0
     assert {name: values(row) for name, row in found.items()} == {
-        "baseline": {"weight_bytes": MODEL_BYTES},
+        "baseline": {"weight_bytes": MODEL_BYTES, "coverage": 0},
         "exporter:bits=16": {"turn": 1},
         "exporter:bits=4": {"turn": 2},
     }

@@ -61,12 +61,20 @@ def test_the_summary_counts_reasons_and_warns_of_a_misspelled_glob():
     summary = qplug.quantize(model, "bnb:min_k=16:exclude=haed")
     assert str(summary).splitlines() == [
         "quantized 1 of 7 layers",
-        "skipped 2: protected first or last convolution",
+        "skipped 2: protected first or last layer",
         "skipped 1: protected time embedding",
         "skipped 1: fewer than 16 input channels",
         "skipped 1: fewer than 16 input features",
         "skipped 1: protected output head",
+        "coverage: 13.7% of the parameters' bytes",
+        "left 2.30 kB: protected first or last layer",
+        "left 2.30 kB: fewer than 16 input channels",
+        "left 1.02 kB: fewer than 16 input features",
+        "left 304 B: biases, norms and other vectors",
+        "left 256 B: protected time embedding",
+        "left 256 B: protected output head",
         "warning: the glob 'haed' matches no layer",
+        "warning: coverage is low: most of the model's bytes were left as they were",
     ]
     assert summary.implementation == "bitsandbytes"
     assert pickle.loads(pickle.dumps(summary)) == summary
@@ -307,7 +315,7 @@ def test_calibration_is_made_only_if_asked_for_and_unreached_layers_are_named():
     model = nn.Sequential(nn.Identity(), nn.Linear(8, 8))
     model[0].unused = nn.Linear(8, 8)
     steps = []
-    calibration = qplug.Calibration([torch.randn(4, 8)], "noise", ("only noise",))
+    calibration = qplug.Calibration([torch.randn(40, 8)], "noise", ("only noise",))
     summary = qplug.quantize(model, "dense", lambda: calibration, progress=lambda *step: steps.append(step))
     assert steps == [(1, 2), (2, 2)]
     assert (summary.calibration_source, summary.warnings[0]) == ("noise", "only noise")
@@ -436,3 +444,16 @@ def test_a_plain_module_still_compiles_whole(monkeypatch):
     model, input = tiny_models.mlp(), torch.randn(3, 64)
     qplug.quantize(model, "plain")
     assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(input), model(input))
+
+
+@pytest.mark.parametrize("globs", ["*.0", "1.0+1.1", "2", "1.1+misspelled"])
+def test_a_recipe_line_spares_what_exclude_does(globs):
+    import peft
+
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2)))
+    model.append(model[0][1])
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["1.0"]), model)
+    excluded = qplug.quantize(copy.deepcopy(model), f"dense:exclude={globs}")
+    spared = qplug.quantize(model, Recipe({"*": "dense", globs: "baseline"}))
+    assert 0 < len(spared.quantized) < 4
+    assert (spared.quantized, spared.warnings) == (excluded.quantized, excluded.warnings)

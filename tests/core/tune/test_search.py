@@ -9,6 +9,7 @@ from pathlib import Path
 import fragile_model
 import pytest
 import torch
+import two_towers
 from command_line import Project
 from fake_backends import PlainInt8, install_backend
 from pretrained_folders import character_tokenizer, tiny_pipeline, tiny_transformer
@@ -232,3 +233,62 @@ def test_a_folder_of_other_files_is_refused(tmp_path, capfd):
     assert qplug_tune("--out", tmp_path, "--min-psnr", 40) == 2
     assert "will not overwrite" in capfd.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.fixture
+def towers(monkeypatch):
+    """Names a model of two towers, after adding keywords to the batches that it comes with."""
+
+    def with_data(**changes):
+        monkeypatch.setenv(two_towers.DATA, json.dumps(changes))
+        return f"{two_towers.__file__}:build"
+
+    return with_data
+
+
+@pytest.mark.parametrize(
+    ("reaching", "limit", "expected"),
+    [
+        ("timed", 10, "text.0 text.1"),
+        ("timed evaluation", 10, "text.0 text.1"),
+        ("calibration", 0.03, "text.1"),
+        ("evaluation calibration", 0.03, "text.1 image.0 image.1"),
+    ],
+)
+def test_a_layer_is_compressed_only_if_data_both_chose_and_checked_it(
+    search, towers, tmp_path, reaching, limit, expected
+):
+    model = towers(**{role: {"images": 32} for role in reaching.split()})
+    rows, _, _ = search((DENSE,), Goal(Limit("rel_error", limit), "size"), model)
+    assert list(json.loads((tmp_path / "out" / "qplug.json").read_text())["layers"]) == expected.split()
+    assert qplug.quantize(two_towers.Towers(), tmp_path / "out" / "recipe.toml").quantized == expected.split()
+    warned = any("never reaches 2 of its layers" in warning for warning in rows[DENSE].warnings)
+    assert warned == ("image" not in expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"calibration": {"spread": 2}},
+        {"evaluation": {"spread": 2}},
+        {"calibration": {"images": 1}},
+        {"timed": {"extra": {"scale": 2}}},
+    ],
+)
+def test_a_search_resumes_only_on_the_same_data(search, towers, change):
+    def resumes(**changes):
+        lines = []
+
+        def interrupt(event):
+            if isinstance(event, Milestone):
+                lines.append(event.text)
+            if isinstance(event, Result):
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            search((DENSE,), model=towers(**{"timed": {"extra": {"scale": 1}}} | changes), listen=interrupt)
+        return lines == ["resuming after 1 finished steps"]
+
+    assert not resumes()
+    assert resumes(**change) == (not change)

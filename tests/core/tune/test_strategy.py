@@ -12,10 +12,12 @@ from qplug.tune import strategy
 from qplug.tune.globs import short_recipe
 from qplug.tune.goal import Limit
 from qplug.tune.solver import Option, blocks_of, solve
+from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
 
 KINDS = ["attn.q", "attn.k", "attn.to_out.0", "mlp.up", "mlp.down"]
 LAYERS = [*(f"model.layers.{index}.{kind}" for index in range(24) for kind in KINDS), "head", "odd[1].*"]
+NAMES = LayerNames(LAYERS)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -43,10 +45,10 @@ def test_a_recipe_gives_back_exactly_the_choice(seed):
     weights = [generator.random() ** 3 for _ in range(3)]
     drawn = {layer: generator.choices(["a", "b", None], weights)[0] for layer in LAYERS}
     chosen = {layer: variant for layer, variant in drawn.items() if variant and layer in accepted[variant]}
-    recipe = short_recipe(LAYERS, chosen, accepted)
-    assigned = recipe.assign(LAYERS)
+    recipe = short_recipe(NAMES, chosen, accepted)
+    assigned = recipe.assign(NAMES)
     assert {layer: variant for layer, variant in assigned.items() if layer in accepted[variant]} == chosen
-    assert recipe.overridden(LAYERS) == []
+    assert recipe.overridden(NAMES) == []
 
 
 def test_a_regular_choice_takes_few_lines():
@@ -54,7 +56,7 @@ def test_a_regular_choice_takes_few_lines():
     chosen = {layer: "b" if layer.endswith("down") else "a" for layer in blocks}
     for index in (3, 5):
         del chosen[f"model.layers.{index}.attn.q"]
-    recipe = short_recipe(LAYERS, chosen, {"a": blocks, "b": blocks})
+    recipe = short_recipe(NAMES, chosen, {"a": blocks, "b": blocks})
     assert list(recipe.layers.items()) == [
         ("*", "a"),
         ("*.down", "b"),
@@ -81,9 +83,9 @@ def tightened(truth):
     options = [Option(layer, "a", (layer,), 0.01, 1 + index) for index, layer in enumerate(LAYERS)]
 
     def measure(recipe):
-        return row("tuned", kl=truth(len(recipe.assign(LAYERS))))
+        return row("tuned", kl=truth(len(recipe.assign(NAMES))))
 
-    return list(strategy.tighten("mix", options, LAYERS, Limit("kl", 1.0), measure))
+    return list(strategy.tighten("mix", options, NAMES, Limit("kl", 1.0), measure))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 import pytest
 
 from qplug import UsageError
-from qplug.variants.recipe import Recipe, read_recipe
+from qplug.variants.globs import LayerNames
+from qplug.variants.recipe import MOST_BYTES, Recipe, read_recipe
 
-LAYERS = ["blocks.0.up", "blocks.0.down", "blocks.1.up", "head"]
+LAYERS = LayerNames(["blocks.0.up", "blocks.0.down", "blocks.1.up", "head"])
 
 
 def test_the_last_matching_line_decides():
@@ -34,6 +35,10 @@ def test_a_recipe_survives_the_disk_in_order(encoding, tmp_path):
         ('[layers]\n"a" = "dense"\n"a" = "bnb"', "is not TOML"),
         ('[layers]\nblocks.0.up = "dense"', "quote both sides"),
         ('version = 2\n[layers]\n"*" = "dense"', "has version 2"),
+        pytest.param("a = " + "[" * 5000 + "]" * 5000, "over 64 levels deep", id="arrays"),
+        pytest.param("a = " + "{b=" * 5000 + "1" + "}" * 5000, "over 64 levels deep", id="tables"),
+        pytest.param("a." * 100_000 + "a = 1", "over 64 levels deep", id="dotted"),
+        pytest.param("#" * (MOST_BYTES + 1), "over the limit of 1,000,000 bytes", id="large"),
     ],
 )
 def test_a_wrong_recipe_is_refused(text, message, tmp_path):
@@ -45,3 +50,10 @@ def test_a_wrong_recipe_is_refused(text, message, tmp_path):
 def test_a_missing_recipe_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"cannot read the recipe .*none\.toml"):
         read_recipe(tmp_path / "none.toml")
+
+
+@pytest.mark.parametrize("glob", ["*.q", "alias", "none+a.q", "a.q.base_layer"])
+def test_a_line_knows_a_layer_by_all_its_names(glob):
+    layers = LayerNames({"a.q.base_layer": ["a.q.base_layer", "alias"], "a+k": ["a+k"]})
+    assert Recipe({"*": "dense", glob: "baseline"}).assign(layers) == {"a+k": "dense"}
+    assert Recipe({"a+k": "dense"}).assign(layers) == {"a+k": "dense"}

@@ -15,7 +15,7 @@ def test_by_default_the_layers_are_torchs_own_and_the_output_is_equal():
     model, input = small_model(), torch.randn(2, 4, 6, 6)
     expected = model(input)
     summary = qplug.quantize(model, "float")
-    assert (summary.quantized, summary.implementation) == (["1", "3"], "torch")
+    assert (summary.quantized, summary.implementation) == (["1", "2"], "torch")
     assert [type(layer) for layer in model] == [nn.Conv2d] * 3 + [nn.Linear]
     assert torch.equal(model(input), expected)
 
@@ -31,7 +31,7 @@ def test_channels_last_reaches_every_convolution(variant):
 def test_dtype_halves_the_weights_and_keeps_the_models_interface():
     model, input = small_model(), torch.randn(2, 4, 6, 6)
     expected, float_bytes = model(input), model[3].weight.nbytes
-    assert qplug.quantize(model, "float:dtype=bfloat16").implementation == "torch bfloat16"
+    assert qplug.quantize(model, "float:dtype=bfloat16:protect=false").implementation == "torch bfloat16"
     assert model[3].values.nbytes == float_bytes // 2
     assert model(input).dtype == model[3].weight.dtype == torch.float32
     assert 0 < (model(input) - expected).norm() < 0.01 * expected.norm()

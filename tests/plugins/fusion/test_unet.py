@@ -9,6 +9,7 @@ from diffusers.models.attention_processor import AttnProcessor
 from peft import LoraConfig
 
 import qplug
+from qplug.variants.recipe import Recipe
 from qplug_fusion import unet as blocks
 
 CONFIGURATIONS = {
@@ -197,3 +198,21 @@ def test_fused_kernels_follow_moves_and_new_norm_weights():
     after = run(model, arguments)
     assert error(after, before) > 0.1
     assert torch.equal(after, run(copy.deepcopy(model), arguments))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fuse_false_holds_for_its_own_lines_of_a_recipe_also_after_loading(device, tmp_path):
+    dtype = torch.float16 if device == "cuda" else torch.float32
+    model = unet(device, dtype)
+    lines = {"*": "dense", "mid_block.*": "dense:fuse=false", "*.conv2+*.to_k": "dense:fuse=false"}
+    names = qplug.quantize(model, Recipe(lines)).quantized
+    unfused = {name for name in names if name.startswith("mid_block.") or name.endswith((".conv2", ".to_k"))}
+    qplug.save(model, tmp_path)
+    for each in (model, qplug.load(tmp_path, device=device)):
+        assert {name for name in names if not each.get_submodule(name).fusable} == unfused
+        assert not any(type(block) in blocks.FUSED_CLASSES.values() for block in each.mid_block.modules())
+        assert type(each.down_blocks[0].resnets[0]) is blocks.ResnetBlock2D
+        if device == "cuda":
+            run(each, inputs(device, dtype))
+            assert "down_blocks.0.resnets.0.conv1" in fused_layers(each)
+            assert fused_layers(each).isdisjoint(unfused)
