@@ -1,15 +1,22 @@
-"""Turns parsed JSON into qplug's dataclasses, with errors that say where a value is wrong."""
+"""Turns JSON into qplug's dataclasses, within limits and with errors that say where a value is wrong."""
 
 from __future__ import annotations
 
 import functools
+import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 
 Record = TypeVar("Record")
+
+# Far beyond any real file. Without them, a wrong one would exhaust the stack or the memory.
+MOST_LEVELS = 64
+MOST_MEBIBYTES = 128
+TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep, which is the limit"
 
 _FAULTS = {
     "missing": "is missing",
@@ -19,6 +26,35 @@ _FAULTS = {
     **dict.fromkeys(("list_type", "tuple_type"), "must be a list"),
     **dict.fromkeys(("dict_type", "dataclass_type"), "must be an object"),
 }
+
+
+class LimitError(ValueError):
+    """Its text follows the name of what is too large or too deep."""
+
+
+def read_json(path: Path, **options: Any) -> Any:
+    """Takes the options of `json.loads`. Raises `OSError`, `LimitError`, or another `ValueError`."""
+    if path.stat().st_size > MOST_MEBIBYTES * 2**20:
+        raise LimitError(f"is larger than {MOST_MEBIBYTES} MiB, which is the limit")
+    try:
+        # Given bytes, the parser detects UTF-16 and byte-order marks, which PowerShell's `>` writes.
+        value = json.loads(path.read_bytes(), **options)
+    except RecursionError:
+        raise LimitError(TOO_DEEP) from None
+    if is_too_deep(value):
+        raise LimitError(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether its lists and dictionaries are nested more than `MOST_LEVELS` deep."""
+    level = [value]
+    for _ in range(MOST_LEVELS + 1):
+        containers = [each for each in level if isinstance(each, list | dict)]
+        if not containers:
+            return False
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def _finite(value: Any) -> Any:

@@ -9,6 +9,10 @@ from collections.abc import Iterable
 class QplugError(Exception):
     """A fault that the user can mend. The command line prints it without a traceback."""
 
+    def __str__(self) -> str:
+        # Messages quote files and other people's errors.
+        return printable(super().__str__())
+
 
 class UsageError(QplugError, ValueError):
     """A wrong call: an unknown name, a bad value or a missing file."""
@@ -30,9 +34,15 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f"did you mean {nearest[0]!r}? ({listing})" if nearest else listing
 
 
+def printable(text: str) -> str:
+    """Foreign text as one line, with control characters spelled out so that a terminal won't obey them."""
+    line = " ".join(text.split())
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
 def one_line(error: BaseException) -> str:
     """An exception as a single line. Foreign ones keep their type, which is often half of the message."""
-    text = " ".join(str(error).split())
+    text = printable(str(error))
     if isinstance(error, QplugError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from qplug.errors import QplugError, UsageError, one_line
+from qplug.errors import QplugError, UsageError, printable
 
 WORKER_PROGRAM = "qplug.cli.worker"
 # Each command's function, and its line in the list of commands.
@@ -37,14 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         status = typer.main.get_command(_app(arguments)).main(arguments, "qplug", standalone_mode=False)
     except typer.TyperException as error:
-        status = _refuse(" ".join(error.format_message().split()), 2)
+        status = _refuse(error.format_message(), 2)
     except QplugError as error:
-        status = _refuse(one_line(error), 2 if isinstance(error, UsageError) else 1)
+        status = _refuse(str(error), 2 if isinstance(error, UsageError) else 1)
     sys.exit(status or 0)
 
 
 def _refuse(message: str, status: int) -> int:
-    print(f"qplug: {message}", file=sys.stderr)
+    print(f"qplug: {printable(message)}", file=sys.stderr)
     return status
 
 

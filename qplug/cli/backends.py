@@ -9,7 +9,7 @@ from typing import Any
 from tabulate import tabulate
 
 from qplug.cli import WORKER_PROGRAM, flags
-from qplug.errors import PluginError
+from qplug.errors import PluginError, printable
 from qplug.registry import BACKENDS, find_entry_point, package_of, plugin_names
 from qplug.report.markdown import escape
 from qplug.report.spreadsheet import csv_text
@@ -61,8 +61,8 @@ def _flat(value: str | tuple[OptionHelp, ...]) -> str:
 
 def _listing(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
     for entry in entries:
-        yield from _wrapped("{name} ({package} {version}): {status}".format(**entry), 0)
-        yield from _wrapped(entry["summary"], 2)
+        yield from _wrapped(printable("{name} ({package} {version}): {status}".format(**entry)), 0)
+        yield from _wrapped(printable(entry["summary"]), 2)
         yield from _option_lines(entry["options"])
         yield ""
     yield "Every backend that replaces layers also takes:"

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from qplug.errors import printable
 from qplug.results import Result
 from qplug.workers.events import Stage
 from qplug.workers.pool import Progress
@@ -34,7 +35,7 @@ def show_progress() -> Iterator[Progress]:
 
     def show(name: str, event: Stage | Result) -> None:
         if name not in tasks:
-            tasks[name] = bars.add_task(name, total=None, stage="")
+            tasks[name] = bars.add_task(printable(name), total=None, stage="")
         if isinstance(event, Result):
             bars.update(tasks[name], total=1, completed=1, stage=event.status)
             return
@@ -42,7 +43,7 @@ def show_progress() -> Iterator[Progress]:
         task = bars.tasks[tasks[name]]
         task.total, task.finished_time = event.total, None
         count = f" {event.done}/{event.total}" if event.total else ""
-        bars.update(task.id, completed=event.done, stage=event.text + count)
+        bars.update(task.id, completed=event.done, stage=printable(event.text) + count)
 
     with bars:
         yield show
@@ -50,4 +51,4 @@ def show_progress() -> Iterator[Progress]:
 
 def _print_ends(name: str, event: Stage | Result) -> None:
     if isinstance(event, Result):
-        print(f"{name}: {event.status}", file=sys.stderr, flush=True)
+        print(f"{printable(name)}: {event.status}", file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from qplug.cli import flags
-from qplug.errors import UsageError
+from qplug.errors import UsageError, printable
 from qplug.report import read_report, render, write_reports
 
 
@@ -31,7 +31,6 @@ def report(
     """Render a stored report again, or show what changed between two."""
     # Imported here, so that `qplug --help` does not wait for tabulate.
     from qplug.report.changes import compare_reports, render_comparison
-    from qplug.report.document import printable
 
     if second is None:
         if fail_if_slower is not None:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qplug.decoding import Count, decode_record, encode_record
+from qplug.decoding import Count, LimitError, decode_record, encode_record, read_json
 from qplug.errors import UsageError, one_line
 from qplug.measure.judge import without_nonfinite
 from qplug.results import Report, Result
@@ -53,11 +53,12 @@ def read_report(path: str | os.PathLike[str]) -> Report:
     """Read a `report.json`, or the one in a folder. Fields that this version does not know are ignored."""
     file = Path(path, "report.json") if Path(path).is_dir() else Path(path)
     try:
-        # Given bytes, the parser detects UTF-16 and byte-order marks, which PowerShell's `>` writes.
-        document = json.loads(file.read_bytes(), object_hook=_without_nulls)
+        document = read_json(file, object_hook=_without_nulls)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except LimitError as error:
+        raise UsageError(f"{file} is not a qplug report: it {error}") from error
+    except ValueError as error:
         raise UsageError(f"{file} is not JSON ({one_line(error)}); give a report.json from --out") from error
     try:
         if (schema := decode_record(_Header, document).schema) != SCHEMA:
