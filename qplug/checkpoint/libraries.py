@@ -77,7 +77,8 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
 
 
 def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any]) -> None:
-    for role, companion in companions.items():
+    # A processor goes after the tokenizer: both write a chat template, and its own also places images.
+    for role, companion in sorted(companions.items(), key=lambda item: item[0] == "processor"):
         if role not in ROLES:
             raise CheckpointError(f"a companion cannot have the role {role!r}; {suggest(role, ROLES)}")
         if role != "pipeline":

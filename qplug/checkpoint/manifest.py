@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from qplug.decoding import Count, decode_record
+from qplug.decoding import Count, LimitError, decode_record, read_json
 from qplug.errors import CheckpointError
 
 MANIFEST = "qplug.json"
 FORMAT = "qplug"
 FORMAT_VERSION = 1
+_TEXT_SUFFIXES = {".jinja", ".json", ".txt"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,18 @@ def describe_file(path: Path) -> FileEntry:
         return FileEntry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
+def is_as_saved(path: Path, saved: FileEntry) -> bool:
+    """Line endings do not count, since git changes those of text files between Windows and other systems."""
+    if describe_file(path) == saved:
+        return True
+    if path.suffix not in _TEXT_SUFFIXES or path.stat().st_size > 2 * saved.bytes:
+        return False
+    unix = path.read_bytes().replace(b"\r\n", b"\n")
+    return any(
+        hashlib.sha256(text).hexdigest() == saved.sha256 for text in (unix, unix.replace(b"\n", b"\r\n"))
+    )
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
     document["checksum"] = _checksum(document)
@@ -99,13 +112,12 @@ def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None
     for name in names:
         path, saved = folder / name, manifest.files[name]
         try:
-            found = describe_file(path)
+            if is_as_saved(path, saved):
+                continue
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}; copy the whole folder") from error
-        if found == saved:
-            continue
-        if found.bytes < saved.bytes:
-            fault = f"{path} is truncated or was altered: it has {found.bytes} of its {saved.bytes} bytes"
+        if (size := path.stat().st_size) < saved.bytes:
+            fault = f"{path} is truncated or was altered: it has {size} of its {saved.bytes} bytes"
         else:
             fault = f"{path} was altered after saving (its SHA-256 checksum differs)"
         if path.suffix == ".safetensors" or path.name == "config.json":
@@ -116,12 +128,14 @@ def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None
 def _read_document(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise CheckpointError(f"{folder} is not a model that qplug saved: {cause}") from error
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except LimitError as error:
+        raise CheckpointError(f"{path} {error}; save it again") from error
     except ValueError as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}); save it again") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:

@@ -13,10 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.checkpoint import libraries
-from qplug.checkpoint.folder import (
-    finish_interrupted_save,
-    replacing,
-)
+from qplug.checkpoint.folder import latest_save, replacing
 from qplug.checkpoint.layers import (
     Loader,
     check_rebuilds,
@@ -45,13 +42,22 @@ def save(
 ) -> None:
     """Write a model to a folder that is new, is empty or holds an earlier save. It is all or nothing.
 
+    It overwrites only what an earlier save wrote, and moves an earlier recipe or report to a subfolder.
+
     companions: what to save with it, by role: "tokenizer", "processor", or "pipeline" (the diffusers
         pipeline that `model` is a component of).
     """
+    write_checkpoint(model, Path(folder), companions or {}, keep_results=False)
+
+
+def write_checkpoint(
+    model: nn.Module, folder: Path, companions: Mapping[str, Any], *, keep_results: bool
+) -> None:
+    """`save`. With `keep_results`, the recipe and the report in the folder are this model's, and stay."""
     require_module(model)
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    companions = {role: value for role, value in (companions or {}).items() if value is not None}
-    with _explained(f"cannot save to {folder}"), replacing(Path(folder)) as staging:
+    companions = {role: value for role, value in companions.items() if value is not None}
+    with _explained(f"cannot save to {folder}"), replacing(folder, keep_results=keep_results) as staging:
         layers = {name: describe_layer(module, label) for name, module, label in compressed_layers(model)}
         loaders = find_loaders(layers, {})
         state, transient = collect_state(model)
@@ -90,12 +96,16 @@ def load(
         model's class is one of transformers' or diffusers' own. A load that is refused leaves it unchanged.
     device: by default that of `model`, or else the CPU.
     """
-    path = Path(folder)
-    manifest = _open(path)
-    loaders = find_loaders(manifest.layers, manifest.backends)
-    verify_manifest(path)
-    verify_files(path, manifest, _own_files(manifest))
-    with _explained(f"cannot load {folder}"), torch.inference_mode(False), torch.no_grad():
+    with (
+        _explained(f"cannot load {folder}"),
+        latest_save(Path(folder)) as path,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        manifest = read_manifest(path)
+        loaders = find_loaders(manifest.layers, manifest.backends)
+        verify_manifest(path)
+        verify_files(path, manifest, _own_files(manifest))
         if model is None:
             model = libraries.build_skeleton(path, manifest.model)
         require_module(model)
@@ -112,18 +122,12 @@ def load(
 
 def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[str, Any]:
     """What was saved with a model, by role. A pipeline is built around `model`, on the same device."""
-    path = Path(folder)
-    manifest = _open(path)
-    verify_manifest(path)
-    verify_files(path, manifest, sorted(manifest.files.keys() - _own_files(manifest)))
-    with _explained(f"cannot load the companions in {folder}"):
+    with _explained(f"cannot load the companions in {folder}"), latest_save(Path(folder)) as path:
+        manifest = read_manifest(path)
+        verify_manifest(path)
+        verify_files(path, manifest, sorted(manifest.files.keys() - _own_files(manifest)))
         roles = [role for role in manifest.companions if role in libraries.ROLES]
         return {role: libraries.read_companion(path, role, model, manifest.model) for role in roles}
-
-
-def _open(folder: Path) -> Manifest:
-    finish_interrupted_save(folder)
-    return read_manifest(folder)
 
 
 def _own_files(manifest: Manifest) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from qplug.checkpoint.ownership import describe_set_aside, free_subfolder
 from qplug.cli import flags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
@@ -39,7 +40,10 @@ def quantize(
     with session("run", timeout, format, None) as (pool, builder):
         candidate = check_recipe(pool, recipe) if recipe is not None else check_variant(pool, str(backend))
         _check_destination(candidate, out)
+        aside = free_subfolder(out)
         RowScheduler(pool, builder).quantize(model, candidate, out, offload)
+        if aside.is_dir():
+            builder.warn(describe_set_aside(aside))
 
 
 def _check_destination(candidate: Candidate, out: Path) -> None:
