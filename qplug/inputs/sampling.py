@@ -130,12 +130,12 @@ def _calibration_prompts(settings: Settings) -> list[str]:
 
 
 def _file_prompts(path: str, count: int | None, flag: str) -> list[str]:
-    prompts = read_prompts(path)
+    prompts = read_prompts(path, count or _IMAGES)
     if count and len(prompts) < count:
         raise UsageError(
             f"{path} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
         )
-    return prompts[: count or _IMAGES]
+    return prompts
 
 
 def _repeat(prompts: tuple[str, ...], count: int | None) -> list[str]:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from qplug.errors import UsageError
-from qplug.inputs.files import SAME_DATA, read_text
+from qplug.inputs.files import SAME_DATA, read_beginnings
 
 # Separate texts share boilerplate now and then, but not a tenth of their passages of this many tokens.
 _PASSAGE = 48
 _MOST_SHARED = 0.1
+# Encoded beyond the last wanted token, so that where the reading stops changes none.
+_SPARE_TOKENS = 64
+_MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Windows:
 
     def read(self, path: str, count: int | None, default: int, flag: str) -> Tensor:
         """The file's first windows, [count, length]. Without a `count`, all of them up to `default`."""
-        tokens = self._first_tokens(read_text(path), (count or default) * self.text_length)
+        tokens = self._first_tokens(path, (count or default) * self.text_length)
         available, needed = len(tokens) // self.text_length, count or 1
         if available < needed:
             fix = f"lower {flag} to {available}" if available else "lower --seq-len"
@@ -71,11 +74,12 @@ class Windows:
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _first_tokens(self, text: str, wanted: int) -> list[int]:
-        """Encodes no more of a huge file than it must, but enough that the cut changes no wanted token."""
-        characters = 8 * wanted
-        while len(tokens := self._encode(text[:characters])) < wanted + 64 and characters < len(text):
-            characters *= 2
+    def _first_tokens(self, path: str, wanted: int) -> list[int]:
+        """Reads and encodes no more of a huge file than it must."""
+        enough = wanted + _SPARE_TOKENS
+        for text in read_beginnings(path, 8 * enough, _MOST_CHARACTERS_A_TOKEN * enough):
+            if len(tokens := self._encode(text)) >= enough:
+                break
         return tokens[:wanted]
 
     def _cut(self, tokens: list[int], count: int) -> Tensor:

@@ -1,11 +1,21 @@
 import json
+import tracemalloc
 
 import pytest
+from pretrained_folders import character_tokenizer, spelled
 
 import qplug
-from qplug.inputs.files import check_data_paths, read_prompts, read_text
+from qplug.inputs import files
+from qplug.inputs.files import check_data_paths, read_beginnings, read_prompts
+from qplug.inputs.json_records import MOST_CHARACTERS
+from qplug.inputs.tokens import Windows
 
 TEXT = "Café au lait\n\n 東京 \nlast line\n"
+
+
+def read_text(path):
+    (text,) = read_beginnings(path, 1000, 1000)
+    return text
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -14,7 +24,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "text.txt"
     path.write_text(TEXT, encoding, newline=newline)
     assert read_text(path) == TEXT.rstrip()
-    assert read_prompts(path) == ["Café au lait", "東京", "last line"]
+    assert read_prompts(path, 9) == ["Café au lait", "東京", "last line"]
 
 
 def test_accents_saved_apart_from_their_letters(tmp_path):
@@ -34,7 +44,7 @@ def test_json_lines(tmp_path, content):
     path = tmp_path / "text.JSONL"
     path.write_bytes(content.encode())
     assert read_text(path) == "one\ntwo\n\na\u2028b"
-    assert read_prompts(path) == ["one\ntwo", "a\u2028b"]
+    assert read_prompts(path, 9) == ["one\ntwo", "a\u2028b"]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +58,12 @@ def test_json_lines(tmp_path, content):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"', "line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2: .* "text" string'),
         ("a.jsonl", b'{"text": null}', "line 1"),
+        ("a.json", b'["a",\n"b"\n"c"]', "line 3: not valid JSON"),
+        ("a.json", b'["a",\n"b"', "line 2: not valid JSON"),
+        ("a.json", b'["a",\n]', "line 2: not valid JSON"),
+        ("a.json", b'[\n"a",\n7]', "line 3: each record"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 64 + b"]" * 64 + b"}", "more than 64 levels"),
+        pytest.param("a.jsonl", b"[" * 100_000, "more than 64 levels", id="endless nesting"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
@@ -69,3 +85,50 @@ def test_paths_are_checked_before_any_model_loads(tmp_path):
             check(data, calibration)
     with pytest.raises(qplug.UsageError, match=r"--calibration: .*missing does not exist"):
         check("a", "missing")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+@pytest.mark.parametrize("form", ["lines", "array", "indented"])
+def test_records_do_not_depend_on_where_the_reading_stops(tmp_path, monkeypatch, size, form):
+    monkeypatch.setattr(files, "_PIECE", size)
+    texts = ['a "b" \\ ], [', "\U0001f600\n\u00e9", "last"]
+    records = [{"id": [-1.5e3, None, {"a": True}], "text": text} for text in texts]
+    whole = json.dumps(records, indent=2 if form == "indented" else None)
+    (tmp_path / "a.json").write_text("\n".join(map(json.dumps, records)) if form == "lines" else whole)
+    assert read_prompts(tmp_path / "a.json", 9) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [
+        ("a.txt", "", "one two\n"),
+        ("a.jsonl", "", '{"text": "one two"}\n'),
+        ("a.json", "[", '{"text": "one two"},'),
+    ],
+)
+def test_a_large_file_costs_no_more_than_its_beginning(tmp_path, name, start, unit):
+    path = tmp_path / name
+    path.write_text(start + unit * (20_000_000 // len(unit)))
+    windows = Windows(character_tokenizer(), 7)
+    tracemalloc.start()
+    try:
+        tokens, prompts = windows.read(path, 1, 8, "--samples"), read_prompts(path, 2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (spelled(tokens), prompts) == ("one two", ["one two"] * 2)
+    assert peak < 2_000_000
+
+
+def test_beginnings_double_up_to_a_limit(tmp_path):
+    (tmp_path / "a.txt").write_text("0123456789")
+    assert list(read_beginnings(tmp_path / "a.txt", 2, 16)) == ["01", "0123", "01234567", "0123456789"]
+    with pytest.raises(qplug.UsageError, match="too few tokens in its first 4 characters"):
+        list(read_beginnings(tmp_path / "a.txt", 2, 4))
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.jsonl", '"{}"'), ("a.jsonl", '"{}')])
+def test_an_endless_prompt_is_refused(tmp_path, name, form):
+    (tmp_path / name).write_text('"a"\n' + form.format("a" * (MOST_CHARACTERS + 1)))
+    with pytest.raises(qplug.UsageError, match=r"line 2: .* longer than 16,777,216 characters"):
+        read_prompts(tmp_path / name, 2)
