@@ -128,24 +128,50 @@ def _load_transformers(source: Source, dtype: torch.dtype, trusted: bool) -> Loa
     model, loading = model_class.from_pretrained(
         source.ref, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
     )
-    companions, warnings = _load_companion(source.ref, model, trusted)
+    companions, warnings = _load_companions(source.ref, model, trusted)
     if missing := sorted(loading["missing_keys"]):
         warnings += (
             f"{source.ref} lacks {len(missing)} tensors, such as {missing[0]}; they are random here",
         )
+    if not (source.model_class() or own_code) and (unused := sorted(loading["unexpected_keys"])):
+        warnings += (
+            f"{source.ref} names no class of transformers, and {type(model).__name__} leaves out "
+            f'{len(unused)} of its tensors, such as {unused[0]}; set "architectures" in config.json',
+        )
     return model, companions, warnings
 
 
-def _load_companion(ref: str, model: Any, trusted: bool) -> tuple[Companions, tuple[str, ...]]:
-    """The tokenizer or processor, or a warning: a folder may well hold a model alone."""
+def _load_companions(ref: str, model: Any, trusted: bool) -> tuple[Companions, tuple[str, ...]]:
+    """The tokenizer and the processor, or a warning for each: a folder may well hold a model alone."""
+    no_inputs = "the inputs are random"
+    if model.main_input_name in _SPEECH_INPUTS:
+        wanted = [("processor", ["AutoProcessor", "AutoFeatureExtractor"], no_inputs)]
+    elif _sees(model):
+        wanted = [("processor", ["AutoProcessor", "AutoImageProcessor"], no_inputs)]
+    else:
+        wanted = [("tokenizer", ["AutoTokenizer"], no_inputs)]
+        if _takes_more_than_text(model.config):
+            wanted.append(("processor", ["AutoProcessor"], "no processor will be saved"))
+    companions, warnings = {}, []
+    for role, loaders, consequence in wanted:
+        try:
+            companions[role] = _load_companion(ref, role, loaders, trusted)
+        except LookupError as reason:
+            warnings.append(f"{consequence}, because {ref} has no usable {role}: {reason}")
+    return companions, tuple(warnings)
+
+
+def _takes_more_than_text(config: Any) -> bool:
     import transformers
 
-    if model.main_input_name in _SPEECH_INPUTS:
-        role, loaders = "processor", ["AutoProcessor", "AutoFeatureExtractor"]
-    elif _sees(model):
-        role, loaders = "processor", ["AutoProcessor", "AutoImageProcessor"]
-    else:
-        role, loaders = "tokenizer", ["AutoTokenizer"]
+    has_own = "AutoProcessor" in getattr(config, "auto_map", {})
+    return has_own or hasattr(config, "vision_config") or type(config) in transformers.PROCESSOR_MAPPING
+
+
+def _load_companion(ref: str, role: str, loaders: list[str], trusted: bool) -> Any:
+    """What the first of these auto classes gives that fits the role. Raises `LookupError` with the reason."""
+    import transformers
+
     reason = "its files are missing"
     for loader in loaders:
         try:
@@ -154,9 +180,11 @@ def _load_companion(ref: str, model: Any, trusted: bool) -> tuple[Companions, tu
         except Exception as error:
             reason = textwrap.shorten(str(error), _REASON_WIDTH)
             continue
-        if not _is_blank(companion):
-            return {role: companion}, ()
-    return {}, (f"the inputs are random, because {ref} has no usable {role}: {reason}",)
+        # AutoProcessor gives the tokenizer where it knows no processor.
+        is_tokenizer = isinstance(companion, transformers.PreTrainedTokenizerBase)
+        if not (_is_blank(companion) or (is_tokenizer and role == "processor")):
+            return companion
+    raise LookupError(reason)
 
 
 def _is_blank(companion: Any) -> bool:

@@ -27,7 +27,10 @@ class Source:
     def model_class(self) -> Any:
         """The library's own class that the configuration names, or `None` if it has no such class."""
         if self.kind == "transformers":
-            library, name = "transformers", (self.config.get("architectures") or [""])[0]
+            # timm's configurations name no class, and AutoModel would drop the classifier.
+            is_timm_classifier = "pretrained_cfg" in self.config and self.config.get("num_classes")
+            unnamed = "TimmWrapperForImageClassification" if is_timm_classifier else ""
+            library, name = "transformers", (self.config.get("architectures") or [unnamed])[0]
         else:
             library, name = "diffusers", self.config.get("_class_name")
         found = getattr(importlib.import_module(library), str(name), None)
@@ -70,7 +73,7 @@ def _read(ref: str, name: str) -> dict[str, Any] | None:
         return None
     try:
         config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise qplug.UsageError(f"cannot read {name} of {ref}: {error}") from error
     if not isinstance(config, dict):
         raise qplug.UsageError(f"{name} of {ref} is not a JSON object")

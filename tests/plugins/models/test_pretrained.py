@@ -12,6 +12,7 @@ from pretrained_folders import build, character_tokenizer, tiny_pipeline, tiny_t
 
 import qplug
 from qplug_models.images import read_images
+from qplug_models.source import find_source
 
 
 def saved(folder, *parts):
@@ -205,3 +206,51 @@ def test_a_cached_pipeline_outlasts_a_fault_of_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", failing_online)
     workload = build(saved(tmp_path, tiny_pipeline()), dtype=torch.bfloat16)
     assert "the cached copy" in workload.warnings[0] and output_of(workload).dtype == torch.bfloat16
+
+
+def test_a_language_model_that_sees_is_saved_with_its_processor(tmp_path):
+    text, vision = (tiny_transformer("llama").config, tiny_transformer("vit").config)
+    model = transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=text)
+    )
+    tokenizer = character_tokenizer()
+    saved(tmp_path / "float", model, tokenizer)
+    assert "no processor will be saved" in build(tmp_path / "float").warnings[0]
+
+    images = transformers.CLIPImageProcessorPil(crop_size=16)
+    saved(tmp_path / "float", transformers.LlavaProcessor(images, tokenizer, chat_template="with images"))
+    for source, out in [("float", "first"), ("first", "second")]:
+        workload = build(tmp_path / source)
+        assert (workload.task, workload.warnings) == ("causal-lm", ())
+        workload.companions["tokenizer"].chat_template = "text alone"
+        qplug.save(workload.model, tmp_path / out, companions=workload.companions)
+        processor = transformers.AutoProcessor.from_pretrained(tmp_path / out)
+        assert (processor.image_processor.crop_size["height"], processor.chat_template) == (16, "with images")
+
+
+@pytest.mark.parametrize(("classes", "name"), [(10, "TimmWrapperForImageClassification"), (0, None)])
+def test_a_timm_configuration_with_classes_names_a_classifier(tmp_path, classes, name):
+    config = {"architecture": "resnet18", "num_classes": classes, "pretrained_cfg": {}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert getattr(find_source(str(tmp_path)).model_class(), "__name__", None) == name
+
+
+@torch.no_grad()
+def test_a_timm_classifier_keeps_its_head_and_its_processor(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet").eval()
+    timm.models.save_for_hf(model, tmp_path / "float", safe_serialization=True)
+    config = json.loads((tmp_path / "float/config.json").read_text())
+    config.pop("model_args", None)
+    (tmp_path / "float/config.json").write_text(json.dumps(config))
+    original = build(tmp_path / "float")
+    qplug.save(original.model, tmp_path / "saved", companions=original.companions)
+    for workload in (original, build(tmp_path / "saved")):
+        assert workload.warnings == ()
+        torch.testing.assert_close(output_of(workload), model(original.kwargs["pixel_values"]))
+
+
+def test_a_head_that_no_class_is_named_for_is_not_dropped_in_silence(tmp_path):
+    config = json.loads((saved(tmp_path, tiny_transformer("vit")) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": None}))
+    assert "ViTModel leaves out 2 of its tensors, such as classifier.bias" in build(tmp_path).warnings[-1]
