@@ -71,6 +71,11 @@ class ScaledMmRunner:
         self.input_padding = weights.values.shape[1] - weights.in_features
         self.output_padding = weights.values.shape[0] - weights.out_features
         self.rows_without_fast_sums: set[int] = set()
+        # Without a bias, torch's CUTLASS kernels write BF16 bits into an FP16 output. They run on Ada, on
+        # Blackwell, and on Hopper before CUDA 12.9.
+        self.zero_bias = (
+            torch.zeros_like(weights.scale, dtype=torch.float16) if weights.bias is None else None
+        )
 
     def __call__(self, input: Tensor) -> Tensor:
         rows = input.view(-1, self.weights.in_features)
@@ -80,7 +85,9 @@ class ScaledMmRunner:
         # With row-wise scales, only the 16-bit outputs work on every GPU, and the bias must be of their type.
         dtype = torch.bfloat16 if input.dtype == torch.float32 else input.dtype
         bias = self.weights.bias
-        if bias is not None and (self.output_padding or bias.dtype != dtype):
+        if bias is None:
+            bias = self.zero_bias if dtype == torch.float16 else None
+        elif self.output_padding or bias.dtype != dtype:
             bias = functional.pad(bias.to(dtype), (0, self.output_padding))
         output = self._multiply(values, scales, bias, dtype)
         if self.output_padding or dtype != input.dtype:

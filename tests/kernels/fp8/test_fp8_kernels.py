@@ -45,6 +45,21 @@ def test_each_row_stands_alone(device, runner_type):
     assert ((output[3:] - expected).norm(dim=1) < 0.06 * expected.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("outputs", [7, 32])
+def test_an_fp16_product_always_has_a_bias_for_cutlass_to_take_its_type_from(outputs, monkeypatch):
+    def as_cutlass(values, matrix, row_scales, column_scales, bias, out_dtype, use_fast_accum):
+        product = values.float() @ matrix.float() * row_scales * column_scales
+        return product.bfloat16().view(out_dtype) if bias is None else (product + bias).to(bias.dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", as_cutlass)
+    monkeypatch.setattr("qplug_kernels.fp8.scaled_mm.quantize_on_gpu", quantize_rows)
+    weights = weights_of(torch.randn(outputs, 64) / 8, None)
+    runner = ScaledMmRunner(weights)
+    for dtype in (torch.float16, torch.bfloat16):
+        input = torch.randn(5, 64).to(dtype)
+        torch.testing.assert_close(runner(input), ReferenceRunner(weights)(input))
+
+
 @pytest.mark.gpu
 @needs_fp8
 @pytest.mark.parametrize("dtype", DTYPES)
