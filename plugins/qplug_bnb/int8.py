@@ -15,6 +15,9 @@ from torch import Tensor, nn
 import qplug
 from qplug_bnb.stored import IMPLEMENTATION, cast_bias, check_tensors
 
+# About the default threshold, and so the range of inputs that bitsandbytes' FP16 outputs are made for.
+_SAFE_PEAK = 8
+
 
 def quantize(layer: nn.Linear, threshold: float) -> Int8Linear | qplug.Skip:
     codes, absmax, _ = int8_vectorwise_quant(layer.weight.detach().to(torch.float16).contiguous())
@@ -57,18 +60,24 @@ class _Runner:
     implementation: str = IMPLEMENTATION
 
     def __call__(self, input: Tensor) -> Tensor:
-        rows = input.view(-1, input.shape[-1])
+        rows, bias = input.view(-1, input.shape[-1]), cast_bias(self.bias, input.dtype)
+        if self.threshold or input.dtype == torch.float16:
+            output = self._multiply(rows, bias)
+        else:
+            # bitsandbytes takes inputs through FP16, and on CUDA outputs too. With no threshold to set large
+            # values aside, rows are brought into that range by a power of two, which changes no code.
+            peaks = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+            scales = (peaks / _SAFE_PEAK).log2().ceil().exp2().clamp(min=1)
+            output = self._multiply(rows / scales, None)
+            output = output * scales if bias is None else torch.addcmul(bias, output, scales)
+        return output.view(*input.shape[:-1], -1)
+
+    def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         # The CUDA kernel's maximum passes over NaN but not over inf. The copy matters on the CPU too, where
         # bitsandbytes writes into its input for a moment.
         halves = rows.half().nan_to_num(torch.inf, torch.inf, -torch.inf)
         row_codes, row_absmax, outlier_columns = int8_vectorwise_quant(halves, threshold=self.threshold)
         output: Tensor = torch.ops.bitsandbytes.int8_mixed_scaled_mm.default(
-            rows,
-            row_codes,
-            self.codes,
-            row_absmax,
-            self.absmax,
-            outlier_columns,
-            cast_bias(self.bias, input.dtype),
+            rows, row_codes, self.codes, row_absmax, self.absmax, outlier_columns, bias
         )[0]
-        return output.view(*input.shape[:-1], -1)
+        return output

@@ -32,10 +32,46 @@ def own_module(layer, kind, threshold, device):
 @torch.no_grad()
 def test_outputs_equal_those_of_bitsandbytes_own_modules(kind, threshold, dtype, device):
     layer = nn.Linear(128, 96).to(device, dtype)
+    if (threshold, dtype, device) == (0, torch.float32, "cuda"):
+        # Here `bnb` adds the bias in FP32, and bitsandbytes rounds the sum to FP16.
+        layer.bias.zero_()
     input = torch.randn(2, 9, 128).to(device, dtype)
     input[0, 3, 17] = 40
     ours = quantized(layer, f"bnb:kind={kind}:threshold={threshold}")
     assert torch.equal(ours(input), own_module(layer, kind, threshold, device)(input))
+
+
+def row_errors(output, expected):
+    return (output.float() - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", ["kind=int8", "threshold=0", "kind=nf4", "kind=fp4"])
+@pytest.mark.parametrize(("rows", "outputs"), [(5, 64), (1, 64), (40, 1)])
+@torch.no_grad()
+def test_a_layer_with_one_input_feature(options, rows, outputs, device):
+    layer = nn.Linear(1, outputs, bias=False).to(device)
+    ours = quantized(layer, f"bnb:{options}")
+    for peak in (3, 30):
+        input = torch.linspace(-peak, 0.9 * peak, rows, device=device)[:, None]
+        # A lone weight is its own scale, so every format holds it all but exactly.
+        assert row_errors(ours(input), layer(input)).max() < 0.005
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("threshold", [0, 6])
+@torch.no_grad()
+def test_rows_beyond_the_range_of_fp16(threshold, bias, dtype, device):
+    layer = nn.Linear(128, 96, bias).to(device, dtype)
+    sizes = torch.tensor([1, 1e3, 3e4, 1e6, 1e15, 1, 1])[:, None]
+    input = (torch.randn(7, 128) * sizes).to(device, dtype)
+    input[5, 3], input[6, 4] = torch.nan, torch.inf
+    output = quantized(layer, f"bnb:threshold={threshold}")(input)
+    assert output.dtype == dtype
+    assert row_errors(output[:5], layer.float()(input[:5].float())).max() < 0.02
+    assert not output[5:].isfinite().any()
 
 
 @pytest.mark.parametrize(("kind", "size"), [("int8", 96 * 100 + 96 * 4), ("nf4", 96 * 64 + 96 * 2 * 4)])
