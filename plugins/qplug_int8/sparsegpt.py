@@ -82,12 +82,14 @@ def _group_tables(factor: Tensor, patterns: Tensor) -> tuple[Tensor, Tensor]:
     losses [G, 12, 4]: for each pattern, two numbers whose squares add up to the output error that it causes.
     moves [G, 24, 4]: for each pattern, the best weights that have zeros where it prunes.
     """
-    blocks = factor.view(len(factor) // 4, 4, -1, 4).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
-    identity = torch.eye(4, dtype=torch.float64, device=factor.device)
+    blocks = factor.view(len(factor) // 4, 4, -1, 4).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    # Apple's GPUs have no FP64, and the tables are small.
+    blocks, patterns = blocks.cpu().double(), patterns.cpu()
+    identity = torch.eye(4, dtype=torch.float64, device="cpu")
     inverse_hessians = (blocks.mT @ blocks)[:, None]
     pruned = identity.expand(6, 4, 4)[~patterns].view(6, 2, 4)
     # The optimal brain surgeon's step, for two weights at once.
     roots = torch.linalg.cholesky(pruned @ inverse_hessians @ pruned.mT)
     losses = torch.linalg.solve_triangular(roots, pruned, upper=False)
     moves = (identity - inverse_hessians @ losses.mT @ losses) * patterns[:, :, None]
-    return losses.flatten(1, 2).float(), moves.flatten(1, 2).float()
+    return losses.flatten(1, 2).float().to(factor.device), moves.flatten(1, 2).float().to(factor.device)

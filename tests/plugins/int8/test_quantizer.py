@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 import qplug
 from qplug_int8.options import DenseOptions, SparseOptions
@@ -96,6 +97,24 @@ def test_sparsegpt_loses_far_less_than_magnitude():
     )
     assert torch.equal(statistics.hessian, before[0])
     assert torch.equal(weight, before[1])
+
+
+@pytest.mark.gpu
+def test_sparsegpt_keeps_fp64_off_the_gpu_as_apples_has_none():
+    devices = set()
+
+    class RecordFp64(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.dtype == torch.float64:
+                devices.add(result.device.type)
+            return result
+
+    rows, weight = correlated_rows(500, 64).cuda(), torch.randn(8, 64).cuda()
+    statistics = qplug.Statistics(rows.abs().amax(0), hessian_of(rows), weight.abs().amax(0))
+    with RecordFp64():
+        quantize_weight(weight, SPARSEGPT, statistics)
+    assert devices == {"cpu"}
 
 
 def test_sparsegpt_reads_a_convolutions_hessian_in_its_order():
