@@ -16,6 +16,8 @@ from qplug_spqr.detection import UNQUANTIZED_FILE
 from qplug_spqr.layer_files import load_restricted, read_layer_file
 
 WEIGHTS_FILE = "model.safetensors"
+# A file, and a tensor's name in it.
+Place = tuple[Path, str]
 Reader = Callable[[], dict[str, Tensor]]
 
 
@@ -30,17 +32,18 @@ class Contents:
 def read_contents(folder: Path, skeleton: nn.Module) -> Contents:
     if (folder / UNQUANTIZED_FILE).is_file():
         return _per_layer_contents(folder, skeleton)
-    files: dict[str, Path] = {}
+    places: dict[str, Place] = {}
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
-            files |= dict.fromkeys(file.keys(), path)
+            stored = {key: (path, key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
+            # `save_model` stores tied tensors once, and maps each other name to that one in the metadata.
+            aliases = {name: stored[key] for name, key in (file.metadata() or {}).items() if key in stored}
+        places = aliases | places | stored
     packed: dict[str, Reader] = {}
-    for layer in [key.removesuffix(".dense_weights") for key in files if key.endswith(".dense_weights")]:
-        keys = {name: key for name in TENSOR_DTYPES if (key := f"{layer}.{name}") in files}
-        packed[layer] = functools.partial(
-            _read_tensors, {name: (files.pop(k), k) for name, k in keys.items()}
-        )
-    return Contents(packed, _read_tensors({key: (path, key) for key, path in files.items()}))
+    for layer in [key.removesuffix(".dense_weights") for key in places if key.endswith(".dense_weights")]:
+        keys = {name: key for name in TENSOR_DTYPES if (key := f"{layer}.{name}") in places}
+        packed[layer] = functools.partial(_read_tensors, {name: places.pop(k) for name, k in keys.items()})
+    return Contents(packed, _read_tensors(places))
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -50,7 +53,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / Path(name).name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
 
 
-def _read_tensors(places: dict[str, tuple[Path, str]]) -> dict[str, Tensor]:
+def _read_tensors(places: dict[str, Place]) -> dict[str, Tensor]:
     tensors = {}
     for name, (path, key) in places.items():
         with safe_open(path, "pt") as file:

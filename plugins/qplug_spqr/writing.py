@@ -23,6 +23,8 @@ from qplug_spqr.sources import WEIGHTS_FILE
 def save_pretrained(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write a transformers model, in FP16, to a folder that is new or empty. It is all or nothing.
 
+    `load_pretrained` and transformers 4 load the result. transformers 5 fails on every SpQR checkpoint.
+
     Raises `CheckpointError`, also for what the format cannot hold: a quantized layer with a bias, or with a
     size that 16 doesn't divide, and the layers of other backends.
     """
@@ -95,4 +97,26 @@ def _config(model: Any, layers: dict[str, SpqrLinear], tensors: dict[str, Tensor
         "modules_to_not_convert": [*(f"{name}.weight" for name in floats), *floats],
         "shapes": {f"{key}.shape": len(tensors[key]) for key in keys},
     }
+    text_config = config.get_text_config()
+    # An assignment to `rope_scaling` would replace `rope_parameters`, of which it is now an alias.
+    vars(text_config).update(_version_4_rope(text_config))
     return config
+
+
+def _version_4_rope(config: Any) -> dict[str, Any]:
+    """The keys that transformers 4 reads. It ignores `rope_parameters`, and silently takes its defaults."""
+    rope, keys = getattr(config, "rope_parameters", None) or {}, {}
+    if config.model_type in ("gemma3_text", "gemma3n_text", "olmo3"):
+        keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    if "rope_theta" not in rope:
+        return {}
+    scaling = dict(rope)
+    keys |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if config.model_type.startswith("gpt_neox"):
+        keys |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
+    if config.model_type == "phi3":
+        # Its configuration takes only the oldest spelling, and has the original length beside it.
+        scaling["type"] = scaling.pop("rope_type")
+        scaling.pop("original_max_position_embeddings", None)
+    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else scaling}

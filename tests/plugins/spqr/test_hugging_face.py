@@ -1,10 +1,12 @@
+import copy
 import json
 import shutil
 
 import pytest
 import torch
+import transformers
 from pretrained_folders import character_tokenizer, tiny_transformer
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from spqr_files import write_packed_file
 
 import qplug
@@ -73,6 +75,66 @@ def test_what_is_written_is_what_transformers_looks_for(folder, model):
     assert all(len(tensors[key.removesuffix(".shape")]) == size for key, size in config.shapes.items())
     assert "lm_head.weight" in config.modules_to_not_convert
     assert {tensor.dtype for tensor in tensors.values()} == {torch.float16, torch.int32, torch.int64}
+
+
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+LONG = {"short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "expected"),
+    [
+        ("llama", {"rope_theta": 5e5}, {"rope_theta": 5e5, "rope_scaling": None}),
+        ("qwen3", LINEAR | {"rope_theta": 1e6}, {"rope_theta": 1e6, "rope_scaling": LINEAR}),
+        (
+            "phi3",
+            LONG | {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+            {"rope_theta": 500, "partial_rotary_factor": 0.5, "rope_scaling": LONG | {"type": "longrope"}},
+        ),
+        (
+            "gemma3_text",
+            {"full_attention": LINEAR | {"rope_theta": 3e5}, "sliding_attention": {"rope_theta": 50.0}},
+            {"rope_theta": 3e5, "rope_local_base_freq": 50, "rope_scaling": LINEAR},
+        ),
+        (
+            "gpt_neox",
+            {"rope_theta": 99.0, "partial_rotary_factor": 0.5},
+            {"rotary_emb_base": 99, "rotary_pct": 0.5, "rope_scaling": None},
+        ),
+    ],
+)
+def test_rotary_settings_are_written_for_transformers_4_and_read_back(family, rope, expected, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "attention_bias": False}
+    if family == "gemma3_text":
+        heads["layer_types"] = list(rope)
+    config = transformers.AutoConfig.for_model(
+        family, rope_parameters=copy.deepcopy(rope), pad_token_id=0, **sizes, **heads
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    qplug.quantize(model, "spqr:protect=false:include=*.0.*att*")
+    before = config.to_dict()
+    qplug_spqr.save_pretrained(model, tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert {key: written[key] for key in expected} == expected
+    assert config.to_dict() == before
+    loaded = qplug_spqr.load_pretrained(tmp_path, dtype=torch.float32)
+    ours, theirs = (dict(each.base_model.rotary_emb.named_buffers()) for each in (loaded, model))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("load", [lambda folder: build(folder).model, qplug_spqr.load_pretrained])
+def test_tensors_that_safetensors_stored_under_another_name_are_found(load, tmp_path):
+    model = quantized_llama("spqr:include=*mlp*", tied=True)
+    qplug_spqr.save_pretrained(model, tmp_path)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.in_perm = mlp.gate_proj.in_perm
+    save_model(model, tmp_path / "model.safetensors", {"format": "pt"})
+    stored = load_file(tmp_path / "model.safetensors")
+    assert not stored.keys() & {"model.embed_tokens.weight", "model.layers.0.mlp.up_proj.in_perm"}
+    loaded = load(tmp_path).float()
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert_same_logits(loaded, model)
 
 
 def test_as_a_model_the_baseline_is_decoded_and_spqr_keeps_the_stored_layers(folder, model):
