@@ -18,6 +18,7 @@ import qplug
 from qplug_coreml.call import FlatCall
 from qplug_coreml.graph import capture
 from qplug_coreml.package import Package, main_block, program_file
+from qplug_coreml.precision import may_be_fp16
 from qplug_coreml.weights import Weight, find_weights
 
 # Tables of 3 bits, and tables for groups of channels, exist from iOS 18 and macOS 15 on.
@@ -33,6 +34,7 @@ class Conversion:
     package: Package
     weights: dict[str, Weight]
     skipped: dict[str, int]
+    warnings: list[str]
 
 
 def converted_package(scratch: Path) -> Path | None:
@@ -45,7 +47,7 @@ def convert_once(workload: qplug.Workload, scratch: Path) -> Conversion:
         _convert_and_record(workload, scratch)
     record = json.loads(_record(scratch).read_bytes())
     weights = {name: Weight(**fields) for name, fields in record["weights"].items()}
-    return Conversion(Package(_folder(scratch)), weights, record["skipped"])
+    return Conversion(Package(_folder(scratch)), weights, record["skipped"], record["warnings"])
 
 
 def _folder(scratch: Path) -> Path:
@@ -62,7 +64,7 @@ def _convert_and_record(workload: qplug.Workload, scratch: Path) -> None:
         raise qplug.QplugError(refusal.read_text())
     call = FlatCall(workload)
     try:
-        parameters = _convert(call, _folder(scratch))
+        parameters, warnings = _convert(call, _folder(scratch))
     except (OSError, MemoryError):
         raise
     except Exception as error:
@@ -72,7 +74,8 @@ def _convert_and_record(workload: qplug.Workload, scratch: Path) -> None:
     # The converter's graph holds a copy of the weights, in reference cycles.
     gc.collect()
     weights, skipped = find_weights(Package(_folder(scratch)), {n: call.get_parameter(n) for n in parameters})
-    record = {"weights": {name: dataclasses.asdict(w) for name, w in weights.items()}, "skipped": skipped}
+    fields = {name: dataclasses.asdict(weight) for name, weight in weights.items()}
+    record = {"weights": fields, "skipped": skipped, "warnings": warnings}
     # The record appears last and whole, so that a killed worker's conversion is done again.
     partial = _record(scratch).with_suffix(".partial")
     partial.write_text(json.dumps(record))
@@ -91,8 +94,8 @@ def _explain(error: Exception) -> str:
     return f"the model cannot be converted to Core ML ({cause})"
 
 
-def _convert(call: FlatCall, folder: Path) -> list[str]:
-    """Write the package, and return the names of the parameters that may be palettized."""
+def _convert(call: FlatCall, folder: Path) -> tuple[list[str], list[str]]:
+    """Write the package, and return the names of the parameters that may be palettized, and any warnings."""
     captured = capture(call)
     pipeline = ct.PassPipeline.DEFAULT
     pipeline.remove_passes(_WEIGHT_CHANGING_PASSES)
@@ -106,6 +109,7 @@ def _convert(call: FlatCall, folder: Path) -> list[str]:
         inputs=inputs,
         outputs=[ct.TensorType(name) for name in captured.output_names],
         minimum_deployment_target=TARGET,
+        compute_precision=ct.transform.FP16ComputePrecision(may_be_fp16),
         pass_pipeline=pipeline,
         package_dir=str(folder),
         skip_model_load=True,
@@ -113,7 +117,7 @@ def _convert(call: FlatCall, folder: Path) -> list[str]:
     spec = model.get_spec()
     _merge_repeated_outputs(spec, captured.output_names)
     program_file(folder).write_bytes(spec.SerializeToString())
-    return captured.parameters
+    return captured.parameters, captured.warnings
 
 
 def _merge_repeated_outputs(spec: Any, names: list[str]) -> None:

@@ -24,8 +24,11 @@ _IMAGE_MODES = {
     "GRAYSCALE_FLOAT16": "F",
     "GRAYSCALE16HALF": "F",
 }
-_MIL_SIGNATURE = re.compile(r"func main<\w+>\((.*?)\) *[\[{]")
+_MIL_SIGNATURE = re.compile(r"func main<\w+>\((.*?)\)\s*(\[.*\])?\s*\{")
 _MIL_INPUT = re.compile(r"(?<!<)tensor<(\w+), *(\[[\d, ?]*\])> (\w+)")
+# Such as ("DefaultShapes", {{"ids", [1, 8]}, {"mask", [1, 8]}}), in an attribute that follows the signature.
+_MIL_DEFAULT_SHAPES = re.compile(r'"DefaultShapes", *\{(.*?\})\}')
+_MIL_NAMED_SHAPE = re.compile(r'"(\w+)", *(\[[\d, ]*\])')
 
 
 @dataclass(frozen=True)
@@ -126,9 +129,11 @@ def _from_schema(entry: dict[str, str]) -> Input:
 
 
 def _from_program_text(text: str) -> Declaration:
-    (signature,) = _MIL_SIGNATURE.findall(text)
+    ((signature, attributes),) = _MIL_SIGNATURE.findall(text)
+    defaults = dict(_MIL_NAMED_SHAPE.findall("".join(_MIL_DEFAULT_SHAPES.findall(attributes))))
     inputs = []
     for data_type, shape, name in _MIL_INPUT.findall(signature):
+        shape = defaults.get(name, shape)
         if "?" in shape:
             raise _cannot_make(name)
         inputs.append(Input(name, _number_kind(data_type), tuple(json.loads(shape))))

@@ -17,12 +17,20 @@ from qplug_coreml.call import FlatArguments
 from qplug_coreml.conversion import TARGET_MACOS, Conversion, convert_once, converted_package
 from qplug_coreml.declared import make_inputs, read_declaration
 from qplug_coreml.native import TIMED_METRICS, Outputs, Prediction, predict, why_unavailable
-from qplug_coreml.options import PACKAGE_SUFFIX, ComputeUnits, Options
+from qplug_coreml.options import COMPILED_SUFFIX, PACKAGE_SUFFIX, ComputeUnits, Options
 from qplug_coreml.package import Package, size_on_disk
 from qplug_coreml.palettize import palettize
 from qplug_coreml.simulate import simulate
 
 QUALITY_METRIC = "psnr_db"
+SIMULATION_LIMITS = (
+    "the simulated figures show what the tables cost, and are blind to FP16 rounding, overflow and faults of "
+    "the conversion; check the package's outputs on a Mac"
+)
+WARM_LOAD = (
+    "load_s is warm if this Mac has loaded the compiled model before, while a package's is always cold; "
+    "copy it to a new path for a cold load"
+)
 
 
 def export_workload(
@@ -35,7 +43,7 @@ def export_workload(
     tally = palettize(conversion.package, conversion.weights, folder, options.nbits, options.group_size)
     elapsed = qplug.Metric("quantize_s", time.perf_counter() - start, "s")
 
-    warnings = [
+    warnings = conversion.warnings + [
         f"the argument {name} is a plain number, so the package fixes its value; pass a tensor to vary it"
         for name in FlatArguments(workload).fixed
     ]
@@ -86,6 +94,7 @@ def _measure_conversion(
         implementation="simulated in torch" if unavailable else _implementation(options.compute_units),
         metrics=(*row.metrics, *prediction.timings, *quality),
         absent=dict.fromkeys(TIMED_METRICS, unavailable) if unavailable else {},
+        warnings=(*row.warnings, SIMULATION_LIMITS) if unavailable else row.warnings,
     )
 
 
@@ -100,7 +109,10 @@ def measure_file(file: Path, units: ComputeUnits, scratch: Path, seed: int, repe
     inputs = make_inputs(declaration, seed)
     prediction = predict(file, inputs, units, repeats)
     row = dataclasses.replace(
-        row, implementation=_implementation(units), metrics=(*row.metrics, *prediction.timings)
+        row,
+        implementation=_implementation(units),
+        metrics=(*row.metrics, *prediction.timings),
+        warnings=(WARM_LOAD,) if file.suffix == COMPILED_SUFFIX else (),
     )
     try:
         if set(read_declaration(reference).inputs) != set(declaration.inputs):

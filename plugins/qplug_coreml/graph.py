@@ -8,10 +8,20 @@ from typing import Any
 import torch
 from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
 from torch import fx
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
 import qplug
 from qplug_coreml.call import FlatCall
+from qplug_coreml.precision import half_copy, keep_in_fp32, norm_nodes, upcast_nodes
+
+_WRONGLY_CONVERTED = {
+    # coremltools multiplies its epsilon by the square of each row's peak, and divides a row of zeros by zero.
+    torch.ops.aten.rms_norm.default,
+    # It ignores the running statistics of the first, and expects some in the second, which has none.
+    torch.ops.aten.instance_norm.default,
+    torch.ops.aten._native_batch_norm_legit.no_stats,
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Capture:
 
     program: ExportedProgram
     parameters: list[str]
+    warnings: list[str]
 
     @property
     def output_names(self) -> list[str]:
@@ -28,25 +39,47 @@ class Capture:
 
 def capture(call: FlatCall) -> Capture:
     with torch.no_grad():
-        program = _decompose(torch.export.export(call, tuple(call.inputs.values())))
-        _drop_bookkeeping(program.graph)
+        program = _trace(call)
         constants = _evaluate_constants(program)
+        wide, warnings = _fp32_nodes(call, program.graph)
+    keep_in_fp32(wide)
+    reads_old_values = wide | constants.keys()
     targets = program.graph_signature.inputs_to_parameters
     parameters = [
         targets[node.name]
         for node in program.graph.find_nodes(op="placeholder")
-        if node.name in targets and (len(node.users) == 1 or constants.keys().isdisjoint(node.users))
+        if node.name in targets and (len(node.users) == 1 or reads_old_values.isdisjoint(node.users))
     ]
     _fold(program.graph_module, constants)
     if lacking := _lacking_operations(program):
         names = ", ".join(sorted(str(operation) for operation in lacking))
         raise qplug.QplugError(f"Core ML has no operation for {names}; rewrite that part of the model")
-    return Capture(program, parameters)
+    return Capture(program, parameters, warnings)
+
+
+def _trace(call: FlatCall) -> ExportedProgram:
+    program = _decompose(torch.export.export(call, tuple(call.inputs.values())))
+    _drop_bookkeeping(program.graph)
+    return program
+
+
+def _fp32_nodes(call: FlatCall, graph: fx.Graph) -> tuple[set[fx.Node], list[str]]:
+    """The nodes that are to stay in FP32, and a warning if some may be missing."""
+    try:
+        half_graph = _trace(half_copy(call)).graph
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        return norm_nodes(graph), [
+            f"the model fails in FP16 ({cause}), so the package keeps only its norms in FP32; "
+            "make it run after .half() to keep its own casts too"
+        ]
+    return norm_nodes(graph) | upcast_nodes(graph, half_graph), []
 
 
 def _lacking_operations(program: ExportedProgram) -> set[Any]:
     operations: set[Any] = {node.target for node in program.graph.nodes if node.op == "call_function"}
-    return {operation for operation in operations if not _TORCH_OPS_REGISTRY.get_func(_kind(operation))}
+    unknown = {operation for operation in operations if not _TORCH_OPS_REGISTRY.get_func(_kind(operation))}
+    return unknown | (operations & _WRONGLY_CONVERTED)
 
 
 def _kind(operation: Any) -> str:
@@ -55,7 +88,8 @@ def _kind(operation: Any) -> str:
 
 def _decompose(program: ExportedProgram) -> ExportedProgram:
     """Break up only what Core ML lacks: whole linear layers and attention are what it runs fastest."""
-    known = torch.export.default_decompositions()
+    known = {**get_decompositions(list(_WRONGLY_CONVERTED)), **torch.export.default_decompositions()}
+    known[torch.ops.aten.var_mean.correction] = _var_mean
     table: dict[Any, Any] = {}
     while True:
         table |= {operation: known[operation] for operation in _lacking_operations(program) & known.keys()}
@@ -63,6 +97,13 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         program = program.run_decompositions(dict(table))
         if _lacking_operations(program) & known.keys() <= table.keys():
             return program
+
+
+def _var_mean(
+    x: torch.Tensor, dim: list[int] | None = None, *, correction: int = 1, keepdim: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch's own decomposition leads to operations that Core ML lacks too."""
+    return x.var(dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
 
 
 def _drop_bookkeeping(graph: fx.Graph) -> None:

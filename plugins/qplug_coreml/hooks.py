@@ -7,13 +7,16 @@ from pathlib import Path
 import qplug
 from qplug_coreml.options import Options
 
+_INSTALL = "pip install 'coremltools>=9,<10', under Python 3.13 or older on macOS or x86-64 Linux"
+
 
 @qplug.hookimpl
 def qplug_describe_backend() -> qplug.Backend:
     return qplug.Backend(
         summary="Core ML packages with palettized weights of 1 to 8 bits",
         options=Options,
-        requires=(qplug.Requirement("coremltools", "pip install 'coremltools>=9,<10'"),),
+        # Where there is no wheel, pip builds a coremltools that imports but lacks its native libraries.
+        requires=(qplug.Requirement("coremltools.libmilstoragepython", _INSTALL),),
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 import platform
 import statistics
 import tempfile
@@ -38,6 +40,10 @@ def why_unavailable(needed_macos: int = 0) -> str | None:
         return "Core ML runs only on macOS"
     if int(release.partition(".")[0]) < needed_macos:
         return f"these packages need macOS {needed_macos} or later, and this is {release}"
+    try:
+        importlib.import_module("coremltools.libcoremlpython")
+    except ImportError as error:
+        return f"coremltools cannot reach Core ML ({error}); install it from a wheel for this Python"
     return None
 
 
@@ -45,7 +51,7 @@ def predict(model: Path, inputs: Mapping[str, Any], units: ComputeUnits, repeats
     """Load a package or a compiled model, run it once for its outputs, and time `repeats` further calls."""
     stateful = read_declaration(model).stateful
     with tempfile.TemporaryDirectory() as folder:
-        # Compiling apart keeps load times comparable: an app ships the compiled model.
+        # Compiling is not timed, since an app ships the compiled model.
         compiled = str(model)
         if model.suffix != COMPILED_SUFFIX:
             compiled = ct.utils.compile_model(str(model), str(Path(folder, f"model{COMPILED_SUFFIX}")))
@@ -54,6 +60,9 @@ def predict(model: Path, inputs: Mapping[str, Any], units: ComputeUnits, repeats
         load_s = time.perf_counter() - start
 
         feed, state = dict(inputs), loaded.make_state() if stateful else None
+        # Core ML lets go of the arrays later, on a thread without the GIL, and the process crashes if that
+        # frees them. This reference is never given up; one in a global would be, as Python exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(feed))
         outputs = _numeric_outputs(loaded.predict(feed, state))
         if not repeats:
             return Prediction(outputs)

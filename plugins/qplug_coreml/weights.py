@@ -22,7 +22,7 @@ from qplug_coreml.package import Package, shape_of, type_of
 MIN_VALUES = 2048
 
 SMALL = f"fewer than {MIN_VALUES} values"
-NOT_HALF = "too large for FP16"
+NOT_HALF = "too large for FP16, or used in FP32"
 NOT_A_PARAMETER = "a buffer, or computed from parameters"
 SHARED = "used in two layouts"
 

@@ -13,6 +13,7 @@ import torch
 from coremltools.converters.mil import Builder
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Function
+from coremltools.converters.mil.mil.types import fp16
 from torch.nn import functional
 
 import qplug
@@ -54,6 +55,7 @@ def _conv(x, weight, strides, pad_type, pad, dilations, groups, bias=None):
 _IN_TORCH = {
     "conv": _conv,
     "reduce_mean": lambda x, axes, keep_dims: x.mean(axes.tolist(), bool(keep_dims)),
+    "reduce_l2_norm": lambda x, axes, keep_dims: x.norm(2, axes.tolist(), bool(keep_dims)),
     "silu": lambda x: functional.silu(x),
     "gather_nd": lambda x, indices, **_: x[indices.long().unbind(-1)],
     "upsample_nearest_neighbor": lambda x, scale_factor_height, scale_factor_width: functional.interpolate(
@@ -87,7 +89,15 @@ def _evaluate(op, values):
     return results
 
 
-def interpret(package, inputs):
+def _rounded(var, value):
+    if var.dtype is not fp16:
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(np.float16)
+
+
+def interpret(package, inputs, *, rounding=False):
+    """With `rounding`, each result that the package declares as FP16 is rounded to that, and may overflow."""
     function = reload(package)
     assert {name: var.shape for name, var in function.inputs.items()} == {
         name: value.shape for name, value in inputs.items()
@@ -95,7 +105,8 @@ def interpret(package, inputs):
     values = {var: _widen(inputs[name]) for name, var in function.inputs.items()}
     with Function({}, opset_version=ct.target.iOS18):
         for op in function.operations:
-            values |= zip(op.outputs, map(_widen, _evaluate(op, values)), strict=True)
+            for var, value in zip(op.outputs, _evaluate(op, values), strict=True):
+                values[var] = _widen(_rounded(var, value) if rounding else value)
     return {var.name: values[var] for var in function.outputs}
 
 

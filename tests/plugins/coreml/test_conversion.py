@@ -143,8 +143,9 @@ def test_nested_arguments_and_outputs_get_names_and_numbers_are_fixed(tmp_path):
     scaled, step, ones = run_package(row, workload)
     assert torch.equal(scaled, workload.model(x, **workload.kwargs).scaled)
     assert (step.tolist(), ones.tolist()) == ([3], [1, 1, 1])
-    (warning,) = row.warnings
-    assert "argument scale" in warning
+    fixed, simulated = row.warnings
+    assert "argument scale" in fixed
+    assert "blind to FP16 rounding, overflow" in simulated
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,8 +1,11 @@
 """The macOS path runs here down to Core ML's native binding, which is a double. It has not run on a Mac."""
 
+import gc
 import json
 import shutil
 import statistics
+import sys
+import weakref
 from pathlib import Path
 
 import coremltools as ct
@@ -77,6 +80,36 @@ def test_an_old_macos_simulates_and_says_why(converted, monkeypatch):
     row = export(mixer_workload(), converted, nbits=4)
     assert row.implementation == "simulated in torch"
     assert "macOS 15 or later" in row.absent["latency_ms"]
+
+
+def test_a_mac_without_the_native_binding_simulates_and_says_why(converted, monkeypatch):
+    pretend_macos(monkeypatch)
+    monkeypatch.setitem(sys.modules, "coremltools.libcoremlpython", None)
+    row = export(mixer_workload(), converted, nbits=4)
+    assert row.implementation == "simulated in torch"
+    assert "install it from a wheel" in row.absent["latency_ms"]
+
+
+def test_the_arrays_that_core_ml_was_given_are_never_freed(packages, monkeypatch):
+    given = []
+
+    def predict(self, inputs, state):
+        given.extend(map(weakref.ref, inputs.values()))
+        return {}
+
+    pretend_macos(monkeypatch)
+    monkeypatch.setattr("coremltools.models._compiled_model._MLModelProxy.predict", predict)
+    # coremltools passes on an FP32 copy of the FP16 array.
+    native.predict(Path(packages[4].path), {"a": np.ones(3, np.int32), "b": np.ones(3, np.float16)}, "all", 1)
+    gc.collect()
+    assert [array().dtype for array in given] == [np.int32, np.float32] * 5
+
+
+def test_only_a_compiled_models_load_time_is_called_warm(packages, tmp_path, monkeypatch):
+    pretend_macos(monkeypatch)
+    assert export(None, tmp_path, path=packages[4].path).warnings == ()
+    (warning,) = export(None, tmp_path, path=str(compiled_copy(packages[4].path, tmp_path))).warnings
+    assert "load_s is warm" in warning
 
 
 def test_without_core_ml_files_give_sizes_alone_and_are_not_touched(packages, tmp_path):
@@ -197,6 +230,30 @@ def test_a_compiled_model_declares_its_inputs_in_either_file(tmp_path):
     ]
     (compiled / "metadata.json").write_text(json.dumps([{"inputSchema": schema, "stateSchema": []}]))
     assert read_declaration(compiled) == Declaration((*arrays, Input("photo", "L", (3, 5))), stateful=False)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        '("RangeDims", {{"ids", [[1, 4], [1, 512]]}, {"mask", [[1, 4], [1, 512]]}})',
+        '("EnumeratedShapes", {{"a1", {{"ids", [4, 64]}, {"mask", [4, 64]}}}})',
+    ],
+)
+def test_a_flexible_compiled_model_without_metadata_takes_its_default_shapes(choices, tmp_path):
+    compiled = tmp_path / "text.mlmodelc"
+    compiled.mkdir()
+    head = "func main<ios18>(tensor<int32, [?, ?]> ids, tensor<fp16, [?, ?]> mask, tensor<fp32, [3]> tone)"
+    flexibility = (
+        "[FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>>"
+        '((("DefaultShapes", {{"ids", [1, 16]}, {"mask", [1, 32]}}), ' + choices + "))]"
+    )
+    (compiled / "model.mil").write_text(f"{head} {flexibility} {{\n tensor<fp16, [3]> bias = const();")
+    shapes = {declared.name: declared.shape for declared in read_declaration(compiled).inputs}
+    assert shapes == {"ids": (1, 16), "mask": (1, 32), "tone": (3,)}
+
+    (compiled / "model.mil").write_text(f"{head} {{")
+    with pytest.raises(qplug.QplugError, match=r"'ids' must be .* with a default shape"):
+        read_declaration(compiled)
 
 
 def test_a_classifier_with_state_gives_its_numbers_and_not_its_label(tmp_path, monkeypatch):
