@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
-from qplug.measure.metrics import CLOCKS, style
+from qplug.measure.metrics import style
+from qplug.measure.statistics import median_interval
 from qplug.records import Metric
 from qplug.report.document import EMPTY, Cell, Column, Document, Notes, Table, nonempty, text_column
 from qplug.report.layout import layout_of
@@ -105,6 +106,8 @@ def _by_name(report: Report) -> dict[str, Result]:
 def _bounds(metric: Metric) -> tuple[float, float]:
     if metric.low is not None and metric.high is not None:
         return metric.low, metric.high
+    if metric.samples and metric.stderr is None:
+        return median_interval(metric.samples)
     reach = 2 * (metric.stderr or 0)
     return metric.value - reach, metric.value + reach
 
@@ -115,14 +118,22 @@ def _apart(before: Metric, after: Metric) -> bool:
     return new_low > old_high or new_high < old_low
 
 
+def _is_single_reading(metric: Metric) -> bool:
+    return metric.name in SINGLE_READINGS and metric.low is None and not metric.samples
+
+
+def _beyond_noise(before: Metric, after: Metric) -> bool:
+    if _is_single_reading(before):
+        return not math.isclose(before.value, after.value, rel_tol=SMALLEST_SINGLE_READING_CHANGE)
+    return _apart(before, after)
+
+
 def _changes(row: str, old: Result, new: Result) -> Iterator[Change]:
     for name, before in old.metrics.items():
         after = new.metrics.get(name)
-        if after is None or not _apart(before, after):
+        if after is None or not _beyond_noise(before, after):
             continue
-        is_single = name in SINGLE_READINGS and before.low is None
-        tolerance = SMALLEST_SINGLE_READING_CHANGE if is_single else SMALLEST_CHANGE
-        if not math.isclose(before.value, after.value, rel_tol=tolerance):
+        if not math.isclose(before.value, after.value, rel_tol=SMALLEST_CHANGE):
             better = style(name).better
             rose = after.value > before.value
             verdict = "changed" if better is None else "better" if rose == (better == "higher") else "worse"
@@ -156,24 +167,35 @@ def _differences(subject: str, before: Mapping[str, Any], after: Mapping[str, An
 def _slowdowns(
     old: Mapping[str, Result], new: Mapping[str, Result], percent: float
 ) -> Iterator[tuple[str, bool]]:
-    """Each objection, and whether it is certain. A time that went missing is one: a crash must not pass."""
-    times = [
+    """Each objection, and whether it is certain. A figure that went missing is one: a crash must not pass."""
+    speeds = [
         (name, metric)
         for name, result in old.items()
-        for clock in CLOCKS
-        if (metric := result.metrics.get(clock.time)) and metric.value > 0
+        for metric in result.metrics.values()
+        if style(metric.name).group == "speed" and metric.value > 0
     ]
-    if not times:
+    if not speeds:
         yield "the first report holds no timing to compare with", True
-    for name, before in times:
-        title = style(before.name).label
+    for name, before in speeds:
         after = new[name].metrics.get(before.name) if name in new else None
         if after is None:
-            yield f"{name}: the second report has no {title}", True
-        elif (growth := after.value / before.value - 1) > percent / 100:
-            slower = f"{name}: {title} rose by {growth:.1%}, over the limit of {percent:g}%"
-            is_certain = _apart(before, after)
-            yield (slower if is_certain else f"{slower} but within the noise; raise --repeats"), is_certain
+            yield f"{name}: the second report has no {style(before.name).label}", True
+        elif slower := _slowdown(before, after, percent):
+            is_certain = _beyond_noise(before, after)
+            doubt = "" if is_certain else " but within the noise; raise --repeats"
+            yield f"{name}: {slower}, over the limit of {percent:g}%{doubt}", is_certain
+
+
+def _slowdown(before: Metric, after: Metric, percent: float) -> str | None:
+    """The change in words, if the same work takes over `percent` longer. Half the rate is 100% longer."""
+    title, limit = style(before.name).label, 1 + percent / 100
+    if style(before.name).better == "lower":
+        is_slower = after.value > limit * before.value
+        return f"{title} rose by {after.value / before.value - 1:.1%}" if is_slower else None
+    if before.value <= limit * after.value:
+        return None
+    longer = before.value / after.value - 1 if after.value else math.inf
+    return f"{title} fell by {1 - after.value / before.value:.1%}, which is {longer:.1%} more time"
 
 
 def _table(changes: list[Change]) -> Table:

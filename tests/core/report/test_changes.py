@@ -6,6 +6,7 @@ from sample_reports import bsr_report, report_of, row, run_report, within
 
 from qplug import Metric, Result
 from qplug.cli import main
+from qplug.measure.metrics import STYLES
 from qplug.report import read_report, render, write_reports
 from qplug.report.changes import Change, compare_reports
 
@@ -85,6 +86,46 @@ def test_the_check_for_ci(qplug_report, after, expected_status, message):
     assert status == expected_status
     assert message in text
     assert qplug_report(report_of(STEADY), report_of(after))[0] == 0
+
+
+def check(before, after):
+    reports = (report_of(Result("dense", "ok", metrics={each.name: each})) for each in (before, after))
+    return compare_reports(*reports, fail_if_slower=5)
+
+
+@pytest.mark.parametrize("name", [name for name, style in STYLES.items() if style.group == "speed"])
+def test_the_check_covers_every_speed_figure(name):
+    def taking(time):
+        value = time if STYLES[name].better == "lower" else 1 / time
+        return Metric(name, value, low=0.999 * value, high=1.001 * value)
+
+    (failure,) = check(taking(1), taking(1.051)).failures
+    assert STYLES[name].label in failure
+    assert "5.1%" in failure
+    assert not check(taking(1), taking(1.049)).failures
+    assert not check(taking(1), taking(0.5)).failures
+    assert check(taking(1), Metric("kl", 1)).failures
+
+
+def test_the_check_leaves_other_figures_alone():
+    before, after = (report_of(row("dense", latency_ms=1.0, load_s=x, kl=x, mine=x)) for x in (1.0, 9.0))
+    assert not compare_reports(before, after, fail_if_slower=5).failures
+
+
+def test_samples_stand_in_for_a_missing_interval():
+    def decoding(rate, spread):
+        return Metric("decode_tokens_per_s", rate, samples=(rate - spread, rate, rate + spread))
+
+    assert check(decoding(100, 1), decoding(90, 1)).failures
+    noisy = check(decoding(100, 9), decoding(90, 9))
+    assert not noisy.failures
+    assert "within the noise" in noisy.warnings[0]
+
+
+@pytest.mark.parametrize(("tops", "fails"), [(90, False), (70, True), (0, True)])
+def test_a_single_reading_fails_the_check_only_by_a_large_move(tops, fails):
+    comparison = check(Metric("tops", 100), Metric("tops", tops))
+    assert (bool(comparison.failures), bool(comparison.warnings)) == (fails, not fails)
 
 
 def test_a_check_with_nothing_to_compare_fails(qplug_report):
