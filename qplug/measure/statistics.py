@@ -10,6 +10,9 @@ from qplug.records import Metric
 
 # With fewer samples than this, even their whole range covers the median less often than 95% of the time.
 MIN_SAMPLES = 6
+# Two copies of one model differ by about this share for a whole run, with where their memory happens to lie.
+# Every round has the same error, so the spread of the rounds does not show it.
+_RATIO_MARGIN = 0.01
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
@@ -29,8 +32,12 @@ def relative_width(samples: Sequence[float]) -> float:
 
 
 def median_metric(name: str, samples: Sequence[float], unit: str) -> Metric:
-    """The median with its samples and, if there are several, its interval."""
-    low, high = median_interval(samples) if len(samples) > 1 else (None, None)
+    """The median with its samples and, if there are several, its interval. Ratios have the unit "x"."""
+    if len(samples) == 1:
+        return Metric(name, samples[0], unit, samples=tuple(samples))
+    low, high = median_interval(samples)
+    if unit == "x":
+        low, high = low / (1 + _RATIO_MARGIN), high * (1 + _RATIO_MARGIN)
     return Metric(name, statistics.median(samples), unit, low, high, samples=tuple(samples))
 
 
