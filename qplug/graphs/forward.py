@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from qplug.errors import UsageError, one_line
 from qplug.layers.base import QuantizedLayer
+from qplug.measure.attention_masks import MaskReads, mask_reads
 from qplug.measure.capture import CaptureError, record, side_stream
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -67,6 +68,7 @@ class _Capture:
     inputs: list[Any]
     output: Any
     state: ModelState
+    masks: MaskReads
 
 
 class GraphedForward:
@@ -74,8 +76,8 @@ class GraphedForward:
 
     def __init__(self, model: nn.Module, eager: Callable[..., Any], max_graphs: int) -> None:
         self.model, self.eager, self.max_graphs = model, eager, max_graphs
-        # The least recently used comes first.
-        self.captures: dict[Hashable, _Capture] = {}
+        # By the arguments' description and the masks that were chosen. The least recently used comes first.
+        self.captures: dict[tuple[Hashable, tuple[bool, ...]], _Capture] = {}
         self.stream: torch.cuda.Stream | None = None
         self.lock = threading.Lock()
 
@@ -105,14 +107,19 @@ class GraphedForward:
         key = (structure, autocast, *map(_describe, leaves))
         with self.lock, torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
             self._follow_last_call()
-            capture = self.captures.pop(key, None)
-            if capture is not None and capture.state.same_memory():
+            # Whether a batch is padded shows only in a replay, so the graph used last is tried first.
+            for place in [place for place in reversed(self.captures) if place[0] == key]:
+                capture = self.captures.pop(place)
+                if not capture.state.same_memory():
+                    continue
                 output = _replay(capture, leaves)
                 # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
                 if capture.state.same_settings():
-                    self.captures[key] = capture
-                    return output
-            self.captures[key] = capture = self._capture(leaves, structure)
+                    self.captures[place] = capture
+                    if capture.masks.were_right():
+                        return output
+            capture = self._capture(leaves, structure)
+            self.captures[key, tuple(capture.masks.answers)] = capture
             return _replay(capture, leaves)
 
     def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -147,15 +154,17 @@ class GraphedForward:
         torch.cuda.synchronize()
         with torch.cuda.stream(side_stream(torch.cuda.current_device())), uncached:
             # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
-            call()
+            with mask_reads() as eager:
+                call()
             try:
-                graph, output = record([call], pool)
+                with mask_reads(eager.answers) as masks:
+                    graph, output = record([call], pool)
             except Exception as error:
                 raise CaptureError(
                     f"this call cannot be captured in a CUDA graph, so make it on the model itself: "
                     f"{one_line(error)}"
                 ) from error
-        return _Capture(graph, inputs, output, ModelState(self.model))
+        return _Capture(graph, inputs, output, ModelState(self.model), masks)
 
 
 def _describe(leaf: Any) -> tuple[object, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from qplug.errors import QplugError, one_line
+from qplug.measure.attention_masks import mask_reads
 from qplug.measure.outputs import output_metrics, tensors_in
 
 Call = Callable[[], Any]
@@ -55,10 +56,12 @@ def capture(calls: Sequence[Call], turns: int) -> Graph:
     try:
         with torch.cuda.stream(stream):
             # Libraries set up their workspaces on a stream's first call, which must not be recorded.
-            for call in calls:
-                expected = call()
+            with mask_reads() as eager:
+                for call in calls:
+                    expected = call()
             noise = _error(calls[-1](), expected)
-            graph, output = record([*calls] * turns)
+            with mask_reads(eager.answers * turns):
+                graph, output = record([*calls] * turns)
             _check_replay(graph, output, expected, noise)
         torch.cuda.synchronize()
     except Exception as error:

@@ -9,6 +9,7 @@ import functools
 import math
 import random
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 
 import torch
 
-from qplug.measure.capture import Call, capture
+from qplug.measure.capture import Call, CaptureError, capture
 from qplug.measure.statistics import MIN_SAMPLES, ratios, relative_width
 
 Samples = list[list[float]]
@@ -34,6 +35,8 @@ _MAX_CALLS_IN_GRAPH = 32
 _ROUNDS_PER_LOOK = 10
 _SETTLED_WIDTH = 0.03
 _MAX_ROUNDS = 200
+# A replay does an eager call's work without the host's, so only a sagging clock makes it a little slower.
+_SLOWEST_REPLAY = 1.25
 
 _pauses = random.Random(0)
 
@@ -79,6 +82,17 @@ def time_device(
         return _interleave([graph.time_ms for graph in graphs], device, effort)
 
 
+def refuse_slow_replays(device_samples: Samples, eager_samples: Samples) -> None:
+    """Raises `CaptureError` if any contender's device time is well above its eager time."""
+    for samples in zip(device_samples, eager_samples, strict=True):
+        device_ms, eager_ms = map(statistics.median, samples)
+        if device_ms > _SLOWEST_REPLAY * eager_ms:
+            raise CaptureError(
+                f"a graph replay took {device_ms:.3g} ms and the eager call {eager_ms:.3g} ms: "
+                "the model runs other kernels under capture, or the GPU was throttled or shared"
+            )
+
+
 def _wall_ms(call: Call, device: torch.device, count: int, *, wait: bool = True) -> float:
     """Wall time for each of `count` calls. Without `wait` the clock stops when the last one is queued."""
     for _ in range(_ATTEMPTS):
@@ -119,9 +133,14 @@ def _interleave(
         count = min(most, max(count, _calls_per_sample([clock(count) for clock in clocks], device)))
     samples: Samples = [[] for _ in clocks]
     deadline = time.perf_counter() + effort.seconds
-    # The order is fixed, so that each contender always finds the caches as the other left them.
+    turns = list(zip(clocks, samples, strict=True))
     while not _enough(samples, effort.repeats, deadline):
-        for clock, taken in zip(clocks, samples, strict=True):
+        # Under load, going first in a round costs about 1%, so the order is reversed now and then. One sample
+        # is thrown away there, so that each contender still finds the caches as the other left them.
+        if samples[0] and len(samples[0]) % _ROUNDS_PER_LOOK == 0:
+            turns.reverse()
+            turns[-1][0](count)
+        for clock, taken in turns:
             taken.append(clock(count))
     return samples
 
@@ -146,7 +165,7 @@ def _enough(samples: Samples, repeats: int | None, deadline: float) -> bool:
         return False
     if rounds >= _MAX_ROUNDS or time.perf_counter() >= deadline:
         return True
-    # Only now and then, because this arithmetic leaves the next contender with colder caches than the other.
+    # Only before a sample that is thrown away, because this arithmetic leaves the caches cold.
     if rounds % _ROUNDS_PER_LOOK:
         return False
     watched = samples[0] if len(samples) == 1 else ratios(samples[0], samples[-1])

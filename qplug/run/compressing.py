@@ -14,6 +14,7 @@ from torch import nn
 from qplug.compress.quantize import quantize
 from qplug.compress.summary import Summary
 from qplug.inputs.batches import model_device
+from qplug.measure.attention_masks import eager_masks
 from qplug.measure.clocks import synchronize
 from qplug.records import Calibration, Metric
 from qplug.run.inspection import Candidate
@@ -73,6 +74,9 @@ def compiled(model: nn.Module) -> nn.Module:
     # `Module.compile` would leave a model that is built only of torch.nn's own classes uncompiled.
     wrapper = torch.compile(model)
     assert isinstance(wrapper, nn.Module)
+    # `bench` times single layers, whose host time the patching would add to.
+    if any(type(module).__module__.startswith("transformers") for module in model.modules()):
+        wrapper.forward = eager_masks()(wrapper.forward)
     return wrapper
 
 

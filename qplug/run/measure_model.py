@@ -21,7 +21,7 @@ from qplug.errors import QplugError, one_line
 from qplug.inputs.batches import forked_rng, map_tensors
 from qplug.layers.label import compressed_layers
 from qplug.measure.capture import Call, CaptureError
-from qplug.measure.clocks import Effort, Samples, synchronize, time_device, time_eager
+from qplug.measure.clocks import Effort, Samples, refuse_slow_replays, synchronize, time_device, time_eager
 from qplug.measure.memory import call_peak_bytes, held_bytes
 from qplug.measure.metrics import DEVICE, EAGER
 from qplug.measure.outputs import output_metrics, tensors_in
@@ -124,7 +124,8 @@ class ModelMeter:
 
         self._send(Stage("timing"))
         eager = functools.partial(time_eager, device=self._device, effort=self._effort)
-        row.add_times(EAGER, *self._time(eager, runnable, placement))
+        eager_samples = self._time(eager, runnable, placement)
+        row.add_times(EAGER, *eager_samples)
         row.name_implementation(implementation_of(subject), compile)
         self._add_memory(row, subject, runnable)
         self.add_plugin_metrics(row, runnable)
@@ -137,7 +138,7 @@ class ModelMeter:
         if self._device.type == "cuda":
             self._send(row.result())
             self._send(Stage("timing under graph replay"))
-            self._add_device_time(row, runnable, placement)
+            self._add_device_time(row, runnable, placement, eager_samples)
         return row.result()
 
     @torch.no_grad()
@@ -194,13 +195,17 @@ class ModelMeter:
         else:
             row.add(Metric("peak_memory_bytes", weights + added, "B"))
 
-    def _add_device_time(self, row: Row, subject: nn.Module, placement: Placement | None) -> None:
+    def _add_device_time(
+        self, row: Row, subject: nn.Module, placement: Placement | None, eager_samples: Samples
+    ) -> None:
         def clock(calls: Sequence[Call]) -> Samples:
             rotations = [[call] for call in calls]
             return time_device(rotations, self._device, self._effort, row.metrics[EAGER.time].value)
 
         try:
-            row.add_times(DEVICE, *self._time(clock, subject, placement))
+            samples = self._time(clock, subject, placement)
+            refuse_slow_replays(samples, eager_samples)
+            row.add_times(DEVICE, *samples)
         except CaptureError as error:
             row.absent[DEVICE.time] = str(error)
 

@@ -1,3 +1,4 @@
+import itertools
 import random
 import statistics
 import types
@@ -6,7 +7,8 @@ import pytest
 import torch
 
 from qplug.measure import clocks
-from qplug.measure.clocks import Effort, time_eager
+from qplug.measure.capture import CaptureError
+from qplug.measure.clocks import Effort, refuse_slow_replays, time_eager
 from qplug.measure.statistics import median_interval, median_metric, ratios
 
 CPU = torch.device("cpu")
@@ -78,3 +80,52 @@ def test_short_calls_are_timed_in_batches_of_the_same_size(machine):
     fast, slow = time_eager(calls, CPU, Effort(3, 0))
     assert made.count(0.01) == made.count(0.05) > 300
     assert (fast[0], slow[0]) == pytest.approx((0.01, 0.05))
+
+
+def test_each_contender_follows_the_other_and_goes_first_as_often(machine):
+    made = []
+
+    def call(name):
+        made.append(name)
+        machine.work(len(made))
+
+    # Each call takes longer than the one before it, so a round's samples tell its order.
+    first, second = time_eager([lambda: call("a"), lambda: call("b")], CPU, Effort(40, 0))
+    assert sum(a < b for a, b in zip(first, second, strict=True)) == 20
+    assert all(a != b for a, b in itertools.pairwise(made[-80:]))
+
+
+def test_equal_contenders_are_seldom_told_apart_on_a_loaded_machine(machine, monkeypatch):
+    """Samples scatter by 6%, a round's first is 1% slower, and each copy is off by 0.6% for its whole run."""
+    draw, enough, penalties = random.Random(0), clocks._enough, []
+
+    def start_round(*state):
+        penalties[:] = [1.01]
+        return enough(*state)
+
+    def copy_of_the_model():
+        cost = 2 * draw.lognormvariate(0, 0.006)
+        return lambda: machine.work(cost * draw.lognormvariate(0, 0.06) * (penalties or [1]).pop())
+
+    def misses():
+        ours, theirs = time_eager([copy_of_the_model(), copy_of_the_model()], CPU, Effort(None, 5))
+        speedup = median_metric("speedup", ratios(theirs, ours), "x")
+        return not speedup.low <= 1 <= speedup.high
+
+    monkeypatch.setattr(clocks, "_enough", start_round)
+    assert statistics.mean(misses() for _ in range(400)) < 0.05
+
+
+def test_only_a_ratio_gets_a_margin():
+    time, ratio = (median_metric("figure", [2.0] * 6, unit) for unit in ("ms", "x"))
+    assert (time.low, time.high) == (2, 2)
+    assert (ratio.low, ratio.value, ratio.high) == pytest.approx((1.98, 2, 2.02), abs=1e-3)
+
+
+def test_a_replay_well_above_the_eager_time_is_refused_for_either_contender():
+    eager = [[10.0, 10.0, 90.0], [19.0] * 3]
+    refuse_slow_replays([[12.0] * 3, [19.0, 19.0, 90.0]], eager)
+    with pytest.raises(CaptureError, match="replay took 13 ms and the eager call 10 ms"):
+        refuse_slow_replays([[13.0] * 3, [19.0] * 3], eager)
+    with pytest.raises(CaptureError, match="replay took 53 ms and the eager call 19 ms"):
+        refuse_slow_replays([[9.0] * 3, [53.0] * 3], eager)

@@ -67,3 +67,18 @@ def test_few_rows_rotate_both_contenders_past_l2(monkeypatch):
     (ours, theirs), unrotated = lengths
     assert min(ours * 2, theirs * 4) * 2048**2 > 2.9 * cache
     assert unrotated == [1, 1]
+
+
+class WorksHarderInAGraph(nn.Linear):
+    def forward(self, x):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda._sleep(50_000_000)
+        return super().forward(x)
+
+
+def test_a_replay_far_slower_than_the_eager_call_is_no_result():
+    model, x = small_model()
+    model.append(WorksHarderInAGraph(256, 8).cuda())
+    for row in qplug.compare(model, x, [VARIANT], repeats=3).results:
+        assert not {"device_ms", "device_speedup"} & row.metrics.keys()
+        assert "a graph replay took" in row.absent["device_ms"]
