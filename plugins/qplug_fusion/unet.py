@@ -6,10 +6,13 @@ own. The classes keep their parents' names, by which accelerate and others recog
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 import torch
+from diffusers.hooks._helpers import TransformerBlockRegistry
 from diffusers.models import activations, attention, attention_processor, resnet
 from diffusers.models.transformers import transformer_2d
 from torch import Tensor, nn
@@ -39,7 +42,7 @@ def _are_stock(modules: Iterable[nn.Module | None]) -> bool:
     for module in modules:
         if module is None:
             continue
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        if module._forward_hooks or module._forward_pre_hooks or _is_patched(module):
             return False
         # Steps call any layer that cannot fuse.
         if isinstance(module, nn.Linear | nn.Conv2d):
@@ -49,6 +52,11 @@ def _are_stock(modules: Iterable[nn.Module | None]) -> bool:
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             return False
     return True
+
+
+def _is_patched(module: nn.Module) -> bool:
+    # A diffusers hook that has been removed leaves the module's own forward behind as an attribute.
+    return "forward" in module.__dict__ and module.forward != MethodType(type(module).forward, module)
 
 
 class ResnetBlock2D(resnet.ResnetBlock2D):  # type: ignore[misc]
@@ -123,6 +131,12 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):  # type: ignore[mi
             and type(self.norm3) is nn.LayerNorm
             and _is_plain_geglu(list(self.ff.net))
         )
+
+
+# diffusers' layer skipping and caches look a block up by its exact class. Of these three they know only this.
+TransformerBlockRegistry.register(
+    BasicTransformerBlock, copy.copy(TransformerBlockRegistry.get(attention.BasicTransformerBlock))
+)
 
 
 def _is_plain_geglu(parts: list[nn.Module]) -> bool:

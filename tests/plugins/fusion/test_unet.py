@@ -4,8 +4,10 @@ import pickle
 
 import pytest
 import torch
-from diffusers import UNet2DConditionModel
+from diffusers import UNet2DConditionModel, hooks
+from diffusers.hooks._helpers import TransformerBlockRegistry
 from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig
 
 import qplug
@@ -138,6 +140,43 @@ def test_a_mask_or_another_processor_keeps_attention_unfused(steps):
     fused.set_attn_processor(AttnProcessor())
     run(fused, arguments)
     assert fused.mid_block.attentions[0].transformer_blocks[0].ff.net[2] not in steps
+
+
+BLOCKS = "mid_block.attentions.0.transformer_blocks"
+
+
+@pytest.mark.parametrize("skip_ff", [True, False], ids=["whole block", "attention"])
+def test_diffusers_skips_layers_and_fusion_returns_afterwards(steps, skip_ff):
+    stock, fused = float_model_with_fused_forwards()
+    arguments = inputs("cpu", torch.float32)
+    before = run(stock, arguments)
+    for model in (stock, fused):
+        hooks.apply_layer_skip(model, hooks.LayerSkipConfig([0], fqn=BLOCKS, skip_ff=skip_ff))
+    expected = run(stock, arguments)
+    assert error(expected, before) > 1e-3
+    assert error(run(fused, arguments), expected) < 1e-5
+    hooks.HookRegistry.check_if_exists_or_initialize(fused).remove_hook("layer_skip_hook")
+    steps.clear()
+    assert error(run(fused, arguments), before) < 1e-5
+    assert fused.get_submodule(BLOCKS)[0].ff.net[2] in steps
+
+
+def test_diffusers_caches_blocks(steps):
+    def outputs(model):
+        torch.manual_seed(1)
+        transformer, x, text = model.mid_block.attentions[0], torch.randn(2, 128, 4, 4), torch.randn(2, 7, 48)
+        hooks.apply_first_block_cache(transformer, hooks.FirstBlockCacheConfig(threshold=10))
+        with torch.no_grad(), CacheMixin.cache_context(transformer, "cond"):
+            return [transformer(x + shift, text).sample for shift in (0, torch.randn_like(x))]
+
+    stock, fused = float_model_with_fused_forwards(transformer_layers_per_block=2)
+    torch.testing.assert_close(outputs(fused), outputs(stock), rtol=1e-4, atol=1e-4)
+    assert [steps.count(block.ff.net[2]) for block in fused.get_submodule(BLOCKS)] == [2, 1]
+
+
+def test_diffusers_knows_each_fused_class_whose_parent_it_knows():
+    known = TransformerBlockRegistry._registry
+    assert all((stock in known) == (fused in known) for stock, fused in blocks.FUSED_CLASSES.items())
 
 
 def test_fusion_leaves_state_and_checkpoints_alone(tmp_path):
