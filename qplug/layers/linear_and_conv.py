@@ -7,6 +7,7 @@ care of odd inputs, autocast, gradients, `.weight`, moves, copies, offloading an
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,12 @@ class QuantizedConv2d(QuantizedLayer, nn.Conv2d):  # type: ignore[override]
     """A compressed `nn.Conv2d`, with its `stride`, `padding` and so on. `dequantize` gives [N, C, R, S]."""
 
     _geometry = CONV_GEOMETRY
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # PEFT makes an adapter's float convolutions by calling the layer's class with channel counts.
+        if len(args) >= 3 and isinstance(args[0], int) and isinstance(args[1], int):
+            return nn.Conv2d(*args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(self, layer: nn.Conv2d, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(layer, tensors)
