@@ -67,11 +67,11 @@ class QuantizedLayer(nn.Module):
     def runner(self) -> Runner:
         """The current runner. It is a new object after the tensors have moved or changed."""
         cache = self._cache
-        if cache.device is None or cache.bias._version != cache.bias_version:
-            cache.clear()
+        if cache.is_stale():
             # What the runner makes must outlive the modes that the first call happens to be in.
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-                cache.fill(self._new_runner(), self._device(), self.bias)
+            with cache.lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                if cache.is_stale():
+                    cache.fill(self._new_runner(), self._device(), self.bias)
         runner: Runner = cache.runner
         return runner
 
@@ -91,9 +91,10 @@ class QuantizedLayer(nn.Module):
         if others:
             steps["others"] = [layer.runner for layer in layers[1:]]
         request = (input.dtype, steps, _norm_identity(steps.get("norm")))
-        if self._cache.fusion[0] != request:
-            self._cache.fusion = (request, fuse(input.dtype, **steps))
-        fused: Callable[..., Any] | None = self._cache.fusion[1]
+        with self._cache.lock:
+            if self._cache.fusion[0] != request:
+                self._cache.fusion = (request, fuse(input.dtype, **steps))
+            fused: Callable[..., Any] | None = self._cache.fusion[1]
         return fused
 
     def reset_runner(self) -> None:

@@ -31,12 +31,23 @@ def _owner(tensors: Sequence[Tensor]) -> QuantizedLayer:
     addresses = _addresses(tensors)
     layer = _by_addresses.get(addresses)
     if layer is None or _addresses(layer._stored()) != addresses:
+        owners = {_addresses(live._stored()): live for live in live_layers}
         _by_addresses.clear()
-        _by_addresses.update({_addresses(live._stored()): live for live in live_layers})
-        layer = _by_addresses.get(addresses)
+        _by_addresses.update(owners)
+        # Another thread may have cleared the shared table again.
+        layer = owners.get(addresses)
     if layer is None:
         raise UsageError("this graph's compressed layers are gone: load the model and compile it again")
     return layer
+
+
+def _refuse_export() -> None:
+    """For the operators' fakes. In code that it traces, older dynamo says that it always is exporting."""
+    if torch.compiler.is_exporting():
+        raise UsageError(
+            "torch.export cannot record a compressed layer, whose kernels need the live model; "
+            "use torch.compile, or qplug.save to ship it"
+        )
 
 
 @torch.library.custom_op("qplug::run_layer", mutates_args=())
@@ -48,6 +59,7 @@ def run_layer(input: Tensor, tensors: list[Tensor], shape: list[int], channels_l
 
 @run_layer.register_fake
 def _(input: Tensor, tensors: list[Tensor], shape: list[int], channels_last: bool) -> Tensor:
+    _refuse_export()
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format)
 
@@ -60,6 +72,7 @@ def decode_weight(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -
 
 @decode_weight.register_fake
 def _(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
+    _refuse_export()
     return tensors[0].new_empty(shape, dtype=dtype)
 
 

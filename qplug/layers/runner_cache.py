@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
@@ -34,11 +35,15 @@ class Runner(Protocol):
 
 
 class RunnerCache:
-    """The runner, and what must still hold for it to be used. `device` is `None` while there is none."""
+    """The runner, and what must still hold for it to be used. `device` is `None` while there is none.
 
-    __slots__ = ("bias", "bias_version", "decoding", "device", "fusion", "runner")
+    Threads that build a runner or fuse one hold `lock`. A call reads the cache without it.
+    """
+
+    __slots__ = ("bias", "bias_version", "decoding", "device", "fusion", "lock", "runner")
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self.set_decoding(None)
 
     def set_decoding(self, decoding: Decoding | None) -> None:
@@ -53,12 +58,17 @@ class RunnerCache:
         self.bias = _NEVER_CHANGES
         self.bias_version = 0
 
+    def is_stale(self) -> bool:
+        return self.device is None or self.bias._version != self.bias_version
+
     def fill(self, runner: Runner, device: torch.device, bias: Tensor | None) -> None:
+        # The runner comes first, because another thread may call it as soon as the rest says that it is good.
+        self.runner = runner
+        self.fusion = (None, None)
         # A runner may hold a copy of the bias, which an optimizer changes in place. Tensors made under
         # inference mode count no versions.
         self.bias = _NEVER_CHANGES if bias is None or bias.is_inference() else bias
         self.bias_version = self.bias._version
-        self.runner = runner
         self.device = device
 
 

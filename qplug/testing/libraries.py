@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qplug.testing.harness import FEATURES, Declined, Harness, linear, require
+from qplug.testing.harness import FEATURES, Declined, Harness, convolution, linear, require
 
 _VOCABULARY = 64
 
@@ -41,8 +41,7 @@ def t5(harness: Harness) -> None:
 
 
 def lora(harness: Harness) -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise Declined("peft is not installed")
+    _need_peft()
     input = torch.randn(300, FEATURES).to(harness.device)
     # PEFT finds the device from the first parameter, and a compressed layer may have none.
     model = nn.Sequential(linear(), nn.PReLU(init=1.0))
@@ -59,6 +58,22 @@ def lora(harness: Harness) -> None:
     harness.expect_close(model(input), twin(input), "an adapter added before quantizing")
 
 
+def lora_on_any_layer(harness: Harness) -> None:
+    """PEFT builds a convolution's adapter from the class of the layer."""
+    _need_peft()
+    for case in harness.cases(linear(bias=False), convolution(), convolution(kernel_size=1, padding=0)):
+        input = case.random(6)
+        plain, plain_float = case.model(input), case.original(input)
+        added = _with_adapter(case.model.append(nn.PReLU(init=1.0).to(harness.device)))(input) - plain
+        expected = _with_adapter(case.original)(input) - plain_float
+        harness.expect_close(added, expected, "what an adapter adds")
+
+
+def _need_peft() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise Declined("peft is not installed")
+
+
 def _with_adapter(model: nn.Module) -> Any:
     import peft
 
@@ -70,4 +85,4 @@ def _with_adapter(model: nn.Module) -> Any:
     return adapted.eval()
 
 
-CHECKS = (gpt2, t5, lora)
+CHECKS = (gpt2, t5, lora, lora_on_any_layer)

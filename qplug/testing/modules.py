@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import copy
+import io
 import pickle
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 from qplug.compress.quantize import quantize
 from qplug.testing.harness import FEATURES, Harness, linear, measure_map, require
+
+_THREADS = 4
 
 
 def readable_weight(harness: Harness) -> None:
@@ -128,6 +133,39 @@ def backward(harness: Harness) -> None:
         require(error <= harness.tolerance * expected.norm(), "the input's gradient is wrong or was cut")
 
 
+def first_call_in_threads(harness: Harness) -> None:
+    start = threading.Barrier(_THREADS)
+
+    @torch.no_grad()
+    def call(model: nn.Module, input: Tensor) -> Tensor:
+        start.wait()
+        output: Tensor = model(input)
+        return output
+
+    for case in harness.cases():
+        inputs = [case.random(6) for _ in range(_THREADS)]
+        unused = copy.deepcopy(case.original)
+        harness.quantize(unused, [case.random(300)])
+        with ThreadPoolExecutor(_THREADS) as pool:
+            outputs = list(pool.map(call, [unused] * _THREADS, inputs))
+        for input, output in zip(inputs, outputs, strict=True):
+            harness.expect_close(output, unused(input), "a first call beside other threads'")
+
+
+def torch_export(harness: Harness) -> None:
+    """An export may be refused, but a program that is made must stand on its own."""
+    for case in harness.cases():
+        input, file = case.random(6), io.BytesIO()
+        try:
+            program = torch.export.export(case.model, (input,))
+        except Exception:
+            case.expect(input, "after a refused export")
+            continue
+        torch.export.save(program, file)
+        file.seek(0)
+        case.expect(input, "an exported program, saved and loaded", torch.export.load(file).module())
+
+
 CHECKS = (
     readable_weight,
     attention_parent,
@@ -138,4 +176,6 @@ CHECKS = (
     cpu_offload,
     quantizing_twice,
     backward,
+    first_call_in_threads,
+    torch_export,
 )

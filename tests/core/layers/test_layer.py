@@ -1,6 +1,9 @@
+import contextlib
 import copy
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -316,3 +319,49 @@ def test_inductor():
 def test_a_trace_is_refused_because_it_would_miss_the_kernel():
     with pytest.raises(RuntimeError, match=r"use torch\.compile"):
         torch.jit.trace(nn.Sequential(exact(nn.Linear(8, 4))), torch.ones(2, 8))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_is_refused_at_once_and_compiling_still_works(strict):
+    block, input = exact_block(), torch.randn(2, 4, 5, 6)
+    # Dynamo wraps the error in one of its own.
+    with pytest.raises(
+        RuntimeError if strict else qplug.UsageError, match=r"use torch\.compile, or qplug\.save"
+    ):
+        torch.export.export(block, (input,), strict=strict)
+    assert torch.equal(torch.compile(block, fullgraph=True, backend="eager")(input), block(input))
+
+
+class SlowToPrepare(ExactLinear):
+    """Each preparation waits a while for a second thread to start the same."""
+
+    fusable = True
+
+    def build_runner(self):
+        self.prepare("runner")
+        runner = super().build_runner()
+        runner.fuse = lambda dtype: (self.prepare("fusion"), lambda input: runner(input))[1]
+        return runner
+
+    def prepare(self, what):
+        self.prepared.append(what)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            self.meetings[what].wait(0.1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_threads_share_one_preparation_at_first_and_after_a_change(fused):
+    layer, input = nn.Linear(8, 4), torch.randn(2, 8)
+    module = SlowToPrepare(layer, {"values": layer.weight})
+
+    def call(_):
+        return (module.fused_runner(input) if fused else module)(input)
+
+    for _ in range(2):
+        module.prepared, module.meetings = [], {what: threading.Barrier(2) for what in ("runner", "fusion")}
+        with ThreadPoolExecutor(2) as pool:
+            outputs = list(pool.map(call, range(2)))
+        assert module.prepared == ["runner", "fusion"][: 1 + fused]
+        torch.testing.assert_close(outputs, [layer(input)] * 2)
+        module.bias.add_(1)

@@ -1,6 +1,7 @@
 """The suite must pass every built-in backend, and each of its checks must catch the fault it is there for."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -68,6 +69,15 @@ class DividesByZero(PlainInt8):
         return super().decoded() / scale * scale
 
 
+class PreparesInTheOpen(PlainInt8):
+    def decoded(self):
+        if "cache" not in vars(self):
+            self.cache = torch.zeros(self.codes.shape)
+            time.sleep(0.2)
+            self.cache = super().decoded()
+        return self.cache
+
+
 FAULTS = {
     "resembles_the_original": mutant(lambda layer, input: layer.right(input.flip(-1))),
     "input_shapes": mutant(lambda layer, input: layer.right(input.reshape(-1, input.shape[-1]))),
@@ -87,6 +97,8 @@ FAULTS = {
     "readable_weight": WrongWeight,
     "copies": mutant(PlainInt8.forward),
     "state_dict": StaleCache,
+    "first_call_in_threads": PreparesInTheOpen,
+    "torch_export": mutant(lambda layer, input: layer.right(input) * (not torch.compiler.is_exporting())),
     "backward": mutant(lambda layer, input: layer.right(input.detach() + (input - input.detach()) / 2)),
 }
 
@@ -98,6 +110,19 @@ def test_each_fault_is_caught_by_its_check(monkeypatch, check, kind):
         ConformanceError, match=f"faulty fails 1 of the conformance checks:\n  {check} on cpu"
     ):
         check_backend("faulty", device="cpu", skip=set(CHECK_NAMES) - {check})
+
+
+def test_a_convolution_that_takes_no_adapter_is_caught(monkeypatch):
+    class Copy(nn.Conv2d):
+        def __init__(self, layer):
+            vars(self).update(vars(copy.deepcopy(layer)))
+
+    skip = qplug.Skip("convolutions only")
+    install_backend(
+        monkeypatch, "own", quantize_layer=lambda layer: Copy(layer) if layer.weight.ndim == 4 else skip
+    )
+    with pytest.raises(ConformanceError, match="lora_on_any_layer on cpu"):
+        check_backend("own", device="cpu", skip=set(CHECK_NAMES) - {"lora_on_any_layer"})
 
 
 def test_a_load_hook_that_checks_nothing_is_caught(monkeypatch):
