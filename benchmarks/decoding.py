@@ -10,12 +10,12 @@ import argparse
 import copy
 import itertools
 import statistics
-import time
 
 import torch
 from transformers import LlamaConfig, Qwen2Config
 
 import qplug
+from qplug.measure.generation import generate_exactly, time_generation
 from qplug_models.llama import LLAMA_8B, random_language_model
 
 SHAPES = {
@@ -33,37 +33,17 @@ SHAPES = {
 }
 
 
-class Stopwatch(list):
-    def put(self, tokens):
-        self.append(time.perf_counter())
-
-    def end(self):
-        pass
-
-
-def generate(model, tokens, count, **arguments):
-    lengths = {"min_new_tokens": count, "max_new_tokens": count}
-    mask = torch.ones_like(tokens)
-    return model.generate(
-        tokens, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths, **arguments
-    )
-
-
 def speeds(model, tokens, count, **arguments):
     """The first call's seconds; then the medians of the first token's milliseconds and of tokens a second."""
-    runs = []
-    for _ in range(4):
-        stopwatch, start = Stopwatch(), time.perf_counter()
-        generate(model, tokens, count, streamer=stopwatch, **arguments)
-        _, first, *_, last = stopwatch
-        runs.append((last - start, 1e3 * (first - start), len(tokens) * (count - 1) / (last - first)))
-    return runs[0][0], *(statistics.median(run[index] for run in runs[1:]) for index in (1, 2))
+    first_call, *runs = (time_generation(model, tokens, count, **arguments) for _ in range(4))
+    first_ms, rest_ms = map(statistics.median, zip(*runs, strict=True))
+    return sum(first_call) / 1e3, first_ms, 1e3 * len(tokens) * (count - 1) / rest_ms
 
 
 @torch.no_grad()
 def divergence(fast, model, tokens, count):
     """The mean KL from the eager model's predictions to the loop's, over the tokens that the loop wrote."""
-    output = generate(fast, tokens[:1], count, return_dict_in_generate=True, output_logits=True)
+    output = generate_exactly(fast, tokens[:1], count, return_dict_in_generate=True, output_logits=True)
     eager = model(output.sequences[:, :-1], logits_to_keep=count).logits[0].float().log_softmax(-1)
     return (eager.exp() * (eager - torch.cat(output.logits).log_softmax(-1))).sum(-1).mean().item()
 

@@ -59,8 +59,11 @@ def export_workload(
         if not tally.palettized:
             shutil.rmtree(folder)
             return qplug.Skip(f"no weight to palettize ({'; '.join(skipped) or 'the model has none'})")
+        parameters = sum(parameter.numel() for parameter in workload.model.parameters())
+        # A tied parameter can be two constants of the package.
+        coverage = qplug.Metric("coverage", min(1.0, tally.values / parameters))
         row = dataclasses.replace(
-            row, metrics=(*row.metrics, elapsed), quantized=tally.palettized, skipped=dict(skipped)
+            row, metrics=(*row.metrics, coverage, elapsed), quantized=tally.palettized, skipped=dict(skipped)
         )
     return _measure_conversion(row, workload, conversion, options, scratch, repeats) if repeats else row
 

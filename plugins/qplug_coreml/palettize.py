@@ -21,9 +21,10 @@ _HALF_BITS = 16
 
 @dataclass
 class Tally:
-    """`ungrouped` counts the palettized weights whose channels do not divide into groups."""
+    """Of the palettized weights: their `values`, and the `ungrouped`, whose channels form no groups."""
 
     palettized: int = 0
+    values: int = 0
     ungrouped: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
 
@@ -55,6 +56,7 @@ def palettize(
             tally.skipped[NO_SMALLER] += 1
             return None
         tally.palettized += 1
+        tally.values += values.size
         tally.ungrouped += bool(left_over)
         return find_palette(values, nbits, axis, groups)
 

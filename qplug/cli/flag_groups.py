@@ -14,7 +14,9 @@ from qplug.inputs.files import check_data_paths
 from qplug.records import Settings
 from qplug.run.jobs import ModelSpec
 
-_MODEL_HELP = "unet (the default on CUDA), unet-small (on the CPU), org/name, a folder or file.py:function."
+_MODEL_HELP = (
+    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, org/name, a folder or file.py:function."
+)
 
 
 @dataclass(frozen=True)

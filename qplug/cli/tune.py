@@ -32,7 +32,8 @@ def tune(
     max_error: Annotated[float | None, typer.Option(metavar="SHARE", help="The most rel_error.")] = None,
     max_kl: Annotated[float | None, typer.Option(metavar="NATS", help="The most kl; needs --data.")] = None,
     objective: Annotated[
-        Objective, typer.Option(help="What to make as small as the limit allows.")
+        Objective,
+        typer.Option(help="What to make as small as the limit allows; decode is a token's time."),
     ] = "latency",
     clock: Annotated[
         ClockName | None, typer.Option(help="Which latency. By default device time where there is any.")
@@ -43,7 +44,7 @@ def tune(
 ) -> None:
     """Choose a backend for each layer within a quality limit, and save the model."""
     goal = Goal(_limit({"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl}), objective, clock)
-    if clock is not None and objective == "size":
+    if clock is not None and objective != "latency":
         raise UsageError("--clock concerns only --objective latency; leave it out")
     model = subject.spec(out)
     variants = [variant.text for variant in parse_variants(backends)]

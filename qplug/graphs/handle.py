@@ -39,7 +39,7 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
     if isinstance(earlier := vars(twin).get("generate"), GraphedGenerate):
         del twin.generate
         vars(twin).update(earlier.own)
-    own = {name: vars(twin)[name] for name in ("forward", "generate") if name in vars(twin)}
+    own: dict[str, Any] = {name: vars(twin)[name] for name in ("forward", "generate") if name in vars(twin)}
     forward = GraphedForward(twin, twin.forward, max_graphs)
     vars(twin).update(forward=forward, _apply=forward.apply_to_model)
     if hasattr(twin, "generate"):

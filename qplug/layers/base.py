@@ -71,7 +71,7 @@ class QuantizedLayer(nn.Module):
             # What the runner makes must outlive the modes that the first call happens to be in.
             with cache.lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
                 if cache.is_stale():
-                    cache.fill(self._new_runner(), self._device(), self.bias)
+                    cache.fill(self._new_runner(), self._device(), self.bias, self._buffers.values())
         runner: Runner = cache.runner
         return runner
 
@@ -134,7 +134,7 @@ class QuantizedLayer(nn.Module):
             and not input.is_nested
             and self._is_laid_out(input)
             and not input.data_ptr() % ALIGNMENT
-            and cache.bias._version == cache.bias_version
+            and not cache.is_stale()
             and not _is_any_autocast_enabled()
             and not (is_grad_enabled() and (input.requires_grad or cache.bias.requires_grad))
         ):

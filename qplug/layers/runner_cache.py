@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
@@ -40,7 +40,17 @@ class RunnerCache:
     Threads that build a runner or fuse one hold `lock`. A call reads the cache without it.
     """
 
-    __slots__ = ("bias", "bias_version", "decoding", "device", "fusion", "lock", "runner")
+    __slots__ = (
+        "addresses",
+        "bias",
+        "bias_version",
+        "decoding",
+        "device",
+        "fusion",
+        "lock",
+        "runner",
+        "tensors",
+    )
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -57,11 +67,20 @@ class RunnerCache:
         self.device: torch.device | None = None
         self.bias = _NEVER_CHANGES
         self.bias_version = 0
+        self.tensors: Sequence[Tensor] = ()
+        self.addresses: list[int] = []
 
     def is_stale(self) -> bool:
-        return self.device is None or self.bias._version != self.bias_version
+        # Assigning to a tensor's `.data`, as diffusers' offloading does, shows only in its address.
+        return (
+            self.device is None
+            or self.bias._version != self.bias_version
+            or self.addresses != list(map(Tensor.data_ptr, self.tensors))
+        )
 
-    def fill(self, runner: Runner, device: torch.device, bias: Tensor | None) -> None:
+    def fill(
+        self, runner: Runner, device: torch.device, bias: Tensor | None, buffers: Iterable[Tensor | None]
+    ) -> None:
         # The runner comes first, because another thread may call it as soon as the rest says that it is good.
         self.runner = runner
         self.fusion = (None, None)
@@ -69,6 +88,8 @@ class RunnerCache:
         # inference mode count no versions.
         self.bias = _NEVER_CHANGES if bias is None or bias.is_inference() else bias
         self.bias_version = self.bias._version
+        self.tensors = [tensor for tensor in (*buffers, bias) if tensor is not None]
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.device = device
 
 

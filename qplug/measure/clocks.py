@@ -82,6 +82,15 @@ def time_device(
         return _interleave([graph.time_ms for graph in graphs], device, effort)
 
 
+def time_whole(clocks: Sequence[Callable[[], float]], device: torch.device, effort: Effort) -> Samples:
+    """For work that reads its own clock, and of which one call is long enough for a sample."""
+    return _interleave([functools.partial(_once, clock) for clock in clocks], device, effort, most=1)
+
+
+def _once(clock: Callable[[], float], count: int) -> float:
+    return clock()
+
+
 def refuse_slow_replays(device_samples: Samples, eager_samples: Samples) -> None:
     """Raises `CaptureError` if any contender's device time is well above its eager time."""
     for samples in zip(device_samples, eager_samples, strict=True):

@@ -21,7 +21,8 @@ class Clock:
 
 EAGER = Clock("eager", "latency_ms", "speedup")
 DEVICE = Clock("device", "device_ms", "device_speedup")
-CLOCKS = (EAGER, DEVICE)
+DECODE = Clock("decode", "decode_step_ms", "decode_speedup")
+CLOCKS = (EAGER, DEVICE, DECODE)
 
 # Measures of distance from the baseline's output, the one closest to the user's task first.
 QUALITY = ("image_psnr_db", "kl", "rel_error", "psnr_db")
@@ -79,6 +80,10 @@ STYLES = {
     "host_ratio": Style("host time ratio", "speed", ratio),
     "tops": Style("TOPS", "speed", better="higher"),
     "decode_tokens_per_s": Style("decode tokens/s", "speed", better="higher"),
+    "graphed_tokens_per_s": Style("graphed tokens/s", "speed", better="higher"),
+    "decode_step_ms": Style("decode step ms", "speed"),
+    "decode_speedup": Style("decode speed-up", "speed", ratio, "higher"),
+    "first_token_ms": Style("first token ms", "speed"),
     "coverage": Style("coverage", "size", percent, "higher"),
     "weight_bytes": Style("weights", "size", size),
     "bits_per_weight": Style("bits per weight", "size"),

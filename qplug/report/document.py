@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from qplug.errors import printable as printable
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -76,9 +78,3 @@ def filled(columns: Iterable[Column]) -> list[Column]:
 def nonempty(blocks: Iterable[Section]) -> list[Section]:
     """The notes that have lines, and the tables that have rows."""
     return [block for block in blocks if (block.lines if isinstance(block, Notes) else filled(block.keys))]
-
-
-def printable(text: str) -> str:
-    """Foreign text as one line, with control characters spelled out so that a terminal won't obey them."""
-    line = " ".join(text.split())
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

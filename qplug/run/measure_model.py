@@ -29,6 +29,7 @@ from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import Plugin
 from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, wants_compiling
+from qplug.run.decoding import DecodingMeter, can_decode
 from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
 from qplug.run.reloading import measure_reload
@@ -55,8 +56,11 @@ class ModelMeter:
         repeats: int | None = None,
         scratch: Path | None = None,
         send: Send = lambda event: None,
+        decoding: bool = True,
     ) -> None:
         """With a `scratch` folder, rows also get the figures of saving and reloading.
+
+        With `decoding`, a language model on a GPU also gets those of writing through `qplug.graphed`.
 
         `send` hears of each stage, and gets a draft of the row before each step that might bring the process
         down when the row is already good.
@@ -68,6 +72,7 @@ class ModelMeter:
         self._effort = Effort(repeats, _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS)
         self._scratch = scratch
         self._send = send
+        self._decodes = decoding and device.type == "cuda" and can_decode(workload)
         send(Stage("running the baseline"))
         try:
             self._reference = self._output(workload.model)
@@ -139,6 +144,10 @@ class ModelMeter:
             self._send(row.result())
             self._send(Stage("timing under graph replay"))
             self._add_device_time(row, runnable, placement, eager_samples)
+        if self._decodes:
+            self._send(row.result())
+            self._send(Stage("timing generation"))
+            self._add_decoding(row, subject, placement)
         return row.result()
 
     @torch.no_grad()
@@ -174,15 +183,22 @@ class ModelMeter:
     def _time(
         self, clock: Callable[[Sequence[Call]], Samples], subject: nn.Module, placement: Placement | None
     ) -> Samples:
+        return self._in_turn(
+            lambda models: clock([self._call(model) for model in models]), subject, placement
+        )
+
+    def _in_turn(
+        self, clock: Callable[[Sequence[nn.Module]], Samples], subject: nn.Module, placement: Placement | None
+    ) -> Samples:
         """The subject's samples, and then the baseline's unless they are one and the same."""
         baseline = self._workload.model
         if subject is baseline:
-            return clock([self._call(baseline)])
+            return clock([baseline])
         if placement is None or placement.together:
-            return clock([self._call(subject), self._call(baseline)])
+            return clock([subject, baseline])
         with placement.baseline_in_place():
-            baseline_samples = clock([self._call(baseline)])
-        return clock([self._call(subject)]) + baseline_samples
+            baseline_samples = clock([baseline])
+        return clock([subject]) + baseline_samples
 
     def _add_memory(self, row: Row, subject: nn.Module, runnable: nn.Module) -> None:
         weights = held_bytes(subject)
@@ -208,6 +224,13 @@ class ModelMeter:
             row.add_times(DEVICE, *samples)
         except CaptureError as error:
             row.absent[DEVICE.time] = str(error)
+
+    def _add_decoding(self, row: Row, subject: nn.Module, placement: Placement | None) -> None:
+        try:
+            meter = DecodingMeter(self._workload, subject, self._effort)
+            meter.add_to(row, self._in_turn(meter.time, subject, placement))
+        except Exception as error:
+            row.absent["graphed_tokens_per_s"] = f"generate() failed: {one_line(error)}"
 
     def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies, since a model may write into its inputs."""

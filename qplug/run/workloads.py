@@ -82,7 +82,8 @@ def build_workload(
         if workload is not None:
             raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
     raise UsageError(
-        f"no plugin knows the model {ref!r}; give unet, unet-small, org/name, a folder or file.py:function"
+        f"no plugin knows the model {ref!r}; "
+        "give unet, unet-small, llama-8b, org/name, a folder or file.py:function"
     )
 
 

@@ -17,7 +17,7 @@ from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch
 from qplug.measure.capture import CaptureError
 from qplug.measure.memory import held_bytes
-from qplug.measure.metrics import DEVICE, EAGER, Clock
+from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock
 from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.report.store import decode_result, encode_result
@@ -32,7 +32,7 @@ from qplug.tune.job import TUNED, Tune
 from qplug.tune.journal import Journal
 from qplug.tune.reach import reached_layers
 from qplug.tune.savings import LayerCalls, bytes_saved
-from qplug.tune.strategy import Survey
+from qplug.tune.strategy import Survey, milliseconds_gained
 from qplug.variants.recipe import Recipe
 from qplug.workers.events import Send, Stage, Turn
 
@@ -66,9 +66,9 @@ class Evaluator:
         self._send = send
         self._subject = BASELINE
         self._built: _Built | None = None
-        self._meter = self._new_meter(*job.metrics)
+        self._meter = self._new_meter(*job.metrics, decoding=True)
         # Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes.
-        self._quick_meter = self._new_meter(job.goal.limit.plugin)
+        self._quick_meter = self._new_meter(job.goal.limit.plugin, decoding=job.goal.objective == "decode")
         self.baseline = self._remembered(BASELINE, self._meter.baseline)
         self.clock = self._choose_clock()
 
@@ -85,9 +85,10 @@ class Evaluator:
         savings = None
         if self.clock is None or self.clock.speedup in result.metrics:
             with contextlib.suppress(CaptureError):
-                savings = self._journal.step(f"savings {variant}", lambda: self._savings(variant))
+                savings = self._journal.step(f"savings {variant}", lambda: self._savings(variant, result))
         if savings is None:
-            warning = "left out of the search, for it has no device time; --clock eager takes it in"
+            missing = "decode time" if self.clock is DECODE else "device time; --clock eager takes it in"
+            warning = f"left out of the search, for it has no {missing}"
             return Survey(replace(result, warnings=(*result.warnings, warning)), {}, {})
         effects = self._journal.step(f"effects {variant}", lambda: self._effects(variant))
         if unreached := [name for name in savings if name not in effects]:
@@ -134,15 +135,31 @@ class Evaluator:
     def _progress(self, text: str) -> Callable[[int, int], None]:
         return lambda done, total: self._relay(Stage(text, done, total))
 
-    def _new_meter(self, *metrics: str) -> ModelMeter:
+    def _new_meter(self, *metrics: str, decoding: bool) -> ModelMeter:
         model, plugins = self._job.model, [load_plugin(METRICS, name) for name in metrics]
         device, repeats = choose_device(model.device), self._job.repeats
-        return ModelMeter(self._workload, model.settings, device, plugins, repeats=repeats, send=self._relay)
+        return ModelMeter(
+            self._workload,
+            model.settings,
+            device,
+            plugins,
+            repeats=repeats,
+            send=self._relay,
+            decoding=decoding,
+        )
 
     def _choose_clock(self) -> Clock | None:
         goal, has_device_time = self._job.goal, DEVICE.time in self.baseline.metrics
         if goal.objective == "size":
             return None
+        if goal.objective == "decode":
+            if DECODE.time not in self.baseline.metrics:
+                needs = "it needs a causal language model of transformers on a CUDA GPU"
+                reason = self.baseline.absent.get("graphed_tokens_per_s", needs)
+                raise UsageError(
+                    f"--objective decode cannot time this model ({reason}); use --objective size"
+                )
+            return DECODE
         if goal.clock == "device" and not has_device_time:
             reason = self.baseline.absent.get(DEVICE.time, "it needs a CUDA GPU")
             raise UsageError(f"--clock device cannot time this model ({reason}); use --clock eager")
@@ -197,10 +214,15 @@ class Evaluator:
         built = self._build(Candidate(variant))
         return {name: built.model.get_submodule(name) for name in built.summary.quantized}
 
-    def _savings(self, variant: str) -> dict[str, float]:
+    def _savings(self, variant: str, uniform: Result) -> dict[str, float]:
         replacements = self._replacements(variant)
         if self.clock is None:
             return bytes_saved(self._workload.model, replacements)
+        if self.clock is DECODE:
+            # A step's time goes to reading weights, and a layer that is timed alone would find them in L2.
+            saved = bytes_saved(self._workload.model, replacements)
+            for_each_byte = milliseconds_gained(uniform, DECODE) / (abs(sum(saved.values())) or 1)
+            return {name: abs(size) * for_each_byte for name, size in saved.items()}
         return self.layer_calls.milliseconds_saved(replacements, self.clock, self._progress("timing layers"))
 
     def _effects(self, variant: str) -> dict[str, float]:

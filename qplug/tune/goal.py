@@ -9,7 +9,7 @@ from typing import Literal
 from qplug.records import Metric
 
 LimitMetric = Literal["rel_error", "psnr_db", "kl"]
-Objective = Literal["latency", "size"]
+Objective = Literal["latency", "size", "decode"]
 ClockName = Literal["eager", "device"]
 
 # A mix is fitted to the limit, so on other inputs it would miss half of the time if it kept no distance.

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
-from qplug.checkpoint.save_and_load import save
+from qplug.checkpoint.ownership import RECIPE, set_aside
+from qplug.checkpoint.save_and_load import write_checkpoint
 from qplug.compress.calibration import calibration_for
 from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
@@ -95,8 +96,9 @@ def search(job: Tune, send: Send) -> None:
     send(Turn())
     send(Stage("saving"))
     # The recipe goes first: it serves even for a backend whose layers cannot be saved.
-    write_atomically(Path(job.out, "recipe.toml"), recipe.to_toml())
-    save(model, job.out, companions=_companions(workload, model))
+    set_aside(Path(job.out), [RECIPE])
+    write_atomically(Path(job.out, RECIPE), recipe.to_toml())
+    write_checkpoint(model, Path(job.out), _companions(workload, model), keep_results=True)
     Path(job.out, TUNING_JOURNAL).unlink()
 
 

@@ -70,6 +70,11 @@ def uniform_attempt(
     return Attempt(f"{variant} where the data reaches", recipe, result, holds(limit, result))
 
 
+def milliseconds_gained(result: Result, clock: Clock) -> float:
+    """Over the baseline."""
+    return result.metrics[clock.time].value * (result.metrics[clock.speedup].value - 1)
+
+
 def block_options(
     surveys: Sequence[Survey], layers: Sequence[str], values_written: Mapping[str, int], clock: Clock
 ) -> list[Option]:
@@ -80,8 +85,7 @@ def block_options(
     """
     options = []
     for survey in surveys:
-        metrics = survey.result.metrics
-        whole = metrics[clock.time].value * (metrics[clock.speedup].value - 1)
+        whole = milliseconds_gained(survey.result, clock)
         written = sum(values_written[name] for name in survey.savings)
         credit = (whole - sum(survey.savings.values())) / max(written, 1)
         options += [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.util
 from dataclasses import dataclass
 from typing import Any
@@ -83,5 +84,10 @@ def resolve_variant(variant: str | Variant) -> ResolvedVariant:
 
 
 def _is_installed(need: Requirement) -> bool:
-    # Looking for a submodule would import its package.
-    return importlib.util.find_spec(need.module.partition(".")[0]) is not None
+    package, *submodules = need.module.split(".")
+    spec = importlib.util.find_spec(package)
+    # `find_spec` would import a submodule's package.
+    for name in submodules:
+        folders = spec and spec.submodule_search_locations
+        spec = importlib.machinery.PathFinder.find_spec(name, folders) if folders else None
+    return spec is not None

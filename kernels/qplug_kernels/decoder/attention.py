@@ -37,7 +37,7 @@ _AttendParams = structure(
     [("heads", _Heads)],
     pointers("slot padding output partials arrivals"),
     floats("scale"),
-    integers("window"),
+    integers("window batch splits"),
 )
 _launches: PlanCache[Launch] = PlanCache()
 
@@ -73,7 +73,7 @@ def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache:
     _describe(launch.params.heads, query, key, value, heads, cache)
     launch.params.tokens = tokens
     launch()
-    return query.unflatten(-1, (heads.queries, heads.width))
+    return query.view(batch, tokens, heads.queries, heads.width)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
@@ -81,15 +81,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Layer
     batch, warps, group = len(query), _warps(heads), heads.queries // heads.keys
     queries = min(group, _MOST_QUERIES)
     runs = heads.keys * ceil_div(group, queries)
-    splits = max(1, min(device_info(query.device).multiprocessors // (batch * runs), _MOST_SPLITS))
+    multiprocessors = device_info(query.device).multiprocessors
+    splits = max(1, min(multiprocessors // (batch * runs), _MOST_SPLITS))
+    blocks = max(batch * runs * splits, multiprocessors)
     shared_bytes = (warps * 2 * _TILE_KEYS + queries + 2) * (heads.width + VECTOR) * 2
     _, spec = specs(heads, cache.cosines.shape[-1], query.dtype)
-    launch = _launch(spec, query.device, _AttendParams, (splits, runs, batch), 32 * warps, shared_bytes)
+    launch = _launch(spec, query.device, _AttendParams, blocks, 32 * warps, shared_bytes)
 
     output, params = query.new_empty(query.shape), launch.params
     # Freed on return, which is safe: the allocator reuses it only in this stream's order.
     partials = query.new_empty((batch, runs, splits, queries, heads.width + 4), dtype=torch.float32)
     _describe(params.heads, query, key, value, heads, cache)
+    params.batch, params.splits = batch, splits
     params.slot, params.padding = cache.slot.data_ptr(), cache.padding.data_ptr()
     params.output, params.partials, params.arrivals = (
         each.data_ptr() for each in (output, partials, cache.arrivals)
@@ -99,10 +102,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Layer
     return output
 
 
-def _launch(spec: KernelSpec, device: torch.device, *arguments: Any) -> Launch:
-    key = (spec, device, *arguments)
+def _launch(
+    spec: KernelSpec, device: torch.device, params: Any, grid: Any, block: int, shared_bytes: int = 0
+) -> Launch:
+    key = (spec, device, grid, block, shared_bytes)
     return _launches.plans.get(key) or _launches.add(
-        key, Launch(load_kernel(spec, device), *arguments, overlap=True)
+        key, Launch(load_kernel(spec, device, shares=True), params, grid, block, shared_bytes, overlap=True)
     )
 
 

@@ -57,7 +57,7 @@ def rms_norm(x: Tensor, norm: RmsNorm, addend: Tensor | None = None) -> tuple[Te
     features = x.shape[-1]
     key = ("norm", x.shape, x.dtype, x.device, addend is None)
     if (launch := _launches.plans.get(key)) is None:
-        kernel = load_kernel(norm_spec(x.dtype, features, addend is not None), x.device)
+        kernel = load_kernel(norm_spec(x.dtype, features, addend is not None), x.device, shares=True)
         rows = x.numel() // features
         launch = _launches.add(key, Launch(kernel, _NormParams, rows, _norm_threads(features), overlap=True))
     total, output, params = x if addend is None else torch.empty_like(x), torch.empty_like(x), launch.params
@@ -73,7 +73,7 @@ def apply_gate(gates: Tensor, values: Tensor, gate: str) -> Tensor:
     features = gates.shape[-1]
     key = (gate, gates.shape, gates.dtype, gates.device)
     if (launch := _launches.plans.get(key)) is None:
-        kernel = load_kernel(gate_spec(gates.dtype, gate), gates.device)
+        kernel = load_kernel(gate_spec(gates.dtype, gate), gates.device, shares=True)
         grid = (gates.numel() // features, ceil_div(features, VECTOR * _THREADS), 1)
         launch = _launches.add(key, Launch(kernel, _GateParams, grid, _THREADS, overlap=True))
     output, params = gates.new_empty(gates.shape), launch.params

@@ -14,8 +14,9 @@ from qplug_kernels.weight_only.product import BAND, Shape
 
 SM80_TILES = (Sm80Tile(1, 16, depth=4), Sm80Tile(2, 16, depth=2), Sm80Tile(2, 64), Sm80Tile(2, 128))
 SM90_TILES = (
-    *(Sm90Tile(blocks, tokens, split) for blocks in (1, 2) for tokens in (16, 32, 64) for split in (1, 2, 4)),
-    *(Sm90Tile(1, 128, split) for split in (1, 2, 4)),
+    *(Sm90Tile(1, tokens, split, depth=64 // tokens) for tokens in (16, 32, 64) for split in (1, 2, 4, 7)),
+    *(Sm90Tile(2, tokens, split, depth=2) for tokens in (16, 32, 64) for split in (1, 2, 4)),
+    *(Sm90Tile(1, 128, split) for split in (1, 2, 3)),
     Sm90Tile(2, 128),
     Sm90Tile(1, 256, sharers=2),
 )
@@ -27,20 +28,16 @@ def matvec_format(group: int) -> Format:
     return Format(SOURCES / "matvec.cu", "int4_matvec", features, step_bytes, (("GROUP", group),))
 
 
-def candidate_tiles(shape: Shape, kernel: str) -> list[Tile]:
-    tiles = SM90_TILES if kernel == "sm90" else SM80_TILES
-    return [tile for tile in tiles if tile.blocks >= shape.sources]
-
-
 @functools.lru_cache(maxsize=4096)
 def choose(shape: Shape, group: int, kernel: str, device: DeviceInfo) -> Matvec | Tile:
     room = device.half_shared_bytes if kernel == "sm90" else device.shared_bytes
     if matvec := Matvec.fitting(matvec_format(group), shape, device, room):
         return matvec
-    tiles = candidate_tiles(shape, kernel)
     if kernel == "sm80":
+        tiles = [tile for tile in SM80_TILES if tile.blocks >= shape.sources]
         return next((tile for tile in tiles if tile.tokens >= shape.tokens), tiles[-1])
-    return min(tiles, key=lambda tile: _clocks(tile, shape, device))
+    able = (tile for tile in SM90_TILES if tile.blocks >= shape.sources)
+    return min(able, key=lambda tile: _clocks(tile, shape, device))
 
 
 def _clocks(tile: Sm90Tile, shape: Shape, device: DeviceInfo) -> float:

@@ -34,13 +34,13 @@ _Sm90Params = structure(
 )
 
 
-def _scale_bytes(group: int) -> int:
-    """For one tile of the format."""
-    return ceil_div(TILE_FEATURES, group) * BAND * 2
+def _scale_bytes(group: int, slices: int = 1) -> int:
+    """For one band."""
+    return ceil_div(slices * TILE_FEATURES, group) * BAND * 2
 
 
-def _slice_bytes(bands: int, tokens: int, group: int) -> int:
-    return tokens * TILE_FEATURES * 2 + bands * (TILE_BYTES + _scale_bytes(group))
+def _operand_bytes(bands: int, tokens: int, group: int, slices: int = 1) -> int:
+    return slices * (tokens * TILE_FEATURES * 2 + bands * TILE_BYTES) + bands * _scale_bytes(group, slices)
 
 
 def _macros(shape: Shape, group: int, **own: int) -> tuple[tuple[str, str | int], ...]:
@@ -62,7 +62,7 @@ class Sm80Tile:
         return KernelSpec(SOURCES / "gemm_sm80.cu", "int4_gemm_sm80", macros)
 
     def shared_bytes(self, group: int) -> int:
-        return _SM80_STAGES * self.depth * _slice_bytes(_SM80_WARPS * self.blocks, self.tokens, group)
+        return _SM80_STAGES * self.depth * _operand_bytes(_SM80_WARPS * self.blocks, self.tokens, group)
 
     def prepare(self, shape: Shape, group: int, layers: Sequence[Layer], device: DeviceInfo) -> ProductLaunch:
         kernel = load_kernel(self.spec(shape, group, device), layers[0].weights.device)
@@ -80,12 +80,14 @@ class Sm90Tile:
 
     split: blocks of threads that each take a part of K.
     sharers: blocks of threads that fetch the tokens together.
+    depth: slices of 64 features in a stage. Few tokens need several, to hide the latency of each.
     """
 
     blocks: int
     tokens: int
     split: int = 1
     sharers: int = 1
+    depth: int = 1
 
     @property
     def resident(self) -> int:
@@ -98,7 +100,8 @@ class Sm90Tile:
         return ceil_div(channel_tiles, self.sharers), ceil_div(shape.tokens, self.tokens)
 
     def steps(self, shape: Shape) -> int:
-        return 2 * ceil_div(shape.features, 2 * TILE_FEATURES * self.split)
+        slices = max(2, self.depth)
+        return slices // self.depth * ceil_div(shape.features, slices * TILE_FEATURES * self.split)
 
     def stages(self, group: int, device: DeviceInfo) -> int:
         room = device.shared_bytes if self.resident == 1 else device.half_shared_bytes
@@ -112,6 +115,7 @@ class Sm90Tile:
             WARPS=_SM90_WARPS,
             STAGES=self.stages(group, device),
             RESIDENT=self.resident,
+            DEPTH=self.depth,
             **sizes,
         )
         operand = "f16" if shape.macros()["ELEMENT"] == "Half" else "bf16"
@@ -119,7 +123,7 @@ class Sm90Tile:
         return KernelSpec(SOURCES / "gemm_sm90.cu", "int4_gemm_sm90", macros, multiply)
 
     def prepare(self, shape: Shape, group: int, layers: Sequence[Layer], device: DeviceInfo) -> ProductLaunch:
-        kernel = load_kernel(self.spec(shape, group, device), layers[0].weights.device)
+        kernel = load_kernel(self.spec(shape, group, device), layers[0].weights.device, shares=True)
         (channel_tiles, token_tiles), cluster = self.counts(shape), self.split * self.sharers
         clusters = channel_tiles * token_tiles
         if self.split == 1:
@@ -131,23 +135,25 @@ class Sm90Tile:
         params.channel_tiles, params.token_tiles, params.steps = channel_tiles, token_tiles, self.steps(shape)
         for index, layer in enumerate(layers):
             assert layer.scales is not None
-            _map_bands(launch, "weights", index, layer.weights, TILE_BYTES)
-            _map_bands(launch, "scales", index, layer.scales, _scale_bytes(group))
+            _map_bands(launch, "weights", index, layer.weights, self.depth * TILE_BYTES)
+            _map_bands(launch, "scales", index, layer.scales, _scale_bytes(group, self.depth))
         return _Sm90Launch(launch, shape, layers, self.tokens // self.sharers)
 
     def _stage_bytes(self, group: int) -> int:
         """With its two barriers."""
-        return _slice_bytes(_SM90_WARPS * self.blocks, self.tokens, group) + 16
+        return _operand_bytes(_SM90_WARPS * self.blocks, self.tokens, group, self.depth) + 16
 
     @property
     def _parts_bytes(self) -> int:
-        return ceil_div(_SM90_WARPS, self.split) * (self.split - 1) * self.blocks * self.tokens * BAND * 4
+        """With a barrier for each warp, and room to align them."""
+        warp_bytes = (self.split - 1) * self.blocks * self.tokens * BAND * 4 + 16
+        return ceil_div(_SM90_WARPS, self.split) * warp_bytes
 
 
 def _map_bands(launch: Launch, field: str, index: int, tensor: Tensor, box_bytes: int) -> None:
     band_bytes = tensor[0].nbytes
-    shape, box = (band_bytes // 4, len(tensor)), (box_bytes // 4, _SM90_WARPS)
-    TensorMap(launch, field, 4, shape, (band_bytes,), box, index=index).point_at(tensor.data_ptr())
+    shape, box = (band_bytes // 8, len(tensor)), (box_bytes // 8, _SM90_WARPS)
+    TensorMap(launch, field, 8, shape, (band_bytes,), box, index=index).point_at(tensor.data_ptr())
 
 
 class _Sm90Launch(ProductLaunch):

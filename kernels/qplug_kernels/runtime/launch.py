@@ -21,6 +21,7 @@ Extent = int | tuple[int, int, int]
 # Values of the driver's CUfunction_attribute and CUlaunchAttributeID.
 _STATIC_SHARED_BYTES = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_SHARED_PERCENT = 9
 _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_SERIALIZATION = 6
 # What a tensor map inside the parameters needs.
@@ -53,13 +54,17 @@ class Kernel:
     params_bytes: int
 
 
-def load_kernel(spec: KernelSpec, device: torch.device) -> Kernel:
-    """Compile a kernel for a device and load it, once for each process."""
-    return _load_kernel(spec, device_info(device))
+def load_kernel(spec: KernelSpec, device: torch.device, *, shares: bool = False) -> Kernel:
+    """Compile a kernel for a device and load it, once for each process.
+
+    shares: its blocks run beside those of the next kernel. A multiprocessor divides its memory between L1 and
+        shared memory only when it is idle, so such a kernel must leave all that it can to shared memory.
+    """
+    return _load_kernel(spec, device_info(device), shares)
 
 
 @functools.cache
-def _load_kernel(spec: KernelSpec, device: DeviceInfo) -> Kernel:
+def _load_kernel(spec: KernelSpec, device: DeviceInfo, shares: bool) -> Kernel:
     cubin = compile_kernel(spec, device.architecture).cubin
     module, function, static_bytes = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
     offset, size = ctypes.c_size_t(), ctypes.c_size_t()
@@ -69,6 +74,8 @@ def _load_kernel(spec: KernelSpec, device: DeviceInfo) -> Kernel:
         driver.call("cuFuncGetAttribute", ctypes.byref(static_bytes), _STATIC_SHARED_BYTES, function)
         dynamic_bytes = device.shared_bytes - static_bytes.value
         driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, dynamic_bytes)
+        if shares:
+            driver.call("cuFuncSetAttribute", function, _SHARED_PERCENT, 100)
         driver.call(
             "cuFuncGetParamInfo", function, ctypes.c_size_t(0), ctypes.byref(offset), ctypes.byref(size)
         )

@@ -15,7 +15,7 @@ MOST_TOKENS = 8
 _WARPS = 16
 # More bands would crowd out the rings with their sums, so a taller layer gets more blocks.
 _MOST_RUNS = 64
-_FEWEST_STAGES, _MOST_STAGES = 2, 8
+_FEWEST_STAGES, _MOST_STAGES = 2, 4
 _STATIC_BYTES = 128
 
 _Params = structure(
@@ -50,7 +50,8 @@ class Matvec:
     def fitting(cls, format: Format, shape: Shape, device: DeviceInfo, shared_bytes: int) -> Matvec | None:
         """The one with the deepest rings within `shared_bytes`, or `None` if the input leaves no room."""
         runs, multiprocessors = shape.runs(BAND), device.multiprocessors
-        blocks = min(runs, multiprocessors * ceil_div(runs, _MOST_RUNS * multiprocessors))
+        # Even an idle block holds its place, so that the next kernel's blocks are spread evenly too.
+        blocks = multiprocessors * ceil_div(runs, _MOST_RUNS * multiprocessors)
         bare = cls(format, shape, blocks, stages=0)
         stages = (shared_bytes - _STATIC_BYTES - bare.shared_bytes) // (_WARPS * format.step_bytes)
         if shape.tokens > MOST_TOKENS or stages < _FEWEST_STAGES:
@@ -82,7 +83,7 @@ class Matvec:
         return KernelSpec(self.format.source, self.format.entry, (*self.format.macros, *macros.items()))
 
     def prepare(self, layers: Sequence[Layer], norm: RmsNorm | None = None) -> ProductLaunch:
-        kernel = load_kernel(self.spec(norm is not None), layers[0].weights.device)
+        kernel = load_kernel(self.spec(norm is not None), layers[0].weights.device, shares=True)
         launch = Launch(kernel, _Params, self.blocks, 32 * self.warps, self.shared_bytes, overlap=True)
         launch.params.runs, launch.params.input_bytes = self.shape.runs(BAND), self.input_bytes
         if norm is not None:

@@ -22,7 +22,7 @@ class Angles:
         self._rotary: Any = copy.deepcopy(model.rotary)
         self._like = model.embedding.weight
         self.kinds = list(dict.fromkeys(layer.rotary for layer in model.layers))
-        config = self._rotary.config
+        config: Any = self._rotary.config
         scalings = [
             config.rope_parameters[kind[0]] if kind else config.rope_parameters for kind in self.kinds
         ]

@@ -2,7 +2,7 @@
 
 Each is of `skeleton()`. `outputs.json` holds what each gave for `INPUT` when it was saved. To add one:
 
-    python tests/core/compress/test_released_checkpoints.py NAME VARIANT
+    python tests/core/checkpoint/test_released_checkpoints.py NAME VARIANT
 """
 
 import json

@@ -198,6 +198,9 @@ def test_casts_leave_the_buffers_dtype_and_layout():
         lambda module: module._buffers.__setitem__("values", 2 * module.values),
         lambda module: setattr(module, "bias", nn.Parameter(module.bias + 1)),
         lambda module: module.bias.add_(1),
+        # As diffusers' group offloading moves tensors.
+        lambda module: setattr(module.values, "data", 2 * module.values),
+        lambda module: setattr(module.bias, "data", module.bias + 1),
         lambda module: module.load_state_dict(exact(nn.Linear(8, 4)).state_dict()),
         lambda module: module.load_state_dict(exact(nn.Linear(8, 4)).state_dict(), assign=True),
     ],

@@ -12,6 +12,7 @@ import torch
 import two_towers
 from command_line import Project
 from fake_backends import PlainInt8, install_backend
+from language_models import language_model
 from pretrained_folders import character_tokenizer, tiny_pipeline, tiny_transformer
 from tiny_models import relative_error
 
@@ -195,11 +196,34 @@ def test_layers_are_timed_under_graph_replay_on_a_gpu(search):
     assert not any("left out" in warning for warning in rows["dense"].warnings)
 
 
+@pytest.mark.gpu
+def test_decoding_is_an_objective_on_a_gpu(search, tmp_path):
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 16,
+        "initializer_range": 0.02,
+    }
+    language_model("llama", **sizes).save_pretrained(tmp_path / "llama")
+    goal = Goal(Limit("rel_error", 10), "decode")
+    rows, tuning, _ = search(("int4:method=nearest",), goal, str(tmp_path / "llama"), "cuda", seq_len=16)
+    assert tuning.objective == "decode latency"
+    assert all("graphed_tokens_per_s" in row.metrics for row in rows.values())
+    assert tuning.attempts and all("decode speed-up" in attempt for attempt in tuning.attempts)
+
+
+def test_int4_is_mixed_with_other_backends(search):
+    rows, tuning, _ = search((DENSE, "int4"), Goal(Limit("rel_error", 0.05), "size"))
+    assert rows["tuned"].metrics["rel_error"].value <= 0.05
+    assert any(variant == "int4" for variant in tuning.recipe.values())
+
+
 @pytest.mark.parametrize(
     ("variant", "goal", "message"),
     [
         (DENSE, Goal(Limit("kl", 0.1), "size"), "needs a causal language model"),
         (DENSE, Goal(SMALL.limit, "latency", "device"), "use --clock eager"),
+        (DENSE, Goal(SMALL.limit, "decode"), "needs a causal language model of transformers on a CUDA GPU"),
         ("dense:compile=true", SMALL, "compile the tuned model instead"),
     ],
 )

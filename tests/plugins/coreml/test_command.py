@@ -6,6 +6,8 @@ from coreml_framework import lookups
 from coreml_models import mixer_workload
 
 import qplug
+from qplug.variants.resolve import missing_libraries
+from qplug_coreml.hooks import qplug_describe_backend
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="checks the simulated row")
@@ -35,6 +37,15 @@ def test_quantize_writes_the_package(tmp_path):
     assert tables == [(8, 1, 8, 1), (2, 1, 8, 1)]
 
 
+def test_coremltools_without_its_native_libraries_is_not_ready(tmp_path, monkeypatch):
+    assert missing_libraries(qplug_describe_backend()) is None
+    (tmp_path / "coremltools").mkdir()
+    (tmp_path / "coremltools" / "__init__.py").write_text("raise AssertionError('listing imports nothing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "coremltools")
+    assert "Python 3.13 or older" in missing_libraries(qplug_describe_backend())
+
+
 def test_compare_takes_a_live_model():
     workload = mixer_workload()
     report = qplug.compare(workload.model, workload.args, ["coreml:nbits=6"])
@@ -55,5 +66,6 @@ def test_a_trained_unet_shrinks_with_its_bits(tmp_path):
     assert run.returncode == 0, run.stdout
     found = [values(rows(run.stdout)[variant]) for variant in variants]
     assert [row["disk_ratio"] for row in found] == pytest.approx([1, 0.5, 0.375, 0.25], abs=0.03)
+    assert all(0.9 < row["coverage"] < 1 for row in found[1:])
     psnr = [row["psnr_db"] for row in found]
     assert psnr == sorted(set(psnr), reverse=True)

@@ -8,7 +8,7 @@
 // The slot, the padding and the older keys are read before the kernel in front has finished, so that kernel must not
 // write them.
 //
-// The grid is [splits, kv_heads * RUNS, batch]. Macros: WARPS; GROUP query heads for each key head; those of heads.cuh.
+// Macros: WARPS; GROUP query heads for each key head; those of heads.cuh.
 #include "heads.cuh"
 #include "sm80.cuh"
 
@@ -36,6 +36,8 @@ struct Params {
   int* arrivals;       // [batch, kv_heads * RUNS], zero between launches
   float scale;         // times log2(e)
   int window;          // the most tokens that a query sees, its own included
+  int batch;
+  int splits;  // the most, for each run of queries
 };
 
 union alignas(16) WarpStorage {
@@ -145,31 +147,43 @@ DEVICE Piece joined(int count, int column, PartialAt partial_at) {
   return result;
 }
 
+// What a block works on. Those past the batch are idle.
+struct Task {
+  int split, run, batch, kv_head, first_query;
+
+  DEVICE explicit Task(const Params& params)
+      : split(blockIdx.x % params.splits),
+        run(blockIdx.x / params.splits),
+        batch(run / RUNS / params.heads.kv_heads),
+        kv_head(run / RUNS % params.heads.kv_heads),
+        first_query(run % RUNS * QUERIES) {}
+};
+
 // Starts to copy `count` keys and values. The rest of the tiles become zeros.
-DEVICE void fetch_tiles(const Heads& heads, WarpStorage& storage, int kv_head, int slot, int count) {
+DEVICE void fetch_tiles(const Heads& heads, WarpStorage& storage, const Task& task, int slot, int count) {
 #pragma unroll
   for (int i = 0; i < KEYS * HEAD / VECTOR / 32; i++) {
     const int offset = (32 * i + threadIdx.x % 32) * VECTOR, key = offset / HEAD;
 #pragma unroll
     for (int part = 0; part < 2; part++)
       copy_async(shared_address(&storage.tiles[part][key][offset % HEAD]),
-                 cached(heads, Role(KEY + part), blockIdx.z, kv_head, slot) + offset, key < count);
+                 cached(heads, Role(KEY + part), task.batch, task.kv_head, slot) + offset, key < count);
   }
   commit_copies();
 }
 
-DEVICE void prepare_token(const Heads& heads, Storage& storage, int kv_head, int first_query, int slot) {
-  const bool writes_cache = blockIdx.x == 0 && first_query == 0;
+DEVICE void prepare_token(const Heads& heads, Storage& storage, const Task& task, int slot) {
+  const bool writes_cache = task.split == 0 && task.first_query == 0;
 #pragma unroll
   for (int first = 0; first < QUERIES + 2; first += THREADS / HEAD_LANES) {
     const int row = first + threadIdx.x / HEAD_LANES;
     const Role role = row < QUERIES ? QUERY : row == QUERIES ? KEY : VALUE;
-    const int head = role == QUERY ? kv_head * GROUP + min(first_query + row, GROUP - 1) : kv_head;
+    const int head = role == QUERY ? task.kv_head * GROUP + min(task.first_query + row, GROUP - 1) : task.kv_head;
     const bool present = row < QUERIES + 2;
     const Vector<Element> part =
-        prepare_head(heads, role, projected(heads, role, blockIdx.z, head), blockIdx.z, slot, present);
+        prepare_head(heads, role, projected(heads, role, task.batch, head), task.batch, slot, present);
     if (present) store_head(storage.fresh[row], part);
-    if (present && role != QUERY && writes_cache) store_head(cached(heads, role, blockIdx.z, head, slot), part);
+    if (present && role != QUERY && writes_cache) store_head(cached(heads, role, task.batch, head, slot), part);
   }
   __syncthreads();
 }
@@ -190,35 +204,39 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
   Storage& storage = *reinterpret_cast<Storage*>(shared);
   allow_next_kernel();
   const Heads& heads = params.heads;
-  const int warp = threadIdx.x / 32, kv_head = blockIdx.y / RUNS, first_query = blockIdx.y % RUNS * QUERIES;
-  const int slot = *params.slot, oldest = max(int(params.padding[blockIdx.z]), slot + 1 - params.window);
-  const int split_keys = KEYS * max(WARPS, ceil_div(slot - oldest, KEYS * gridDim.x));
+  const Task task(params);
+  // An idle block holds its place until the others start work, so that the next kernel's blocks are spread evenly.
+  if (task.batch >= params.batch) return wait_for_previous_kernel();
+  const int warp = threadIdx.x / 32;
+  const int slot = *params.slot, oldest = max(int(params.padding[task.batch]), slot + 1 - params.window);
+  const int split_keys = KEYS * max(WARPS, ceil_div(slot - oldest, KEYS * params.splits));
   const int splits = max(1, ceil_div(slot - oldest, split_keys));
-  if (blockIdx.x >= splits) return;
-  const int end = min(slot, oldest + int(blockIdx.x + 1) * split_keys);
-  int next = oldest + blockIdx.x * split_keys + warp * KEYS;
+  if (task.split >= splits) return wait_for_previous_kernel();
+  const int end = min(slot, oldest + (task.split + 1) * split_keys);
+  int next = oldest + task.split * split_keys + warp * KEYS;
   WarpStorage& own = storage.warps[warp];
-  if (next < end) fetch_tiles(heads, own, kv_head, next, end - next);
+  if (next < end) fetch_tiles(heads, own, task, next, end - next);
 
   wait_for_previous_kernel();
-  prepare_token(heads, storage, kv_head, first_query, slot);
+  prepare_token(heads, storage, task, slot);
   Softmax softmax(storage);
   // The new token is a tile whose rows all are the same one.
-  if (blockIdx.x == splits - 1 && warp == WARPS - 1)
+  if (task.split == splits - 1 && warp == WARPS - 1)
     softmax.add(shared_address(storage.fresh[QUERIES]), shared_address(storage.fresh[QUERIES + 1]), 0, 1, params.scale);
   while (next < end) {
     wait_for_copies<0>();
     __syncwarp();
     softmax.add(shared_address(own.tiles[0]), shared_address(own.tiles[1]), 2 * ROW, end - next, params.scale);
     __syncwarp();
-    if ((next += WARPS * KEYS) < end) fetch_tiles(heads, own, kv_head, next, end - next);
+    if ((next += WARPS * KEYS) < end) fetch_tiles(heads, own, task, next, end - next);
   }
   softmax.store(own.partials);
   __syncthreads();
 
-  const int run = blockIdx.z * gridDim.y + blockIdx.y, features = min(QUERIES, GROUP - first_query) * HEAD;
-  Partial* const partials = params.partials + i64(run) * gridDim.x * QUERIES;
-  Element* const output = params.output + (i64(blockIdx.z) * heads.query_heads + kv_head * GROUP + first_query) * HEAD;
+  const int features = min(QUERIES, GROUP - task.first_query) * HEAD;
+  Partial* const partials = params.partials + i64(task.run) * params.splits * QUERIES;
+  Element* const output =
+      params.output + (i64(task.batch) * heads.query_heads + task.kv_head * GROUP + task.first_query) * HEAD;
   auto write = [&](int feature, const Piece& piece) {
     const float factor = 1.0f / piece.total;
     *reinterpret_cast<uint2*>(output + feature) = {
@@ -232,12 +250,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
     if (splits == 1) {
       write(feature, piece);
     } else {
-      Partial& partial = partials[blockIdx.x * QUERIES + query];
+      Partial& partial = partials[task.split * QUERIES + query];
       *reinterpret_cast<float4*>(partial.values + column) = piece.values;
       if (column == 0) partial.peak = piece.peak, partial.total = piece.total;
     }
   }
-  if (splits == 1 || !arrives_last(params.arrivals + run, splits)) return;
+  if (splits == 1 || !arrives_last(params.arrivals + task.run, splits)) return;
   for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS)
     write(feature, joined(splits, feature % HEAD,
                           [&](int i) -> const Partial& { return partials[i * QUERIES + feature / HEAD]; }));

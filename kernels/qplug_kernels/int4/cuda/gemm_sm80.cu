@@ -90,5 +90,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void int4_gemm_sm80(const __gri
     for (int i = 0; i < DEPTH; i++) multiply_slice(sums, slice_address(step, i));
   }
   wait_for_copies<0>();
-  write_sums(product, tile, corner.token, threadIdx.x / 32, sums);
+  write_sums(product, tile, corner.token, threadIdx.x / 32, sums, Biases(product, tile, threadIdx.x / 32));
 }

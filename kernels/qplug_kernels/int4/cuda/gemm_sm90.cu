@@ -7,8 +7,8 @@
 //            tokens for all of them.
 // Without SPLIT, blocks are persistent. The first weights are fetched before the kernel in front has finished.
 //
-// Macros: SPLIT, SHARERS, STAGES; RESIDENT blocks on a multiprocessor; those of tiling.cuh. generated.cuh has
-// `multiply`, one wgmma of 64 rows by TOKENS.
+// Macros: SPLIT, SHARERS; STAGES, each DEPTH slices of 64 features deep; RESIDENT blocks on a multiprocessor; those of
+// tiling.cuh. generated.cuh has `multiply`, one wgmma of 64 rows by TOKENS.
 #include "sm90.cuh"
 #include "generated.cuh"
 #include "tiling.cuh"
@@ -20,10 +20,13 @@ constexpr int CONSUMER_THREADS = 32 * WARPS;
 constexpr bool TRADE_REGISTERS = BLOCKS * TOKENS > 128;
 constexpr int THREADS = CONSUMER_THREADS + (TRADE_REGISTERS ? WARPGROUP : 32);
 
-// A stage is one tile of the format deep.
-constexpr int INPUT_BYTES = TOKENS * 128;
-constexpr int SCALE_BYTES = TILE_GROUPS * GROUP_BYTES;
-constexpr int STAGE_BYTES = INPUT_BYTES + BLOCKS * WARPS * (TILE_BYTES + SCALE_BYTES);
+constexpr int STAGE_FEATURES = DEPTH * TILE_FEATURES;
+constexpr int INPUT_BYTES = TOKENS * 128;  // of a slice
+constexpr int SCALE_BYTES = ceil_div(STAGE_FEATURES, GROUP) * GROUP_BYTES;
+constexpr int STAGE_BYTES = DEPTH * INPUT_BYTES + BLOCKS * WARPS * (DEPTH * TILE_BYTES + SCALE_BYTES);
+// Slices are taken at least in pairs, so that two sets of weights get registers of their own.
+constexpr int STAGES_AT_ONCE = DEPTH == 1 ? 2 : 1;
+constexpr int OWN_WARPS = ceil_div(WARPS, SPLIT);
 constexpr int SUM_VECTORS = BLOCKS * TOKENS / 8;
 
 struct Params {
@@ -32,16 +35,17 @@ struct Params {
   TensorMap input;
   Product product;
   int channel_tiles, token_tiles;  // of whole clusters
-  int steps;                       // of each block; even, since what lies past the end loads as zeros
+  int steps;                       // of each block; whole pairs of slices, since what lies past the end loads as zeros
 };
 
 struct Storage {
-  u8 inputs[STAGES][INPUT_BYTES];  // first, for the alignment of the swizzle
-  u8 tiles[STAGES][BLOCKS][WARPS][TILE_BYTES];
+  u8 inputs[STAGES][DEPTH][INPUT_BYTES];  // first, for the alignment of the swizzle
+  u8 tiles[STAGES][BLOCKS][WARPS][DEPTH][TILE_BYTES];
   u8 scales[STAGES][BLOCKS][WARPS][SCALE_BYTES];
   u64 full[STAGES], empty[STAGES];
   // Block r of a cluster writes the outputs of warps r, r + SPLIT and so on, and gets their other parts here.
-  alignas(16) float4 parts[ceil_div(WARPS, SPLIT)][SPLIT > 1 ? SPLIT - 1 : 1][SUM_VECTORS][32];
+  u64 gathered[OWN_WARPS];
+  alignas(16) float4 parts[OWN_WARPS][SPLIT > 1 ? SPLIT - 1 : 1][SUM_VECTORS][32];
 };
 
 // Calls visit(tile, first token) for each tile of this block.
@@ -62,21 +66,25 @@ DEVICE void load_weights(const Params& params, Storage& storage, int stage, Plac
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) {
     const Place place = block_place(tile, block);
-    const int band = place.channel / BAND, group = step * TILE_FEATURES / GROUP;
-    // Both maps count 4-byte words.
-    tma_load(shared_address(storage.tiles[stage][block]), params.weights[place.layer], step * TILE_BYTES / 4, band,
-             full);
-    tma_load(shared_address(storage.scales[stage][block]), params.scales[place.layer], group * GROUP_BYTES / 4, band,
+    const int band = place.channel / BAND, group = step * STAGE_FEATURES / GROUP;
+    // Both maps count 8-byte words.
+    tma_load(shared_address(storage.tiles[stage][block]), params.weights[place.layer], step * DEPTH * TILE_BYTES / 8,
+             band, full);
+    tma_load(shared_address(storage.scales[stage][block]), params.scales[place.layer], group * GROUP_BYTES / 8, band,
              full);
   }
 }
 
 DEVICE void load_input(const Params& params, Storage& storage, int stage, int token, int step) {
-  const int rank = blockIdx.x % SHARERS, feature = step * TILE_FEATURES;
-  const u32 destination = shared_address(storage.inputs[stage]) + rank * INPUT_BYTES / SHARERS;
+  const int rank = blockIdx.x % SHARERS;
   const u32 full = shared_address(&storage.full[stage]);
-  if constexpr (SHARERS == 1) tma_load(destination, params.input, feature, token, full);
-  else tma_multicast(destination, params.input, feature, token + rank * TOKENS / SHARERS, full, (1 << SHARERS) - 1);
+#pragma unroll
+  for (int slice = 0; slice < DEPTH; slice++) {
+    const u32 destination = shared_address(storage.inputs[stage][slice]) + rank * INPUT_BYTES / SHARERS;
+    const int feature = step * STAGE_FEATURES + slice * TILE_FEATURES;
+    if constexpr (SHARERS == 1) tma_load(destination, params.input, feature, token, full);
+    else tma_multicast(destination, params.input, feature, token + rank * TOKENS / SHARERS, full, (1 << SHARERS) - 1);
+  }
 }
 
 DEVICE void produce(const Params& params, Storage& storage) {
@@ -103,14 +111,16 @@ DEVICE void produce(const Params& params, Storage& storage) {
 
 // ---- Consumers
 
-// Starts a stage's multiplications, and returns when those of the stage before have finished. Each block is decoded
-// while the one before it runs, so two sets of registers take turns.
-DEVICE void multiply_stage(Sums& sums, const Storage& storage, int stage, int warp) {
-  const u64 tokens = matrix_descriptor<128>(shared_address(storage.inputs[stage]));
+// Returns when the multiplications of the slice before have finished. Each block is decoded while the one before it
+// runs, so two sets of registers take turns.
+DEVICE void multiply_slice(Sums& sums, const Storage& storage, int stage, int slice, int warp) {
+  // Through a shuffle, so that the compiler keeps the descriptors in uniform registers.
+  const u64 tokens = matrix_descriptor<128>(__shfl_sync(ALL_LANES, shared_address(storage.inputs[stage][slice]), 0));
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) {
     u32 weights[4][4];
-    decode_tile(shared_address(storage.tiles[stage][block][warp]), shared_address(storage.scales[stage][block][warp]),
+    decode_tile(shared_address(storage.tiles[stage][block][warp][slice]),
+                shared_address(storage.scales[stage][block][warp]) + slice * TILE_FEATURES / GROUP * GROUP_BYTES,
                 weights);
 #pragma unroll
     for (int word = 0; word < 4; word++) pin_registers(weights[word]);
@@ -135,13 +145,16 @@ DEVICE bool gather_parts(Sums& sums, Storage& storage, int warp) {
   const int owner = warp % SPLIT, distance = (blockIdx.x + SPLIT - owner) % SPLIT, lane = threadIdx.x % 32;
   auto& parts = storage.parts[warp / SPLIT];
   auto sum = [&](int vector, int i) -> float& { return sums[vector / (TOKENS / 8)][vector % (TOKENS / 8) * 4 + i]; };
+  const u32 gathered = shared_address(&storage.gathered[warp / SPLIT]);
   if (distance) {
 #pragma unroll
     for (int v = 0; v < SUM_VECTORS; v++)
-      store_in(shared_address(&parts[distance - 1][v][lane]), owner, {sum(v, 0), sum(v, 1), sum(v, 2), sum(v, 3)});
+      store_in(shared_address(&parts[distance - 1][v][lane]), owner, {sum(v, 0), sum(v, 1), sum(v, 2), sum(v, 3)},
+               gathered);
+    return false;
   }
-  sync_cluster();
-  if (distance) return false;
+  if (lane == 0) barrier_expect(gathered, sizeof(parts));
+  barrier_wait(gathered, 0);
   for (int other = 0; other < SPLIT - 1; other++)
 #pragma unroll
     for (int v = 0; v < SUM_VECTORS; v++) {
@@ -157,24 +170,27 @@ DEVICE void consume(const Params& params, Storage& storage) {
   Ring<STAGES> ring;
   wait_for_previous_kernel();
   for_each_tile(params, [&](Place tile, int token) {
+    const Biases biases(params.product, tile, warp);
     Sums sums = {};
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
     int previous = 0;
-    // In pairs, so that the two sets of weights get registers of their own.
-    for (int step = 0; step < params.steps; step += 2)
+    for (int step = 0; step < params.steps; step += STAGES_AT_ONCE)
 #pragma unroll
-      for (int i = 0; i < 2; i++, ring.advance()) {
+      for (int i = 0; i < STAGES_AT_ONCE; i++, ring.advance()) {
         barrier_wait(shared_address(&storage.full[ring.stage]), ring.parity);
-        multiply_stage(sums, storage, ring.stage, warp);
-        if (step + i > 0) release(storage, previous);
+#pragma unroll
+        for (int slice = 0; slice < DEPTH; slice++) {
+          multiply_slice(sums, storage, ring.stage, slice, warp);
+          if (slice == 0 && step + i > 0) release(storage, previous);
+        }
         previous = ring.stage;
       }
     wgmma_wait<0>();
     release(storage, previous);
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
-    if (SPLIT == 1 || gather_parts(sums, storage, warp)) write_sums(params.product, tile, token, warp, sums);
+    if (SPLIT == 1 || gather_parts(sums, storage, warp)) write_sums(params.product, tile, token, warp, sums, biases);
   });
 }
 
@@ -185,8 +201,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void int4_gemm_sm90(c
   if (threadIdx.x < STAGES) {
     barrier_init(shared_address(&storage.full[threadIdx.x]), 1);
     barrier_init(shared_address(&storage.empty[threadIdx.x]), WARPS * SHARERS);
-    fence_barrier_init();
   }
+  if (threadIdx.x < OWN_WARPS) barrier_init(shared_address(&storage.gathered[threadIdx.x]), 1);
+  fence_barrier_init();
   if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(params.input);
   if constexpr (CLUSTER > 1) sync_cluster();
   else __syncthreads();
@@ -195,7 +212,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void int4_gemm_sm90(c
     if constexpr (TRADE_REGISTERS) release_registers<40>();
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp == WARPS && elect_one()) produce(params, storage);
-    if constexpr (SPLIT > 1) sync_cluster();  // The one in gather_parts.
   } else {
     if constexpr (TRADE_REGISTERS) claim_registers<232>();
     consume(params, storage);

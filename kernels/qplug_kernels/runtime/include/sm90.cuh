@@ -138,12 +138,13 @@ DEVICE int cluster_rank() {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Writes to the same address in the shared memory of another block of the cluster.
-DEVICE void store_in(u32 address, int block_rank, float4 values) {
+// Writes to the same address in the shared memory of another block of the cluster, and counts the bytes at its barrier.
+DEVICE void store_in(u32 address, int block_rank, float4 values, u32 barrier) {
   asm volatile(
-      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      " st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::"r"(address),
-      "r"(block_rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      "{.reg .b32 remote, counter; mapa.shared::cluster.u32 remote, %0, %1; mapa.shared::cluster.u32 counter, %6, %1;"
+      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [remote], {%2, %3, %4, %5}, [counter];}" ::
+          "r"(address),
+      "r"(block_rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
       : "memory");
 }
 

@@ -1,0 +1,45 @@
+"""Times a language model's `generate` by the wall clock, as its tokens reach the host."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Arrivals:
+    """A streamer. It is handed the prompt and then each token, on the CPU and so after the device is done."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def generate_exactly(model: Any, prompt: Tensor, count: int, **arguments: Any) -> Any:
+    """`count` greedy tokens after each row of a prompt [batch, length], whatever the model's own settings."""
+    return model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=count,
+        max_new_tokens=count,
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        pad_token_id=0,
+        **arguments,
+    )
+
+
+def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:
+    """The milliseconds until the first of `count` tokens, and from there until the last."""
+    arrivals, start = _Arrivals(), perf_counter()
+    generate_exactly(model, prompt, count, streamer=arrivals, **arguments)
+    _, first, *_, last = arrivals.times
+    return 1e3 * (first - start), 1e3 * (last - first)
