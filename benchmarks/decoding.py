@@ -41,11 +41,13 @@ def speeds(model, tokens, count, **arguments):
 
 
 @torch.no_grad()
-def divergence(fast, model, tokens, count):
-    """The mean KL from the eager model's predictions to the loop's, over the tokens that the loop wrote."""
-    output = generate_exactly(fast, tokens[:1], count, return_dict_in_generate=True, output_logits=True)
+def divergences(fast, model, tokens, count, **arguments):
+    """The KL from the eager model's prediction to the loop's, at each token that the loop wrote."""
+    output = generate_exactly(
+        fast, tokens[:1], count, return_dict_in_generate=True, output_logits=True, **arguments
+    )
     eager = model(output.sequences[:, :-1], logits_to_keep=count).logits[0].float().log_softmax(-1)
-    return (eager.exp() * (eager - torch.cat(output.logits).log_softmax(-1))).sum(-1).mean().item()
+    return (eager.exp() * (eager - torch.cat(output.logits).log_softmax(-1))).sum(-1)
 
 
 def main():
@@ -71,7 +73,8 @@ def main():
                 line.format(*speeds(fast, tokens, options.new)),
                 end="",
             )
-            print(f", KL {divergence(fast, model, tokens, options.new):.2g}, {fast.generate.implementation}")
+            divergence = divergences(fast, model, tokens, options.new).mean()
+            print(f", KL {divergence:.2g}, {fast.generate.implementation}")
             if options.compiled:
                 print(
                     "  compiled:",

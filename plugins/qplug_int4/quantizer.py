@@ -12,7 +12,7 @@ from torch.nn import functional
 import qplug
 from qplug_kernels.int4.weight import LEAST_CODE, MOST_CODE, Int4Weight, group_of
 
-_DAMPING = 0.05
+_DAMPING = 0.1
 # The shares of a group's largest weight that are tried as the end of its range.
 _CLIPPINGS = [1 - step / 40 for step in range(13)]
 # The search goes through this many weights at a time: few enough for a CPU's cache, or a GPU's memory.
@@ -30,20 +30,18 @@ def quantize_weight(weight: Tensor, hessian: Tensor | None, most_group: int) -> 
         return Int4Weight.pack(codes.T, scales.T.half(), group)
 
     # The strongest inputs go first. The scales are fixed before, so that the groups stay contiguous.
-    order = hessian.diagonal().argsort(descending=True, stable=True)
+    energy = hessian.diagonal()
+    order = energy.argsort(descending=True, stable=True)
     factor = qplug.inverse_hessian_factor(hessian[order[:, None], order], _DAMPING)
-    # What an error in a column costs, once the later columns have made up for what they can.
-    importance = (factor.diagonal() / factor.diagonal().mean()).pow(-2)[order.argsort()]
-    scales = _choose_scales(columns, importance, group)
+    # By the inputs' energy, and not by the factor's diagonal: that lowers a layer's error, but raises the KL.
+    scales = _choose_scales(columns, (energy / energy.mean()).nan_to_num() + _DAMPING, group)
     codes, places = torch.empty_like(columns), order.tolist()
     steps, inverses = scales.split(1), _inverses(scales).split(1)
 
     def settle(index: int, pending: Tensor) -> Tensor:
         place = places[index]
-        return (
-            _nearest(pending[:1], inverses[place // group], out=codes[place : place + 1])
-            * steps[place // group]
-        )
+        nearest = _nearest(pending[:1], inverses[place // group], out=codes[place : place + 1])
+        return torch.mul(nearest, steps[place // group])
 
     qplug.feed_errors_back(columns[order], factor, settle)
     return Int4Weight.pack(codes.T.to(torch.int8), scales.T.half(), group)

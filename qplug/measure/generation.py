@@ -23,18 +23,10 @@ class _Arrivals:
 
 
 def generate_exactly(model: Any, prompt: Tensor, count: int, **arguments: Any) -> Any:
-    """`count` greedy tokens after each row of a prompt [batch, length], whatever the model's own settings."""
-    return model.generate(
-        input_ids=prompt,
-        attention_mask=torch.ones_like(prompt),
-        min_new_tokens=count,
-        max_new_tokens=count,
-        do_sample=False,
-        num_beams=1,
-        use_cache=True,
-        pad_token_id=0,
-        **arguments,
-    )
+    """`count` tokens after each row of a prompt [batch, length]: greedy ones, by default."""
+    settings = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0} | arguments
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    return model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **lengths, **settings)
 
 
 def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from qplug_kernels.weight_only.product import BAND, Shape
 
 SM80_TILES = (Sm80Tile(1, 16, depth=4), Sm80Tile(2, 16, depth=2), Sm80Tile(2, 64), Sm80Tile(2, 128))
 SM90_TILES = (
-    *(Sm90Tile(1, tokens, split, depth=64 // tokens) for tokens in (16, 32, 64) for split in (1, 2, 4, 7)),
+    *(Sm90Tile(1, tokens, split, depth=64 // tokens) for tokens in (16, 32, 64) for split in (1, 2, 4, 6, 7)),
     *(Sm90Tile(2, tokens, split, depth=2) for tokens in (16, 32, 64) for split in (1, 2, 4)),
     *(Sm90Tile(1, 128, split) for split in (1, 2, 3)),
     Sm90Tile(2, 128),
@@ -37,10 +37,16 @@ def choose(shape: Shape, group: int, kernel: str, device: DeviceInfo) -> Matvec 
         tiles = [tile for tile in SM80_TILES if tile.blocks >= shape.sources]
         return next((tile for tile in tiles if tile.tokens >= shape.tokens), tiles[-1])
     able = (tile for tile in SM90_TILES if tile.blocks >= shape.sources)
-    return min(able, key=lambda tile: _clocks(tile, shape, device))
+    return min(able, key=lambda tile: _microseconds(tile, shape, device))
 
 
-def _clocks(tile: Sm90Tile, shape: Shape, device: DeviceInfo) -> float:
-    waves = ceil_div(math.prod(tile.counts(shape)) * tile.split * tile.sharers, device.multiprocessors)
-    step = tile.blocks * max(4 * tile.tokens, 200) + 2 * tile.tokens / tile.sharers
-    return waves * (tile.steps(shape) * step + 1000 + (1000 if tile.split > 1 else 0))
+def _microseconds(tile: Sm90Tile, shape: Shape, device: DeviceInfo) -> float:
+    """Roughly, for the busiest multiprocessor. Fitted to a language model's layers on an H100."""
+    cluster = tile.split * tile.sharers
+    # A cluster lies within one group of multiprocessors, so large ones leave about a tenth unused.
+    usable = device.multiprocessors if cluster <= 2 else device.multiprocessors * 10 // 11
+    blocks = ceil_div(math.prod(tile.counts(shape)) * cluster, usable)
+    # Blocks that are resident together hide each other's latency, and share the rest.
+    waves = ceil_div(blocks, tile.resident)
+    for_each_slice = 0.11 * waves * tile.blocks + blocks * (0.09 * tile.blocks + 0.0015 * tile.tokens)
+    return tile.steps(shape) * tile.depth * for_each_slice + waves * (1.5 + 0.25 * tile.split)
