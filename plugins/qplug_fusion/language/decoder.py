@@ -57,7 +57,8 @@ def _wrong_sizes(model: LanguageModel, angles: Angles) -> str | None:
 
 
 class _FusedLayer:
-    def __init__(self, layer: DecoderLayer, like: Tensor) -> None:
+    def __init__(self, layer: DecoderLayer, like: Tensor, is_last: bool) -> None:
+        self._is_last = is_last
         first, second = layer.attention, layer.feed_forward
         self._heads = heads = layer.heads
         self._widths = [count * heads.width for count in (heads.queries, heads.keys, heads.keys)]
@@ -71,7 +72,11 @@ class _FusedLayer:
     def __call__(self, residual: Residual, cache: LayerCache, attend: Callable[..., Tensor]) -> Residual:
         x, projections = self._project(residual)
         query, key, value = projections if len(projections) == 3 else projections[0].split(self._widths, -1)
-        x, (gated,) = self._widen(self._join(attend(query, key, value, self._heads, cache), x))
+        mixed = attend(query, key, value, self._heads, cache)
+        if self._is_last:
+            # Once the cache is filled, only the last token is of use.
+            mixed, x = mixed[:, -1:].contiguous(), x[:, -1:].contiguous()
+        x, (gated,) = self._widen(self._join(mixed, x))
         return self._narrow(gated, x)
 
 
@@ -81,7 +86,7 @@ class LanguageDecoder:
     def __init__(self, model: LanguageModel, angles: Angles, capture: qplug.Capture) -> None:
         self._model, self._angles, self._capture = model, angles, capture
         like = model.embedding.weight.new_empty(0)
-        self._layers = [_FusedLayer(layer, like) for layer in model.layers]
+        self._layers = [_FusedLayer(layer, like, layer is model.layers[-1]) for layer in model.layers]
         self._head = Reading([model.head], model.norm, None, like)
         self._captured: tuple[Cache, Callable[[], Tensor]] | None = None
 
@@ -141,11 +146,7 @@ class LanguageDecoder:
         residual = Residual(self._model.embedding(tokens))
         for layer, layer_cache in zip(self._layers, cache.layers, strict=True):
             residual = layer(residual, layer_cache, attend)
-        settled, pending = residual
-        last = Residual(
-            settled[:, -1:].contiguous(), None if pending is None else pending[:, -1:].contiguous()
-        )
-        _, (logits,) = self._head(last)
+        _, (logits,) = self._head(residual)
         cap = self._model.logit_cap
         return logits[:, 0] if cap is None else torch.tanh(logits[:, 0] / cap) * cap
 

@@ -9,9 +9,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qplug_kernels.decoder import attention
 from qplug_kernels.decoder.terms import Heads, LayerCache
+from qplug_kernels.runtime import nvidia_capability
 
-# cuDNN would plan anew for each length of prompt, which takes longer than most prompts do.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# From Hopper on, cuDNN is the quickest. But it plans anew for each length, which takes longer than most
+# prompts do, so it gets only long ones, padded to few lengths.
+_LONG_PROMPT, _LENGTH_STEP = 2048, 256
 # With a mask, this many queries go at a time, so that neither it nor the work outside a window grows large.
 _MASKED_QUERIES = 1024
 
@@ -22,16 +25,27 @@ def attend_prompt(
     """Fills the cache, and maps the projections [batch, tokens, heads * width] to one like the queries'."""
     query = attention.store_prompt(query, key, value, heads, cache).transpose(1, 2)
     length = query.shape[2]
-    with sdpa_kernel(_BACKENDS):
-        if padded or (heads.window or length) < length:
+    if padded or (heads.window or length) < length:
+        with sdpa_kernel(_BACKENDS):
             starts = range(0, length, _MASKED_QUERIES)
             mixed = torch.cat([_attend_masked(query, start, heads, cache) for start in starts], 2)
-        else:
-            keys, values = cache.keys[:, :, :length], cache.values[:, :, :length]
-            mixed = functional.scaled_dot_product_attention(
-                query, keys, values, is_causal=True, scale=heads.scale, enable_gqa=True
-            )
+    else:
+        mixed = _attend_causally(query, heads, cache)
     return mixed.transpose(1, 2).flatten(2).contiguous()
+
+
+def _attend_causally(query: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
+    length, backends = query.shape[2], _BACKENDS
+    keys, values = cache.keys[:, :, :length], cache.values[:, :, :length]
+    if length >= _LONG_PROMPT and nvidia_capability(query.device) >= (9, 0):
+        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
+        if missing := -length % _LENGTH_STEP:
+            query, keys, values = (functional.pad(each, (0, 0, 0, missing)) for each in (query, keys, values))
+    with sdpa_kernel(backends, set_priority=True):
+        mixed = functional.scaled_dot_product_attention(
+            query, keys, values, is_causal=True, scale=heads.scale, enable_gqa=True
+        )
+    return mixed[:, :, :length]
 
 
 def _attend_masked(query: Tensor, start: int, heads: Heads, cache: LayerCache) -> Tensor:

@@ -229,6 +229,16 @@ def test_the_kernels_predict_what_eager_mode_does(family, variant, dtype, monkey
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
+    ("family", "lengths"), [("llama", (2048,)), ("qwen3", (2100, 2100)), ("gemma3", (2100,))]
+)
+def test_long_prompts(family, lengths):
+    model, inputs = language_model(family, "cuda", torch.float16), prompts(*lengths, device="cuda")
+    output = qplug.graphed(model).generate(**inputs, **WITH_LOGITS, max_new_tokens=4)
+    assert divergence(model, inputs, output) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
     "make",
     [
         lambda: with_adapter(language_model("llama")),
