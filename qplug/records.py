@@ -84,6 +84,8 @@ class Statistics:
         size, the entries off the diagonal are scaled down by the share of them that is chance.
     samples: how many different input rows were seen, masked ones aside. Counting stops past 65,536. It
         always comes.
+    first: [K], the mean input at the first position of a sequence. Comes with `hessian`, for a linear layer
+        whose input is [batch, positions, K].
     """
 
     amax: torch.Tensor | None = None
@@ -91,6 +93,7 @@ class Statistics:
     weight_amax: torch.Tensor | None = None
     mean: torch.Tensor | None = None
     samples: int | None = None
+    first: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

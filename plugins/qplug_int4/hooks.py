@@ -63,7 +63,7 @@ def qplug_quantize_layer(
         return qplug.Skip("linear layers only")
     if max(abs(float(end)) for end in layer.weight.aminmax()) > _LARGEST_WEIGHT:
         return qplug.Skip(f"weights beyond {_LARGEST_WEIGHT}, which 16-bit scales cannot span")
-    weight = quantize_weight(layer.weight, statistics.hessian if statistics else None, options.group)
+    weight = quantize_weight(layer.weight, statistics or qplug.Statistics(), options.group)
     return Int4Linear(layer, {"codes": weight.codes, "scales": weight.scales}, options.kernel)
 
 

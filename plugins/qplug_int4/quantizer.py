@@ -19,22 +19,20 @@ _CLIPPINGS = [1 - step / 40 for step in range(13)]
 _CPU_WEIGHTS, _GPU_WEIGHTS = 2**17, 2**25
 
 
-def quantize_weight(weight: Tensor, hessian: Tensor | None, most_group: int) -> Int4Weight:
-    """Pack a weight [N, K], given the Hessian [K, K] of its inputs or none. Neither is changed."""
+def quantize_weight(weight: Tensor, statistics: qplug.Statistics, most_group: int) -> Int4Weight:
+    """Pack a weight [N, K], by GPTQ if there is a Hessian. No argument is changed."""
     features = weight.shape[1]
     group = group_of(features, most_group)
     columns = weight.detach().T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    if hessian is None:
+    if statistics.hessian is None:
         scales = _choose_scales(columns, columns.new_ones(features), group)
         codes = _nearest(columns, _inverses(scales).repeat_interleave(group, 0)[:features]).to(torch.int8)
         return Int4Weight.pack(codes.T, scales.T.half(), group)
 
-    # The strongest inputs go first. The scales are fixed before, so that the groups stay contiguous.
-    energy = hessian.diagonal()
-    order = energy.argsort(descending=True, stable=True)
-    factor = qplug.inverse_hessian_factor(hessian[order[:, None], order], _DAMPING)
-    # By the inputs' energy, and not by the factor's diagonal: that lowers a layer's error, but raises the KL.
+    # The scales are fixed before the columns are reordered, so that the groups stay contiguous.
+    energy = statistics.hessian.diagonal()
     scales = _choose_scales(columns, (energy / energy.mean()).nan_to_num() + _DAMPING, group)
+    order, factor = _order_and_factor(statistics.hessian, statistics.first)
     codes, places = torch.empty_like(columns), order.tolist()
     steps, inverses = scales.split(1), _inverses(scales).split(1)
 
@@ -45,6 +43,20 @@ def quantize_weight(weight: Tensor, hessian: Tensor | None, most_group: int) -> 
 
     qplug.feed_errors_back(columns[order], factor, settle)
     return Int4Weight.pack(codes.T.to(torch.int8), scales.T.half(), group)
+
+
+def _order_and_factor(hessian: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The columns, strongest input first, and the factor [K, K] that feeds errors back in that order.
+
+    Most attention goes to a sequence's first token, so an error in its value reaches every other token. It
+    therefore counts as much as all other rows together, which costs them only one direction of K.
+    """
+    sink = hessian.new_zeros(len(hessian)) if first is None else functional.normalize(first, dim=0)
+    sink = sink * hessian.trace().sqrt()
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    weighted = hessian[order[:, None], order].addr_(sink[order], sink[order])
+    # The damping is a share of the mean diagonal, which the first token has doubled.
+    return order, qplug.inverse_hessian_factor(weighted, _DAMPING / 2 if sink.any() else _DAMPING)
 
 
 def _nearest(values: Tensor, inverses: Tensor, out: Tensor | None = None) -> Tensor:

@@ -115,7 +115,7 @@ def _ask_backend(
 def _asked_for(statistics: Statistics, plan: Plan) -> Statistics:
     """A recipe's variants share one calibration pass, but each sees only what it would have seen alone."""
     if "hessian" not in plan.statistics:
-        statistics = replace(statistics, hessian=None)
+        statistics = replace(statistics, hessian=None, first=None)
     if "amax" not in plan.statistics:
         statistics = replace(statistics, amax=None, weight_amax=None, mean=None)
     return statistics

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from qplug.graphs.decoder import Decoder
 
-_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep"}
+_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+
+
+def cache_name() -> str:
+    """Of the argument and of the output's field: "past_key_values", or "cache" in newer transformers."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return str(ALL_CACHE_NAMES[0])
 
 
 def unsupported_argument(config: Any, arguments: Mapping[str, Any]) -> str | None:
@@ -20,7 +27,8 @@ def unsupported_argument(config: Any, arguments: Mapping[str, Any]) -> str | Non
     for name, value in arguments.items():
         # Gemma 3's processor marks image tokens with ones.
         is_text = name == "token_type_ids" and value is not None and not value.any()
-        if not (name in _KNOWN_ARGUMENTS or value is None or value is False or is_text):
+        is_empty = value is None or value is False or (isinstance(value, dict) and not value)
+        if not (name in (*_KNOWN_ARGUMENTS, cache_name()) or is_empty or is_text):
             return f"{name} is given"
     if has_own_cache(config, arguments):
         return "the call asks for a cache of its own"
@@ -31,7 +39,7 @@ def unsupported_argument(config: Any, arguments: Mapping[str, Any]) -> str | Non
 
 
 def has_own_cache(config: Any, arguments: Mapping[str, Any]) -> bool:
-    given = getattr(arguments.get("past_key_values"), "_is_user_defined", False)
+    given = getattr(arguments.get(cache_name()), "_is_user_defined", False)
     return given or config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window")
 
 
@@ -98,4 +106,5 @@ def _output(decoder: Decoder, model: Any, tokens: Tensor, scores: Any, logits: A
     cache, length = DynamicCache(config=model.config.get_text_config(decoder=True)), tokens.shape[1] - 1
     for index, (keys, values) in enumerate(decoder.keys_and_values()):
         cache.update(keys[:, :, :length], values[:, :, :length], index)
-    return GenerateDecoderOnlyOutput(sequences=tokens, scores=scores, logits=logits, past_key_values=cache)
+    fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": logits, cache_name(): cache}
+    return GenerateDecoderOnlyOutput(**fields)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.errors import one_line
-from qplug.graphs.decode_loop import decode, unsupported_argument
+from qplug.graphs.decode_loop import cache_name, decode, unsupported_argument
 from qplug.graphs.decoder import Decoder
 from qplug.graphs.forward import ModelState
 from qplug.graphs.static_steps import ReplayedSteps, static_cache
@@ -94,7 +94,7 @@ class GraphedGenerate:
 
         self.reason, steps = decoder.reason, ReplayedSteps(handle)
         if (cache := static_cache(handle, tokens, config, given)) is not None:
-            arguments["past_key_values"] = cache
+            arguments[cache_name()] = cache
             vars(handle).update(
                 _valid_auto_compile_criteria=lambda *_: True, get_compiled_call=lambda _: steps
             )

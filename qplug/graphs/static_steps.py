@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from qplug.graphs.decode_loop import has_own_cache
+from qplug.graphs.decode_loop import cache_name, has_own_cache
 from qplug.measure.capture import on_side_stream, record
 
 # Each call pays for a capture, and transformers' attention reads a static cache's empty part too.
@@ -24,7 +24,7 @@ def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str
         tokens.is_cuda
         and model._can_compile_fullgraph
         and model.config._attn_implementation in ("sdpa", "eager")
-        and type(arguments.get("past_key_values")) is DynamicCache
+        and type(arguments.get(cache_name())) is DynamicCache
         and arguments.get("inputs_embeds") is None
         and not (config.return_dict_in_generate or has_own_cache(config, arguments))
         and tokens.shape[1] + _FEWEST_STEPS <= config.max_length <= _MOST_TOKENS
@@ -51,13 +51,14 @@ class ReplayedSteps:
         self._signature: object = None
         self._recorded: tuple[torch.cuda.CUDAGraph, list[Any], Any] | None = None
 
-    def __call__(self, *, past_key_values: Any, **inputs: Any) -> Any:
+    def __call__(self, **inputs: Any) -> Any:
+        cache = inputs.pop(cache_name())
         leaves, structure = pytree.tree_flatten(inputs)
 
         def step(given: list[Any]) -> Any:
-            return self._model(past_key_values=past_key_values, **pytree.tree_unflatten(given, structure))
+            return self._model(**{cache_name(): cache}, **pytree.tree_unflatten(given, structure))
 
-        state = [value for layer in past_key_values.layers for value in vars(layer).values()]
+        state = [value for layer in cache.layers for value in vars(layer).values()]
         signature = (
             [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves],
             [value.data_ptr() if isinstance(value, Tensor) else value for value in state],

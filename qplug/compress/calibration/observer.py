@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qplug.compress.calibration.padding import without_padding
+from qplug.compress.calibration.padding import first_rows, without_padding
 from qplug.errors import QplugError
 from qplug.records import StatisticName, Statistics
 
@@ -136,6 +136,8 @@ class _Input:
         self.amax: Tensor | None = None
         self.total = torch.zeros((), device=device)
         self.rows = 0
+        self.first_total = torch.zeros((), device=device)
+        self.sequences = 0
         self.signatures = torch.empty(0, dtype=torch.float32, device=device)
         self.hessians: dict[tuple[Any, ...], _Hessian] = {}
         self._last: Sighting | None = None
@@ -144,8 +146,10 @@ class _Input:
     def just_saw(self, tensor: Tensor) -> bool:
         return self._last is not None and self._last.matches(tensor)
 
-    def add(self, layer: nn.Module, given: Tensor, tensor: Tensor, with_hessian: bool) -> None:
-        """`tensor` is the part of the `given` input that counts."""
+    def add(
+        self, layer: nn.Module, given: Tensor, tensor: Tensor, firsts: Tensor | None, with_hessian: bool
+    ) -> None:
+        """`tensor` is the part of the `given` input that counts, and `firsts` its sequences' first rows."""
         if not self.just_saw(given):
             self._last, self._counted = Sighting(given), set()
             if len(self.signatures) <= _MOST_COUNTED:
@@ -155,6 +159,9 @@ class _Input:
             self.amax = largest if self.amax is None else torch.maximum(self.amax, largest)
             self.total = self.total + _total(tensor, self.axis).to(self.device)
             self.rows += tensor.numel() // len(largest)
+            if firsts is not None:
+                self.first_total = self.first_total + _total(firsts, self.axis).to(self.device)
+                self.sequences += len(firsts)
         shape = _patch_shape(layer)
         if with_hessian and shape not in self._counted:
             self._counted.add(shape)
@@ -206,6 +213,7 @@ class Observer:
             weight_amax=seen.weight_amax if with_amax else None,
             mean=seen.total / seen.rows if with_amax else None,
             hessian=seen.hessians[_patch_shape(layer)].finished if "hessian" in self._wanted else None,
+            first=seen.first_total / seen.sequences if seen.sequences else None,
             samples=len(seen.signatures) // (math.prod(layer.stride) if isinstance(layer, nn.Conv2d) else 1),
         )
 
@@ -219,4 +227,6 @@ class Observer:
             same = (seen for seen in self._inputs.values() if seen.axis == axis and seen.just_saw(tensor))
             self._inputs[name] = next(same, None) or _Input(axis, self._device or tensor.device)
             self._inputs[name].readers.append(layer)
-        self._inputs[name].add(layer, tensor, counted, "hessian" in self._wanted)
+        with_hessian = "hessian" in self._wanted
+        firsts = first_rows(tensor, self.masks) if with_hessian and not isinstance(layer, nn.Conv2d) else None
+        self._inputs[name].add(layer, tensor, counted, firsts, with_hessian)

@@ -36,15 +36,23 @@ def position_masks(model: nn.Module, call: Call) -> list[Tensor]:
 
 
 def without_padding(tensor: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    """The rows [kept, K] of a linear layer's input that masks of its shape leave, or else the input itself.
+    """The rows [kept, K] that masks of its shape leave of a linear layer's input, or else all of it."""
+    kept = _kept(tensor, masks)
+    return tensor if kept is None else tensor[kept]
 
-    Where several fit, as for an encoder and a decoder of one length, a row must pass them all.
-    """
+
+def first_rows(tensor: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """[sequences, K]: where each sequence of [batch, positions, K] begins. Other shapes have none."""
+    if tensor.ndim != 3:
+        return tensor.new_empty(0, tensor.shape[-1])
+    kept = _kept(tensor, masks)
+    return tensor[:, 0] if kept is None else tensor[kept & (kept.cumsum(1) == 1)]
+
+
+def _kept(tensor: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
+    """Where several masks fit, as for an encoder and a decoder of one length, a row must pass them all."""
     shape = tensor.shape[:-1]
     fitting = [mask for mask in masks if shape in (mask.shape, (mask.numel(),))]
     fitting = fitting or [mask.T for mask in masks if shape == mask.T.shape]
-    if not fitting:
-        return tensor
-    return tensor[
-        functools.reduce(torch.logical_and, (mask.reshape(shape).to(tensor.device) for mask in fitting))
-    ]
+    shaped = [mask.reshape(shape).to(tensor.device) for mask in fitting]
+    return functools.reduce(torch.logical_and, shaped) if shaped else None

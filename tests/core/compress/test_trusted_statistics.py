@@ -64,6 +64,17 @@ def test_padding_changes_nothing(told, kind):
     assert_same(told(model, list(batches(20, 5))), told(model, list(batches(0, 0))))
 
 
+@pytest.mark.parametrize("padding", [(0, 0), (3, 0), (0, 3)])
+def test_the_first_position_is_the_first_that_is_not_padding(told, padding):
+    model, tokens = tiny_transformer("llama"), torch.randperm(98)[:48].view(4, 12) + 1
+    padded = functional.pad(tokens, padding)
+    first = told(model, [{"input_ids": padded, "attention_mask": padded != 0}])[
+        "model.layers.0.self_attn.v_proj"
+    ].first
+    expected = model.model.layers[0].input_layernorm(model.model.embed_tokens(tokens[:, 0])).mean(0)
+    torch.testing.assert_close(first, expected)
+
+
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("repeated", [False, True])
 def test_torchs_padding_mask_by_position_in_a_square_batch(told, batch_first, repeated):
@@ -103,7 +114,7 @@ def error_over_uncalibrated(variant, draw, rows):
     return error(draw(rows)) / error(None)
 
 
-@pytest.mark.parametrize("variant", ["dense", "sparse", "spqr", "bsr:block=16:sparsity=0.3"])
+@pytest.mark.parametrize("variant", ["dense", "sparse", "spqr", "int4", "bsr:block=16:sparsity=0.3"])
 @pytest.mark.parametrize("rows", [20, 64])
 @pytest.mark.parametrize("shape", [lambda x: x, lambda x: (x - 1.3).relu()], ids=["normal", "seldom active"])
 def test_scarce_data_with_nothing_to_teach_does_no_harm(variant, rows, shape):

@@ -13,7 +13,7 @@ from qplug.registry import BACKENDS, plugin_names
 from qplug.testing import CHECK_NAMES, ConformanceError, check_backend
 from qplug.variants.resolve import resolve_variant
 
-BUILT_IN = ["bnb", "bsr", "dense", "float", "fp8", "sparse", "spqr"]
+BUILT_IN = ["bnb", "bsr", "dense", "float", "fp8", "int4", "sparse", "spqr"]
 WITH_OPTIONS = ["bnb:kind=nf4", "bnb:kind=fp4", "bnb:threshold=0", "dense:kernel=reference"]
 
 

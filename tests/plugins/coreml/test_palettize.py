@@ -111,11 +111,16 @@ def test_no_time_is_given_without_core_ml_and_quality_is_marked(variant):
         ["load_s", "latency_ms", "latency_min_ms"], "Core ML runs only on macOS"
     )
     assert {m.name for m in row.metrics if m.simulated} == {"psnr_db", "rel_error", "nonfinite"}
-    assert {m.name for m in row.metrics if not m.simulated} == {"disk_bytes", "disk_ratio", "quantize_s"}
+    assert {m.name for m in row.metrics if not m.simulated} == {
+        "coverage",
+        "disk_bytes",
+        "disk_ratio",
+        "quantize_s",
+    }
 
 
 def test_without_repeats_only_the_package_is_written(variant):
-    assert set(figures(variant(nbits=4, repeats=0))) == {"disk_bytes", "disk_ratio", "quantize_s"}
+    assert set(figures(variant(nbits=4, repeats=0))) == {"coverage", "disk_bytes", "disk_ratio", "quantize_s"}
 
 
 def test_tables_that_save_nothing_are_not_written(variant):
