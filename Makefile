@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # A process for each core, with one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=loadgroup
 
-.PHONY: demo test test-manual test-slow lint
+.PHONY: demo test test-extended test-manual test-slow lint
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -16,7 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/qplug run --backends sparse,dense,bnb
 
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow' --durations=15
+	$(PYTEST) -m 'not slow and not extended' --durations=15
+
+test-extended: $(INSTALLED)
+	$(PYTEST) -m extended --durations=15
 
 # The quicker part of test-slow.
 test-manual: $(INSTALLED)

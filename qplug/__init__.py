@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qplug.errors import CheckpointError, PluginError, QplugError, UsageError
+from qplug.errors import CheckpointError, FormatError, PluginError, QplugError, UsageError
 from qplug.hookspecs import hookimpl
 from qplug.records import (
     Backend,
     Calibration,
+    Codes,
     Context,
     Export,
     ExportPlan,
@@ -24,6 +25,7 @@ from qplug.records import (
 from qplug.results import Report, Result
 
 if TYPE_CHECKING:
+    from qplug.checkpoint.exporting import export
     from qplug.checkpoint.folder import is_saved
     from qplug.checkpoint.save_and_load import load, load_companions, save
     from qplug.compress.quantize import quantize
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
+    "qplug.checkpoint.exporting": ("export",),
     "qplug.checkpoint.folder": ("is_saved",),
     "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
     "qplug.compress.quantize": ("quantize",),
@@ -65,10 +68,12 @@ __all__ = [
     "Calibration",
     "Capture",
     "CheckpointError",
+    "Codes",
     "Context",
     "Decoder",
     "Export",
     "ExportPlan",
+    "FormatError",
     "Metric",
     "Plan",
     "PluginError",
@@ -87,6 +92,7 @@ __all__ = [
     "UsageError",
     "Workload",
     "compare",
+    "export",
     "feed_errors_back",
     "graphed",
     "hookimpl",
@@ -105,9 +111,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("qplug.testing")
+    if name in ("hf", "testing"):
+        return importlib.import_module(f"qplug.{name}")
     for module, names in _LAZY.items():
         if name in names:
+            # Whoever can make a compressed layer must get a `save_pretrained` that knows it.
+            importlib.import_module("qplug.hf")
             return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'qplug' has no attribute {name!r}")

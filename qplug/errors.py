@@ -18,6 +18,10 @@ class UsageError(QplugError, ValueError):
     """A wrong call: an unknown name, a bad value or a missing file."""
 
 
+class FormatError(UsageError):
+    """An export format cannot hold a model's layers exactly, though it may hold another variant of it."""
+
+
 class PluginError(QplugError):
     """A plugin could not be loaded, or broke the contract of a hook."""
 

@@ -1,9 +1,9 @@
 """The extension points. An implementation takes only the arguments that it wants, by name.
 
 Backends are found in the entry-point group `qplug.backends`, models in `qplug.models`, metrics in
-`qplug.metrics` and fusions in `qplug.fusions`. Each plugin gets a manager of its own, so a backend's hooks
-are called only for its own variants. Keep a hook module light, and import torch inside the hooks: listing
-backends loads them all.
+`qplug.metrics`, fusions in `qplug.fusions` and export formats in `qplug.formats`. Each plugin gets a manager
+of its own, so a backend's hooks are called only for its own variants. Keep a hook module light, and import
+torch inside the hooks: listing backends loads them all.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import pluggy
 
 from qplug.records import (
     Backend,
+    Codes,
     Context,
     Export,
     ExportPlan,
@@ -128,6 +129,30 @@ def qplug_export_model(
     run, which come one at a time and the reference first, so a conversion can be done once. `workload` is
     `None` if `qplug_plan_export` said that no model is needed. `repeats` is how many timings to take;
     0 means to write the product and measure nothing.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_plan_format(
+    model: nn.Module, companions: Mapping[str, Any], backend: str, options: Any
+) -> Mapping[str, str] | None:
+    """For an export format: the options that a variant must have for it, as users would type them.
+
+    Runs in `qplug quantize --export` before anything is compressed, and in `qplug.export` to advise on a
+    model that was refused. Raise `qplug.UsageError` for a backend, an architecture or a tokenizer that no
+    option would mend. `None` means that the variant will do as it is.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_write_format(
+    model: nn.Module, layers: Mapping[str, Codes], companions: Mapping[str, Any], destination: Path
+) -> None:
+    """For an export format: write the model into the empty folder `destination`, and leave it unchanged.
+
+    `layers` has the codes of each compressed layer, on the CPU, by the layer's name. They are unpacked anew
+    each time that one is looked up. Raise `qplug.FormatError` with the reason if the format cannot hold them
+    exactly. Whatever was written is then thrown away, and the user is told which variant would do.
     """
 
 

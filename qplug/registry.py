@@ -15,6 +15,7 @@ BACKENDS = "qplug.backends"
 MODELS = "qplug.models"
 METRICS = "qplug.metrics"
 FUSIONS = "qplug.fusions"
+FORMATS = "qplug.formats"
 REPORTS = "qplug.reports"
 
 _NOUNS = {
@@ -22,6 +23,7 @@ _NOUNS = {
     MODELS: "model plugin",
     METRICS: "metric plugin",
     FUSIONS: "fusion plugin",
+    FORMATS: "export format",
     REPORTS: "report layout",
 }
 

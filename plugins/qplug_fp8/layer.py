@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor, nn
 
 import qplug
-from qplug_kernels.fp8.reference import Fp8Weights, ReferenceRunner, pack_weight
+from qplug_kernels.fp8.reference import FP8, Fp8Weights, ReferenceRunner, pack_weight
 from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, has_fp8_cores
 
 # E4M3 has no inf, and these bits, with either sign, are its only NaN.
@@ -36,6 +36,10 @@ class Fp8Linear(qplug.QuantizedLinear):
 
     def dequantize(self) -> Tensor:
         return self._weights().decode()
+
+    def export_codes(self) -> qplug.Codes:
+        values = self.values.view(FP8)[: self.out_features, : self.in_features]
+        return qplug.Codes(values, self.scale[: self.out_features, None], bits=8, rounds_inputs=True)
 
     def build_runner(self) -> ScaledMmRunner | ReferenceRunner:
         return (ScaledMmRunner if has_fp8_cores(self.values.device) else ReferenceRunner)(self._weights())

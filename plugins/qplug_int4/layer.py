@@ -31,6 +31,9 @@ class Int4Linear(qplug.QuantizedLinear):
     def dequantize(self) -> Tensor:
         return self.int4_weight.dequantize()
 
+    def export_codes(self) -> qplug.Codes:
+        return qplug.Codes(*self.int4_weight.unpack(), bits=4, group=self.int4_weight.group)
+
     def build_runner(self) -> qplug.Runner:
         wishes = [kernel for kernel in (self.kernel, "sm90", "sm80", "reference") if kernel != "auto"]
         kernel = next(kernel for kernel in wishes if kernel_obstacle(kernel, self.codes.device) is None)

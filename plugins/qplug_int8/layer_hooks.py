@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 import qplug
@@ -19,13 +21,15 @@ def qplug_plan_backend(options: DenseOptions, context: qplug.Context) -> qplug.P
 
 @qplug.hookimpl
 def qplug_quantize_layer(
-    layer: nn.Linear | nn.Conv2d, options: DenseOptions, statistics: qplug.Statistics | None
+    layer: nn.Linear | nn.Conv2d, name: str, options: DenseOptions, statistics: qplug.Statistics | None
 ) -> nn.Module | qplug.Skip:
     from qplug_int8.layers import build_layer, unsupported
     from qplug_int8.quantizer import quantize_weight, with_corrected_bias
 
     if reason := unsupported(layer):
         return qplug.Skip(reason)
+    if any(fnmatchcase(name, glob) for glob in (options.unsmoothed or "").split("+") if glob):
+        options = replace(options, smooth=False)
     statistics = statistics or qplug.Statistics()
     weights = quantize_weight(layer.weight, options, statistics)
     if (

@@ -55,6 +55,13 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
     def dequantize(self) -> Tensor:
         return dequantize(self.int8_weights()).flatten(1)
 
+    def export_codes(self) -> qplug.Codes | qplug.Skip:
+        weights = self.int8_weights()
+        if weights.sparse:
+            return qplug.Skip("is 2:4 sparse")
+        values, scales = weights.values[:, : self.in_features], weights.scale[:, None]
+        return qplug.Codes(values, scales, bits=8, rounds_inputs=True, input_scale=weights.input_scale)
+
     def build_runner(self) -> qplug.Runner:
         return dispatch.linear_runner(self.int8_weights(), self.kernel)
 

@@ -17,6 +17,9 @@ class DenseOptions:
         default="auto",
         metadata={"help": "move activation outliers into the weights; auto does, given calibration data"},
     )
+    unsmoothed: str | None = field(
+        default=None, metadata={"help": "layers that are never smoothed: globs joined by +"}
+    )
     fuse: bool = field(default=True, metadata={"help": "on a GPU, fold norms and additions into the kernels"})
 
 

@@ -129,6 +129,8 @@ def _load_transformers(source: Source, dtype: torch.dtype, trusted: bool) -> Loa
         source.ref, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
     )
     companions, warnings = _load_companions(source.ref, model, trusted)
+    if folder := source.sentence_transformer_folder():
+        companions["sentence_transformer"] = folder
     if missing := sorted(loading["missing_keys"]):
         warnings += (
             f"{source.ref} lacks {len(missing)} tensors, such as {missing[0]}; they are random here",

@@ -14,6 +14,7 @@ import qplug
 from qplug_models.unet_hooks import UNETS
 
 _PIPELINE_INDEX, _CONFIG = "model_index.json", "config.json"
+_SENTENCE_MODULES = "modules.json"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FORMS = f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, or file.py:function"
 
@@ -35,6 +36,19 @@ class Source:
             library, name = "diffusers", self.config.get("_class_name")
         found = getattr(importlib.import_module(library), str(name), None)
         return found if isinstance(found, type) else None
+
+    def sentence_transformer_folder(self) -> Path | None:
+        """Where the pooling and the other files of sentence-transformers lie, if the model has them."""
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+        if Path(self.ref).is_dir():
+            return Path(self.ref) if Path(self.ref, _SENTENCE_MODULES).is_file() else None
+        try:
+            modules = json.loads(Path(hf_hub_download(self.ref, _SENTENCE_MODULES)).read_bytes())
+        except errors.EntryNotFoundError:
+            return None
+        wanted = ["*sentence_*.json", *(f"{module['path']}/*" for module in modules if module["path"])]
+        return Path(snapshot_download(self.ref, allow_patterns=wanted))
 
 
 def names_folder_or_repository(ref: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.checkpoint.manifest import LayerEntry
-from qplug.compress.replace import fit
+from qplug.compress.replace import fit, fuse_model
 from qplug.compress.walk import PlainLayer, Site, plain_layer, weight_shape
 from qplug.errors import CheckpointError, QplugError, one_line
 from qplug.layers.base import RUNNER_DTYPES
@@ -96,6 +96,13 @@ def rebuild_layer(
         ) from error
     fit(module, site, layer, label)
     return module
+
+
+def finalize_loaded(model: nn.Module, loaders: Iterable[Loader]) -> None:
+    """The work that spans layers, which is not saved."""
+    for loader in {id(loader): loader for loader in loaders}.values():
+        loader.plugin.hook.qplug_finalize_model(model=model, options=loader.options)
+    fuse_model(model)
 
 
 @torch.no_grad()

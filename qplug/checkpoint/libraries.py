@@ -15,38 +15,64 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from qplug.checkpoint import sentence_files
+from qplug.checkpoint.library_form import SavedConfig
 from qplug.checkpoint.manifest import ModelEntry
 from qplug.errors import CheckpointError, suggest
-from qplug.layers.label import compressed_layers
 
-ROLES = ("tokenizer", "processor", "pipeline")
+ROLES = ("tokenizer", "processor", "pipeline", sentence_files.ROLE)
 _CONFIG, _GENERATION_CONFIG = CONFIGS = ("config.json", "generation_config.json")
 # transformers would fetch and run a kernel from the hub for other values.
 _ATTENTION = ("eager", "sdpa")
 
 
-def write_model_config(folder: Path, model: nn.Module, pipeline: Any) -> ModelEntry:
+def library_of(model: nn.Module) -> str | None:
+    """The library whose `from_pretrained` the model's class has."""
+    if _derives_from(model, "transformers.modeling_utils", "PreTrainedModel"):
+        return "transformers"
+    is_diffusers = _derives_from(model, "diffusers.models.modeling_utils", "ModelMixin")
+    return "diffusers" if is_diffusers and hasattr(model, "save_config") else None
+
+
+def weights_stem(model: nn.Module) -> str:
+    """How the names of the model's tensor files begin."""
+    return "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
+
+
+def ties_unknown_to_library(model: nn.Module, ties: Mapping[str, str]) -> list[str]:
+    """The further names of shared tensors for which `from_pretrained` needs a copy."""
+    if library_of(model) is None:
+        return []
+    known = getattr(model, "all_tied_weights_keys", {})
+    return [name for name, first in ties.items() if known.get(name, name) != known.get(first, first)]
+
+
+def write_model_config(folder: Path, model: nn.Module, pipeline: Any, saved: SavedConfig) -> ModelEntry:
     subfolder = "." if pipeline is None else _component_name(pipeline, model)
     (folder / subfolder).mkdir(exist_ok=True)
     architecture = type(model).__name__
-    library = attention = None
+    library, attention = library_of(model), None
     subject: Any = model
-    if _derives_from(model, "transformers.modeling_utils", "PreTrainedModel"):
-        library = "transformers"
+    if library == "transformers":
         config = copy.deepcopy(subject.config)
         config.architectures, config.dtype = [architecture], subject.dtype
         config.to_json_file(folder / subfolder / _CONFIG)
         if getattr(subject, "generation_config", None) is not None:
             subject.generation_config.to_json_file(folder / subfolder / _GENERATION_CONFIG)
         attention = config._attn_implementation if config._attn_implementation in _ATTENTION else None
-    elif _derives_from(model, "diffusers.models.modeling_utils", "ModelMixin") and hasattr(
-        model, "save_config"
-    ):
-        library = "diffusers"
+    elif library == "diffusers":
         subject.save_config(folder / subfolder)
+    if library and saved.groups:
+        declare_layers(folder / subfolder, saved)
     if library and getattr(sys.modules[library], architecture, None) is not type(model):
         library = None
     return ModelEntry(library, architecture, subfolder, attention)
+
+
+def declare_layers(folder: Path, saved: SavedConfig) -> None:
+    """Add the `quantization_config` to the folder's `config.json`."""
+    config = json.loads((folder / _CONFIG).read_bytes()) | {"quantization_config": saved.to_dict()}
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
 def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
@@ -58,7 +84,7 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
             f"{folder} holds a {entry.architecture}, which qplug cannot build; "
             "make one (on the meta device, if you like) and call qplug.load(folder, model=skeleton)"
         )
-    kind = _model_class(entry)
+    kind = model_class(entry)
     configs = folder / entry.config_folder
     # Buffers and plain tensors stay real: they are small, and a model may compute with them as it is built.
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
@@ -81,18 +107,22 @@ def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, An
     for role, companion in sorted(companions.items(), key=lambda item: item[0] == "processor"):
         if role not in ROLES:
             raise CheckpointError(f"a companion cannot have the role {role!r}; {suggest(role, ROLES)}")
-        if role != "pipeline":
+        if role == sentence_files.ROLE:
+            sentence_files.write(folder, companion)
+        elif role == "pipeline":
+            companion.save_config(folder)
+            for name, component in companion.components.items():
+                if component is not None and component is not model:
+                    _write_pretrained(folder / name, name, component)
+        else:
             _write_pretrained(folder, role, companion)
-            continue
-        companion.save_config(folder)
-        for name, component in companion.components.items():
-            if component is not None and component is not model:
-                _write_pretrained(folder / name, name, component)
 
 
 def read_companion(folder: Path, role: str, model: nn.Module, entry: ModelEntry) -> Any:
     if role == "pipeline":
         return _read_pipeline(folder, model, entry.config_folder)
+    if role == sentence_files.ROLE:
+        return folder.resolve()
     import transformers
 
     loader = transformers.AutoTokenizer if role == "tokenizer" else transformers.AutoProcessor
@@ -104,7 +134,7 @@ def _derives_from(model: nn.Module, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
 
 
-def _model_class(entry: ModelEntry) -> Any:
+def model_class(entry: ModelEntry) -> Any:
     if entry.library == "transformers":
         import transformers as library
 
@@ -132,8 +162,6 @@ def _component_name(pipeline: Any, model: nn.Module) -> str:
 def _write_pretrained(folder: Path, name: str, companion: Any) -> None:
     if not hasattr(companion, "save_pretrained"):
         raise CheckpointError(f"the {name} has no save_pretrained(), so it cannot be saved with the model")
-    if isinstance(companion, nn.Module) and any(compressed_layers(companion)):
-        raise CheckpointError(f"the pipeline's {name} is compressed too; save each model to its own folder")
     companion.save_pretrained(folder)
 
 

@@ -15,7 +15,7 @@ from qplug.errors import CheckpointError
 
 MANIFEST = "qplug.json"
 FORMAT = "qplug"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TEXT_SUFFIXES = {".jinja", ".json", ".txt"}
 
 
@@ -49,6 +49,7 @@ class FileEntry:
 class Manifest:
     """docs/checkpoints.md describes each field."""
 
+    format_version: int
     written_by: Mapping[str, str]
     model: ModelEntry
     companions: list[str]
@@ -78,7 +79,7 @@ def is_as_saved(path: Path, saved: FileEntry) -> bool:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
+    document = {"format": FORMAT, **asdict(manifest)}
     document["checksum"] = _checksum(document)
     (folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
@@ -140,14 +141,17 @@ def _read_document(folder: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is truncated or damaged ({error}); save it again") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise CheckpointError(f"{path} does not describe a model that qplug saved")
-    version = document.get("format_version")
-    if version != FORMAT_VERSION:
+    check_version(path, document.get("format_version"))
+    return document
+
+
+def check_version(source: object, version: object) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
         is_newer = isinstance(version, int) and version > FORMAT_VERSION
         fix = "it is newer, so run pip install -U qplug-quant" if is_newer else "the file is damaged"
         raise CheckpointError(
-            f"{path} has format version {version!r}, and this qplug reads version {FORMAT_VERSION}; {fix}"
+            f"{source} has format version {version!r}, and this qplug reads up to {FORMAT_VERSION}; {fix}"
         )
-    return document
 
 
 def _checksum(document: Mapping[str, Any]) -> str:

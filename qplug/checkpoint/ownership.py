@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from qplug.checkpoint.manifest import MANIFEST, Manifest, is_as_saved, read_manifest
-from qplug.errors import CheckpointError
+from qplug.errors import CheckpointError, UsageError
 
 RECIPE = "recipe.toml"
 _REPORTS = ("report.json", "report.md", "report.csv", "report.html")
@@ -40,12 +40,18 @@ def check_unedited(folder: Path, earlier: Manifest, names: Iterable[str]) -> Non
     """Raise if one of these files of the earlier save was edited, and so has become the user's."""
     # These are the earlier model itself, and saving again is how damage to them is mended.
     config = Path(earlier.model.config_folder, "config.json").as_posix()
-    model = {*earlier.tensor_files, config, "model_index.json"}
+    indexes = (name for name in earlier.files if name.endswith(".safetensors.index.json"))
+    model = {*earlier.tensor_files, *indexes, config, "model_index.json"}
     for name in names:
         _refuse_links(folder, name)
         path = folder / name
         if name not in model and path.exists() and not is_as_saved(path, earlier.files[name]):
             raise CheckpointError(f"will not overwrite {path}, which was edited after saving; {_FIX}")
+
+
+def check_empty(path: Path) -> None:
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise UsageError(f"{path} is not empty, and an export overwrites nothing; give a new folder")
 
 
 def results_in(folder: Path) -> list[str]:

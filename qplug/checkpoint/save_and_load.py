@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.checkpoint import libraries
+from qplug.checkpoint import libraries, sentence_files
 from qplug.checkpoint.folder import latest_save, replacing
 from qplug.checkpoint.layers import (
     Loader,
-    check_rebuilds,
-    describe_layer,
+    finalize_loaded,
     find_loaders,
     rebuild_layer,
 )
+from qplug.checkpoint.library_form import describe_model, with_guards, without_guard
 from qplug.checkpoint.manifest import (
+    FORMAT_VERSION,
     Manifest,
     describe_file,
     read_manifest,
@@ -31,10 +33,11 @@ from qplug.checkpoint.manifest import (
 )
 from qplug.checkpoint.state import assign_state, check_fit, collect_state, owner_of
 from qplug.checkpoint.tensor_files import read_tensors, split_ties, write_tensors
-from qplug.compress.replace import fuse_model
+from qplug.checkpoint.unsealed import companion_roles, find_unsealed, load_unsealed
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, QplugError, one_line
-from qplug.layers.label import compressed_layers
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def save(
@@ -44,8 +47,9 @@ def save(
 
     It overwrites only what an earlier save wrote, and moves an earlier recipe or report to a subfolder.
 
-    companions: what to save with it, by role: "tokenizer", "processor", or "pipeline" (the diffusers
-        pipeline that `model` is a component of).
+    companions: what to save with it, by role: "tokenizer", "processor", "pipeline" (the diffusers
+        pipeline that `model` is a component of), or "sentence_transformer" (the `SentenceTransformer` that
+        holds `model`, or the folder of one).
     """
     write_checkpoint(model, Path(folder), companions or {}, keep_results=False)
 
@@ -57,31 +61,45 @@ def write_checkpoint(
     require_module(model)
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     companions = {role: value for role, value in companions.items() if value is not None}
+    if (inner := sentence_files.inner_model(model)) is not None:
+        model, companions = inner, {sentence_files.ROLE: model, **companions}
     with _explained(f"cannot save to {folder}"), replacing(folder, keep_results=keep_results) as staging:
-        layers = {name: describe_layer(module, label) for name, module, label in compressed_layers(model)}
-        loaders = find_loaders(layers, {})
         state, transient = collect_state(model)
-        for name, module, label in compressed_layers(model):
-            check_rebuilds(module, name, label, loaders[name])
-        distinct, ties = split_ties(state)
-        entry = libraries.write_model_config(staging, model, companions.get("pipeline"))
+        saved = describe_model(model)
+        entry = libraries.write_model_config(staging, model, companions.get("pipeline"), saved)
         libraries.write_companions(staging, model, companions)
-        tensor_files = write_tensors(staging, distinct)
+        tensor_files, ties = _write_state(staging, entry.config_folder, model, state, transient)
         paths = sorted(path for path in staging.rglob("*") if path.is_file())
         writers = ["qplug-quant", "torch", *filter(None, [entry.library])]
-        plugins = [loader.plugin for loader in loaders.values()]
         manifest = Manifest(
+            format_version=FORMAT_VERSION,
             written_by={name: importlib.metadata.version(name) for name in writers},
             model=entry,
             companions=list(companions),
-            backends={plugin.name: f"{plugin.package}>={plugin.version}" for plugin in plugins},
-            layers=layers,
+            backends=saved.backends,
+            layers=saved.layers,
             ties=ties,
             transient=transient,
-            tensor_files=tensor_files,
+            tensor_files=[path.relative_to(staging).as_posix() for path in tensor_files],
             files={path.relative_to(staging).as_posix(): describe_file(path) for path in paths},
         )
         write_manifest(staging, manifest)
+
+
+def _write_state(
+    folder: Path, subfolder: str, model: nn.Module, state: Mapping[str, Tensor], transient: list[str]
+) -> tuple[list[Path], dict[str, str]]:
+    """The tensor files and the ties. The libraries would complain of transient buffers, so those go apart."""
+    buffers = {name: state[name] for name in transient}
+    stored = with_guards(model, {name: tensor for name, tensor in state.items() if name not in buffers})
+    distinct, ties = split_ties(stored)
+    distinct |= {name: stored[name] for name in libraries.ties_unknown_to_library(model, ties)}
+    paths = write_tensors(folder / subfolder, libraries.weights_stem(model), distinct)
+    if buffers:
+        distinct, buffer_ties = split_ties(buffers)
+        paths += write_tensors(folder, "qplug-buffers", distinct)
+        ties |= buffer_ties
+    return paths, ties
 
 
 def load(
@@ -92,16 +110,19 @@ def load(
 ) -> nn.Module:
     """The saved model, in evaluation mode and in the dtypes that it was saved in.
 
+    folder: what `qplug.save` or `save_pretrained` wrote, or the hub name of such a folder.
     model: the uncompressed model to load into, with any values or on the meta device. Needed unless the
         model's class is one of transformers' or diffusers' own. A load that is refused leaves it unchanged.
     device: by default that of `model`, or else the CPU.
     """
     with (
         _explained(f"cannot load {folder}"),
-        latest_save(Path(folder)) as path,
+        latest_save(_local(folder)) as path,
         torch.inference_mode(False),
         torch.no_grad(),
     ):
+        if entry := find_unsealed(path):
+            return load_unsealed(path, entry, model, device)
         manifest = read_manifest(path)
         loaders = find_loaders(manifest.layers, manifest.backends)
         verify_manifest(path)
@@ -112,22 +133,33 @@ def load(
         target = _device_of(model) if device is None else torch.device(device)
         tensors = read_tensors(path, manifest.tensor_files, target)
         tensors |= {alias: tensors[first] for alias, first in manifest.ties.items()}
-        _restore(model, manifest, loaders, tensors, target)
-        model.eval()
-        for loader in {id(loader): loader for loader in loaders.values()}.values():
-            loader.plugin.hook.qplug_finalize_model(model=model, options=loader.options)
-        fuse_model(model)
+        inner = sentence_files.inner_model(model) if sentence_files.ROLE in manifest.companions else None
+        _restore(inner or model, manifest, loaders, tensors, target)
+        finalize_loaded(model.eval(), loaders.values())
     return model
 
 
 def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[str, Any]:
     """What was saved with a model, by role. A pipeline is built around `model`, on the same device."""
-    with _explained(f"cannot load the companions in {folder}"), latest_save(Path(folder)) as path:
-        manifest = read_manifest(path)
-        verify_manifest(path)
-        verify_files(path, manifest, sorted(manifest.files.keys() - _own_files(manifest)))
-        roles = [role for role in manifest.companions if role in libraries.ROLES]
-        return {role: libraries.read_companion(path, role, model, manifest.model) for role in roles}
+    with _explained(f"cannot load the companions in {folder}"), latest_save(_local(folder)) as path:
+        if entry := find_unsealed(path):
+            roles = companion_roles(path)
+        else:
+            manifest = read_manifest(path)
+            verify_manifest(path)
+            verify_files(path, manifest, sorted(manifest.files.keys() - _own_files(manifest)))
+            entry, roles = manifest.model, [role for role in manifest.companions if role in libraries.ROLES]
+        return {role: libraries.read_companion(path, role, model, entry) for role in roles}
+
+
+def _local(folder: str | os.PathLike[str]) -> Path:
+    """A text of the form org/name is a hub name, unless there is such a folder."""
+    if not (isinstance(folder, str) and _HUB_NAME.fullmatch(folder)) or Path(folder).exists():
+        return Path(folder)
+    from huggingface_hub import snapshot_download
+
+    with _explained(f"{folder} is no folder, and the hub did not give it"):
+        return Path(snapshot_download(folder))
 
 
 def _own_files(manifest: Manifest) -> list[str]:
@@ -163,6 +195,8 @@ def _restore(
             others[key] = tensor
         else:
             by_layer[owner][key.removeprefix(f"{owner}.")] = tensor
+    if manifest.format_version > 1:
+        by_layer = {name: without_guard(stored) for name, stored in by_layer.items()}
     replacements = {
         name: rebuild_layer(sites[name], entry, loaders[name], by_layer[name], device)
         for name, entry in manifest.layers.items()

@@ -26,6 +26,11 @@ def collect_state(model: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
         if name not in state and not name.startswith(compressed)
     }
     state |= transient
+    check_storable(state)
+    return state, list(transient)
+
+
+def check_storable(state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
         if (
             type(tensor) not in (Tensor, nn.Parameter)
@@ -35,7 +40,6 @@ def collect_state(model: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
             raise CheckpointError(f"cannot save {name!r}: safetensors holds only plain, dense tensors")
         if tensor.is_meta:
             raise CheckpointError(f"cannot save {name!r}: it is on the meta device; save before offloading")
-    return state, list(transient)
 
 
 def check_fit(

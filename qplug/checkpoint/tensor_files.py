@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -29,16 +30,22 @@ def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
     return {name: tensors[name] for name in first_names.values()}, ties
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
-    """Returns the names of the files."""
-    names: list[str] = []
-    for part in _parts(tensors):
-        path = folder / f"qplug-{len(names) + 1:05}.safetensors"
+def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> list[Path]:
+    """As transformers and diffusers lay them out: in one file, or in several with an index."""
+    parts = list(_parts(tensors))
+    suffixes = [f"-{number:05}-of-{len(parts):05}" for number in range(1, len(parts) + 1)]
+    paths = [folder / f"{stem}{suffix if len(parts) > 1 else ''}.safetensors" for suffix in suffixes]
+    for path, part in zip(paths, parts, strict=True):
         save_file(_on_host(part), path, metadata={"format": "pt"})
         # safetensors makes its files private to their owner, whatever the umask says.
         path.chmod(stat.S_IMODE(folder.stat().st_mode) & 0o666)
-        names.append(path.name)
-    return names
+    if len(parts) > 1:
+        index = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+            "weight_map": {key: path.name for path, part in zip(paths, parts, strict=True) for key in part},
+        }
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1) + "\n")
+    return paths
 
 
 def read_tensors(folder: Path, names: Iterable[str], device: torch.device) -> dict[str, Tensor]:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from qplug.checkpoint.ownership import describe_set_aside, free_subfolder
+from qplug.checkpoint.ownership import check_empty, describe_set_aside, free_subfolder
 from qplug.cli import flags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.errors import UsageError
+from qplug.registry import FORMATS, find_entry_point
 from qplug.run.checks import check_recipe, check_variant
 from qplug.run.inspection import Candidate
 from qplug.run.scheduler import RowScheduler
@@ -24,6 +25,10 @@ def quantize(
     ] = None,
     subject: ModelFlags,
     recipe: flags.Recipe = None,
+    export: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Write compressed-tensors or gguf, in place of a checkpoint."),
+    ] = None,
     offload: Annotated[
         bool, typer.Option("--offload", help="Keep the model on the CPU, and move one block at a time.")
     ] = False,
@@ -35,20 +40,24 @@ def quantize(
         raise UsageError("give either --backend, such as --backend dense, or --recipe")
     if backend is not None and "," in backend:
         raise UsageError(f"--backend takes one variant, not {backend!r}; qplug run compares several")
+    if export is not None:
+        find_entry_point(FORMATS, export)
     model = subject.spec()
     flags.check_writable(out)
     with session("run", timeout, format, None) as (pool, builder):
         candidate = check_recipe(pool, recipe) if recipe is not None else check_variant(pool, str(backend))
-        _check_destination(candidate, out)
+        _check_destination(candidate, out, export)
         aside = free_subfolder(out)
-        RowScheduler(pool, builder).quantize(model, candidate, out, offload)
+        RowScheduler(pool, builder).quantize(model, candidate, out, offload, export)
         if aside.is_dir():
             builder.warn(describe_set_aside(aside))
 
 
-def _check_destination(candidate: Candidate, out: Path) -> None:
+def _check_destination(candidate: Candidate, out: Path, export: str | None) -> None:
     if not candidate.needs_model:
         raise UsageError(f"{candidate.name} measures a file as it is and writes nothing; use qplug run")
-    if candidate.exports and out.is_dir() and any(out.iterdir()):
-        raise UsageError(f"{out} is not empty, and an export overwrites nothing; give a new folder")
+    if candidate.exports and export:
+        raise UsageError(f"{candidate.name} writes a format of its own; leave out --export")
+    if candidate.exports or export:
+        check_empty(out)
     flags.check_model_folder(out)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import qplug.hf  # noqa: F401 (a pipeline saves and loads its further compressed models through it)
 from qplug.bench.grid import Bench
 from qplug.run.inspection import DescribeBackend, InspectVariant, LoadPlugin
 from qplug.run.jobs import Measure, Prepare, Quantize
@@ -14,7 +15,7 @@ WORK: dict[type, str] = {
     DescribeBackend: "qplug.run.inspection:send_description",
     Prepare: "qplug.run.tasks:prepare",
     Measure: "qplug.run.tasks:measure",
-    Quantize: "qplug.run.tasks:quantize_and_save",
+    Quantize: "qplug.run.quantizing:quantize_and_save",
     Bench: "qplug.bench.measure_grid:bench",
     Tune: "qplug.tune.search:search",
 }

@@ -20,11 +20,15 @@ from qplug.variants.options import CoreOptions
 
 
 class LayerFilter:
-    """Judges the layers of one model. Make it before any of them is replaced."""
+    """Judges the layers of one model. Make it before any of them is replaced.
 
-    def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
-        self._model = model
-        self._sites = sites
+    loading: whether the weights are yet to be loaded, and so are rightly on the meta device.
+    """
+
+    def __init__(self, model: nn.Module, sites: Mapping[str, Site], *, loading: bool = False) -> None:
+        self._loading = loading
+        self.model = model
+        self.sites = sites
         self._matching = functools.cache(names_of(sites).matching)
         self._uses = Counter(
             memory_of(tensor)
@@ -44,7 +48,7 @@ class LayerFilter:
 
     @functools.cached_property
     def _protected(self) -> dict[str, str]:
-        return protected_layers(self._model, self._sites, self._adapters)
+        return protected_layers(self.model, self.sites, self._adapters)
 
     def _unwanted(self, site: Site, core: CoreOptions) -> str | None:
         module = site.module
@@ -71,6 +75,8 @@ class LayerFilter:
             return "nn.MultiheadAttention reads the weight and never calls the layer"
         if reason := _departure_from_plain(module):
             return reason
+        if module.get_parameter("weight").is_meta and not self._loading:
+            return "its weight is on the meta device"
         if id(module) in self._held_aside:
             return "also held in a plain attribute, which would keep the float layer; use nn.ModuleList"
         if any(self._uses[memory_of(tensor)] > 1 for tensor in module.parameters()):
@@ -100,8 +106,6 @@ def _departure_from_plain(module: nn.Module) -> str | None:
         return "its weight is computed, as by weight_norm or pruning"
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.numel() == 0:
         return "its weight is not a plain float tensor"
-    if weight.is_meta:
-        return "its weight is on the meta device"
     if module._parameters.keys() - {"weight", "bias"} or module._buffers or module._modules:
         return "holds more than a weight and a bias"
     if module._state_dict_hooks or module._load_state_dict_pre_hooks:

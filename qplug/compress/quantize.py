@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,24 +15,19 @@ from qplug.compress.coverage import (
     ALREADY_COMPRESSED,
     ALREADY_QUANTIZED,
     measure_coverage,
-    unsupported_layers,
 )
 from qplug.compress.filters import LayerFilter
 from qplug.compress.memory import release_mapped_files
-from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model, plan_variant
+from qplug.compress.planning import VariantLike, plan_work
+from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
 from qplug.compress.summary import QuantizeError, Summary
-from qplug.compress.walk import Site, find_layers, names_of, require_module
+from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
 from qplug.measure.judge import LEAST_COVERAGE, LOW_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
 from qplug.methods.shrinkage import FEWEST_SAMPLES, trusted
 from qplug.records import Calibration, Context, Skip, Statistics
-from qplug.variants.globs import LayerNames
-from qplug.variants.recipe import Recipe, read_recipe
-from qplug.variants.resolve import ResolvedVariant, resolve_variant
-from qplug.variants.syntax import Variant
 
-VariantLike = str | Variant | ResolvedVariant | Recipe | os.PathLike[str]
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
 
 
@@ -68,8 +61,8 @@ def quantize(
     if not any(map(nn.parameter.is_lazy, model.parameters())):
         summary.original_bytes = stored_bytes(model)
     context = _context(model, sites, target, calibration is not None, random_weights)
-    work = _plan_work(model, sites, variant, context, summary)
-    _refuse_nonfinite(sites[name] for name in work)
+    work = plan_work(LayerFilter(model, sites), variant, context, summary)
+    refuse_nonfinite(sites[name] for name in work)
     batches: list[Any] = []
     if calibration is not None and any(planned.plan.statistics for planned in work.values()):
         batches = _calibration_batches(calibration, summary)
@@ -78,7 +71,7 @@ def quantize(
         with closing(_statistics(model, sites, work, batches, target)) as layers:
             _convert(layers, sites, work, target, summary, progress)
         if summary.quantized:
-            _finish(model, [work[name] for name in summary.quantized] if finalize else [])
+            finish(model, [work[name] for name in summary.quantized] if finalize else [])
     if summary.quantized:
         summary.warnings += tuple(_size_warnings(model, summary))
     else:
@@ -95,61 +88,7 @@ def _context(
     return Context(device or sample.device, sample.dtype, calibrated, random)
 
 
-def _assign(
-    variant: VariantLike, known_as: LayerNames, summary: Summary
-) -> list[tuple[ResolvedVariant, list[str]]]:
-    """Each variant with the names of the layers that are meant for it."""
-    names = known_as.layers
-    if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
-        variant = read_recipe(variant)
-    if isinstance(variant, Recipe):
-        chosen = variant.assign(known_as)
-        summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})
-        summary.warnings += tuple(
-            f"later lines of the recipe override all of {glob!r}" for glob in variant.overridden(known_as)
-        )
-        summary.warnings += _idle_globs(known_as, variant.layers)
-        return [
-            (resolve_variant(text), [name for name in chosen if chosen[name] == text])
-            for text in variant.variants
-        ]
-    if isinstance(variant, ResolvedVariant):
-        return [(variant, names)]
-    if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
-        raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
-    return [(resolve_variant(variant), names)]
-
-
-def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str, ...]:
-    idle = (glob for globs in joined if globs for glob in known_as.idle(globs))
-    return tuple(f"the glob {glob!r} matches no layer" for glob in idle)
-
-
-def _plan_work(
-    model: nn.Module, sites: Mapping[str, Site], variant: VariantLike, context: Context, summary: Summary
-) -> dict[str, PlannedVariant]:
-    """The variant for each layer that passes the filters, in order. The others go in the summary."""
-    layer_filter, known_as = LayerFilter(model, sites), names_of(sites)
-    work: dict[str, PlannedVariant] = {}
-    for resolved, names in _assign(variant, known_as, summary):
-        planned = plan_variant(resolved, context)
-        if isinstance(planned, Skip):
-            summary.skipped.update(dict.fromkeys(names, planned.reason))
-            continue
-        summary.notes += tuple(note for note in planned.plan.notes if note not in summary.notes)
-        summary.warnings += _idle_globs(known_as, (resolved.core.include, resolved.core.exclude))
-        for name in names:
-            if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
-                summary.skipped[name] = reason
-            elif sites[name].stored_tensors(resolved.plugin.name):
-                work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
-            else:
-                work[name] = planned
-    summary.skipped.update(unsupported_layers(model))
-    return {name: work[name] for name in sites if name in work}
-
-
-def _refuse_nonfinite(sites: Iterable[Site]) -> None:
+def refuse_nonfinite(sites: Iterable[Site]) -> None:
     for site in sites:
         for role, tensor in site.module.named_parameters():
             # The extremes show NaN and inf too, and need no mask as large as the tensor.
@@ -223,7 +162,8 @@ def _convert(
     )
 
 
-def _finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
+def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
+    """The work that spans layers: each backend's, and then fusion."""
     # Variants that differ only in the core's filters are the same to their backend.
     distinct = {(each.resolved.plugin.name, *each.options.items()): each for each in used}
     with torch.inference_mode(False), torch.no_grad():

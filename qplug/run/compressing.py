@@ -19,7 +19,7 @@ from qplug.measure.clocks import synchronize
 from qplug.records import Calibration, Metric
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row
-from qplug.variants.recipe import read_recipe
+from qplug.variants.recipe import Recipe, read_recipe
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
@@ -32,8 +32,12 @@ def compress(
     *,
     random_weights: bool,
     device: torch.device | None = None,
+    variant: Recipe | str | None = None,
 ) -> tuple[Row, Summary]:
-    """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data."""
+    """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data.
+
+    variant: what to make in the candidate's stead.
+    """
     making_s = 0.0
 
     def timed_calibration() -> Calibration:
@@ -47,12 +51,13 @@ def compress(
         return data
 
     send(Stage("quantizing"))
-    variant = read_recipe(candidate.name) if candidate.recipe else resolve_variant(candidate.name)
+    chosen = variant or variant_of(candidate)
+    resolved = chosen if isinstance(chosen, Recipe) else resolve_variant(chosen)
     start = time.perf_counter()
     with quiet_about_no_change():
         summary = quantize(
             model,
-            variant,
+            resolved,
             timed_calibration,
             random_weights=random_weights,
             progress=lambda done, total: send(Stage("quantizing", done, total)),
@@ -63,6 +68,10 @@ def compress(
     row.add(Metric("quantize_s", time.perf_counter() - start - making_s, "s"))
     row.add_summary(summary)
     return row, summary
+
+
+def variant_of(candidate: Candidate) -> Recipe | str:
+    return read_recipe(candidate.name) if candidate.recipe else candidate.name
 
 
 def wants_compiling(candidate: Candidate) -> bool:

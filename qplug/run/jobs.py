@@ -51,13 +51,17 @@ class Measure:
 
 @dataclass(frozen=True)
 class Quantize:
-    """Compress a model and save it in `out`. With `offload`, only one block at a time is on the device."""
+    """Compress a model and save it in `out`. With `offload`, only one block at a time is on the device.
+
+    format: the export format to write, or `None` for a checkpoint.
+    """
 
     model: ModelSpec
     candidate: Candidate
     out: str
     scratch: str
     offload: bool
+    format: str | None = None
 
 
 @dataclass(frozen=True)

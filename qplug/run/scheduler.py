@@ -54,13 +54,15 @@ class RowScheduler:
                 )
                 self._finish(self._row(candidate.name, job)[0])
 
-    def quantize(self, model: ModelSpec, candidate: Candidate, out: Path, offload: bool) -> None:
+    def quantize(
+        self, model: ModelSpec, candidate: Candidate, out: Path, offload: bool, format: str | None
+    ) -> None:
         if candidate.status != "ok":
             self._finish(candidate.refusal())
             return
         model = replace(model, plugins=loadable_plugins(self._pool, MODELS, self._builder))
         self._pool.expect({candidate.name: _preparation(candidate, model)})
-        job = Quantize(model, candidate, str(out), str(self._pool.scratch), offload)
+        job = Quantize(model, candidate, str(out), str(self._pool.scratch), offload, format)
         result, failure = self._row(candidate.name, job)
         if failure and failure.usage:
             raise UsageError(failure.reason)

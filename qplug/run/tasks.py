@@ -1,4 +1,4 @@
-"""What a worker does for the jobs of `run` and `quantize`."""
+"""What a worker does for the jobs of `run`."""
 
 from __future__ import annotations
 
@@ -6,28 +6,23 @@ import contextlib
 import functools
 import importlib
 import pickle
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from qplug.checkpoint.folder import saved_bytes
-from qplug.checkpoint.save_and_load import save
-from qplug.compress.calibration.source import calibration_for
 from qplug.errors import QplugError
 from qplug.measure.environment import describe_device
 from qplug.measure.fingerprint import fingerprint
-from qplug.measure.memory import held_bytes, stored_bytes
+from qplug.measure.memory import held_bytes
 from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.results import BASELINE, Result
-from qplug.run.compressing import compress
 from qplug.run.exporting import export
-from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare, Quantize
+from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare
 from qplug.run.measure_model import ModelMeter
-from qplug.run.row import Row, unchanged
+from qplug.run.row import Row
 from qplug.run.workloads import (
     build_workload,
     choose_device,
@@ -129,42 +124,3 @@ def _untimed_baseline(workload: Workload) -> Result:
     row.add_bits_per_weight(workload.model)
     row.absent["latency_ms"] = "no variant runs in torch, so there is nothing to compare its time with"
     return row.result()
-
-
-def quantize_and_save(job: Quantize, send: Send) -> None:
-    workload, facts = build(job.model, send, offload=job.offload)
-    send(facts)
-    result = (_export if job.candidate.exports else _save)(job, workload, send)
-    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
-
-
-def _save(job: Quantize, workload: Workload, send: Send) -> Result:
-    row, summary = compress(
-        workload.model,
-        job.candidate,
-        functools.partial(calibration_for, workload, job.model.settings),
-        send,
-        random_weights=workload.random_weights,
-        device=choose_device(job.model.device) if job.offload else None,
-    )
-    if not summary.quantized:
-        return unchanged(job.candidate.name, summary)
-    send(Stage("saving"))
-    save(workload.model, job.out, companions=workload.companions)
-    row.add(Metric("weight_bytes", stored_bytes(workload.model), "B"))
-    row.add(Metric("disk_bytes", saved_bytes(job.out), "B"))
-    row.add_bits_per_weight(workload.model)
-    return row.result()
-
-
-def _export(job: Quantize, workload: Workload, send: Send) -> Result:
-    out, scratch = Path(job.out), Path(job.scratch)
-    send(Stage("exporting"))
-    # Written aside, so that an export that fails leaves nothing in `out`.
-    staging = scratch / "product"
-    result = export(job.candidate.name, workload, job.model.settings, staging, scratch, repeats=0)
-    if result.status == "ok":
-        out.mkdir(parents=True, exist_ok=True)
-        for product in staging.iterdir():
-            shutil.move(product, out)
-    return result

@@ -19,7 +19,7 @@ from qplug.checkpoint import tensor_files
 from qplug.checkpoint.manifest import FileEntry, describe_file, read_manifest, write_manifest
 from qplug.variants.recipe import Recipe
 
-TENSORS = "qplug-00001.safetensors"
+TENSORS = "model.safetensors"
 INPUT = torch.linspace(-2, 2, 192).view(3, 64)
 
 
@@ -90,7 +90,7 @@ def test_a_pipeline_is_saved_around_its_denoiser(tmp_path):
     pipeline = tiny_models.ddim_pipeline()
     qplug.quantize(pipeline.unet, "dense")
     qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})
-    assert names_in(tmp_path / "unet") == ["config.json"]
+    assert names_in(tmp_path / "unet") == ["config.json", "diffusion_pytorch_model.safetensors"]
     unet = qplug.load(tmp_path)
     loaded = qplug.load_companions(tmp_path, unet)["pipeline"]
     assert loaded.unet is unet
@@ -188,7 +188,7 @@ def drop_tensor(folder, name):
         (lambda folder: (folder / "qplug.json").write_text("[]"), "does not describe a model"),
         (lambda folder: (folder / "qplug.json").unlink(), "it has no qplug.json"),
         (shutil.rmtree, "no such folder"),
-        (lambda folder: edit_manifest(folder, lambda it: it.update(format_version=2)), "version 2.*newer"),
+        (lambda folder: edit_manifest(folder, lambda it: it.update(format_version=3)), "version 3.*newer"),
         (lambda folder: edit_manifest(folder, lambda it: it.pop("ties")), "is damaged"),
         (lambda folder: edit_manifest(folder, lambda it: it["layers"]["0"].update(backend="gone")), "'gone'"),
         (lambda folder: edit_manifest(folder, lambda it: it["layers"]["0"].update(options={})), "altered"),
@@ -279,7 +279,7 @@ def test_saving_again_keeps_the_users_files_and_works_in_the_working_directory(f
     model = quantized_mlp("dense")
     qplug.save(model, ".")
     assert torch.equal(output_of("."), model(INPUT))
-    assert names_in(folder) == ["notes.txt", TENSORS, "qplug.json"]
+    assert names_in(folder) == [TENSORS, "notes.txt", "qplug.json"]
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
@@ -345,5 +345,6 @@ def test_a_pipelines_other_models_come_back_in_its_dtype(tmp_path):
     torch.testing.assert_close(loaded.vqvae.state_dict(), pipeline.vqvae.state_dict(), rtol=0, atol=0)
 
     qplug.quantize(pipeline.vqvae, "dense")
-    with pytest.raises(qplug.CheckpointError, match="vqvae is compressed too"):
-        qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})
+    qplug.save(pipeline.unet, tmp_path, companions={"pipeline": pipeline})
+    loaded = qplug.load_companions(tmp_path, qplug.load(tmp_path))["pipeline"]
+    torch.testing.assert_close(loaded.vqvae.state_dict(), pipeline.vqvae.state_dict(), rtol=0, atol=0)

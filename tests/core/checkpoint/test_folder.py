@@ -53,9 +53,7 @@ def interrupt_a_save(folder, *names):
     return model
 
 
-@pytest.mark.parametrize(
-    "moved", [[], ["config.json"], ["generation_config.json", "qplug-00001.safetensors"]]
-)
+@pytest.mark.parametrize("moved", [[], ["config.json"], ["generation_config.json", "model.safetensors"]])
 def test_loading_an_interrupted_save_writes_nothing(tmp_path, moved):
     model, folder = tiny_models.llama(), tmp_path / "model"
     model.generation_config.max_new_tokens = 3
@@ -138,7 +136,7 @@ def test_an_edited_file_is_neither_overwritten_nor_deleted(tmp_path, written):
 
 def test_damaged_tensors_can_be_saved_again(tmp_path):
     save(tmp_path)
-    os.truncate(tmp_path / "qplug-00001.safetensors", 10)
+    os.truncate(tmp_path / "model.safetensors", 10)
     assert holds(tmp_path, save(tmp_path))
 
 
@@ -157,7 +155,7 @@ def test_a_second_save_waits_for_the_first(tmp_path):
         overtaken.set()
         first.result()
     assert holds(tmp_path, second)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["qplug-00001.safetensors", "qplug.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "qplug.json"]
 
 
 def test_many_saves_at_once_leave_one_of_them(tmp_path):
@@ -178,7 +176,7 @@ def test_changed_line_endings_spoil_nothing(tmp_path, monkeypatch, saved, found)
     monkeypatch.setattr(
         save_and_load,
         "write_tensors",
-        lambda folder, tensors: convert(folder, saved) or write(folder, tensors),
+        lambda folder, *rest: convert(folder, saved) or write(folder, *rest),
     )
     qplug.save(model, tmp_path)
     convert(tmp_path, found)

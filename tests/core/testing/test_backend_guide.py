@@ -67,6 +67,9 @@ def test_the_whole_guide_runs(follow):
     layer = hook(case={"k": 32, "n": 8}, options=None, device=torch.device("cpu"), dtype=torch.half, seed=0)
     assert layer(torch.ones(32).half()).shape == (8,)
 
+    qplug.quantize(model := tiny_models.mlp(), "int4")
+    assert qplug.export(model, project.folder / "exported", "codes").name == "codes.npz"
+
     command = re.findall(r"^qplug (run .*)$", GUIDE, re.MULTILINE)[-1]
     done = project.call(f"{command} --repeats 3 --format json")
     assert done.returncode == 0, done.stderr

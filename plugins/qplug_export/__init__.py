@@ -1,0 +1,1 @@
+"""Export formats: compressed-tensors for vLLM and SGLang, and GGUF for llama.cpp and Ollama."""

@@ -1,0 +1,118 @@
+"""`qplug.export`: has a format's plugin write a compressed model for another runtime."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qplug.checkpoint.ownership import check_empty
+from qplug.checkpoint.state import check_storable
+from qplug.compress.walk import require_module
+from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
+from qplug.layers.label import compressed_layers, spell_options
+from qplug.records import Codes, Skip
+from qplug.registry import FORMATS, Plugin, load_plugin
+from qplug.variants.resolve import resolve_variant
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    format: str,
+    *,
+    companions: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write a compressed model for another runtime, from its stored codes. It is all or nothing.
+
+    path: a new or empty folder. For a format that is one file, it may name that file, as "chat.gguf" does.
+    format: "compressed-tensors", "gguf", or a plugin's.
+    companions: as `qplug.save` takes them.
+
+    Returns the one file, or else the folder. Raises `FormatError` for layers that the format cannot hold.
+    """
+    require_module(model)
+    model, path = getattr(model, "_orig_mod", model), Path(path)  # What torch.compile wraps.
+    plugin = load_plugin(FORMATS, format)
+    companions = {role: value for role, value in (companions or {}).items() if value is not None}
+    if not any(compressed_layers(model)):
+        raise UsageError("the model has no compressed layer to export; call qplug.quantize first")
+    check_storable(model.state_dict())
+    try:
+        check_empty(path)
+        # Beside or in the destination, so that a rename can finish the work.
+        home = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
+        with tempfile.TemporaryDirectory(prefix=".qplug-exporting", dir=home) as staging, torch.no_grad():
+            plugin.hook.qplug_write_format(
+                model=model, layers=_LayerCodes(model), companions=companions, destination=Path(staging)
+            )
+            return _move(Path(staging), path)
+    except FormatError as reason:
+        advice = _advice(plugin, model, companions)
+        raise FormatError(f"{format} cannot hold this model: {reason}; {advice}") from reason
+    except QplugError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"cannot export to {path}: {one_line(error)}") from error
+
+
+def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: Mapping[str, Any]) -> str:
+    """The variant with the options that the format needs."""
+    resolved = resolve_variant(variant)
+    backend = resolved.variant.backend
+    needed = plugin.hook.qplug_plan_format(
+        model=model, companions=companions, backend=backend, options=resolved.options
+    )
+    present = spell_options(resolved.core) | spell_options(resolved.options)
+    changes = {name: value for name, value in (needed or {}).items() if present.get(name) != value}
+    options = {**resolved.variant.options, **changes}
+    return ":".join([backend, *map("=".join, options.items())]) if changes else variant
+
+
+class _LayerCodes(Mapping[str, Codes]):
+    """Unpacked on demand, since all of a large model's codes would double its memory."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = {name: (layer, label.backend) for name, layer, label in compressed_layers(model)}
+
+    def __getitem__(self, name: str) -> Codes:
+        layer, backend = self._layers[name]
+        offer = getattr(layer, "export_codes", None)
+        codes = offer() if offer else Skip("offers no codes and scales")
+        if isinstance(codes, Skip):
+            raise FormatError(f"the {backend} layer {name!r} {codes.reason}")
+        tensors = {key: each.cpu() for key, each in vars(codes).items() if isinstance(each, torch.Tensor)}
+        return replace(codes, **tensors)  # type: ignore[no-any-return]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+
+def _advice(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> str:
+    """The variant to make instead, going by the first layer's backend."""
+    backend = next(label.backend for *_, label in compressed_layers(model))
+    try:
+        variant = settle_variant(plugin, backend, model, companions)
+    except UsageError as error:
+        return str(error)
+    return f"quantize the whole float model as {variant}"
+
+
+def _move(staging: Path, path: Path) -> Path:
+    products = sorted(staging.iterdir())
+    is_file = len(products) == 1 and products[0].suffix == path.suffix != "" and not path.is_dir()
+    (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+    moved = [product.rename(path if is_file else path / product.name) for product in products]
+    return moved[0] if len(moved) == 1 else path

@@ -1,0 +1,51 @@
+"""What sentence-transformers keeps beside a transformers model: its pooling, prompts and further layers.
+
+Without them that library pools by the mean and does not normalize, and the embeddings change in silence.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from qplug.layers.label import compressed_layers
+
+ROLE = "sentence_transformer"
+_MODULES = "modules.json"
+
+
+def inner_model(model: nn.Module) -> nn.Module | None:
+    """The transformers model of a `SentenceTransformer`, if it holds all parameters and compressed layers."""
+    if not (isinstance(model, nn.Sequential) and hasattr(model, "encode") and len(model)):
+        return None
+    first, *others = model
+    if any(any(compressed_layers(each)) or list(each.parameters()) for each in others):
+        return None
+    inner: nn.Module | None = getattr(first, "auto_model", None)
+    return inner
+
+
+def write(folder: Path, companion: Any) -> None:
+    """`companion` is a `SentenceTransformer`, or a folder that holds one."""
+    if isinstance(companion, str | os.PathLike):
+        _copy(Path(companion), folder)
+        return
+    with tempfile.TemporaryDirectory(dir=folder) as whole:
+        companion.save_pretrained(whole, create_model_card=False)
+        _copy(Path(whole), folder)
+    companion.tokenizer.save_pretrained(folder)
+
+
+def _copy(source: Path, folder: Path) -> None:
+    subfolders = {module["path"] for module in json.loads((source / _MODULES).read_bytes())}
+    for path in source.iterdir():
+        if path.is_dir() and path.name in subfolders:
+            shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
+        elif path.name == _MODULES or path.match("*sentence_*.json"):
+            shutil.copyfile(path, folder / path.name)

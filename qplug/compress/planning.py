@@ -1,0 +1,75 @@
+"""Decides which variant compresses each layer, before any is changed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+from qplug.compress.coverage import unsupported_layers
+from qplug.compress.filters import LayerFilter
+from qplug.compress.replace import PlannedVariant, plan_variant
+from qplug.compress.summary import Summary
+from qplug.compress.walk import names_of
+from qplug.errors import UsageError
+from qplug.records import Context, Skip
+from qplug.variants.globs import LayerNames
+from qplug.variants.recipe import Recipe, read_recipe
+from qplug.variants.resolve import ResolvedVariant, resolve_variant
+from qplug.variants.syntax import Variant
+
+VariantLike = str | Variant | ResolvedVariant | Recipe | os.PathLike[str]
+
+
+def _assign(
+    variant: VariantLike, known_as: LayerNames, summary: Summary
+) -> list[tuple[ResolvedVariant, list[str]]]:
+    """Each variant with the names of the layers that are meant for it."""
+    names = known_as.layers
+    if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
+        variant = read_recipe(variant)
+    if isinstance(variant, Recipe):
+        chosen = variant.assign(known_as)
+        summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})
+        summary.warnings += tuple(
+            f"later lines of the recipe override all of {glob!r}" for glob in variant.overridden(known_as)
+        )
+        summary.warnings += _idle_globs(known_as, variant.layers)
+        return [
+            (resolve_variant(text), [name for name in chosen if chosen[name] == text])
+            for text in variant.variants
+        ]
+    if isinstance(variant, ResolvedVariant):
+        return [(variant, names)]
+    if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
+        raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
+    return [(resolve_variant(variant), names)]
+
+
+def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str, ...]:
+    idle = (glob for globs in joined if globs for glob in known_as.idle(globs))
+    return tuple(f"the glob {glob!r} matches no layer" for glob in idle)
+
+
+def plan_work(
+    layer_filter: LayerFilter, variant: VariantLike, context: Context, summary: Summary
+) -> dict[str, PlannedVariant]:
+    """The variant for each layer that passes the filters, in order. The others go in the summary."""
+    sites, known_as = layer_filter.sites, names_of(layer_filter.sites)
+    work: dict[str, PlannedVariant] = {}
+    for resolved, names in _assign(variant, known_as, summary):
+        planned = plan_variant(resolved, context)
+        if isinstance(planned, Skip):
+            summary.skipped.update(dict.fromkeys(names, planned.reason))
+            continue
+        summary.notes += tuple(note for note in planned.plan.notes if note not in summary.notes)
+        summary.warnings += _idle_globs(known_as, (resolved.core.include, resolved.core.exclude))
+        for name in names:
+            if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
+                summary.skipped[name] = reason
+            elif sites[name].stored_tensors(resolved.plugin.name):
+                work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
+            else:
+                work[name] = planned
+    summary.skipped.update(unsupported_layers(layer_filter.model))
+    return {name: work[name] for name in sites if name in work}
