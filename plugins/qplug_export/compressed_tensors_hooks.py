@@ -24,7 +24,7 @@ def qplug_plan_format(model: nn.Module, backend: str, options: Any) -> Mapping[s
     check_architecture(model)
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
     needed = {"layers": "linear"} if has_convolutions else {}
-    return needed | (foldable_options(model, options) if backend == "dense" else {})
+    return needed | ({"rotate": "false", **foldable_options(model, options)} if backend == "dense" else {})
 
 
 @qplug.hookimpl

@@ -22,7 +22,7 @@ def qplug_plan_format(model: nn.Module, companions: Mapping[str, Any], backend: 
     require_backend("gguf", backend, ("int4", "dense"))
     describe(model, companions)
     # llama.cpp gives each 32 inputs a scale of their own, so smoothing would only widen the weights' range.
-    return {"smooth": "false"} if backend == "dense" else {}
+    return {"rotate": "false", "smooth": "false"} if backend == "dense" else {}
 
 
 @qplug.hookimpl

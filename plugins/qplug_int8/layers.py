@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import qplug
 from qplug_kernels.int8 import dispatch
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights
-from qplug_kernels.int8.weights import MOST_FEATURES, Int8Weights
+from qplug_kernels.int8.weights import K_ALIGNMENT, MOST_FEATURES, Int8Weights
 
 _TENSOR_NAMES = ("values", "positions", "scale", "input_scale", "bias")
 
@@ -33,19 +32,18 @@ class Int8Layer(nn.Module):
         return _from_tensors({**self._buffers, "bias": self.bias}, channels)
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
-        # The values are wrong without the smoothing that they were made with, so it comes and goes with them.
+        # The values are wrong without their own smoothing and rotation, so those come and go with them.
         if prefix + "values" in state:
-            input_scale = state.get(prefix + "input_scale")
-            if input_scale is None and "input_scale" in self._buffers:
-                del self.input_scale
-            elif input_scale is not None and "input_scale" not in self._buffers:
-                weights = self.int8_weights()
-                self.register_buffer("input_scale", weights.scale.new_ones(weights.in_features))
+            for name, blank in _optional_tensors(self.int8_weights()).items():
+                if prefix + name not in state and name in self._buffers:
+                    delattr(self, name)
+                elif prefix + name in state and name not in self._buffers:
+                    self.register_buffer(name, blank)
         super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
-        sparse, smooth = "positions" in self._buffers, "input_scale" in self._buffers
-        return f"{super().extra_repr()}, sparse={sparse}, smooth={smooth}, kernel={self.kernel}"
+        sparse, smooth, rotate = (name in self._buffers for name in ("positions", "input_scale", "rotation"))
+        return f"{super().extra_repr()}, {sparse=}, {smooth=}, {rotate=}, kernel={self.kernel}"
 
 
 class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, override]
@@ -57,8 +55,8 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
 
     def export_codes(self) -> qplug.Codes | qplug.Skip:
         weights = self.int8_weights()
-        if weights.sparse:
-            return qplug.Skip("is 2:4 sparse")
+        if weights.sparse or weights.rotated:
+            return qplug.Skip("is 2:4 sparse" if weights.sparse else "has rotated inputs")
         values, scales = weights.values[:, : self.in_features], weights.scale[:, None]
         return qplug.Codes(values, scales, bits=8, rounds_inputs=True, input_scale=weights.input_scale)
 
@@ -105,9 +103,8 @@ def read_weights(layer: nn.Linear | nn.Conv2d, tensors: Mapping[str, Tensor], sp
         raise ValueError(f"this layer cannot be an INT8 layer: {reason}")
     outputs, channels, *kernel_size = layer.weight.shape
     template = empty_weights(outputs, math.prod(kernel_size), channels, sparse, "meta")
-    if "input_scale" in tensors:
-        template = replace(template, input_scale=torch.empty(channels, dtype=torch.float32, device="meta"))
-    expected = _to_tensors(template)
+    optional = {name: blank for name, blank in _optional_tensors(template).items() if name in tensors}
+    expected = _to_tensors(template) | optional
     if (found := tensors.keys() - {"bias"}) != expected.keys():
         raise ValueError(f"expected the tensors {sorted(expected)}, but found {sorted(found)}")
     for name, wanted in expected.items():
@@ -115,6 +112,8 @@ def read_weights(layer: nn.Linear | nn.Conv2d, tensors: Mapping[str, Tensor], sp
             raise ValueError(f'"{name}" must be {_describe(wanted)}, but is {_describe(tensors[name])}')
     if "bias" in tensors and not tensors["bias"].is_floating_point():
         raise ValueError(f'"bias" must be floating-point, but is {_describe(tensors["bias"])}')
+    if "rotation" in tensors and tensors["rotation"].item() != K_ALIGNMENT:
+        raise ValueError(f'"rotation" must be {K_ALIGNMENT}, the size of a block')
     weights = _from_tensors({name: tensor.contiguous() for name, tensor in tensors.items()}, channels)
     check_contents(weights)
     return weights
@@ -124,10 +123,17 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
+def _optional_tensors(weights: Int8Weights) -> dict[str, Tensor]:
+    """Blanks of those that a layer may have. `rotation` holds the size of a block."""
+    rotation = weights.scale.new_full((1,), K_ALIGNMENT, dtype=torch.int32)
+    return {"input_scale": weights.scale.new_ones(weights.in_features), "rotation": rotation}
+
+
 def _to_tensors(weights: Int8Weights) -> dict[str, Tensor]:
-    return {name: tensor for name in _TENSOR_NAMES if (tensor := getattr(weights, name)) is not None}
+    tensors = {name: tensor for name in _TENSOR_NAMES if (tensor := getattr(weights, name)) is not None}
+    return tensors | ({"rotation": _optional_tensors(weights)["rotation"]} if weights.rotated else {})
 
 
 def _from_tensors(tensors: Mapping[str, Any], channels: int) -> Int8Weights:
     fields: dict[str, Any] = {name: tensors.get(name) for name in _TENSOR_NAMES}
-    return Int8Weights(**fields, in_features=channels)
+    return Int8Weights(**fields, in_features=channels, rotated="rotation" in tensors)

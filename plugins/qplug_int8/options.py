@@ -20,6 +20,10 @@ class DenseOptions:
     unsmoothed: str | None = field(
         default=None, metadata={"help": "layers that are never smoothed: globs joined by +"}
     )
+    rotate: Literal["auto"] | bool = field(
+        default="auto",
+        metadata={"help": "spread outliers over 64 inputs; auto does where it helps"},
+    )
     fuse: bool = field(default=True, metadata={"help": "on a GPU, fold norms and additions into the kernels"})
 
 

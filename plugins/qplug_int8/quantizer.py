@@ -1,4 +1,4 @@
-"""Turns a float weight into `Int8Weights`: smoothing, then pruning, then rounding."""
+"""Turns a float weight into `Int8Weights`: smoothing, then rotation, then pruning, then rounding."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from qplug_int8.pruning import largest_pairs, pad_to_groups
 from qplug_int8.sparsegpt import sparsegpt
 from qplug_kernels.int8.packing import dequantize, empty_weights, row_blocks, store_rows
 from qplug_kernels.int8.reference import quantize_groups
+from qplug_kernels.int8.rotation import rotate
 from qplug_kernels.int8.weights import Int8Weights
 
 # No channel counts as quieter than this share of the median one. Calibration may simply have missed its
@@ -46,13 +47,35 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
         alpha = _LINEAR_ALPHA if weight.ndim == 2 else _CONV_ALPHA
         input_scale = smoothing_scale(statistics.amax, statistics.weight_amax, alpha)
 
-    weights = empty_weights(outputs, by_tap.shape[1], channels, prune is not None, weight.device)
+    rotated = _rotates(by_tap, weight.ndim == 4, options)
+    empty = empty_weights(outputs, by_tap.shape[1], channels, prune is not None, weight.device)
+    weights = replace(empty, input_scale=input_scale, rotated=rotated)
     if prune in ("auto", "sparsegpt") and statistics.hessian is not None:
-        store_rows(weights, slice(outputs), *sparsegpt(by_tap.float(), statistics.hessian, input_scale))
+        problem = (by_tap.float(), statistics.hessian, input_scale)
+        store_rows(weights, slice(outputs), *sparsegpt(*(_rotated(*problem) if rotated else problem)))
     else:
         for rows in row_blocks(outputs, by_tap[0].numel(), weight.device):
-            store_rows(weights, rows, *_round(by_tap[rows].float(), input_scale, prune is not None))
-    return replace(weights, input_scale=input_scale)
+            store_rows(weights, rows, *_round(by_tap[rows].float(), weights))
+    return weights
+
+
+def _rotates(weight: Tensor, is_convolution: bool, options: DenseOptions) -> bool:
+    """For [N, taps, C]. docs/int8.md has the measurements behind "auto"."""
+    if isinstance(options, SparseOptions):
+        # Rotating would fill in the zeros of a layer that is 2:4 already.
+        groups = pad_to_groups(weight).unflatten(2, (-1, 4))
+        return options.rotate is True and bool(groups.count_nonzero(3).max() > 2)
+    return not is_convolution if options.rotate == "auto" else options.rotate
+
+
+def _rotated(weight: Tensor, hessian: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor, None]:
+    """The arguments of `sparsegpt` as they are for smoothed and rotated inputs."""
+    _, taps, channels = weight.shape
+    factors = weight.new_ones(channels) if input_scale is None else input_scale
+    # Each round turns the columns, and then swaps them with the rows.
+    for _ in range(2):
+        hessian = rotate(hessian.unflatten(1, (channels, taps)).mT * factors).mT.flatten(1).T
+    return rotate(weight / factors), hessian, None
 
 
 def with_corrected_bias(weights: Int8Weights, weight: Tensor, bias: Tensor, mean: Tensor) -> Int8Weights:
@@ -64,11 +87,13 @@ def with_corrected_bias(weights: Int8Weights, weight: Tensor, bias: Tensor, mean
     return replace(weights, bias=(bias + lost @ mean).to(bias.dtype))
 
 
-def _round(weight: Tensor, input_scale: Tensor | None, sparse: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def _round(weight: Tensor, into: Int8Weights) -> tuple[Tensor, Tensor, Tensor | None]:
     """The codes, scales and mask that `store_rows` takes, for float32 [n, taps, C]."""
-    smoothed = weight if input_scale is None else weight / input_scale
+    smoothed = weight if into.input_scale is None else weight / into.input_scale
+    if into.rotated:
+        weight = smoothed = rotate(smoothed)
     kept = None
-    if sparse:
+    if into.sparse:
         kept = largest_pairs(pad_to_groups(weight))
         smoothed = pad_to_groups(smoothed) * kept
     codes, scale = quantize_groups(smoothed)

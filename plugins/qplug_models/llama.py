@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import qplug
+from qplug_models.random_weights import with_random_weights
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -28,21 +29,13 @@ _CALIBRATION_WINDOWS = 32
 
 
 def random_language_model(config: Any, device: torch.device, dtype: torch.dtype, seed: int) -> Any:
-    """The weights are drawn on the device in BF16, one at a time, and then cast."""
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    generator, state = torch.Generator(device).manual_seed(seed), {}
-    for name, parameter in model.named_parameters():
-        values = torch.ones(parameter.shape, dtype=torch.bfloat16, device=device)
-        if "norm" not in name:
-            values.normal_(std=config.initializer_range, generator=generator)
-        state[name] = values.to(dtype)
-    model.load_state_dict(state, assign=True)
+    build = functools.partial(AutoModelForCausalLM.from_config, config, dtype=dtype)
+    model = with_random_weights(build, device, dtype, seed, config.initializer_range)
     model.tie_weights()
-    return model.to(device).eval()
+    return model
 
 
-def llama_workload(
+def workload(
     layers: int | None, device: torch.device, dtype: torch.dtype, seed: int, settings: qplug.Settings
 ) -> qplug.Workload:
     config = LlamaConfig(**LLAMA_8B | ({"num_hidden_layers": layers} if layers else {}))

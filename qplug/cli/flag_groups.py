@@ -15,7 +15,8 @@ from qplug.records import Settings
 from qplug.run.jobs import ModelSpec
 
 _MODEL_HELP = (
-    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, org/name, a folder or file.py:function."
+    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, flux, vit-large, org/name, a folder or "
+    "file.py:function."
 )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qplug_kernels.int8.rotation import unrotate
 from qplug_kernels.int8.weights import K_ALIGNMENT, LARGEST_CODE, Int8Weights, aligned
 
 # Eight groups that each keep their first two features.
@@ -61,11 +62,11 @@ def store_rows(weights: Int8Weights, rows: slice, codes: Tensor, scale: Tensor, 
 
 
 def load_rows(weights: Int8Weights, rows: slice) -> Tensor:
-    """Some outputs' weights as int8 [n, taps * C], with zeros where they were pruned and with no padding."""
+    """Some outputs' weights as int8 [n, taps * code_features], with zeros where they were pruned."""
     codes = weights.values[rows]
     if weights.positions is not None:
         codes = _expand(codes, weights.positions[:, : weights.out_features][:, rows])
-    return codes.reshape(len(codes), weights.taps, -1)[:, :, : weights.in_features].flatten(1)
+    return codes.reshape(len(codes), weights.taps, -1)[:, :, : weights.code_features].flatten(1)
 
 
 def _expand(values: Tensor, positions: Tensor) -> Tensor:
@@ -79,10 +80,16 @@ def _expand(values: Tensor, positions: Tensor) -> Tensor:
 
 
 def dequantize(weights: Int8Weights) -> Tensor:
-    """The float32 [N, taps, C] that the weights stand for, with the smoothing undone."""
-    codes = load_rows(weights, slice(None)).reshape(-1, weights.taps, weights.in_features)
-    decoded = codes * weights.scale[:, None, None]
-    return decoded if weights.input_scale is None else decoded.mul_(weights.input_scale)
+    """The float32 [N, taps, C] that the weights stand for."""
+    codes = load_rows(weights, slice(None)).reshape(-1, weights.taps, weights.code_features)
+    return for_plain_inputs(codes * weights.scale[:, None, None], weights)
+
+
+def for_plain_inputs(stored: Tensor, weights: Int8Weights) -> Tensor:
+    """Undoes the layer's rotation and smoothing, from float32 [N, taps, code_features] to [N, taps, C]."""
+    if weights.rotated:
+        stored = unrotate(stored, weights.in_features)
+    return stored if weights.input_scale is None else stored * weights.input_scale
 
 
 def check_contents(weights: Int8Weights) -> None:

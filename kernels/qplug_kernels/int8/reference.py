@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from qplug_kernels.int8.geometry import ConvGeometry, is_channels_last
 from qplug_kernels.int8.packing import load_rows, row_blocks
+from qplug_kernels.int8.rotation import rotate
 from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK, Int8Weights
 
 # FP32 holds every integer up to 2^24, which is just above 1024 * 127 * 127.
@@ -72,7 +73,8 @@ class TorchRunner:
     def _quantize(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """`groups` has its features or channels last."""
         input_scale = self.weights.input_scale
-        return quantize_groups(groups.float() if input_scale is None else groups * input_scale)
+        smoothed = groups.float() if input_scale is None else groups * input_scale
+        return quantize_groups(rotate(smoothed) if self.weights.rotated else smoothed)
 
     def _scale(self, sums: Tensor, step: Tensor) -> Tensor:
         output = sums.mul_(step).mul_(self.weights.scale)

@@ -4,12 +4,14 @@ The arithmetic, the same in every implementation and all in FP32 but the sums. A
 layer's input, or one image of a convolution's:
 
     smoothed = input * input_scale                    (if there is one)
+    smoothed = rotate(smoothed)                       (if `rotated`; see rotation.py)
     peak     = max(largest |smoothed| in the group, SMALLEST_PEAK)       (NaN if any is NaN)
     codes    = round_half_even(smoothed * (127 / peak))
     sums     = codes . weights                        (exact, INT32)
     output   = (float(sums) * (peak / 127)) * scale + bias
 
-A kernel may fuse the last multiplication with the addition.
+A kernel may fuse the last multiplication with the addition. It may also add up the rotation in another order,
+which can move a code by one.
 """
 
 from __future__ import annotations
@@ -44,6 +46,7 @@ class Int8Weights:
     input_scale: float32 [in_features], or `None` without smoothing.
     bias: [N] in FP16, BF16 or FP32, or `None`.
     in_features: the unpadded input features, or input channels.
+    rotated: whether the weights are for rotated inputs. They then fill the padding too.
     """
 
     values: torch.Tensor
@@ -52,6 +55,7 @@ class Int8Weights:
     input_scale: torch.Tensor | None
     bias: torch.Tensor | None
     in_features: int
+    rotated: bool = False
 
     @property
     def out_features(self) -> int:
@@ -64,6 +68,11 @@ class Int8Weights:
     @property
     def padded_features(self) -> int:
         return self.values.shape[1] * (2 if self.sparse else 1)
+
+    @property
+    def code_features(self) -> int:
+        """The features of each tap that can hold anything but zeros."""
+        return aligned(self.in_features) if self.rotated else self.in_features
 
     @property
     def taps(self) -> int:

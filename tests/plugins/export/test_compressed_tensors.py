@@ -34,10 +34,10 @@ def compressed(variant, family="llama", **changes):
         ("int4:group=32:exclude=*.1.mlp.*", "llama3 scaling", {}, 1e-5),
         ("int4:protect=false", "qwen3", {}, 1e-5),
         ("fp8", "qwen2", {}, 0.15),
-        ("dense:smooth=false", "gemma3", {}, 0.05),
-        ("dense:unsmoothed=*.o_proj", "qwen2", {}, 0.05),
-        ("dense", "llama", {"num_key_value_heads": 4}, 0.05),
-        (Recipe({"*": "int4", "*.mlp.*": "dense"}), "mistral", {}, 0.05),
+        ("dense:rotate=false:smooth=false", "gemma3", {}, 0.05),
+        ("dense:rotate=false:unsmoothed=*.o_proj", "qwen2", {}, 0.05),
+        ("dense:rotate=false", "llama", {"num_key_value_heads": 4}, 0.05),
+        (Recipe({"*": "int4", "*.mlp.*": "dense:rotate=false"}), "mistral", {}, 0.05),
     ],
 )
 @torch.no_grad()
@@ -56,7 +56,10 @@ def test_transformers_runs_it(tmp_path, variant, family, changes, tolerance):
 @pytest.mark.parametrize("heads", [2, 4])
 @torch.no_grad()
 def test_folding_keeps_the_codes_and_the_function(tmp_path, heads):
-    model = compressed("dense" if heads == 4 else "dense:unsmoothed=*.o_proj", num_key_value_heads=heads)
+    model = compressed(
+        "dense:rotate=false" if heads == 4 else "dense:rotate=false:unsmoothed=*.o_proj",
+        num_key_value_heads=heads,
+    )
     qplug.export(model, tmp_path, FORMAT)
     tensors = load_file(tmp_path / "model.safetensors")
     for key in [key for key in tensors if key.endswith("_scale")]:
@@ -72,9 +75,10 @@ def test_folding_keeps_the_codes_and_the_function(tmp_path, heads):
     ("variant", "family", "changes", "message"),
     [
         ("sparse", "llama", {}, "is 2:4 sparse.*quantize as int4 or dense or fp8"),
+        ("dense", "llama", {}, "has rotated inputs.* as dense:rotate=false"),
         ("spqr", "llama", {}, "offers no codes.*quantize as int4"),
-        ("dense", "llama", {}, r"o_proj' can take on.* as dense:.*unsmoothed=\*\.o_proj"),
-        ("dense", "gemma3", {}, "as dense:.*smooth=false"),
+        ("dense:rotate=false", "llama", {}, r"o_proj' can take on.* as dense:.*unsmoothed=\*\.o_proj"),
+        ("dense:rotate=false", "gemma3", {}, "as dense:.*smooth=false"),
         ("int4:exclude=*.k_proj", "llama", {}, "as one layer, but they differ.* as int4$"),
         (Recipe({"*": "int4", "*.up_proj": "fp8"}), "llama", {}, "as one layer"),
         ("int4", "llama", {"intermediate_size": 72}, "do not divide.*down_proj"),
@@ -147,7 +151,7 @@ with torch.no_grad():
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["int4:method=nearest", "dense:unsmoothed=*.o_proj"])
+@pytest.mark.parametrize("variant", ["int4:method=nearest", "dense:rotate=false:unsmoothed=*.o_proj"])
 @torch.no_grad()
 def test_smollm2_without_qplug(tmp_path, shared_data, variant):
     texts = {

@@ -32,7 +32,7 @@ def decoded(path):
     return {each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in tensors}
 
 
-@pytest.mark.parametrize(("variant", "rounding"), [("int4", 0), ("dense:smooth=false", 2**-11)])
+@pytest.mark.parametrize(("variant", "rounding"), [("int4", 0), ("dense:rotate=false:smooth=false", 2**-11)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_blocks_hold_the_stored_codes(tmp_path, variant, rounding, dtype):
     model, _, path = exported(tmp_path, variant, "qwen2", dtype=dtype)
@@ -61,7 +61,7 @@ def test_llamas_heads_are_interleaved_and_a_tied_head_is_left_out(tmp_path):
     ("arguments", "message"),
     [
         ({"variant": "fp8"}, "8-bit floats.*quantize as int4 or dense"),
-        ({"variant": "dense"}, "as dense:.*smooth=false"),
+        ({"variant": "dense:rotate=false"}, "as dense:.*smooth=false"),
         ({"family": "gemma3"}, "not for Gemma3ForCausalLM"),
         ({"family": "dynamic scaling"}, "dynamic rotary scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
@@ -112,7 +112,7 @@ def our_perplexity(model, tokenizer, tokens, window, chunks):
     ("variant", "family", "tokenizer", "changes"),
     [
         ("int4", "llama", exports.LLAMA3_WORDS, {}),
-        ("dense:unsmoothed=*.o_proj", "llama3 scaling", exports.LLAMA3_WORDS, {}),
+        ("dense:rotate=false:unsmoothed=*.o_proj", "llama3 scaling", exports.LLAMA3_WORDS, {}),
         ("int4", "mistral", "sentencepiece", {"sliding_window": 256}),
         ("int4", "yarn scaling", "qwen2", {}),
         ("int4", "qwen3", "qwen2", {}),

@@ -97,7 +97,7 @@ def test_what_cannot_be_had_is_never_replaced_by_something_else(variant, reason)
     ],
 )
 def test_unsupported_layers_are_skipped_with_the_reason(layer, reason):
-    assert reason in layer_hooks.qplug_quantize_layer(layer, DenseOptions(), None).reason
+    assert reason in layer_hooks.qplug_quantize_layer(layer, "0", DenseOptions(), None).reason
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -142,7 +142,8 @@ def test_smoothing_rescues_a_layer_with_an_outlier_channel(layer, shape):
     layer.reset_parameters()
     layer.weight[:, 3] /= 200
     input = with_outliers(*shape)
-    plain, smoothed = quantized(layer, "dense"), quantized(layer, "dense", [with_outliers(*shape)])
+    plain = quantized(layer, "dense:rotate=false")
+    smoothed = quantized(layer, "dense:rotate=false", [with_outliers(*shape)])
     assert relative_error(plain(input), layer(input)) > 0.3
     assert relative_error(smoothed(input), layer(input)) < 0.2 * relative_error(plain(input), layer(input))
 
@@ -164,9 +165,9 @@ def test_layers_that_read_one_tensor_share_their_smoothing(variant):
     assert not torch.equal(model.query.input_scale, model.out.input_scale)
 
 
-def test_a_state_dict_brings_its_smoothing_or_its_lack_of_it():
+def test_a_state_dict_brings_its_smoothing_and_rotation_or_its_lack_of_them():
     layer, input = nn.Linear(32, 8), with_outliers(20, 32)
-    plain, smoothed = quantized(layer, "dense"), quantized(layer, "dense", [input])
+    plain, smoothed = quantized(layer, "dense:rotate=false"), quantized(layer, "dense", [input])
     for source, target in ((plain, smoothed), (smoothed, plain)):
         target = copy.deepcopy(target)
         target(input)
@@ -174,7 +175,7 @@ def test_a_state_dict_brings_its_smoothing_or_its_lack_of_it():
         assert torch.equal(target(input), source(input))
 
 
-@pytest.mark.parametrize(("variant", "bits"), [("dense", 8), ("sparse", 5)])
+@pytest.mark.parametrize(("variant", "bits"), [("dense:rotate=false", 8), ("sparse", 5)])
 def test_stored_bits_for_each_weight(variant, bits):
     state = quantized(nn.Linear(256, 64, bias=False), variant).state_dict()
     assert sum(tensor.nbytes for tensor in state.values()) == 256 * 64 * bits // 8 + 64 * 4

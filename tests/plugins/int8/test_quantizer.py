@@ -43,7 +43,7 @@ def test_rounding_is_within_half_a_step(outputs, channels, kernel_size, transpos
     weight = torch.randn(outputs, channels, *kernel_size)
     if transposed:
         weight = weight.transpose(0, 1).contiguous().transpose(0, 1)
-    error = (decoded(weight, DenseOptions()) - weight).abs().flatten(1).amax(1)
+    error = (decoded(weight, DenseOptions(rotate=False)) - weight).abs().flatten(1).amax(1)
     assert (error <= 0.5001 * weight.abs().flatten(1).amax(1) / 127).all()
 
 

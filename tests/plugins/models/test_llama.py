@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import qplug
 from qplug_models import llama
-from qplug_models.llama_hooks import qplug_build_model
+from qplug_models.transformer_hooks import qplug_build_model
 
 
 def build(ref, seed=0):

@@ -1,4 +1,4 @@
-"""`--model llama-8b`: a language model of Llama-3-8B's shape, with seeded random weights."""
+"""`--model llama-8b`, `flux` and `vit-large`: well-known shapes, with seeded random weights."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import qplug
 if TYPE_CHECKING:
     import torch
 
-_NAME = "llama-8b"
+MODULES = {"llama-8b": "qplug_models.llama", "flux": "qplug_models.flux", "vit-large": "qplug_models.vit"}
 
 
 @qplug.hookimpl
 def qplug_prepare_model(ref: str) -> None:
-    if ref.partition(":")[0] == _NAME:
-        importlib.import_module("qplug_models.llama")
+    if module := MODULES.get(ref.partition(":")[0]):
+        importlib.import_module(module)
 
 
 @qplug.hookimpl
@@ -25,12 +25,11 @@ def qplug_build_model(
     ref: str, device: torch.device, dtype: torch.dtype, seed: int, settings: qplug.Settings
 ) -> qplug.Workload | None:
     name, has_option, option = ref.partition(":")
-    if name != _NAME:
+    if name not in MODULES:
         return None
     layers = re.fullmatch(r"layers=([1-9][0-9]*)", option)
     if has_option and layers is None:
         raise qplug.UsageError(f"{name} takes only a number of layers, as in {name}:layers=2, not {option!r}")
-
-    from qplug_models.llama import llama_workload
-
-    return llama_workload(int(layers[1]) if layers else None, device, dtype, seed, settings)
+    build = importlib.import_module(MODULES[name]).workload
+    workload: qplug.Workload = build(int(layers[1]) if layers else None, device, dtype, seed, settings)
+    return workload

@@ -1,0 +1,35 @@
+"""The block Hadamard rotation, which spreads a large input feature evenly over the 64 of its block.
+
+The matrix is Sylvester's with some rows negated, so that every row and column sums to +-1. Sylvester's own
+has a column of ones, which would gather inputs of one sign, such as those after a GELU, into a new outlier.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qplug_kernels.int8.weights import K_ALIGNMENT as BLOCK
+
+
+def rotate(values: Tensor) -> Tensor:
+    """float32 [..., K] to [..., K rounded up to 64]. Products of rows stay as they were."""
+    if missing := -values.shape[-1] % BLOCK:
+        values = functional.pad(values, (0, missing))
+    return (values.reshape(-1, BLOCK) @ _matrix(values.device)).view(values.shape)
+
+
+def unrotate(values: Tensor, features: int) -> Tensor:
+    """The inverse, to float32 [..., features]."""
+    return (values.reshape(-1, BLOCK) @ _matrix(values.device).T).view(values.shape)[..., :features]
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _matrix(device: torch.device) -> Tensor:
+    """Entry [i, j] is +-1/8: negative if i0 i1 + i2 i3 + i4 i5 plus the bits that i and j share is odd."""
+    four = torch.tensor([[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [-1, 1, 1, -1]], device=device)
+    return torch.kron(torch.kron(four, four), four).float() / 8
