@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,6 +53,13 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
 
     def dequantize(self) -> Tensor:
         return dequantize(self.int8_weights()).flatten(1)
+
+    def dequantize_rows(self, rows: Tensor) -> Tensor:
+        weights = self.int8_weights()
+        if weights.sparse:
+            return super().dequantize_rows(rows)
+        values, scale = weights.values.index_select(0, rows), weights.scale.index_select(0, rows)
+        return dequantize(replace(weights, values=values, scale=scale)).flatten(1)
 
     def export_codes(self) -> qplug.Codes | qplug.Skip:
         weights = self.int8_weights()

@@ -1,14 +1,15 @@
 """How compressed layers stand in the files of transformers and diffusers: their tensors and their config.
 
 Beside its own tensors each layer has a guard, a `weight` of one element. A library that does not know qplug
-refuses its shape, where it would fill a missing weight with random numbers.
+refuses its shape, where it would fill a missing weight with random numbers. A table or a stack of experts has
+one in the place of each parameter that it had.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 
 from qplug.checkpoint.layers import Loader, check_rebuilds, describe_layer, find_loaders
 from qplug.checkpoint.manifest import FORMAT_VERSION, LayerEntry, check_version
+from qplug.checkpoint.state import owner_of
+from qplug.compress.holders import holders
 from qplug.compress.walk import find_layers
 from qplug.decoding import Count, decode_record
 from qplug.errors import CheckpointError
@@ -52,6 +55,7 @@ class SavedConfig:
 
     backends: Mapping[str, str]
     groups: list[LayerGroup]
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def layers(self) -> dict[str, LayerEntry]:
@@ -82,12 +86,24 @@ def describe_model(model: nn.Module) -> SavedConfig:
         groups.setdefault(json.dumps(asdict(group)), group).names.append(name)
     plugins = [loader.plugin for loader in loaders.values()]
     backends = {plugin.name: f"{plugin.package}>={plugin.version}" for plugin in plugins}
-    return SavedConfig(backends, list(groups.values()))
+    return SavedConfig(backends, list(groups.values()), _aliases(model))
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    sites = [site for site in find_layers(model).values() if label_of(site.module)]
+    return {alias: site.name for site in sites for alias in site.names[1:]}
+
+
+def holder_guards(model: nn.Module) -> list[str]:
+    return [
+        f"{name}.{key}".lstrip(".") for name, holder in holders(model) for key in holder.former_parameters
+    ]
 
 
 def with_guards(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The model's `state` as it is stored."""
-    stored = dict(state)
+    """The model's `state` as it is stored. Under a layer's further names there is only its guard."""
+    aliases = _aliases(model)
+    stored = {key: tensor for key, tensor in state.items() if owner_of(key, aliases) is None}
     for site in find_layers(model).values():
         if (label := label_of(site.module)) is not None:
             dtype = getattr(torch, describe_layer(site.module, label).dtype)
@@ -95,7 +111,7 @@ def with_guards(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tens
                 if f"{name}.{GUARD}" in stored:
                     stored[f"{name}.{_OWN_WEIGHT}"] = stored[f"{name}.{GUARD}"]
                 stored[f"{name}.{GUARD}"] = torch.zeros(1, dtype=dtype)
-    return stored
+    return stored | {key: torch.zeros(1) for key in holder_guards(model)}
 
 
 def without_guard(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

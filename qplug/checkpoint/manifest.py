@@ -6,7 +6,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -59,6 +59,7 @@ class Manifest:
     transient: list[str]
     tensor_files: list[str]
     files: Mapping[str, FileEntry]
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 def describe_file(path: Path) -> FileEntry:

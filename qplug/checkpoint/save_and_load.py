@@ -21,7 +21,7 @@ from qplug.checkpoint.layers import (
     find_loaders,
     rebuild_layer,
 )
-from qplug.checkpoint.library_form import describe_model, with_guards, without_guard
+from qplug.checkpoint.library_form import describe_model, holder_guards, with_guards, without_guard
 from qplug.checkpoint.manifest import (
     FORMAT_VERSION,
     Manifest,
@@ -34,6 +34,7 @@ from qplug.checkpoint.manifest import (
 from qplug.checkpoint.state import assign_state, check_fit, collect_state, owner_of
 from qplug.checkpoint.tensor_files import read_tensors, split_ties, write_tensors
 from qplug.checkpoint.unsealed import companion_roles, find_unsealed, load_unsealed
+from qplug.compress.holders import opened_as_saved
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, QplugError, one_line
 
@@ -82,6 +83,7 @@ def write_checkpoint(
             transient=transient,
             tensor_files=[path.relative_to(staging).as_posix() for path in tensor_files],
             files={path.relative_to(staging).as_posix(): describe_file(path) for path in paths},
+            aliases=saved.aliases,
         )
         write_manifest(staging, manifest)
 
@@ -134,7 +136,8 @@ def load(
         tensors = read_tensors(path, manifest.tensor_files, target)
         tensors |= {alias: tensors[first] for alias, first in manifest.ties.items()}
         inner = sentence_files.inner_model(model) if sentence_files.ROLE in manifest.companions else None
-        _restore(inner or model, manifest, loaders, tensors, target)
+        with opened_as_saved(inner or model, manifest.layers, manifest.aliases):
+            _restore(inner or model, manifest, loaders, tensors, target)
         finalize_loaded(model.eval(), loaders.values())
     return model
 
@@ -190,7 +193,10 @@ def _restore(
         alias: {} for name in manifest.layers for alias in sites[name].names
     }
     others = {}
+    guards = set(holder_guards(model))
     for key, tensor in tensors.items():
+        if key in guards:
+            continue
         if (owner := owner_of(key, by_layer)) is None:
             others[key] = tensor
         else:

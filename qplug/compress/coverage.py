@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from qplug.compress.memory import memory_of
 from qplug.compress.walk import is_conv1d
+from qplug.layers.experts import kind_of_experts
 from qplug.layers.label import label_of
 from qplug.measure.memory import plain_parts
 
 ALREADY_COMPRESSED = "already compressed"
 ALREADY_QUANTIZED = "already quantized by another library"
+EMBEDDING_TABLES = "embedding tables"
 _VECTORS = "biases, norms and other vectors"
 
 
@@ -113,7 +115,9 @@ def _outside_compressed_layers(model: nn.Module) -> Iterator[tuple[str, nn.Modul
 def _kind(name: str, module: nn.Module, parameter: Tensor) -> str:
     kind = type(module).__name__
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "embedding tables"
+        return EMBEDDING_TABLES
+    if kind_of_experts(module):
+        return "float experts"
     if parameter.ndim == 3 and "expert" in f"{name} {kind}".lower():
         return "stacked experts, which no backend takes"
     if isinstance(module, nn.Linear | nn.Conv2d) or is_conv1d(module):

@@ -11,12 +11,21 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from qplug.compress.coverage import ALREADY_COMPRESSED, ALREADY_QUANTIZED, is_quantized_elsewhere
+from qplug.compress.coverage import (
+    ALREADY_COMPRESSED,
+    ALREADY_QUANTIZED,
+    EMBEDDING_TABLES,
+    is_quantized_elsewhere,
+)
+from qplug.compress.linearity import is_only_linear
 from qplug.compress.memory import memory_of
-from qplug.compress.protection import protected_layers
+from qplug.compress.protection import output_heads, protected_layers
 from qplug.compress.walk import Site, conv1d_class, is_conv1d, names_of, weight_shape
 from qplug.layers.label import label_of
 from qplug.variants.options import CoreOptions
+
+# A narrower table, such as T5's of attention biases, would grow by the padding of its rows.
+_NARROWEST_TABLE = 32
 
 
 class LayerFilter:
@@ -46,6 +55,15 @@ class LayerFilter:
             return ALREADY_QUANTIZED
         return self._unwanted(site, core) or self._unsafe(site)
 
+    def is_embedding(self, site: Site) -> bool:
+        """Whether `embeddings=true` is meant for it: a table, or a linear output head."""
+        return site.is_table or (site.name in self._heads and isinstance(site.module, nn.Linear))
+
+    @functools.cached_property
+    def _heads(self) -> set[str]:
+        heads = set(output_heads(self.model))
+        return {name for name, site in self.sites.items() if site.module in heads}
+
     @functools.cached_property
     def _protected(self) -> dict[str, str]:
         return protected_layers(self.model, self.sites, self._adapters)
@@ -59,7 +77,15 @@ class LayerFilter:
             return "not matched by include"
         if core.exclude is not None and site.name in self._matching(core.exclude):
             return "matched by exclude"
-        if core.protect and site.name in self._protected:
+        if site.is_table and not core.embeddings:
+            return EMBEDDING_TABLES
+        if site.is_table and weight_shape(module)[1] < _NARROWEST_TABLE:
+            return f"an embedding table of fewer than {_NARROWEST_TABLE} features"
+        if (
+            core.protect
+            and site.name in self._protected
+            and not (core.embeddings and self.is_embedding(site))
+        ):
             return self._protected[site.name]
         if isinstance(module, nn.Conv2d):
             return f"fewer than {core.min_k} input channels" if module.in_channels < core.min_k else None
@@ -96,10 +122,13 @@ def _departure_from_plain(module: nn.Module) -> str | None:
     if hasattr(module, "_hf_hook"):
         return "under accelerate's hooks; quantize first and offload afterwards"
     base = next(kind for kind in (nn.Linear, nn.Conv2d, conv1d_class()) if kind and isinstance(module, kind))
-    if "forward" in vars(module) or any(
-        getattr(type(module), method, None) is not getattr(base, method, None)
+    overridden = [
+        method
         for method in ("forward", "_conv_forward", "__call__")
-    ):
+        if getattr(type(module), method, None) is not getattr(base, method, None)
+    ]
+    is_alike = overridden == ["forward"] and isinstance(module, nn.Linear) and is_only_linear(module)
+    if "forward" in vars(module) or (overridden and not is_alike):
         return "has its own forward"
     weight = module._parameters.get("weight")
     if weight is None or isinstance(vars(module).get("bias"), Tensor):

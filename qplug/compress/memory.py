@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 def memory_of(tensor: Tensor) -> object:
     """Equal for tied tensors, also where one is another `Parameter` over the same values or a transpose."""
-    return (tensor.device, tensor.data_ptr()) if _is_plain(tensor) and tensor.data_ptr() else id(tensor)
+    # On the meta device a view's address is just its offset.
+    has_memory = _is_plain(tensor) and not tensor.is_meta and tensor.data_ptr()
+    return (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
 
 
 def release_mapped_files(model: nn.Module) -> None:

@@ -14,11 +14,31 @@ from qplug.compress.walk import names_of
 from qplug.errors import UsageError
 from qplug.records import Context, Skip
 from qplug.variants.globs import LayerNames
+from qplug.variants.options import describe_options
 from qplug.variants.recipe import Recipe, read_recipe
 from qplug.variants.resolve import ResolvedVariant, resolve_variant
 from qplug.variants.syntax import Variant
 
 VariantLike = str | Variant | ResolvedVariant | Recipe | os.PathLike[str]
+
+# What holds embedding tables and output heads. A table has no input to smooth.
+_ROWS = "dense:smooth=false"
+
+
+def takes_embeddings(variant: VariantLike) -> bool:
+    variant = _read(variant)
+    variants = map(resolve_variant, variant.variants) if isinstance(variant, Recipe) else [variant]
+    return any(each.core.embeddings for each in variants)
+
+
+def _read(variant: VariantLike) -> ResolvedVariant | Recipe:
+    if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
+        return read_recipe(variant)
+    if isinstance(variant, ResolvedVariant | Recipe):
+        return variant
+    if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
+        raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
+    return resolve_variant(variant)
 
 
 def _assign(
@@ -26,8 +46,7 @@ def _assign(
 ) -> list[tuple[ResolvedVariant, list[str]]]:
     """Each variant with the names of the layers that are meant for it."""
     names = known_as.layers
-    if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
-        variant = read_recipe(variant)
+    variant = _read(variant)
     if isinstance(variant, Recipe):
         chosen = variant.assign(known_as)
         summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})
@@ -39,11 +58,21 @@ def _assign(
             (resolve_variant(text), [name for name in chosen if chosen[name] == text])
             for text in variant.variants
         ]
-    if isinstance(variant, ResolvedVariant):
-        return [(variant, names)]
-    if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
-        raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
-    return [(resolve_variant(variant), names)]
+    return [(variant, names)]
+
+
+def _plan_rows(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
+    """For a variant's tables and head. Its `kernel`, `rotate` and `fuse` hold for those too."""
+    offered = describe_options(resolve_variant(_ROWS).description.options)
+    kernels = next(option.choices for option in offered if option.name == "kernel")
+    options = {
+        name: value
+        for name, value in resolved.variant.options.items()
+        if name in ("rotate", "fuse") or (name == "kernel" and value in kernels)
+    }
+    if resolved.core.embeddings == "unrotated":
+        options["rotate"] = "false"
+    return plan_variant(resolve_variant(":".join([_ROWS, *map("=".join, options.items())])), context)
 
 
 def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str, ...]:
@@ -67,6 +96,11 @@ def plan_work(
         for name in names:
             if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
                 summary.skipped[name] = reason
+            elif resolved.core.embeddings and layer_filter.is_embedding(sites[name]):
+                if isinstance(rows := _plan_rows(resolved, context), Skip):
+                    summary.skipped[name] = rows.reason
+                else:
+                    work[name] = rows
             elif sites[name].stored_tensors(resolved.plugin.name):
                 work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
             else:

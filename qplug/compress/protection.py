@@ -9,10 +9,12 @@ from torch import nn
 
 from qplug.compress.dataflow import Dataflow, Origin, follow_forward
 from qplug.compress.walk import Site, names_of, weight_shape
+from qplug.layers.holder import Holder
 
 _TIME_ARGUMENT = re.compile(r"t|times?|time_?steps?(_\w+)?|sigmas?|noise_(level|label)s?")
 # The embedding is a two-layer network. The modulations that read it are a quarter of some models.
 _TIME_LAYERS = 2
+_ROUTER = re.compile(r"(\w+_)?(gate|router)")
 
 
 def protected_layers(
@@ -35,7 +37,8 @@ def protected_layers(
     reasons = {
         "protected first or last layer": [*ends.intersection([*_ends(flow), *by_order]), *unseen],
         "protected time embedding": [*_time_embedding(flow), *named_for_time],
-        "protected output head": list(_output_heads(model)),
+        "protected output head": list(output_heads(model)),
+        "protected router": list(_routers(model)),
     }
     return {names[layer]: reason for reason, layers in reasons.items() for layer in layers if layer in names}
 
@@ -43,7 +46,7 @@ def protected_layers(
 def _is_other_layer(module: nn.Module, adapters: Collection[int]) -> bool:
     """Such as an embedding or a 3-D convolution."""
     is_leaf = not module._modules and id(module) not in adapters
-    return is_leaf and any(parameter.ndim > 1 for parameter in module.parameters())
+    return isinstance(module, Holder) or (is_leaf and any(each.ndim > 1 for each in module.parameters()))
 
 
 def _ends(flow: Dataflow) -> set[Origin]:
@@ -73,7 +76,14 @@ def _layers_in_blocks(model: nn.Module, layers: Collection[nn.Module]) -> set[nn
     return {layer for inside in members if len(inside) > 1 for layer in inside}
 
 
-def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
+def _routers(model: nn.Module) -> Iterator[nn.Module]:
+    for block in (module for module in model.modules() if "experts" in module._modules):
+        for name, child in block.named_children():
+            if _ROUTER.fullmatch(name):
+                yield from child.modules()
+
+
+def output_heads(model: nn.Module) -> Iterator[nn.Module]:
     for module in model.modules():
         getter = getattr(type(module), "get_output_embeddings", None)
         try:

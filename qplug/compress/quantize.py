@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from qplug.compress.coverage import (
     measure_coverage,
 )
 from qplug.compress.filters import LayerFilter
+from qplug.compress.holders import opened
 from qplug.compress.memory import release_mapped_files
-from qplug.compress.planning import VariantLike, plan_work
+from qplug.compress.planning import VariantLike, plan_work, takes_embeddings
 from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
 from qplug.compress.summary import QuantizeError, Summary
 from qplug.compress.walk import Site, find_layers, require_module
@@ -55,20 +56,23 @@ def quantize(
     """
     require_module(model)
     target = None if device is None else torch.device(device)
-    sites = find_layers(model)
     summary = Summary(_model=weakref.ref(model))
     # A lazy module has no size yet.
     if not any(map(nn.parameter.is_lazy, model.parameters())):
         summary.original_bytes = stored_bytes(model)
-    context = _context(model, sites, target, calibration is not None, random_weights)
-    work = plan_work(LayerFilter(model, sites), variant, context, summary)
-    refuse_nonfinite(sites[name] for name in work)
-    batches: list[Any] = []
-    if calibration is not None and any(planned.plan.statistics for planned in work.values()):
-        batches = _calibration_batches(calibration, summary)
+    with ExitStack() as planning:
+        planning.enter_context(opened(model, tables=takes_embeddings(variant), skipped=summary.skipped))
+        sites = find_layers(model)
+        context = _context(model, sites, target, calibration is not None, random_weights)
+        work = plan_work(LayerFilter(model, sites), variant, context, summary)
+        refuse_nonfinite(sites[name] for name in work)
+        batches: list[Any] = []
+        if calibration is not None and any(planned.plan.statistics for planned in work.values()):
+            batches = _calibration_batches(calibration, summary)
+        still_open = planning.pop_all()
 
     with _saying_what_was_converted(model, summary):
-        with closing(_statistics(model, sites, work, batches, target)) as layers:
+        with still_open, closing(_statistics(model, sites, work, batches, target)) as layers:
             _convert(layers, sites, work, target, summary, progress)
         if summary.quantized:
             finish(model, [work[name] for name in summary.quantized] if finalize else [])

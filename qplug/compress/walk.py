@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qplug.errors import UsageError
 from qplug.layers.label import geometry_of, label_of, make_layer
+from qplug.layers.table import Table
 from qplug.variants.globs import LayerNames
 
 PlainLayer = nn.Linear | nn.Conv2d
@@ -43,6 +44,11 @@ class Site:
     def module(self) -> nn.Module:
         """What stands there now."""
         return self.model.get_submodule(self.name)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether an embedding table looks tokens up in it. It may be the tied head as well."""
+        return any(isinstance(parent, Table) for parent, _ in self.places)
 
     def stored_tensors(self, backend: str) -> Callable[[], Mapping[str, Tensor]] | None:
         readers: Mapping[str, Callable[[], Mapping[str, Tensor]]] = getattr(self.module, _STORED_TENSORS, {})
@@ -111,7 +117,8 @@ def weight_shape(module: nn.Module) -> tuple[int, ...]:
 def plain_layer(module: nn.Module) -> PlainLayer:
     """An exact `nn.Linear` or `nn.Conv2d` with no hooks. It shares the weight unless it must transpose it."""
     weight, bias = module.get_parameter("weight"), module._parameters.get("bias")
-    values = weight.detach().T.contiguous() if is_conv1d(module) else weight.detach()
+    values = weight.detach().T if is_conv1d(module) else weight.detach()
+    values = values.contiguous() if values.ndim == 2 else values
     own_bias = None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
     layer = make_layer(nn.Parameter(values, weight.requires_grad), own_bias, geometry_of(module))
     return layer.train(module.training)

@@ -17,6 +17,7 @@ from qplug.graphs.decode_loop import cache_name, decode, unsupported_argument
 from qplug.graphs.decoder import Decoder
 from qplug.graphs.forward import ModelState
 from qplug.graphs.static_steps import ReplayedSteps, static_cache
+from qplug.layers.experts import NOT_CAPTURED, has_separate_experts
 from qplug.measure.capture import CaptureError, on_side_stream, record
 from qplug.records import Skip
 from qplug.registry import FUSIONS, load_plugin, plugin_names
@@ -130,6 +131,8 @@ def _unsupported_mode(model: Any, tokens: Tensor) -> str | None:
 def _build_decoder(model: nn.Module, is_patched: bool) -> Decoder | Skip:
     if is_patched:
         return Skip("the model's forward is patched, as by offloading")
+    if has_separate_experts(model):
+        return Skip(NOT_CAPTURED)
     for name in plugin_names(FUSIONS):
         decoder: Decoder | Skip | None = load_plugin(FUSIONS, name).hook.qplug_build_decoder(
             model=model, capture=_capture

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qplug.graphs.decode_loop import cache_name, has_own_cache
+from qplug.layers.experts import has_separate_experts
 from qplug.measure.capture import on_side_stream, record
 
 # Each call pays for a capture, and transformers' attention reads a static cache's empty part too.
@@ -28,6 +29,7 @@ def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str
         and arguments.get("inputs_embeds") is None
         and not (config.return_dict_in_generate or has_own_cache(config, arguments))
         and tokens.shape[1] + _FEWEST_STEPS <= config.max_length <= _MOST_TOKENS
+        and not has_separate_experts(model)
         and not any(map(_is_hooked, model.modules()))
     )
     cache = StaticCache(model.config, config.max_length) if suited else None

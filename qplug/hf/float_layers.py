@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qplug.compress.streaming import StreamingQuantizer
+from qplug.compress.walk import Site
 from qplug.errors import UsageError
 from qplug.hf.config import QplugConfig
 from qplug.hf.placeholder import Placeholder, replace_placeholders
@@ -26,16 +27,15 @@ class FloatLayers(StreamingQuantizer):
 
     def take(self, key: str, tensor: Tensor) -> None:
         """`tensor` is on the device and in the dtype that the library chose."""
-        if done := self.receive(key, tensor):
-            site, layer = done
-            guard = site.module.get_parameter("weight").new_zeros(1)
-            placeholder = Placeholder(site, guard, stored_bytes(layer), lambda device, _: layer.to(device))
-            loaded: Any = placeholder
-        else:
-            loaded = self._model.get_submodule(key.rpartition(".")[0])
+        self.receive(key, tensor)
         # transformers would initialize whatever it has not marked as loaded.
+        loaded: Any = self._model.get_submodule(key.rpartition(".")[0])
         for parameter in loaded.parameters():
             parameter._is_hf_initialized = not parameter.is_meta
+
+    def place(self, site: Site, layer: nn.Module) -> None:
+        guard = site.module.get_parameter("weight").new_zeros(1)
+        Placeholder(site, guard, stored_bytes(layer), lambda device, _: layer.to(device))
 
     def finish(self) -> None:
         replace_placeholders(self._model)

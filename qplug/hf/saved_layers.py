@@ -13,11 +13,20 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from qplug.checkpoint.layers import finalize_loaded, find_loaders, rebuild_layer
-from qplug.checkpoint.library_form import GUARD, LayerGroup, SavedConfig, TensorEntry, without_guard
+from qplug.checkpoint.library_form import (
+    GUARD,
+    LayerGroup,
+    SavedConfig,
+    TensorEntry,
+    holder_guards,
+    without_guard,
+)
+from qplug.compress.holders import opened_as_saved
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.walk import Site, find_layers
 from qplug.errors import CheckpointError
 from qplug.hf.placeholder import Placeholder, replace_placeholders
+from qplug.layers.table import ROWS
 
 
 class SavedLayers:
@@ -26,6 +35,8 @@ class SavedLayers:
     def __init__(self, fields: Mapping[str, Any], files: Iterable[Any]) -> None:
         config = SavedConfig.from_dict(fields)
         self._groups = {name: group for group in config.groups for name in group.names}
+        self._aliases = config.aliases
+        self._passed_guards: set[str] = set()
         self._loaders = find_loaders(config.layers, config.backends)
         opened: list[Any] = [
             safe_open(file, framework="pt") for file in files if str(file).endswith(".safetensors")
@@ -37,16 +48,25 @@ class SavedLayers:
     @property
     def keys(self) -> set[str]:
         """The tensors that the library is to pass over."""
-        return {f"{name}.{key}" for name, group in self._groups.items() for key in group.tensors}
+        own = {f"{name}.{key}" for name, group in self._groups.items() for key in group.tensors}
+        return own | self._passed_guards
 
     def hold_places(self, model: nn.Module, *, is_saved_class: bool = True) -> None:
         """Another class than the saved one, such as the model without its head, may lack some layers."""
-        sites = {name: site for site in find_layers(model).values() for name in site.names}
-        prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        found = {
-            name: sites.get(name) or sites.get(name.removeprefix(prefix)) or sites.get(prefix + name)
-            for name in self._groups
-        }
+        here = {name: _name_in(model, name) for name in (*self._groups, *self._aliases)}
+        aliases = {here[alias]: here[first] for alias, first in self._aliases.items()}
+        # A class may tie a head to a table that was saved without one.
+        for head, table in getattr(model, "all_tied_weights_keys", {}).items():
+            rows = f"{table.removesuffix('.weight')}.{ROWS}"
+            if rows in here.values() and head not in self._files and not is_saved_class:
+                aliases.setdefault(head.removesuffix(".weight"), aliases.get(rows, rows))
+        with opened_as_saved(model, [here[name] for name in self._groups], aliases):
+            sites = {name: site for site in find_layers(model).values() for name in site.names}
+            self._hold(model, {name: sites.get(here[name]) for name in self._groups}, is_saved_class)
+        self._passed_guards = {key.removeprefix(_prefix(model)) for key in holder_guards(model)}
+        self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
+
+    def _hold(self, model: nn.Module, found: Mapping[str, Site | None], is_saved_class: bool) -> None:
         absent = [name for name, site in found.items() if site is None]
         if absent and (is_saved_class or len(absent) == len(found)):
             raise CheckpointError(
@@ -59,7 +79,6 @@ class SavedLayers:
                 size = sum(math.prod(each.shape) * getattr(torch, each.dtype).itemsize for each in entries)
                 guard = original.get_parameter("weight").new_empty(1)
                 Placeholder(site, guard, size, functools.partial(self._rebuild, name, site, original))
-        self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
 
     def finish(self, model: nn.Module) -> None:
         # With a quantizer at work transformers checks no shapes, so it would take a guard for a weight.
@@ -101,3 +120,13 @@ class SavedLayers:
         site.put(original)
         entry = replace(entry, dtype=str(dtype).removeprefix("torch."))
         return rebuild_layer(site, entry, self._loaders[name], tensors, device)
+
+
+def _prefix(model: nn.Module) -> str:
+    return f"{getattr(model, 'base_model_prefix', '')}."
+
+
+def _name_in(model: nn.Module, saved: str) -> str:
+    """A saved layer's name in this model, which may have gained or lost a head around the saved one."""
+    spellings = (saved, saved.removeprefix(_prefix(model)), _prefix(model) + saved)
+    return next((name for name in spellings if name.partition(".")[0] in model._modules), saved)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qplug.layers import operators
 from qplug.layers.base import QuantizedLayer
 
 CONV_GEOMETRY = (
@@ -24,6 +25,21 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override
     """A compressed `nn.Linear`. `dequantize` gives [N, K], and the runner maps [..., K] to [..., N]."""
 
     _geometry = ("in_features", "out_features")
+
+    def dequantize_rows(self, rows: Tensor) -> Tensor:
+        """FP32 [n, K] for the indices [n]. Only a layer that serves as an embedding table needs it quick."""
+        return self.dequantize().index_select(0, rows)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        """The rows [..., K] of `weight` at the indices [...]."""
+        if torch.compiler.is_compiling():
+            rows: Tensor = operators.look_up(tokens, self._stored(), self.in_features, self._weight_dtype)
+            return rows
+        if tokens.numel() == 0:
+            return tokens.new_empty((*tokens.shape, self.in_features), dtype=self._weight_dtype)
+        with torch._C._DisableAutocast():
+            rows = self.dequantize_rows(tokens.flatten())
+        return rows.to(self._weight_dtype).contiguous().view(*tokens.shape, self.in_features)
 
     def _is_laid_out(self, input: Tensor) -> bool:
         shape = input.shape

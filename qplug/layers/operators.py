@@ -76,6 +76,20 @@ def _(tensors: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
+@torch.library.custom_op("qplug::look_up", mutates_args=())
+def look_up(tokens: Tensor, tensors: list[Tensor], features: int, dtype: torch.dtype) -> Tensor:
+    """Rows of the weight of the linear layer that holds `tensors`."""
+    layer: Any = _owner(tensors)
+    rows: Tensor = layer.look_up(tokens)
+    return rows
+
+
+@look_up.register_fake
+def _(tokens: Tensor, tensors: list[Tensor], features: int, dtype: torch.dtype) -> Tensor:
+    _refuse_export()
+    return tokens.new_empty((*tokens.shape, features), dtype=dtype)
+
+
 def borrow_gradient(output: Tensor, surrogate: Tensor) -> Tensor:
     """The values of `output` with the gradient of `surrogate`, whose values a compiler never computes."""
     borrowed: Tensor = _BorrowGradient.apply(output, surrogate)  # type: ignore[no-untyped-call]

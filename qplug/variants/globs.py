@@ -16,12 +16,12 @@ class LayerNames:
     def __init__(self, layers: Iterable[str] | Mapping[str, Iterable[str]]) -> None:
         held_as = layers if isinstance(layers, Mapping) else {layer: [layer] for layer in layers}
         self.layers = list(held_as)
-        # PEFT moves a layer to NAME.base_layer, but people still know it as NAME.
+        # PEFT moves a layer to NAME.base_layer, and qplug a table to NAME.rows, but people know it as NAME.
         self._spellings = {
             spelling: layer
             for layer, names in held_as.items()
             for name in names
-            for spelling in (name, name.removesuffix(".base_layer"))
+            for spelling in (name, name.removesuffix(".rows").removesuffix(".base_layer"))
         }
 
     def matching(self, globs: str) -> set[str]:

@@ -30,6 +30,9 @@ class CoreOptions:
         default=True,
         metadata={"help": "leave the first and last layers, the output head and the time embedding"},
     )
+    embeddings: Literal["unrotated"] | bool = field(
+        default=False, metadata={"help": "also store embedding tables and the output head, in INT8 rows"}
+    )
     compile: bool = field(default=False, metadata={"help": "time the model under torch.compile"})
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ class Angles:
     def __init__(self, model: LanguageModel) -> None:
         # A copy, since some kinds rewrite their buffers as they go, which would count as a changed model.
         self._rotary: Any = copy.deepcopy(model.rotary)
-        self._like = model.embedding.weight
+        self._like = model.like
         self.kinds = list(dict.fromkeys(layer.rotary for layer in model.layers))
         config: Any = self._rotary.config
         scalings = [
@@ -51,7 +51,7 @@ class Cache:
     """All that a captured step reads and writes. It holds `capacity` tokens of each sequence."""
 
     def __init__(self, model: LanguageModel, angles: Angles, batch: int, capacity: int) -> None:
-        like = model.embedding.weight
+        like = model.like
         self.batch, self.capacity = batch, capacity
         self.tokens, self.padding, self.slot = (
             like.new_zeros(shape, dtype=torch.int64) for shape in ((batch, 1), (batch,), ())

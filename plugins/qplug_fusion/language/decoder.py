@@ -31,7 +31,7 @@ def build_decoder(model: LanguageModel, capture: qplug.Capture) -> LanguageDecod
 
 
 def _wrong_place(model: LanguageModel) -> str | None:
-    like = model.embedding.weight
+    like = model.like
     if nvidia_capability(like.device) < (8, 0):
         return "the model is not on an NVIDIA GPU of compute capability 8.0 or more"
     if like.dtype not in KERNEL_DTYPES:
@@ -45,7 +45,7 @@ def _wrong_place(model: LanguageModel) -> str | None:
 
 
 def _wrong_sizes(model: LanguageModel, angles: Angles) -> str | None:
-    layer, start = model.layers[0], model.embedding.weight.new_zeros((1, 1), dtype=torch.int64)
+    layer, start = model.layers[0], model.like.new_zeros((1, 1), dtype=torch.int64)
     widths = [layer.heads.width, *(angles.at(start, kind)[0].shape[-1] for kind in angles.kinds)]
     if any(width % attention.WIDTH_STEP or width > attention.MOST_WIDTH for width in widths):
         return (
@@ -85,7 +85,7 @@ class LanguageDecoder:
 
     def __init__(self, model: LanguageModel, angles: Angles, capture: qplug.Capture) -> None:
         self._model, self._angles, self._capture = model, angles, capture
-        like = model.embedding.weight.new_empty(0)
+        like = model.like
         self._layers = [_FusedLayer(layer, like, layer is model.layers[-1]) for layer in model.layers]
         self._head = Reading([model.head], model.norm, None, like)
         self._captured: tuple[Cache, Callable[[], Tensor]] | None = None

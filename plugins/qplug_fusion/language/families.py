@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import qplug
 from qplug_kernels.decoder.terms import Heads, RmsNorm
@@ -52,6 +53,12 @@ class LanguageModel:
     logit_cap: float | None
     restarts_long: bool
 
+    @property
+    def like(self) -> Tensor:
+        """Empty, with the activations' dtype and device. Using a compressed `weight` would decode it."""
+        weight = self.embedding.weight
+        return torch.empty(0, dtype=weight.dtype, device=weight.device)
+
 
 def read_model(model: Any) -> LanguageModel | qplug.Skip | None:
     """`None` for another family. A subclass counts as one, since it may compute anything."""
@@ -95,7 +102,9 @@ def _obstacles(model: Any, body: Any, family: str) -> Iterator[str]:
         if module.training and share:
             yield "dropout is on; call model.eval()"
     for name, module in _outside_linears(body, "model"):
-        is_stock = type(module).__module__ == _module_of(family) or type(module) in _STOCK_MODULES
+        # A compressed table has a subclass of the class that it had.
+        kind = getattr(type(module), "own_class", type(module))
+        is_stock = kind.__module__ == _module_of(family) or kind in _STOCK_MODULES
         if not (is_stock or type(module).__name__ in _GATES):
             yield f"{name} is a {type(module).__name__}"
     if not isinstance(model.lm_head, nn.Linear):

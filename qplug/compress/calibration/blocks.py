@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from qplug.layers.holder import Holder
+
 # A module with more layers than any one transformer or resnet block has is divided, list or no list.
 _MOST_LAYERS = 24
 # A list of up to this many layers is a part of a block, such as a gated feed-forward.
@@ -68,8 +70,10 @@ def _is_stack(module: nn.Module) -> bool:
 
 
 def _count_layers(module: nn.Module) -> int:
-    return sum(
-        isinstance(part, nn.Linear | nn.Conv2d)
-        or any(parameter.ndim > 1 for parameter in part.parameters(recurse=False))
-        for part in module.modules()
+    """A module of experts counts as one, as it did while they were stacked."""
+    if isinstance(module, Holder):
+        return 1
+    is_layer = isinstance(module, nn.Linear | nn.Conv2d) or any(
+        parameter.ndim > 1 for parameter in module.parameters(recurse=False)
     )
+    return is_layer + sum(map(_count_layers, module.children()))

@@ -13,6 +13,7 @@ from torch import nn
 
 from qplug.compress.calibration import lockstep
 from qplug.compress.calibration.blocks import Block, find_blocks
+from qplug.compress.calibration.experts import BlockObserver
 from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.padding import position_masks
 from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
@@ -152,8 +153,8 @@ class _Gatherer:
             yield name, observer.take(name)
 
     def _observer(self, blocks: Sequence[Block]) -> Observer:
-        layers = {name: self._model.get_submodule(name) for block in blocks for name in block.layers}
-        return Observer(layers, self._wanted, self._device)
+        names = [name for block in blocks for name in block.layers]
+        return BlockObserver(self._model, names, self._wanted, self._device)
 
     @contextlib.contextmanager
     def _streaming(self) -> Iterator[None]:

@@ -31,15 +31,15 @@ def test_every_byte_is_compressed_or_has_a_reason(make):
     model = make()
     sizes = {name: parameter.nbytes for name, parameter in model.named_parameters()}
     summary = qplug.quantize(model, "dense")
-    compressed = sum(sizes[f"{name}.weight"] for name in summary.quantized)
+    compressed = sum(model.get_submodule(name).weight.numel() * 4 for name in summary.quantized)
     assert summary.coverage == compressed / sum(sizes.values())
     assert sum(summary.left_bytes.values()) == sum(sizes.values()) - compressed
     assert (LOW_COVERAGE in summary.warnings) == (summary.coverage < 0.5)
 
 
 def test_experts_embeddings_and_unknown_parameters_are_named():
-    left = qplug.quantize(mixtral(), "dense").left_bytes
-    assert next(iter(left.items())) == ("stacked experts, which no backend takes", 8 * 3 * 32 * 64 * 4)
+    left = qplug.quantize(mixtral(), "dense:exclude=*.experts.*").left_bytes
+    assert next(iter(left.items())) == ("matched by exclude", 8 * 3 * 32 * 64 * 4)
     assert left["embedding tables"] == left["protected output head"] == 50 * 32 * 4
     summary = qplug.quantize(Unknown(), "dense")
     assert summary.left_bytes["parameters of Unknown, which no backend takes"] == 5 * 7 * 4
@@ -93,13 +93,14 @@ def test_a_result_that_is_no_smaller_says_so(monkeypatch):
 
 
 def test_rows_give_their_coverage_and_what_was_left(tmp_path):
-    report = qplug.compare(mixtral(), torch.randint(50, (1, 4)), ["dense:smooth=false"], repeats=1)
+    variant = "dense:smooth=false:include=*attn*"
+    report = qplug.compare(mixtral(), torch.randint(50, (1, 4)), [variant], repeats=1)
     write_reports(report, tmp_path)
     baseline, dense = read_report(tmp_path).results
-    summary = qplug.quantize(mixtral(), "dense")
+    summary = qplug.quantize(mixtral(), variant)
     assert (baseline.metrics["coverage"].value, dense.metrics["coverage"].value) == (0, summary.coverage)
     assert dense.left_bytes == summary.left_bytes
     assert (baseline.warnings.count(LOW_COVERAGE), dense.warnings.count(LOW_COVERAGE)) == (0, 1)
-    assert "stacked experts" in str(report)
+    assert "not matched by include" in str(report)
     for form in ("md", "csv", "html"):
-        assert "stacked experts" in (tmp_path / f"report.{form}").read_text()
+        assert "not matched by include" in (tmp_path / f"report.{form}").read_text()

@@ -46,6 +46,32 @@ def test_each_family_gives_transformers_logits(family, lengths):
     assert_same(*both(language_model(family), **arguments, max_new_tokens=20, do_sample=True))
 
 
+@pytest.mark.parametrize("family", ["llama", "llama3 scaling", "gemma3"])
+def test_a_compressed_table_and_head_are_never_decoded_whole(monkeypatch, family):
+    model = language_model(family)
+    qplug.quantize(model, "dense:embeddings=true:include=*embed_tokens+lm_head")
+    monkeypatch.delattr(type(model.lm_head), "dequantize")
+    ours, theirs = both(model, **prompts(5, 12), **WITH_LOGITS, max_new_tokens=6)
+    # Rounding the head's input can turn on the last bit of the states before it.
+    torch.testing.assert_close(ours.logits[0], theirs.logits[0], atol=0.02, rtol=0)
+    assert torch.equal(ours.sequences, theirs.sequences)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama3 scaling", "qwen3", "gemma3"])
+@pytest.mark.parametrize("backend", ["int4", "dense"])
+def test_a_compressed_table_and_head_are_replayed(family, backend):
+    model = language_model(family, "cuda", torch.bfloat16, vocab_size=1001)
+    qplug.quantize(model, f"{backend}:embeddings=true")
+    fast = qplug.graphed(model)
+    ours = fast.generate(**prompts(12, device="cuda"), **WITH_LOGITS, max_new_tokens=6)
+    assert fast.generate.implementation == DECODE_LOOP
+    assert model.lm_head.qplug_implementation.startswith("sm")
+    with torch.no_grad():
+        expected = model(ours.sequences[:, :-1]).logits[:, 11:].float()
+    assert (torch.stack(ours.logits, 1) - expected).norm() < 0.1 * expected.norm()
+
+
 def test_gemma_with_a_vision_tower_writes_text():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=SIZES | GEMMA, vision_config=vision, image_token_index=500)

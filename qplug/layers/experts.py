@@ -1,0 +1,144 @@
+"""transformers' stacked experts as separate linear layers, of which only the picked ones run."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qplug.layers.holder import Holder
+from qplug.layers.label import make_layer
+
+NOT_CAPTURED = "compressed experts are picked on the host, which a CUDA graph cannot do"
+
+
+class Routing(NamedTuple):
+    """Expert `experts[i]` gets `inputs[rows[i]]`. Row r of `inputs`, [R, features], is token r % `tokens`."""
+
+    inputs: Tensor
+    rows: Tensor
+    experts: Tensor
+    tokens: int
+
+
+class Experts(Holder):
+    """For the classes under `use_experts_implementation`. Expert 3 is the child "3"."""
+
+    num_experts: int
+
+    @classmethod
+    def unstack(cls, module: Any) -> None:
+        """The new layers are views of the stacks."""
+        names, stacks = tuple(module._parameters), module._parameters
+        experts: dict[str, nn.Module] = {}
+        for index in range(module.num_experts):
+            experts[str(index)] = expert = nn.Module()
+            for name in _projections(module):
+                weight = _part(stacks[name], index, getattr(module, "is_transposed", cls is ScaledExperts))
+                bias = _part(stacks[f"{name}_bias"], index, False) if f"{name}_bias" in stacks else None
+                expert.add_module(name, make_layer(weight, bias, {}))
+            expert.train(module.training)
+        cls.adopt(module, names, experts)
+        # transformers' initializers would look for the stacks.
+        module._is_hf_initialized = True
+
+    def expert(self, index: int) -> nn.Module:
+        return self.get_submodule(str(index))
+
+    def run_expert(self, index: int, inputs: Tensor) -> Tensor:
+        widen, narrow = self.expert(index).children()
+        output: Tensor = narrow(self._activate(widen(inputs)))
+        return output
+
+    def routing(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Routing:
+        """For the arguments of `forward`."""
+        picks, _ = _picks_and_weights(args, kwargs)
+        inputs = hidden_states.flatten(0, -2)
+        rows = torch.arange(picks.numel(), device=picks.device) // picks.shape[-1]
+        return Routing(inputs, rows, picks.flatten(), len(inputs))
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """[tokens, features], then the experts that each token picks and their weights, both [tokens, k]."""
+        _, weights = _picks_and_weights(args, kwargs)
+        outputs = self._run_picked(self.routing(hidden_states, *args, **kwargs))
+        weighted = outputs.view(*weights.shape, hidden_states.shape[-1]) * weights[..., None]
+        return weighted.sum(-2).to(hidden_states.dtype).view(hidden_states.shape)
+
+    def _activate(self, widened: Tensor) -> Tensor:
+        own: Any = self
+        activated: Tensor = own._apply_gate(widened) if own.has_gate else own.act_fn(widened)
+        return activated
+
+    def _run_picked(self, routing: Routing) -> Tensor:
+        """[picks, features]. A pick past the last expert, as transformers masks one, gives zeros."""
+        _refuse_capture(routing.inputs)
+        experts, order = routing.experts.sort(stable=True)
+        picked, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
+        inputs = routing.inputs[routing.rows[order]]
+        outputs = [
+            self.run_expert(index, part) if index < self.num_experts else torch.zeros_like(part)
+            for index, part in zip(picked, inputs.split(counts), strict=False)
+        ]
+        return torch.cat(outputs)[order.argsort()] if outputs else inputs
+
+
+class ScaledExperts(Experts):
+    """Llama 4's. Each expert is given every token times its score, which is zero unless it was picked."""
+
+    def routing(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Routing:
+        _refuse_capture(hidden_states)
+        inputs = hidden_states.flatten(0, -2)
+        rows, tokens = inputs.ne(0).any(1).nonzero()[:, 0], len(inputs) // self.num_experts
+        return Routing(inputs, rows, rows // tokens, tokens)
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """[experts * tokens, features]."""
+        routing = self.routing(hidden_states)
+        outputs = self._run_picked(routing)
+        return outputs.new_zeros(routing.inputs.shape).index_copy_(0, routing.rows, outputs)
+
+    def _activate(self, widened: Tensor) -> Tensor:
+        gate, up = widened.chunk(2, -1)
+        activated: Tensor = up * self.get_submodule("act_fn")(gate)
+        return activated
+
+
+def kind_of_experts(module: nn.Module) -> type[Experts] | None:
+    """The class that can take this module's place, if it holds stacked experts and does nothing more."""
+    own = vars(module)
+    is_scaled = type(module).__name__ == "Llama4TextExperts"
+    is_standard = {"has_gate", "has_bias", "is_transposed"} <= own.keys() and hasattr(module, "_apply_gate")
+    if not (is_scaled or is_standard) or own.get("has_post_expert_norm") or "num_experts" not in own:
+        return None
+    names = _projections(module)
+    expected = {*names, *(f"{name}_bias" for name in names if own.get("has_bias"))}
+    if {name for name, _ in module.named_parameters()} != expected:
+        return None
+    if any(module.get_parameter(name).shape[:-2] != (own["num_experts"],) for name in names):
+        return None
+    return ScaledExperts if is_scaled else Experts
+
+
+def has_separate_experts(model: nn.Module) -> bool:
+    return any(isinstance(module, Experts) for module in model.modules())
+
+
+def _projections(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _part(stack: nn.Parameter, index: int, transposed: bool) -> nn.Parameter:
+    part = stack.detach()[index]
+    return nn.Parameter(part.T if transposed else part, stack.requires_grad)
+
+
+def _picks_and_weights(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each family has its own names for the two."""
+    picks, weights = sorted((*args, *kwargs.values()), key=torch.is_floating_point)
+    return picks, weights
+
+
+def _refuse_capture(inputs: Tensor) -> None:
+    if inputs.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(NOT_CAPTURED)

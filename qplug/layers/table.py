@@ -1,0 +1,46 @@
+"""An embedding table that looks tokens up in the rows of a linear layer, which a tied head is too."""
+
+from __future__ import annotations
+
+import inspect
+
+from torch import Tensor, nn
+
+from qplug.layers.holder import Holder
+from qplug.layers.linear_and_conv import QuantizedLinear
+
+ROWS = "rows"
+
+
+class Table(Holder, nn.Embedding):  # type: ignore[override]
+    rows: nn.Linear
+
+    @classmethod
+    def bases(cls, own: type) -> tuple[type, ...]:
+        """A subclass comes first, so that its `super().forward` arrives here."""
+        return (cls,) if own is nn.Embedding else (own, cls)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.rows.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = self.rows
+        if not isinstance(rows, QuantizedLinear):
+            return super().forward(input)
+        if "_hf_hook" not in vars(rows):
+            return rows.look_up(input)
+        # accelerate fetches an offloaded layer's tensors only when the layer is called.
+        hook = vars(rows)["_hf_hook"]
+        (input,), _ = hook.pre_forward(rows, input)
+        output: Tensor = hook.post_forward(rows, rows.look_up(input))
+        return output
+
+
+def is_plain_table(module: nn.Module) -> bool:
+    """Whether it only looks rows up. A subclass may work on the tokens or the result, as Gemma's does."""
+    if not isinstance(module, nn.Embedding) or module.max_norm is not None or hasattr(module, ROWS):
+        return False
+    forward = inspect.unwrap(type(module).forward)
+    looks_up = forward is nn.Embedding.forward or "super" in forward.__code__.co_names
+    return looks_up and "weight" in module._parameters
