@@ -24,7 +24,7 @@ class Options:
     method: Literal["auto", "gptq", "nearest"] = field(
         default="auto", metadata={"help": "auto is gptq, given calibration data"}
     )
-    kernel: Literal["auto", "sm90", "sm80", "reference"] = field(
+    kernel: Literal["auto", "sm90", "sm80", "cpu", "reference"] = field(
         default="auto", metadata={"help": "the implementation; auto picks it by device"}
     )
 
@@ -36,8 +36,12 @@ def qplug_describe_backend() -> qplug.Backend:
 
 @qplug.hookimpl
 def qplug_plan_backend(options: Options, context: qplug.Context) -> qplug.Plan | qplug.Skip:
+    from qplug_kernels.cpu_support import cpu_kernel_obstacle
+    from qplug_kernels.int4 import cpu
     from qplug_kernels.runtime import kernel_obstacle
 
+    if options.kernel == "cpu" and (reason := cpu_kernel_obstacle(context.device, cpu.obstacle)):
+        return qplug.Skip(reason)
     if reason := kernel_obstacle(options.kernel, context.device):
         return qplug.Skip(reason)
     if options.method == "nearest":

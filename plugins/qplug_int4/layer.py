@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 import qplug
+from qplug_kernels.int4 import cpu
 from qplug_kernels.int4.reference import ReferenceRunner
 from qplug_kernels.int4.runner import CudaRunner
 from qplug_kernels.int4.weight import Int4Weight
@@ -19,6 +20,7 @@ class Int4Linear(qplug.QuantizedLinear):
     codes: Tensor
     scales: Tensor
     fusable = True
+    releasable = "codes"
 
     def __init__(self, layer: nn.Linear, tensors: Mapping[str, Tensor], kernel: str) -> None:
         super().__init__(layer, tensors)
@@ -35,7 +37,11 @@ class Int4Linear(qplug.QuantizedLinear):
         return qplug.Codes(*self.int4_weight.unpack(), bits=4, group=self.int4_weight.group)
 
     def build_runner(self) -> qplug.Runner:
-        wishes = [kernel for kernel in (self.kernel, "sm90", "sm80", "reference") if kernel != "auto"]
+        if self.codes.is_cpu and self.kernel != "reference":
+            if reason := cpu.obstacle():
+                return ReferenceRunner(self.int4_weight, self.bias, f"reference ({reason})")
+            return cpu.CpuRunner(self.int4_weight, self.bias)
+        wishes = [each for each in (self.kernel, "sm90", "sm80", "reference") if each not in ("auto", "cpu")]
         kernel = next(kernel for kernel in wishes if kernel_obstacle(kernel, self.codes.device) is None)
         if kernel == "reference":
             return ReferenceRunner(self.int4_weight, self.bias)

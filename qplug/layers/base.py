@@ -13,6 +13,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 from qplug.layers import operators
+from qplug.layers.released import held_tensors, release_buffer, released_bytes
 from qplug.layers.runner_cache import Decoding, Runner, RunnerCache, WatchedTensors
 from qplug.layers.weight_view import WeightView
 
@@ -26,6 +27,8 @@ class QuantizedLayer(nn.Module):
     bias: Tensor | None
     # Whether fusion plugins should take on the blocks around this layer, and may ask its runner to fuse.
     fusable = False
+    # The buffer that is freed on a CPU while a runner's `restore` can rebuild it. There must be another.
+    releasable: str | None = None
     _geometry: tuple[str, ...]
 
     def __init__(self, layer: nn.Linear | nn.Conv2d, tensors: Mapping[str, Tensor]) -> None:
@@ -67,12 +70,16 @@ class QuantizedLayer(nn.Module):
     def runner(self) -> Runner:
         """The current runner. It is a new object after the tensors have moved or changed."""
         cache = self._cache
-        if cache.is_stale():
+        runner: Runner | None = cache.runner
+        if runner is None or cache.is_stale():
             # What the runner makes must outlive the modes that the first call happens to be in.
             with cache.lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
                 if cache.is_stale():
-                    cache.fill(self._new_runner(), self._device(), self.bias, self._buffers.values())
-        runner: Runner = cache.runner
+                    built = self._new_runner()
+                    if self.releasable:
+                        release_buffer(self._buffers, self.releasable, built, cache)
+                    cache.fill(built, self._device(), self.bias, held_tensors(self._buffers.values()))
+                runner = cache.runner
         return runner
 
     def fused_runner(
@@ -108,8 +115,8 @@ class QuantizedLayer(nn.Module):
 
     @property
     def qplug_extra_bytes(self) -> int:
-        """The bytes of the run-time copies that the runner holds beside the buffers."""
-        return getattr(self.runner, "extra_bytes", 0)
+        """The bytes of the run-time copies that the runner holds, less those of a released buffer."""
+        return getattr(self.runner, "extra_bytes", 0) - released_bytes(self._buffers.values())
 
     @property
     def weight(self) -> Tensor:
@@ -137,8 +144,9 @@ class QuantizedLayer(nn.Module):
             and not cache.is_stale()
             and not _is_any_autocast_enabled()
             and not (is_grad_enabled() and (input.requires_grad or cache.bias.requires_grad))
+            and (runner := cache.runner) is not None
         ):
-            output: Tensor = cache.runner(input)
+            output: Tensor = runner(input)
             return output
         if input.is_nested:
             return map_nested(self.forward, input)
@@ -220,7 +228,11 @@ class QuantizedLayer(nn.Module):
             return self.dequantize().to(dtype)
 
     def _stored(self) -> list[Tensor]:
-        tensors = [*self._buffers.values(), self.bias]
+        # A compiler must not meet a buffer that may be released, and the others name the layer as well.
+        tensors = [tensor for name, tensor in self._buffers.items() if name != self.releasable]
+        if self.releasable and not tensors[0].is_cpu:
+            tensors.append(self._buffers[self.releasable])
+        tensors.append(self.bias)
         return [tensor.detach() for tensor in tensors if tensor is not None]
 
     def _device(self) -> torch.device:

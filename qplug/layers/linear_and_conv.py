@@ -37,6 +37,8 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override
             return rows
         if tokens.numel() == 0:
             return tokens.new_empty((*tokens.shape, self.in_features), dtype=self._weight_dtype)
+        # A tied head would otherwise pack the table anew after each token's look-up.
+        self._cache.keeps_buffers = True
         with torch._C._DisableAutocast():
             rows = self.dequantize_rows(tokens.flatten())
         return rows.to(self._weight_dtype).contiguous().view(*tokens.shape, self.in_features)

@@ -24,7 +24,8 @@ class Runner(Protocol):
 
     A runner that holds copies of the layer's tensors gives their size in an attribute `extra_bytes`. One
     that only decodes its weight and multiplies may set `decodes_on_every_call`, to spare calibration. One
-    that can take on the work around it has a method `fuse`, which docs/fusion.md describes.
+    that can take on the work around it has a method `fuse`, which docs/fusion.md describes. One whose
+    copy can stand in for the layer's `releasable` buffer has a method `restore`, which rebuilds that buffer.
     """
 
     @property
@@ -47,6 +48,7 @@ class RunnerCache:
         "decoding",
         "device",
         "fusion",
+        "keeps_buffers",
         "lock",
         "runner",
         "tensors",
@@ -54,6 +56,7 @@ class RunnerCache:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.keeps_buffers = False
         self.set_decoding(None)
 
     def set_decoding(self, decoding: Decoding | None) -> None:

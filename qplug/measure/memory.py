@@ -25,17 +25,19 @@ def held_bytes(model: nn.Module) -> int:
 
     A module that has `qplug_extra_bytes` is taken at its word for what it holds beside its own tensors.
     """
-    return stored_bytes(model) + sum(getattr(module, "qplug_extra_bytes", 0) for module in _declaring(model))
+    # Asking may build a runner, and so release a buffer.
+    extra = sum(getattr(module, "qplug_extra_bytes", 0) for module in _declaring(model))
+    return stored_bytes(model) + extra
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """`held_bytes` without the run-time copies that modules declare."""
+    """`held_bytes` without the run-time copies that modules declare, and with the buffers that those replace."""
     spans = []
     total = 0
     for block in _reachable_blocks(model):
         if isinstance(block, np.ndarray):
             spans.append(("cpu", block.ctypes.data, block.nbytes))
-        elif block.is_mkldnn:
+        elif _is_released(block) or block.is_mkldnn:
             total += block.numel() * block.element_size()
         elif not block.is_meta:
             storage = block.untyped_storage()
@@ -109,6 +111,11 @@ def _declares(value: object) -> bool:
     return isinstance(value, nn.Module) and (hasattr(type(value), name) or name in vars(value))
 
 
+def _is_released(value: object) -> bool:
+    """Whether it stands for a buffer that a runner holds. Asking for its storage would bring that back."""
+    return hasattr(type(value), "qplug_is_released")
+
+
 def _reachable_blocks(model: nn.Module) -> Iterator[Tensor | np.ndarray[Any, Any]]:
     """Libraries keep scales in attributes of tensors, in state objects and in closures: look everywhere."""
     # Holding each object keeps its id and its address from being given to another.
@@ -119,6 +126,9 @@ def _reachable_blocks(model: nn.Module) -> Iterator[Tensor | np.ndarray[Any, Any
         if id(value) in seen or issubclass(type(value), _NOT_FOLLOWED):
             continue
         seen[id(value)] = value
+        if _is_released(value):
+            yield cast(Tensor, value)
+            continue
         if isinstance(value, Tensor):
             yield from plain_parts(value)
         elif isinstance(value, np.ndarray) and value.base is None:

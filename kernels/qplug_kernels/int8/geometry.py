@@ -25,6 +25,11 @@ class ConvGeometry:
         size, stride, dilation = ((h, w) for h, w in (layer.kernel_size, layer.stride, layer.dilation))
         return cls(size, stride, dilation, (top, left), (bottom, right))
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a linear layer on each pixel."""
+        return self.kernel_size == self.stride == (1, 1) and self.padding_after == (0, 0)
+
     def span(self, axis: int) -> int:
         """How many input pixels the dilated kernel covers along axis 0 or 1."""
         return self.dilation[axis] * (self.kernel_size[axis] - 1) + 1

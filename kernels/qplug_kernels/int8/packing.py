@@ -69,10 +69,26 @@ def load_rows(weights: Int8Weights, rows: slice) -> Tensor:
     return codes.reshape(len(codes), weights.taps, -1)[:, :, : weights.code_features].flatten(1)
 
 
+def stored_values(codes: Tensor, weights: Int8Weights) -> Tensor:
+    """The inverse of `load_rows` for all outputs. It needs only the shape of `weights.values`."""
+    padding = aligned(weights.in_features) - weights.code_features
+    values = functional.pad(codes.unflatten(1, (weights.taps, -1)), (0, padding)).flatten(1)
+    if weights.positions is not None:
+        nibbles = _nibbles(weights.positions[:, : weights.out_features])
+        kept = torch.stack([nibbles & 3, nibbles >> 2 & 3], 2)
+        values = values.unflatten(1, (-1, 4)).gather(2, kept.long()).flatten(1)
+    return values.contiguous()
+
+
+def _nibbles(positions: Tensor) -> Tensor:
+    """int32 [n, groups], with each group's positions in the lowest four bits."""
+    words = positions.transpose(0, 1).flatten(1)[:, :, None]
+    return (words >> torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)).flatten(1)
+
+
 def _expand(values: Tensor, positions: Tensor) -> Tensor:
     # Shifting both bytes into one 32-bit word for each group is several times quicker than a scatter.
-    words = positions.transpose(0, 1).flatten(1)[:, :, None]
-    nibbles = (words >> torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)).flatten(1)
+    nibbles = _nibbles(positions)
     pairs = values.view(torch.int16).int()
     groups = (pairs & 255).bitwise_left_shift_((nibbles & 3).bitwise_left_shift_(3))
     groups |= (pairs >> 8 & 255).bitwise_left_shift_((nibbles & 12).bitwise_left_shift_(1))

@@ -1,8 +1,6 @@
-"""The arithmetic of `weights.py` in plain torch, for any device. The CPU path swaps only the product."""
+"""The arithmetic of `weights.py` in plain torch, for any device."""
 
 from __future__ import annotations
-
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -28,20 +26,11 @@ def quantize_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     return codes.to(torch.int8), peak / largest
 
 
-class Product(Protocol):
-    """Multiplies int8 codes [M, taps * C] with a layer's weights, and gives the sums as float32 [M, N]."""
-
-    implementation: str
-    extra_bytes: int
-
-    def __call__(self, codes: Tensor, /) -> Tensor: ...
-
-
 class ExactProduct:
-    """Exact sums at the speed of an FP32 product. `torch._int_mm` is 30 times slower on some CPUs."""
+    """Multiplies int8 codes [M, taps * C] with a layer's weights, and gives the sums as float32 [M, N].
 
-    implementation = "reference"
-    extra_bytes = 0
+    They are exact, at the speed of an FP32 product. `torch._int_mm` is 30 times slower on some CPUs.
+    """
 
     def __init__(self, weights: Int8Weights) -> None:
         self.weights = weights
@@ -62,13 +51,14 @@ class ExactProduct:
 
 
 class TorchRunner:
-    """Quantizes the input and scales the output around a `Product`."""
+    """Quantizes the input and scales the output around the product. `reason` is why no kernel runs."""
 
-    def __init__(self, weights: Int8Weights, product: Product) -> None:
+    extra_bytes = 0
+
+    def __init__(self, weights: Int8Weights, reason: str | None = None) -> None:
         self.weights = weights
-        self.product = product
-        self.implementation = product.implementation
-        self.extra_bytes = product.extra_bytes
+        self.product = ExactProduct(weights)
+        self.implementation = f"reference ({reason})" if reason else "reference"
 
     def _quantize(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """`groups` has its features or channels last."""
@@ -91,8 +81,8 @@ class TorchLinear(TorchRunner):
 class TorchConv(TorchRunner):
     """Multiplies unfolded patches, since torch's own convolutions may use inexact transforms."""
 
-    def __init__(self, weights: Int8Weights, product: Product, geometry: ConvGeometry) -> None:
-        super().__init__(weights, product)
+    def __init__(self, weights: Int8Weights, geometry: ConvGeometry, reason: str | None = None) -> None:
+        super().__init__(weights, reason)
         self.geometry = geometry
 
     def __call__(self, input: Tensor) -> Tensor:

@@ -22,6 +22,14 @@ def rotate(values: Tensor) -> Tensor:
     return (values.reshape(-1, BLOCK) @ _matrix(values.device)).view(values.shape)
 
 
+def rotate_channels(images: Tensor) -> Tensor:
+    """`rotate` along the channels of a contiguous float32 [B, C, H, W]."""
+    if missing := -images.shape[1] % BLOCK:
+        images = functional.pad(images, (0, 0, 0, 0, 0, missing))
+    blocks = images.reshape(-1, BLOCK, images.shape[2] * images.shape[3])
+    return torch.bmm(_matrix(images.device).T.expand(len(blocks), -1, -1), blocks).view(images.shape)
+
+
 def unrotate(values: Tensor, features: int) -> Tensor:
     """The inverse, to float32 [..., features]."""
     return (values.reshape(-1, BLOCK) @ _matrix(values.device).T).view(values.shape)[..., :features]

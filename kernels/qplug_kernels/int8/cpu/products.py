@@ -1,0 +1,156 @@
+"""torch's integer products for a CPU, all of which run on oneDNN, behind one interface."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qplug_kernels.int8.geometry import ConvGeometry
+
+# oneDNN's quick kernels for packed weights take unsigned inputs.
+_ZERO_POINT = 128
+# The output's scale, zero point and dtype, and no activation.
+_FLOAT_OUTPUT = (1.0, 0, torch.float32, "none", (), "")
+
+
+class Product(Protocol):
+    """Holds int8 weights [N, taps * C] and their scales [N]."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __call__(self, codes: Tensor, step: float, bias: Tensor | None, /) -> Tensor:
+        """`sums * step * scale + bias` as float32 [..., N], for contiguous int8 codes [M, C] or [B, H, W, C]."""
+
+
+class PlainMatrix:
+    """Reads a row-major matrix as it is, and has the least fixed cost. Its columns may end in padding."""
+
+    def __init__(self, matrix: Tensor, scale: Tensor) -> None:
+        self._matrix, self._transposed, self._scale = matrix, matrix.T, scale
+        self._features = matrix.shape[1]
+        self.nbytes = matrix.nbytes
+
+    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+        if codes.ndim > 2:
+            return self(codes.flatten(0, -2), step, bias).unflatten(0, codes.shape[:-1])
+        if missing := self._features - codes.shape[1]:
+            codes = functional.pad(codes, (0, missing))
+        sums = _to_float(torch._int_mm(codes, self._transposed))
+        if bias is not None:
+            return torch.addcmul(bias, sums, self._scale, value=step, out=sums)
+        return sums.mul_(self._scale if step == 1 else self._scale * step)
+
+    def channels_first(self, codes: Tensor, step: Tensor | float, bias: Tensor | None) -> Tensor:
+        """From codes [B, C, pixels] and steps [B, 1] to float32 [B, N, pixels], with nothing transposed."""
+        if missing := self._features - codes.shape[1]:
+            codes = functional.pad(codes, (0, 0, 0, missing))
+        sums = codes.new_empty((len(codes), len(self._matrix), codes.shape[2]), dtype=torch.int32)
+        for image, into in zip(codes, sums, strict=True):
+            torch._int_mm(self._matrix, image, out=into)
+        output = _to_float(sums).mul_((self._scale * step)[..., None])
+        return output if bias is None else output.add_(bias[:, None])
+
+    def matrix(self) -> Tensor:
+        return self._matrix
+
+
+class PackedMatrix:
+    """Holds a matrix in oneDNN's own layout."""
+
+    def __init__(self, matrix: Tensor, scale: Tensor) -> None:
+        self._packed = torch.ops.onednn.qlinear_prepack(matrix.contiguous(), None)
+        self._multiply = torch.ops.onednn.qlinear_pointwise.default
+        self._weights = (self._packed, scale, scale.new_zeros(1, dtype=torch.int64))
+        self.nbytes: int = torch.ops.mkldnn._nbytes(self._packed)
+
+    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+        output: Tensor = self._multiply(
+            _to_unsigned(codes), step, _ZERO_POINT, *self._weights, bias, *_FLOAT_OUTPUT
+        )
+        return output
+
+    def matrix(self) -> Tensor:
+        matrix: Tensor = self._packed.to_dense().T
+        return matrix
+
+
+class PackedFilters:
+    """Holds a convolution's weights in oneDNN's own layout.
+
+    The best layout depends on the input's shape, and oneDNN converts any other on every call. So the weights
+    are packed anew for a shape that comes twice in a row.
+    """
+
+    def __init__(self, matrix: Tensor, scale: Tensor, geometry: ConvGeometry) -> None:
+        (top, left), (bottom, right) = geometry.padding_before, geometry.padding_after
+        # oneDNN's operator pads both sides alike.
+        self._uneven = (0, 0, 0, right - left, 0, bottom - top)
+        self._geometry = (geometry.stride, (top, left), geometry.dilation, 1)
+        self._scale, self._zero_point = scale, scale.new_zeros(1, dtype=torch.int64)
+        self._convolve = torch.ops.onednn.qconv_pointwise.default
+        self._last_shape: torch.Size | None = None
+        self._pack(matrix.unflatten(1, (*geometry.kernel_size, -1)).movedim(3, 1), None)
+
+    def _pack(self, filters: Tensor, shape: torch.Size | None) -> None:
+        self._packed = torch.ops.onednn.qconv_prepack(
+            filters.contiguous(), self._scale, 1.0, _ZERO_POINT, *self._geometry, shape
+        )
+        self._packed_shape = shape
+
+    @property
+    def nbytes(self) -> int:
+        return int(torch.ops.mkldnn._nbytes(self._packed))
+
+    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+        if any(self._uneven):
+            codes = functional.pad(codes, self._uneven)
+        images = _to_unsigned(codes).permute(0, 3, 1, 2)
+        if self._packed_shape != images.shape == self._last_shape:
+            self._pack(self._packed.to_dense(), images.shape)
+        self._last_shape = images.shape
+        weights = (self._packed, self._scale, self._zero_point, bias)
+        output: Tensor = self._convolve(images, step, _ZERO_POINT, *weights, *self._geometry, *_FLOAT_OUTPUT)
+        return output.permute(0, 2, 3, 1)
+
+    def matrix(self) -> Tensor:
+        filters: Tensor = self._packed.to_dense()
+        return filters.movedim(1, 3).flatten(1)
+
+
+def pack(matrix: Tensor, scale: Tensor, geometry: ConvGeometry | None) -> PackedMatrix | PackedFilters:
+    return PackedMatrix(matrix, scale) if geometry is None else PackedFilters(matrix, scale, geometry)
+
+
+class SevenBits:
+    """Packs the weights without their lowest bit.
+
+    Without VNNI, oneDNN adds each two products in 16 bits, and the sum saturates silently. Weights within
+    -64..63 cannot reach that limit. Standing in for the lost bit with its mean over the row leaves at most
+    half the squared error that rounding would. That takes the sum of the inputs, which a row of ones gives.
+    """
+
+    def __init__(self, matrix: Tensor, scale: Tensor, geometry: ConvGeometry | None) -> None:
+        self._offset = scale * (matrix & 1).sum(1, dtype=torch.int32) / matrix.shape[1]
+        halves = torch.cat([matrix >> 1, torch.ones_like(matrix[:1])])
+        self._product = pack(halves, functional.pad(2 * scale, (0, 1), value=1), geometry)
+
+    @property
+    def nbytes(self) -> int:
+        return self._product.nbytes + 2 * self._offset.nbytes
+
+    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+        output = self._product(codes, step, None if bias is None else functional.pad(bias, (0, 1)))
+        return torch.addcmul(output[..., :-1], output[..., -1:], self._offset)
+
+
+def _to_unsigned(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) ^ _ZERO_POINT
+
+
+def _to_float(sums: Tensor) -> Tensor:
+    """In place, since touching a new large tensor costs more than the conversion."""
+    return sums.view(torch.float32).copy_(sums)

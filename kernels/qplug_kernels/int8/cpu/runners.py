@@ -1,0 +1,84 @@
+"""Runs an INT8 layer on a CPU: rounds the input, multiplies, and gives the output the input's layout."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.int8.cpu import choice
+from qplug_kernels.int8.cpu.inputs import quantize_images, quantize_rows
+from qplug_kernels.int8.cpu.products import PlainMatrix, Product, SevenBits, pack
+from qplug_kernels.int8.geometry import ConvGeometry, is_channels_last
+from qplug_kernels.int8.packing import load_rows, stored_values
+from qplug_kernels.int8.weights import Int8Weights
+
+# With fewer pixels in an image, reading the weights once for each costs more than transposing the batch.
+_MANY_PIXELS = 32
+
+
+class _Runner:
+    """`restore`, unless it is `None`, rebuilds the stored values from the product's copy."""
+
+    def __init__(self, weights: Int8Weights, geometry: ConvGeometry | None = None) -> None:
+        self._input_scale, self._rotated = weights.input_scale, weights.rotated
+        self._bias = None if weights.bias is None else weights.bias.detach().float()
+        self._product: Product
+        self._copies, self.restore = True, None
+        remarks = ["2:4 as dense"] if weights.sparse else []
+        plain = (geometry is None or geometry.is_pointwise) and choice.reads_plain_matrices()
+        if plain and not weights.sparse:
+            self._product, self._copies = PlainMatrix(weights.values, weights.scale), False
+        elif plain or choice.sums_are_exact(geometry is not None):
+            matrix, scale = load_rows(weights, slice(None)).contiguous(), weights.scale
+            self._product = product = PlainMatrix(matrix, scale) if plain else pack(matrix, scale, geometry)
+            # The runner must not keep the stored values alive.
+            layout = dataclasses.replace(weights, values=torch.empty_like(weights.values, device="meta"))
+            self.restore = lambda: stored_values(product.matrix(), layout)
+        else:
+            self._product = SevenBits(load_rows(weights, slice(None)), weights.scale, geometry)
+            remarks.append("7-bit weights, no VNNI")
+        self.implementation = f"cpu ({', '.join(remarks)})" if remarks else "cpu"
+
+    @property
+    def extra_bytes(self) -> int:
+        return self._product.nbytes if self._copies else 0
+
+    def _multiply(self, codes: Tensor, step: Tensor | float) -> Tensor:
+        if isinstance(step, float):
+            return self._product(codes, step, self._bias)
+        # A product's epilogue takes a single step, so several need a pass of their own.
+        output = self._product(codes, 1.0, None)
+        step = step.view(-1, *(1,) * (output.ndim - 1))
+        return output.mul_(step) if self._bias is None else torch.addcmul(self._bias, output, step, out=output)
+
+
+class LinearRunner(_Runner):
+    def __call__(self, input: Tensor) -> Tensor:
+        output = self._multiply(*quantize_rows(input, self._input_scale, self._rotated))
+        return output.to(input.dtype).view(*input.shape[:-1], -1)
+
+
+class ConvRunner(_Runner):
+    def __call__(self, input: Tensor) -> Tensor:
+        if is_channels_last(input):
+            quantized = quantize_images(input.permute(0, 2, 3, 1), self._input_scale, self._rotated, last=True)
+            return self._multiply(*quantized).to(input.dtype).permute(0, 3, 1, 2)
+        codes, step = quantize_images(input, self._input_scale, self._rotated, last=False)
+        batch, channels, height, width = codes.shape
+        if isinstance(self._product, PlainMatrix) and height * width >= _MANY_PIXELS:
+            output = self._product.channels_first(codes.flatten(2), step, self._bias).to(input.dtype)
+        else:
+            output = self._multiply(_transpose(codes, channels).view(batch, height, width, channels), step)
+            _, height, width, _ = output.shape
+            output = _transpose(output.to(input.dtype), height * width)
+        return output.view(batch, -1, height, width)
+
+
+def _transpose(batch: Tensor, rows: int) -> Tensor:
+    """Transposes each element of a batch, read as a matrix of so many rows.
+
+    Shuffling the channels of one pixel does just that, and about twice as fast as `contiguous`.
+    """
+    return torch.channel_shuffle(batch.reshape(len(batch), 1, 1, -1).permute(0, 3, 1, 2), rows)
