@@ -1,14 +1,15 @@
 """diffusers' blocks, with forwards made of fused steps.
 
 Each checks on every call that it is still exactly what its forward assumes, and otherwise runs diffusers'
-own. The classes keep their parents' names, by which accelerate and others recognize blocks.
+own, which for a transformer block is then fused from its record.
+
+The classes keep their parents' names, by which accelerate and others recognize blocks.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from diffusers.models.transformers import transformer_2d
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qplug_fusion.conditions import can_fuse, is_intercepted
 from qplug_fusion.steps import channels_last, convolve, normalize, project, project_all
+from qplug_fusion.traced.block import run_block
 
 _STOCK_MODULES = {
     *(nn.GroupNorm, nn.LayerNorm, nn.SiLU, nn.Dropout, nn.ModuleList),
@@ -26,23 +29,12 @@ _STOCK_MODULES = {
 }
 
 
-def _can_fuse(x: Tensor) -> bool:
-    return (
-        not (torch.compiler.is_compiling() or torch._C._is_tracing())
-        and x.is_cuda
-        and x.dtype in (torch.float16, torch.bfloat16)
-        and x.numel() > 0
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
-        and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-    )
-
-
 def _are_stock(modules: Iterable[nn.Module | None]) -> bool:
     """Whether these and all within them can be bypassed: no hook, adapter, patch or active dropout."""
     for module in modules:
         if module is None:
             continue
-        if module._forward_hooks or module._forward_pre_hooks or _is_patched(module):
+        if is_intercepted(module):
             return False
         # Steps call any layer that cannot fuse.
         if isinstance(module, nn.Linear | nn.Conv2d):
@@ -54,17 +46,12 @@ def _are_stock(modules: Iterable[nn.Module | None]) -> bool:
     return True
 
 
-def _is_patched(module: nn.Module) -> bool:
-    # A diffusers hook that has been removed leaves the module's own forward behind as an attribute.
-    return "forward" in module.__dict__ and module.forward != MethodType(type(module).forward, module)
-
-
 class ResnetBlock2D(resnet.ResnetBlock2D):  # type: ignore[misc]
     def forward(self, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         if (
             args
             or kwargs
-            or not (_can_fuse(input_tensor) and input_tensor.ndim == 4 and self._is_expected(temb))
+            or not (can_fuse(input_tensor) and input_tensor.ndim == 4 and self._is_expected(temb))
         ):
             return super().forward(input_tensor, temb, *args, **kwargs)
         x = channels_last(input_tensor)
@@ -108,11 +95,11 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):  # type: ignore[mi
         if not (
             plain_call
             and attention_mask is None
-            and _can_fuse(x)
+            and can_fuse(x)
             and x.ndim == 3
             and self._is_expected(x, context)
         ):
-            return super().forward(hidden_states, attention_mask, encoder_hidden_states, *args, **kwargs)
+            return run_block(self, super().forward, (x, attention_mask, context, *args), kwargs)
         x = _attend(self.attn1, self.norm1, x, context if self.only_cross_attention else None)
         if self.attn2 is not None:
             x = _attend(self.attn2, self.norm2, x, context)
@@ -171,7 +158,7 @@ class Transformer2DModel(transformer_2d.Transformer2DModel):  # type: ignore[mis
 
     def _operate_on_continuous_inputs(self, hidden_states: Tensor) -> Any:
         x = hidden_states
-        if not (_can_fuse(x) and type(self.norm) is nn.GroupNorm and _are_stock((self.norm, self.proj_in))):
+        if not (can_fuse(x) and type(self.norm) is nn.GroupNorm and _are_stock((self.norm, self.proj_in))):
             return super()._operate_on_continuous_inputs(x)
         if self.use_linear_projection:
             return self.proj_in(_as_tokens(normalize(self.norm, x))), x.shape[1]
@@ -187,7 +174,7 @@ class Transformer2DModel(transformer_2d.Transformer2DModel):  # type: ignore[mis
         width: int,
         inner_dim: int,
     ) -> Any:
-        if not (_can_fuse(hidden_states) and _are_stock((self.proj_out,))):
+        if not (can_fuse(hidden_states) and _are_stock((self.proj_out,))):
             return super()._get_output_for_continuous_inputs(
                 hidden_states, residual, batch_size, height, width, inner_dim
             )

@@ -90,7 +90,7 @@ class QuantizedLayer(nn.Module):
         steps = {name: step for name, step in steps.items() if step}
         if others:
             steps["others"] = [layer.runner for layer in layers[1:]]
-        request = (input.dtype, steps, _norm_identity(steps.get("norm")))
+        request = (input.dtype, steps, _norm_identity(steps.get("norm") or steps.get("batch_norm")))
         with self._cache.lock:
             if self._cache.fusion[0] != request:
                 self._cache.fusion = (request, fuse(input.dtype, **steps))
@@ -318,9 +318,12 @@ def map_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
 
 
 def _norm_identity(norm: nn.Module | None) -> list[object]:
-    # The fused runner holds these tensors' storage, so an equal address does mean the same values.
-    tensors = () if norm is None else norm._parameters.values()
-    return [getattr(norm, "eps", None), *(tensor.data_ptr() for tensor in tensors if tensor is not None)]
+    if norm is None:
+        return []
+    # A fused runner holds these tensors' storage, or values that it has computed from them.
+    tensors = [each for each in (*norm._parameters.values(), *norm._buffers.values()) if each is not None]
+    versions = (tensor._version for tensor in tensors if not tensor.is_inference())
+    return [getattr(norm, "eps", None), *map(Tensor.data_ptr, tensors), *versions]
 
 
 def _autocast(input: Tensor) -> Tensor:

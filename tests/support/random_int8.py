@@ -7,12 +7,16 @@ import torch
 from qplug_kernels.int8.packing import empty_weights, store_rows
 
 
-def random_weights(outputs, features, sparse, *, taps=1, smooth=False, bias=None, device="cuda"):
+def random_weights(
+    outputs, features, sparse, *, taps=1, smooth=False, bias=None, rotate=False, device="cuda"
+):
     """`bias` is its dtype, or None. The scales keep outputs near 1 for inputs near 1."""
     weights = empty_weights(outputs, taps, features, sparse, device)
-    width = features + -features % 4 if sparse else features
+    weights = dataclasses.replace(weights, rotated=rotate)
+    used = weights.code_features
+    width = used + -used % 4 if sparse else used
     codes = torch.randint(-127, 128, (outputs, taps, width), dtype=torch.int8, device=device)
-    codes[..., features:] = 0
+    codes[..., used:] = 0
     kept = None
     if sparse:
         order = torch.rand(outputs, taps, width // 4, 4, device=device).argsort(-1)

@@ -38,6 +38,7 @@ def test_every_sm80_tile_compiles(index, tile):
         {"gate": "gelu", "dtype": torch.bfloat16},
         {"other_channels": (64, 7)},
         {"gate": "silu", "sparse": True},
+        {"addend": True, "gain": True, "relu": True},
     ],
     ids=str,
 )
@@ -52,7 +53,8 @@ def test_the_quantize_passes_compile(architecture):
     for spec in (
         quantize_rows_spec(problem(features=100, dtype=torch.float32, smooth=True)),
         quantize_rows_spec(problem(features=6144, norm="LAYER_NORM")),
-        quantize_rows_spec(problem(features=4096, norm="RMS_NORM")),
+        quantize_rows_spec(problem(features=4096, norm="RMS_NORM", rotate=True)),
+        *image_specs(torch.half, 64, planar=False, smooth=True, norm=norm, encode=True, rotate=True),
         *image_specs(torch.float32, 3, planar=True, smooth=True, norm=None, encode=True),
         *image_specs(torch.bfloat16, 64, planar=False, smooth=False, norm=norm, encode=False),
     ):

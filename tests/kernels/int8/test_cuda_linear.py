@@ -229,3 +229,12 @@ def test_rms_norm(kernel, rows):
     norm = Norm(activations(576), None, 1e-5)
     normalized = functional.rms_norm(x.float(), (576,), norm.weight.float(), 1e-5)
     assert relative_error(LinearRunner(weights, kernel, norm)(x), reference(weights, normalized)) < 1e-3
+
+
+@kernels
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_gain_for_each_sequence_comes_before_the_addend(kernel, batch):
+    weights = random_weights(200, 136, sparse=False)
+    x, addend, gain = activations(3, 171, 136), activations(3, 171, 200), activations(batch, 400)[:, 200:]
+    expected = (reference(weights, x).double() * gain[:, None] + addend).half()
+    torch.testing.assert_close(LinearRunner(weights, kernel)(x, addend, gain), expected, rtol=2**-10, atol=0)

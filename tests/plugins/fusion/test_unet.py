@@ -69,7 +69,7 @@ def fused_layers(model):
 def steps(monkeypatch):
     """Lets the fused forwards run on the CPU, where each step calls its modules, and counts those steps."""
     taken = []
-    monkeypatch.setattr(blocks, "_can_fuse", lambda x: True)
+    monkeypatch.setattr(blocks, "can_fuse", lambda x: True)
 
     def counted(step, layer, *args, **kwargs):
         taken.append(layer)

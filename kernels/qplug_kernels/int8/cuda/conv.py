@@ -11,7 +11,7 @@ from torch import nn
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm, tma_can_slide
 from qplug_kernels.int8.cuda.images import ImagePass
-from qplug_kernels.int8.cuda.norms import Norm
+from qplug_kernels.int8.cuda.norms import Norm, with_batch_norm
 from qplug_kernels.int8.cuda.problem import VECTOR, Problem
 from qplug_kernels.int8.cuda.tiles import Tile
 from qplug_kernels.int8.geometry import ConvGeometry
@@ -43,6 +43,8 @@ class ConvRunner:
 
     With either, the output is channels-last whatever the input is.
 
+    relu: applied last.
+
     `tile` overrides the cost model.
     """
 
@@ -53,7 +55,9 @@ class ConvRunner:
         kernel: str,
         norm: Norm | None = None,
         tile: Tile | None = None,
+        relu: bool = False,
     ) -> None:
+        self.relu = relu
         self.implementation = kernel if tma_can_slide(geometry) else "sm80"
         self.weights = weights
         self.geometry = geometry
@@ -70,7 +74,13 @@ class ConvRunner:
         )
 
     def fuse(
-        self, dtype: torch.dtype, norm: nn.Module | None = None, activation: str | None = None, **unknown: Any
+        self,
+        dtype: torch.dtype,
+        norm: nn.Module | None = None,
+        activation: str | None = None,
+        batch_norm: nn.BatchNorm2d | None = None,
+        relu: bool = False,
+        **unknown: Any,
     ) -> Callable[..., torch.Tensor] | None:
         """This layer with the steps around it, as docs/fusion.md describes them."""
         described = (
@@ -80,12 +90,15 @@ class ConvRunner:
             return None
         if not self.can_fuse(self.weights, described):
             return None
-        return ConvRunner(self.weights, self.geometry, self.implementation, described).run_and_add
+        weights = self.weights if batch_norm is None else with_batch_norm(self.weights, batch_norm)
+        return ConvRunner(weights, self.geometry, self.implementation, described, relu=relu).run_and_add
 
     def run_and_add(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
         """Like a call, but an addend that must be broadcast or cast is added afterwards."""
         if addend is None or self.can_add(x, addend):
             return self(x, addend)
+        if self.relu:
+            raise ValueError("an addend that comes before a ReLU must be like the output")
         return self(x) + (addend[:, :, None, None] if addend.ndim == 2 else addend)
 
     def can_add(self, x: torch.Tensor, addend: torch.Tensor) -> bool:
@@ -118,6 +131,7 @@ class ConvRunner:
             pixels=height * width,
             planar=self.norm is None and not addend and _is_planar(x),
             addend=addend,
+            relu=self.relu,
         )
 
 
@@ -135,11 +149,16 @@ class _Plan:
         self._output_shape = (images, problem.channels, *output_size)
         self._output_strides = _strides(problem.channels, *output_size, problem.planar)
 
-        self._quantize = ImagePass(x, _is_planar(x), runner.weights.input_scale, runner.norm, encode=True)
+        weights = runner.weights
+        self._transposes = weights.rotated and _is_planar(x)
+        planar = _is_planar(x) and not self._transposes
+        self._quantize = ImagePass(x, planar, weights.input_scale, runner.norm, True, weights.rotated)
         code_bytes = images * height * width * problem.tap_features
         self._scratch_shape = ((self._quantize.scratch_bytes + code_bytes) // x.dtype.itemsize,)
 
     def run(self, x: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+        if self._transposes:
+            x = x.contiguous(memory_format=torch.channels_last)
         scratch = x.new_empty(self._scratch_shape)
         scales = scratch.data_ptr()
         codes = scales + self._quantize.scratch_bytes

@@ -4,8 +4,9 @@
 // lane 4g + t of warp w holds sums[4j + 2h + e] for row 16w + 8h + g and token 8j + 2t + e. That is how wgmma
 // leaves them, and the mma.sync kernel keeps to it.
 //
-// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result; GATE if the second half of the
-// blocks holds the gates for the first; STREAM_OUTPUT to have L2 drop the output before the operands.
+// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result, after multiplying that by a GAIN if
+// there is one; RELU to apply that last; GATE if the second half of the blocks holds the gates for the first;
+// STREAM_OUTPUT to have L2 drop the output before the operands.
 #pragma once
 #include "problem.cuh"
 #include "sm80.cuh"
@@ -24,7 +25,7 @@ constexpr int TEAM_THREADS = 128;
 constexpr int OUTPUT_BLOCKS = GATED ? BLOCKS / 2 : BLOCKS;
 constexpr int TEAM_CHANNELS = 64 * OUTPUT_BLOCKS;
 constexpr int CHUNK_TOKENS = 16;
-static_assert(LAYOUT == VECTOR_ROWS || !ADDEND);
+static_assert((LAYOUT == VECTOR_ROWS || !ADDEND) && (ADDEND || !GAIN));
 
 using Sums = int[BLOCKS][TEAM_TOKENS / 2];
 
@@ -115,6 +116,8 @@ class Epilogue {
                          fmaf(float(sums[source][4 * j + 2 * h + 1]) * token_scale.y, term.x, term.y));
     };
     const float2 value = dequantize(block);
+    if constexpr (RELU && LAYOUT != VECTOR_ROWS)
+      return make_float2(max_keeping_nan(value.x, 0), max_keeping_nan(value.y, 0));
     if constexpr (!GATED) return value;
     const float2 gate = dequantize(block + OUTPUT_BLOCKS);
     return make_float2(value.x * activate<GATE>(gate.x), value.y * activate<GATE>(gate.y));
@@ -177,24 +180,38 @@ class Epilogue {
       for (int i = 0; i < STORES; i++) {
         const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE;
         uint4 vector = *reinterpret_cast<const uint4*>(&storage.chunks[chunk % 2][row + i * TOKENS_AT_ONCE][column]);
-        if constexpr (ADDEND) vector = add_vectors(vector, addends[chunk % 2][i]);
-        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * output.channels);
         if (n >= limit) continue;
+        if constexpr (ADDEND) vector = multiply_add(vector, gain_of(first_token + row + n, channel), addends[chunk % 2][i]);
+        if constexpr (RELU) vector = {relu(vector.x), relu(vector.y), relu(vector.z), relu(vector.w)};
+        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * output.channels);
         if constexpr (STREAM_OUTPUT) __stcs(target, vector);
         else *target = vector;
       }
     }
   }
 
-  static DEVICE uint4 add_vectors(uint4 a, uint4 b) {
-    // A multiplication by one, since Ampere has no BF16 addition.
-    auto add = [](u32 x, u32 y) {
+  // Without a GAIN these are ones, which costs nothing: Ampere has no BF16 addition anyway.
+  DEVICE uint4 gain_of(int token, int channel) const {
+    constexpr u32 ONES = is_same<Element, Half> ? 0x3c003c00 : 0x3f803f80;
+    if constexpr (!GAIN) return {ONES, ONES, ONES, ONES};
+    const int offset = output.gain_stride ? u32(token) / u32(output.gain_span) * output.gain_stride : 0;
+    return __ldg(reinterpret_cast<const uint4*>(output.gain + offset + channel));
+  }
+
+  static DEVICE uint4 multiply_add(uint4 a, uint4 b, uint4 c) {
+    auto pair = [](u32 x, u32 y, u32 z) {
       u32 sum;
-      if constexpr (is_same<Element, Half>) asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(x), "r"(y));
-      else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(x), "r"(0x3f803f80), "r"(y));
+      if constexpr (is_same<Element, Half>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(x), "r"(y), "r"(z));
+      else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(x), "r"(y), "r"(z));
       return sum;
     };
-    return make_uint4(add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w));
+    return make_uint4(pair(a.x, b.x, c.x), pair(a.y, b.y, c.y), pair(a.z, b.z, c.z), pair(a.w, b.w, c.w));
+  }
+
+  static DEVICE u32 relu(u32 pair) {
+    if constexpr (is_same<Element, Half>) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+    else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+    return pair;
   }
 
   // Straight from the registers. Lanes with neighbouring rows or tokens still fill whole sectors between them.

@@ -2,13 +2,20 @@
 //
 //   plain:       image_peaks -> write_images
 //   GROUP_NORM:  channel_statistics -> group_terms -> write_images
+//   and ROTATE:  channel_statistics -> group_terms -> image_peaks -> write_images
 //
 // The normalized tensor is never stored. Normalization is affine in each channel, so its peak follows from each
-// channel's smallest and largest input, which the pass for the mean and variance finds as well.
+// channel's smallest and largest input, which the pass for the mean and variance finds as well. A rotation mixes
+// the channels, and so needs a pass for the peak.
 //
-// Macros: PLANAR for [images, channels, pixels] input, which is otherwise [images, pixels, channels]; CHANNELS_ALIGNED
-// if 8 divides the channels; SMOOTH; GROUP_NORM; SILU; ENCODE to write INT8 codes rather than elements.
-#include "codes.cuh"
+// Macros: ELEMENT; PLANAR for [images, channels, pixels] input, which is otherwise [images, pixels, channels];
+// CHANNELS_ALIGNED if 8 divides the channels; SMOOTH; ROTATE; GROUP_NORM; SILU; ENCODE to write INT8 codes rather
+// than elements.
+#include "int8_codes.cuh"
+
+using Element = ELEMENT;
+// In planes the lanes that would rotate a block together lie in different warps.
+static_assert(!(ROTATE && PLANAR));
 
 // A block takes 64 channels of one slab of an image's pixels, 32 pixels at a time.
 constexpr int THREADS = 256, BLOCK_CHANNELS = 64, PIXEL_LANES = 32;
@@ -80,14 +87,36 @@ struct Share {
       }
     }
   }
-
-  DEVICE Vector<float> smoothing() const {
-    if constexpr (SMOOTH) return load_vector<CHANNELS_ALIGNED>(params.input_scale + channel, params.channels - channel);
-    return {{1, 1, 1, 1, 1, 1, 1, 1}};
-  }
 };
 
 DEVICE float activate(float x) { return SILU ? __fdividef(x, 1.0f + __expf(-x)) : x; }
+
+// What happens to a thread's channels between loading and rounding them.
+class Transform {
+ public:
+  DEVICE Transform(const Params& params, const Share& share) {
+    if constexpr (SMOOTH)
+      factors = load_vector<CHANNELS_ALIGNED>(params.input_scale + share.channel, params.channels - share.channel);
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++)
+      if (GROUP_NORM && share.channel + i < params.channels)
+        terms[i] = params.terms[i64(share.image) * params.channels + share.channel + i];
+  }
+
+  DEVICE void operator()(float (&values)[VECTOR]) const {
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) {
+      if constexpr (GROUP_NORM) values[i] = activate(fmaf(values[i], terms[i].x, terms[i].y));
+      if constexpr (SMOOTH) values[i] = __fmul_rn(values[i], factors.values[i]);
+    }
+    // The warp's other pixels may lie past the end.
+    if constexpr (ROTATE) rotate_block(values, 0xffu << (threadIdx.x & 24));
+  }
+
+ private:
+  Vector<float> factors;
+  float2 terms[VECTOR] = {};
+};
 
 // The largest magnitude of activate() between two points.
 DEVICE float activation_peak(float a, float b) {
@@ -101,11 +130,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void image_peaks(const __grid_c
   const Share share{params};
   wait_for_previous_kernel();
   allow_next_kernel();
-  const Vector<float> factors = share.smoothing();
+  const Transform transform(params, share);
   float peak = 0;
-  share.for_each_pixel([&](int, const float (&values)[VECTOR]) {
+  share.for_each_pixel([&](int, float (&values)[VECTOR]) {
+    transform(values);
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) peak = max_keeping_nan(peak, fabsf(values[i] * factors.values[i]));
+    for (int i = 0; i < VECTOR; i++) peak = max_keeping_nan(peak, fabsf(values[i]));
   });
   peak = reduce<THREADS, THREADS>(peak, scratch, Largest{});
   if (threadIdx.x == 0) params.peaks[blockIdx.x] = peak;
@@ -181,12 +211,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
   allow_next_kernel();
   wait_for_previous_kernel();
 
-  const Vector<float> factors = share.smoothing();
-  float2 terms[VECTOR] = {};
-#pragma unroll
-  for (int i = 0; i < VECTOR; i++)
-    if (GROUP_NORM && share.channel + i < params.channels)
-      terms[i] = params.terms[i64(share.image) * params.channels + share.channel + i];
+  const Transform transform(params, share);
   float peak = SMALLEST_PEAK;
   if constexpr (ENCODE) {
     for (int i = threadIdx.x; i < params.peak_count; i += THREADS)
@@ -197,11 +222,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
 
   const float multiplier = 127.0f / peak;
   share.for_each_pixel([&](int pixel, float (&values)[VECTOR]) {
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) {
-      if constexpr (GROUP_NORM) values[i] = activate(fmaf(values[i], terms[i].x, terms[i].y));
-      if constexpr (SMOOTH) values[i] = __fmul_rn(values[i], factors.values[i]);
-    }
+    transform(values);
     const i64 row = i64(share.image) * params.pixels + pixel;
     if constexpr (ENCODE) {
       i8* codes = static_cast<i8*>(params.output) + row * (share.channel_blocks * BLOCK_CHANNELS) + share.channel;

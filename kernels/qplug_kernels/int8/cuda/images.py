@@ -21,7 +21,13 @@ _BLOCKS_FOR_EACH_MULTIPROCESSOR = 4
 
 
 def image_specs(
-    dtype: torch.dtype, channels: int, planar: bool, smooth: bool, norm: Norm | None, encode: bool
+    dtype: torch.dtype,
+    channels: int,
+    planar: bool,
+    smooth: bool,
+    norm: Norm | None,
+    encode: bool,
+    rotate: bool = False,
 ) -> list[KernelSpec]:
     """The kernels to launch, in order."""
     macros: dict[str, str | int] = {
@@ -29,11 +35,13 @@ def image_specs(
         "PLANAR": planar,
         "CHANNELS_ALIGNED": channels % VECTOR == 0,
         "SMOOTH": smooth,
+        "ROTATE": rotate,
         "GROUP_NORM": norm is not None,
         "SILU": norm is not None and norm.silu,
         "ENCODE": encode,
     }
-    entries = [*(["channel_statistics", "group_terms"] if norm else ["image_peaks"]), "write_images"]
+    entries = ["channel_statistics", "group_terms"] if norm else []
+    entries += ["image_peaks", "write_images"] if rotate or not norm else ["write_images"]
     return [
         KernelSpec(Path(__file__).with_name("images.cu"), name, tuple(macros.items())) for name in entries
     ]
@@ -43,11 +51,18 @@ class ImagePass:
     """Turns inputs like `x` ([images, channels, height, width], either memory format) channels-last.
 
     With `encode` the output is INT8 with the channels padded, and each image's FP32 scale is left at the
-    start of the scratch space. Without, it is the normalized input in its own dtype.
+    start of the scratch space. Without, it is the normalized input in its own dtype. `rotate` needs an
+    input that is channels-last already.
     """
 
     def __init__(
-        self, x: torch.Tensor, planar: bool, input_scale: torch.Tensor | None, norm: Norm | None, encode: bool
+        self,
+        x: torch.Tensor,
+        planar: bool,
+        input_scale: torch.Tensor | None,
+        norm: Norm | None,
+        encode: bool,
+        rotate: bool = False,
     ) -> None:
         images, channels, height, width = x.shape
         pixels, channel_blocks = height * width, ceil_div(channels, _BLOCK_CHANNELS)
@@ -56,15 +71,21 @@ class ImagePass:
         wanted_slabs = 16 if norm else ceil_div(wanted_blocks, images * channel_blocks)
         slab_pixels = _ROUND_PIXELS * ceil_div(pixels, _ROUND_PIXELS * wanted_slabs)
         slabs = ceil_div(pixels, slab_pixels)
-        peak_count = norm.groups if norm and norm.groups else slabs * channel_blocks
+        groups = (norm and norm.groups) or 0
+        peak_count = groups if norm and not rotate else slabs * channel_blocks
 
         norm_entries = images * channels if norm else 0
-        sizes = (4 * images, 4 * images * peak_count, 8 * norm_entries, 16 * slabs * norm_entries)
+        sizes = (
+            4 * images,
+            4 * images * max(peak_count, groups),
+            8 * norm_entries,
+            16 * slabs * norm_entries,
+        )
         *self._offsets, self.scratch_bytes = itertools.accumulate(256 * ceil_div(size, 256) for size in sizes)
 
         self._launches = []
-        for spec in image_specs(x.dtype, channels, planar, input_scale is not None, norm, encode):
-            blocks = images * (peak_count if spec.entry == "group_terms" else slabs * channel_blocks)
+        for spec in image_specs(x.dtype, channels, planar, input_scale is not None, norm, encode, rotate):
+            blocks = images * (groups if spec.entry == "group_terms" else slabs * channel_blocks)
             launch = Launch(load_kernel(spec, x.device), ImagesParams, blocks, _THREADS, overlap=True)
             params = launch.params
             params.input_scale = address_of(input_scale)

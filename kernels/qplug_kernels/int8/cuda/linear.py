@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from qplug_kernels.int8.cuda.norms import Norm
 from qplug_kernels.int8.cuda.params import QuantizeRowsParams
 from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare
 from qplug_kernels.int8.cuda.tiles import Tile
-from qplug_kernels.int8.weights import Int8Weights
+from qplug_kernels.int8.weights import Int8Weights, aligned
 from qplug_kernels.runtime import GATES, KernelSpec, Launch, PlanCache, device_info, load_kernel
 from qplug_kernels.runtime.params import address_of, ceil_div, next_power_of_two
 
@@ -27,7 +28,7 @@ def row_share(problem: Problem) -> RowShare:
     """Few rows finish soonest if spread thin. Many need more loads in flight in each thread."""
     vectors = 5 if problem.tokens * problem.features > 2**20 else 2
     threads = next_power_of_two(ceil_div(problem.tap_features, VECTOR * vectors))
-    return RowShare.among(min(threads, _MAX_ROW_THREADS), problem.features)
+    return RowShare.among(min(max(threads, problem.least_row_threads), _MAX_ROW_THREADS), problem.features)
 
 
 def quantize_rows_spec(problem: Problem) -> KernelSpec:
@@ -41,11 +42,12 @@ class LinearRunner:
 
     The rest is for fused blocks in a 16-bit dtype; see `can_fuse`:
 
-    weights: several layers with one input scale and bias dtype give a list of outputs.
+    weights: several layers that round their input alike give a list of outputs.
     norm: a LayerNorm or an RMSNorm to apply first.
     geglu: gives `values * gelu(gates)` of the two halves of the outputs, [..., N / 2].
     glu: gives `glu(gates) * values` of two layers, or of the two halves of one, with the gates first.
     addend (of a call): a tensor like the output, added to it.
+    gain (of a call): [1, N], or [batch, N] with rows that are 16-byte aligned, to multiply by before that.
 
     `tile` overrides the cost model.
     """
@@ -87,8 +89,10 @@ class LinearRunner:
         norm: nn.Module | None = None,
         gate: str | None = None,
         glu: str | None = None,
+        gain: bool = False,
+        codes: bool = False,
         **unknown: Any,
-    ) -> LinearRunner | None:
+    ) -> LinearRunner | CodeProduct | None:
         """This layer with the steps around it, as docs/fusion.md describes them."""
         described = None if isinstance(norm, nn.GroupNorm) else Norm.of(norm, dtype, self.device)
         if unknown or (norm and not described) or (gate and (gate != "gelu" or others or glu)):
@@ -96,14 +100,17 @@ class LinearRunner:
         if glu not in (None, *GATES) or not all(isinstance(other, LinearRunner) for other in others):
             return None
         layers = [runner.layers[0] for runner in (self, *others)]
-        if not self.can_fuse(layers, described, bool(gate or glu)):
+        if not self.can_fuse(layers, described, bool(gate or glu)) or (codes and norm):
             return None
-        return LinearRunner(layers, self.implementation, described, bool(gate), glu=glu)
+        runner = LinearRunner(layers, self.implementation, described, bool(gate), glu=glu)
+        return CodeProduct(runner, dtype) if codes else runner
 
-    def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> Any:
-        key = (x.shape, x.dtype, addend is None)
-        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, x, addend is not None))
-        return plan.run(x, addend)
+    def __call__(
+        self, x: torch.Tensor, addend: torch.Tensor | None = None, gain: torch.Tensor | None = None
+    ) -> Any:
+        key = (x.shape, x.dtype, addend is None, gain is None)
+        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, *key, rounded=False))
+        return plan.run(x, addend, gain)
 
     def problem(self, tokens: int, dtype: torch.dtype, addend: bool = False) -> Problem:
         weights, widths = self.layers[0], [layer.out_features for layer in self.layers]
@@ -120,12 +127,37 @@ class LinearRunner:
             norm="NO_NORM" if self.norm is None else "RMS_NORM" if self.norm.bias is None else "LAYER_NORM",
             gate=self.gate,
             addend=addend,
+            rotate=weights.rotated,
         )
+
+
+class CodeProduct:
+    """The product alone, for a caller that rounds the input as `input_scale` and `rotated` say.
+
+    It maps int8 codes [..., K rounded up to 64] and their float32 scales, one for each row, to `dtype`.
+    """
+
+    def __init__(self, runner: LinearRunner, dtype: torch.dtype) -> None:
+        self._runner, self._dtype = runner, dtype
+        self.input_scale, self.rotated = runner.layers[0].input_scale, runner.layers[0].rotated
+        self._cache: PlanCache[_Plan] = PlanCache()
+
+    def __call__(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        gain: torch.Tensor | None = None,
+    ) -> Any:
+        key = (codes.shape, self._dtype, addend is None, gain is None)
+        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self._runner, *key, rounded=True))
+        plan.gemm.read_codes(codes.data_ptr(), scales.data_ptr())
+        return plan.multiply(codes, addend, gain)
 
 
 def _kind(weights: Int8Weights) -> tuple[object, ...]:
     bias_dtype = None if weights.bias is None else weights.bias.dtype
-    return weights.in_features, weights.sparse, weights.values.device, bias_dtype
+    return weights.in_features, weights.sparse, weights.rotated, weights.values.device, bias_dtype
 
 
 def _smooth_alike(a: Int8Weights, b: Int8Weights) -> bool:
@@ -137,27 +169,37 @@ def _smooth_alike(a: Int8Weights, b: Int8Weights) -> bool:
 class _Plan:
     """The launches for one input shape, with everything but the addresses filled in."""
 
-    def __init__(self, runner: LinearRunner, x: torch.Tensor, addend: bool) -> None:
+    def __init__(
+        self,
+        runner: LinearRunner,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        no_addend: bool,
+        no_gain: bool,
+        rounded: bool,
+    ) -> None:
         weights = runner.layers[0]
-        if x.shape[-1] != weights.in_features:
-            raise ValueError(f"this layer takes {weights.in_features} features, not {x.shape[-1]}")
-        problem = runner.problem(x.numel() // weights.in_features, x.dtype, addend)
-        tile = runner.tile or choose_tile(problem, runner.implementation, device_info(x.device))
+        if shape[-1] != (features := aligned(weights.in_features) if rounded else weights.in_features):
+            raise ValueError(f"this layer takes {features} features, not {shape[-1]}")
+        problem = runner.problem(shape[:-1].numel(), dtype, not no_addend)
+        problem = replace(problem, gain=not no_gain, rounded=rounded)
+        self._dtype, self._tokens = dtype, problem.tokens
+        tile = runner.tile or choose_tile(problem, runner.implementation, device_info(runner.device))
         # A gate's values come first in the kernel, and one layer may hold both them and the gates.
         layers = (runner.layers[-1], weights) if runner.gate else runner.layers
-        self._gemm = prepare_gemm(problem, layers, tile)
+        self.gemm = prepare_gemm(problem, layers, tile)
         if runner.gate and len(runner.layers) == 1:
-            self._gemm.skip_rows(0 if runner.gates_first else 1, weights, problem.channels)
-        self._output, *self._other_outputs = self._gemm.outputs[: len(problem.widths)]
-        self._output_shape, *self._other_shapes = ((*x.shape[:-1], width) for width in problem.widths)
+            self.gemm.skip_rows(0 if runner.gates_first else 1, weights, problem.channels)
+        self._output, *self._other_outputs = self.gemm.outputs[: len(problem.widths)]
+        self._output_shape, *self._other_shapes = ((*shape[:-1], width) for width in problem.widths)
 
-        self._quantize = None if tile.own_codes else _quantize_launch(problem, x.device)
-        self._rows = self._quantize.params.rows if self._quantize else self._gemm.fields.rows
+        self._quantize = None if tile.own_codes or rounded else _quantize_launch(problem, runner.device)
+        self._rows = self._quantize.params.rows if self._quantize else self.gemm.fields.rows
         _describe_rows(self._rows, problem, weights, runner.norm)
         self._code_bytes = problem.tokens * problem.tap_features
-        self._scratch_shape = ((self._code_bytes + 4 * problem.tokens) // x.dtype.itemsize,)
+        self._scratch_shape = ((self._code_bytes + 4 * problem.tokens) // dtype.itemsize,)
 
-    def run(self, x: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor | list[torch.Tensor]:
+    def run(self, x: torch.Tensor, addend: torch.Tensor | None, gain: torch.Tensor | None) -> Any:
         self._rows.data = x.data_ptr()
         if quantize := self._quantize:
             # Freed on return, which is safe: the allocator reuses it only in this stream's order.
@@ -165,18 +207,25 @@ class _Plan:
             quantize.params.codes = codes = scratch.data_ptr()
             quantize.params.scales = scales = codes + self._code_bytes
             quantize()
-            self._gemm.read_codes(codes, scales)
-        result = x.new_empty(self._output_shape)
+            self.gemm.read_codes(codes, scales)
+        return self.multiply(x, addend, gain)
+
+    def multiply(self, x: torch.Tensor, addend: torch.Tensor | None, gain: torch.Tensor | None) -> Any:
+        """One output, or a list of them. `x` gives only the device."""
+        result = x.new_empty(self._output_shape, dtype=self._dtype)
         self._output.data = result.data_ptr()
         if addend is not None:
             self._output.addend = addend.data_ptr()
+        if gain is not None:
+            self._output.gain, self._output.gain_span = gain.data_ptr(), self._tokens // len(gain)
+            self._output.gain_stride = gain.stride(0) if len(gain) > 1 else 0
         if not self._other_outputs:
-            self._gemm.launch()
+            self.gemm.launch()
             return result
-        others = [x.new_empty(shape) for shape in self._other_shapes]
+        others = [result.new_empty(shape) for shape in self._other_shapes]
         for output, other in zip(self._other_outputs, others, strict=True):
             output.data = other.data_ptr()
-        self._gemm.launch()
+        self.gemm.launch()
         return [result, *others]
 
 

@@ -1,12 +1,14 @@
-"""A normalization that a quantize pass applies on the way."""
+"""The normalizations that a layer takes on: in its quantize pass, or in its scales."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
+from qplug_kernels.int8.weights import Int8Weights
 from qplug_kernels.runtime.params import is_vector_of
 
 # `group_terms` gives each channel of a group one thread of a block.
@@ -39,3 +41,12 @@ class Norm:
             return None
         weight, *bias = (term.detach() for term in terms)
         return cls(weight, next(iter(bias), None), module.eps, groups, silu)
+
+
+def with_batch_norm(weights: Int8Weights, norm: Any) -> Int8Weights:
+    """The layer followed by an `nn.BatchNorm2d` in evaluation mode, which scales and shifts each channel."""
+    gain = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight.detach() if norm.affine else 1)
+    bias = ((0 if weights.bias is None else weights.bias.detach()) - norm.running_mean.float()) * gain
+    return replace(
+        weights, scale=weights.scale * gain, bias=bias + norm.bias.detach() if norm.affine else bias
+    )

@@ -14,7 +14,11 @@ _Rows = structure(
     floats("norm_epsilon"),
     integers("count features padded_features"),
 )
-_Output = structure("Output", pointers("data scale bias addend"), integers("addend_span channels first_row"))
+_Output = structure(
+    "Output",
+    pointers("data scale bias addend gain"),
+    integers("addend_span gain_span gain_stride channels first_row"),
+)
 Window = structure(
     "Window",
     integers("height width output_width taps_x stride_y stride_x padding_y padding_x dilation_y dilation_x"),

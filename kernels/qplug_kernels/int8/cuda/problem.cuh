@@ -24,7 +24,9 @@ struct Output {
   const float* scale;     // [channels]
   const Bias* bias;       // [channels], or null
   const Element* addend;  // [tokens / addend_span, channels]
+  const Element* gain;    // [tokens / gain_span, channels], with rows gain_stride apart
   int addend_span;
+  int gain_span, gain_stride;
   int channels;
   int first_row;  // of the weights, which may hold both values and gates
 };

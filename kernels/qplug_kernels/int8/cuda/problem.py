@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from qplug_kernels.int8.weights import aligned
+from qplug_kernels.int8.weights import K_ALIGNMENT, aligned
 from qplug_kernels.runtime import ELEMENT_TYPES
 from qplug_kernels.runtime.params import ceil_div
 
@@ -38,6 +38,8 @@ class Problem:
     planar: the output is [images, channels, pixels].
     other_channels: of further layers that read the same input.
     gate: the output is `values * gate(gates)`, each from weights with `channels` rows.
+    gain: the output is multiplied by one before the addend is added.
+    rounded: the input is codes already.
     """
 
     tokens: int
@@ -54,6 +56,10 @@ class Problem:
     norm: Literal["NO_NORM", "LAYER_NORM", "RMS_NORM"] = "NO_NORM"
     gate: str | None = None
     addend: bool = False
+    gain: bool = False
+    relu: bool = False
+    rotate: bool = False
+    rounded: bool = False
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -69,6 +75,11 @@ class Problem:
     @property
     def tap_features(self) -> int:
         return aligned(self.features)
+
+    @property
+    def least_row_threads(self) -> int:
+        """Eight threads rotate a block between them."""
+        return K_ALIGNMENT // VECTOR if self.rotate else 1
 
     @property
     def layout(self) -> Literal["VECTOR_ROWS", "ANY_ROWS", "PAIR_PLANES", "ANY_PLANES"]:
@@ -88,6 +99,7 @@ class Problem:
             "ROW_VECTORS": share.vectors if share else 1,
             "ROWS_ALIGNED": not share or self.features % VECTOR == 0,
             "SMOOTH": bool(share) and self.smooth,
+            "ROTATE": bool(share) and self.rotate,
             "STREAM_INPUT": bool(share) and self._outgrows_l2(self.features),
             "NORM": self.norm if share else "NO_NORM",
         }
@@ -103,4 +115,6 @@ class Problem:
             "STREAM_OUTPUT": self._outgrows_l2(sum(self.widths)),
             "GATE": (self.gate or "no_gate").upper(),
             "ADDEND": self.addend,
+            "GAIN": self.gain,
+            "RELU": self.relu,
         }

@@ -1,11 +1,13 @@
 // Quantizes rows of a linear layer's input. Each row stays in registers between finding its peak and encoding
 // it, so it is read once.
 //
-// Macros: ROW_THREADS share a row and hold ROW_VECTORS vectors each; ROWS_ALIGNED if 8 divides the features;
-// SMOOTH if there is an input scale; NORM to normalize each row first; STREAM_INPUT to have L2 drop the input before
-// the codes.
+// Macros: ELEMENT (Half, BFloat16 or float); ROW_THREADS share a row and hold ROW_VECTORS vectors each; ROWS_ALIGNED
+// if 8 divides the features; SMOOTH if there is an input scale; ROTATE; NORM to normalize each row first;
+// STREAM_INPUT to have L2 drop the input before the codes.
 #pragma once
-#include "codes.cuh"
+#include "int8_codes.cuh"
+
+using Element = ELEMENT;
 
 enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
 
@@ -74,32 +76,13 @@ DEVICE void widen(const RowInput& input, RowValues& values) {
     for (int i = 0; i < VECTOR; i++) values[v][i] = to_float(input.vectors[v].values[i]);
 }
 
-// Calls store(column, codes) for this thread's share of a row, padding included, and returns the row's scale.
-// The block's first THREADS threads call it together.
+// As round_row, after the norm.
 template <int THREADS, class Store>
 DEVICE float quantize_row(const Rows& rows, RowValues& values, float* scratch, Store store) {
   if constexpr (NORM != NO_NORM) normalize_row<THREADS>(rows, values, scratch);
-
-  // Two running maxima halve the chain of dependent instructions, which a short kernel has to wait for.
-  float peaks[2] = {SMALLEST_PEAK, SMALLEST_PEAK};
-#pragma unroll
-  for (int v = 0; v < ROW_VECTORS; v++) {
-    if constexpr (SMOOTH) {
-      const int column = vector_column(v);
-      const auto factors = load_vector<ROWS_ALIGNED>(rows.input_scale + column, rows.features - column);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) values[v][i] = __fmul_rn(values[v][i], factors.values[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) peaks[i % 2] = max_keeping_nan(peaks[i % 2], fabsf(values[v][i]));
-  }
-  const float peak = reduce<ROW_THREADS, THREADS>(max_keeping_nan(peaks[0], peaks[1]), scratch, Largest{});
-
-  const float multiplier = 127.0f / peak;
-#pragma unroll
-  for (int v = 0; v < ROW_VECTORS; v++)
-    if (vector_column(v) < rows.padded_features) store(vector_column(v), encode(values[v], multiplier));
-  return peak / 127.0f;
+  return round_row<ROW_THREADS, THREADS, ROWS_ALIGNED, SMOOTH, ROTATE>(
+      {rows.input_scale, rows.features, rows.padded_features}, values, scratch, [](int v) { return vector_column(v); },
+      store);
 }
 
 // Quantizes TOKENS rows from `first_row` into shared memory, for a kernel that keeps its input there.

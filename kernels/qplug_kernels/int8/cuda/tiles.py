@@ -24,7 +24,7 @@ def _own_share(problem: Problem, tile_tokens: int, threads: int) -> RowShare:
     """Spreads the rows of a tile so that the block takes as many at once as its registers hold."""
     rows_at_once = min(tile_tokens & -tile_tokens, next_power_of_two(problem.tokens), threads // 4)
     needed = next_power_of_two(ceil_div(problem.tap_features, VECTOR * _MAX_OWN_VECTORS))
-    return RowShare.among(max(threads // rows_at_once, needed), problem.features)
+    return RowShare.among(max(threads // rows_at_once, needed, problem.least_row_threads), problem.features)
 
 
 def _epilogue_bytes(problem: Problem, blocks: int, tokens: int) -> int:
@@ -99,7 +99,7 @@ class Sm90Tile:
 
     def fits(self, problem: Problem, shared_bytes: int) -> bool:
         share = self.own_share(problem)
-        if share and (problem.pixels or share.threads > 2 * TEAM_THREADS):
+        if share and (problem.pixels or problem.rounded or share.threads > 2 * TEAM_THREADS):
             return False
         if (problem.addend or problem.gate) and self.blocks * self.tokens > _ROOMY_SUMS:
             return False
@@ -171,7 +171,7 @@ class Sm80Tile:
 
     def fits(self, problem: Problem) -> bool:
         share = self.own_share(problem)
-        if share and (problem.pixels or share.threads > self.threads):
+        if share and (problem.pixels or problem.rounded or share.threads > self.threads):
             return False
         if (problem.addend or not problem.sparse) and self.blocks * self.team_tokens > _ROOMY_SUMS:
             return False

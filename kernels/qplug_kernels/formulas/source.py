@@ -1,0 +1,123 @@
+"""Writes the part of `formula.cu` that is a formula's own."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from qplug_kernels.formulas.formula import VECTOR, Formula, Operand, Term
+from qplug_kernels.int8.weights import aligned
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
+from qplug_kernels.runtime.params import ceil_div
+
+TYPES = {**ELEMENT_TYPES, torch.float64: "double"}
+_BLOCK_THREADS = 128
+_ROW_THREADS = (8, 16, 32, *range(64, 1025, 32))
+# With fewer a thread has too few loads in flight, and with more a multiprocessor too few threads.
+_BEST_VECTORS = 3.5
+
+
+@dataclass(frozen=True)
+class Share:
+    """`threads` hold a row, each with `vectors[i]` times 8 columns of segment i."""
+
+    threads: int
+    vectors: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        """In a block."""
+        return max(_BLOCK_THREADS // self.threads, 1)
+
+
+@functools.cache
+def row_share(formula: Formula) -> Share:
+    """Wastes few lanes, and keeps each head within a warp."""
+    widths = [aligned(each.width) if formula.rounding else each.width for each in formula.segments]
+    least = max(
+        (
+            each.head_width // VECTOR
+            for each in formula.segments
+            if "head_mean" in map(_operation, each.terms)
+        ),
+        default=0,
+    )
+    shares = [
+        Share(threads, tuple(ceil_div(width, VECTOR * threads) for width in widths))
+        for threads in _ROW_THREADS
+        if threads >= least
+    ]
+
+    def cost(share: Share) -> float:
+        vectors = sum(share.vectors)
+        return vectors * share.threads * (1 + 0.02 * (vectors - _BEST_VECTORS) ** 2)
+
+    return min(shares, key=cost)
+
+
+@functools.cache
+def formula_spec(formula: Formula) -> KernelSpec:
+    share, rounding = row_share(formula), formula.rounding
+    return KernelSpec.of(
+        Path(__file__).with_name("formula.cu"),
+        "formula",
+        _source(formula, share),
+        ROW_THREADS=share.threads,
+        ROW_VECTORS=sum(share.vectors),
+        BLOCK_THREADS=share.threads * share.rows,
+        OPERANDS=max(len(formula.operands), 1),
+        CONSTANTS=max(formula.constant_count, 1),
+        COLUMNS=formula.width,
+        ROUND=rounding is not None,
+        SMOOTH=rounding is not None and rounding.smooth,
+        ROTATE=rounding is not None and rounding.rotate,
+    )
+
+
+def _operation(term: Term) -> str:
+    return term.operation
+
+
+def _source(formula: Formula, share: Share) -> str:
+    """All loads come first and all stores last, so that the loads are in flight together."""
+    types, loads, terms, stores = [], [], [], []
+    column = vector = 0
+    for index, (segment, vectors) in enumerate(zip(formula.segments, share.vectors, strict=True)):
+        name = f"S{index}"
+        types.append(
+            f"using {name} = Segment<{column}, {segment.width}, {segment.head_width}, {vector}, {vectors}>;"
+        )
+        column, vector = column + segment.width, vector + vectors
+        for number in sorted(
+            {term.arguments[0] for term in segment.terms if term.operation in ("even", "odd")}
+        ):
+            kind = _operand_type(formula.operands[number])
+            loads.append(
+                f"const auto s{index}x{number} = {name}::load<{kind}>(params.operands[{number}], row);"
+            )
+        for number, term in enumerate(segment.terms):
+            terms.append(f"const auto s{index}t{number} = {_expression(term, index)};")
+        results = f"s{index}t{segment.even}, s{index}t{segment.odd}"
+        stores.append(f"{name}::keep({results}, share);")
+        if formula.output:
+            stores.append(f"{name}::store<{_operand_type(formula.output)}>(share, params.output, row);")
+    body = "\n  ".join([*types, *loads, *terms, *stores])
+    return f"DEVICE void compute(const Params& params, Row row, float* scratch, RowShare& share) {{\n  {body}\n}}\n"
+
+
+def _operand_type(operand: Operand) -> str:
+    return f"Operand<{TYPES[operand.dtype]}, {operand.pair_stride}, {int(operand.whole_vectors)}, {operand.heads}>"
+
+
+def _expression(term: Term, segment: int) -> str:
+    if term.operation in ("even", "odd"):
+        return f"s{segment}x{term.arguments[0]}.{term.operation}"
+    if term.operation == "constant":
+        return f"S{segment}::filled(params.constants[{term.arguments[0]}])"
+    arguments = ", ".join(f"s{segment}t{number}" for number in term.arguments)
+    if term.operation.endswith("_mean"):
+        return f"S{segment}::{term.operation}({arguments}, scratch)"
+    return f"each<op::{term.operation}>({arguments})"

@@ -1,0 +1,166 @@
+"""Small models of many families with their inputs, and a way to run their fused blocks on a CPU."""
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from qplug.layers.base import QuantizedLayer
+from qplug_fusion.traced import block, steps
+from qplug_kernels.formulas.reference import ReferenceKernel
+from qplug_kernels.int8.packing import load_rows
+
+ENCODER = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
+DENOISER = {"num_layers": 2, "attention_head_dim": 32, "num_attention_heads": 2}
+
+
+def flux(batch=2):
+    sizes = {"joint_attention_dim": 24, "pooled_projection_dim": 16, "axes_dims_rope": (8, 12, 12)}
+    return diffusers.FluxTransformer2DModel(in_channels=8, num_single_layers=2, **sizes, **DENOISER), {
+        "hidden_states": torch.randn(batch, 21, 8),
+        "encoder_hidden_states": torch.randn(batch, 5, 24),
+        "pooled_projections": torch.randn(batch, 16),
+        "timestep": torch.rand(batch),
+        "img_ids": torch.randint(9, (21, 3)).float(),
+        "txt_ids": torch.zeros(5, 3),
+    }
+
+
+def sd3():
+    sizes = {"joint_attention_dim": 24, "caption_projection_dim": 64, "pooled_projection_dim": 16}
+    model = diffusers.SD3Transformer2DModel(
+        sample_size=8, qk_norm="rms_norm", dual_attention_layers=(0,), **sizes, **DENOISER
+    )
+    return model, {
+        "hidden_states": torch.randn(2, 16, 8, 6),
+        "encoder_hidden_states": torch.randn(2, 5, 24),
+        "pooled_projections": torch.randn(2, 16),
+        "timestep": torch.tensor([10.0, 700.0]),
+    }
+
+
+def wan():
+    return diffusers.WanTransformer3DModel(text_dim=24, ffn_dim=136, **DENOISER), {
+        "hidden_states": torch.randn(2, 16, 2, 6, 4),
+        "encoder_hidden_states": torch.randn(2, 5, 24),
+        "timestep": torch.tensor([10.0, 700.0]),
+    }
+
+
+def dit():
+    model = diffusers.DiTTransformer2DModel(sample_size=8, num_embeds_ada_norm=10, **DENOISER)
+    conditions = {"timestep": torch.tensor([10, 700]), "class_labels": torch.tensor([1, 2])}
+    return model, {"hidden_states": torch.randn(2, 4, 8, 8), **conditions}
+
+
+def _transformer(name, call, **config):
+    kind = getattr(transformers, name)
+    return lambda: (kind(kind.config_class(**config)), call())
+
+
+def _images():
+    return {"pixel_values": torch.randn(2, 3, 32, 32)}
+
+
+def _padded_text():
+    mask = torch.arange(9) < torch.tensor([[9], [6]])
+    return {"input_ids": torch.randint(2, 50, (2, 9)), "attention_mask": mask.long()}
+
+
+def resnet(memory_format=torch.channels_last):
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128], depths=[2, 1])
+    images = _images()["pixel_values"].contiguous(memory_format=memory_format)
+    return transformers.ResNetModel(config).to(memory_format=memory_format), {"pixel_values": images}
+
+
+SEEING = {"image_size": 32, "patch_size": 8, "initializer_range": 0.08, **ENCODER}
+FAMILIES = {
+    "flux": flux,
+    "flux, one image": lambda: flux(batch=1),
+    "sd3": sd3,
+    "wan": wan,
+    "dit": dit,
+    "vit": _transformer("ViTModel", _images, **SEEING),
+    "dinov2": _transformer("Dinov2Model", _images, use_swiglu_ffn=True, **SEEING),
+    "clip": _transformer("CLIPVisionModel", _images, **SEEING),
+    "bert": _transformer("BertModel", _padded_text, vocab_size=50, initializer_range=0.08, **ENCODER),
+    "t5": _transformer(
+        "T5EncoderModel",
+        _padded_text,
+        vocab_size=50,
+        d_model=64,
+        d_ff=128,
+        num_layers=2,
+        num_heads=2,
+        feed_forward_proj="gated-gelu",
+    ),
+    "resnet": resnet,
+    "resnet, planar": lambda: resnet(torch.contiguous_format),
+}
+
+
+def build(family, device="cpu", dtype=torch.float32):
+    """Fresh norms and biases are all alike, which would hide a mix-up of them."""
+    model, call = FAMILIES[family]()
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor += 0.2 * torch.randn_like(tensor).clamp(-2, 2) * (-1 if "running_mean" in name else 1)
+    call = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in call.items()}
+    return nn.Module.to(model, device, dtype).eval(), call
+
+
+@torch.no_grad()
+def output(model, call):
+    return model(**call)[0].float()
+
+
+def programs(model):
+    """Of all blocks, with `None` for a call that runs unfused."""
+    held = (vars(module).get("_qplug_programs") for module in model.modules())
+    return [program for each in held if each for program in each.by_call.values()]
+
+
+class Imitation:
+    """What the INT8 runners' `fuse` gives, in plain torch."""
+
+    def __init__(self, layers, dtype, codes=False, gain=False, batch_norm=None, relu=False):
+        self.layers, self.dtype, self.codes, self.batch_norm, self.relu = (
+            layers,
+            dtype,
+            codes,
+            batch_norm,
+            relu,
+        )
+        weights = layers[0].int8_weights()
+        self.input_scale, self.rotated = weights.input_scale, weights.rotated
+
+    def __call__(self, x, *rest):
+        scales, addend, gain = (*([] if self.codes else [None]), *rest, None, None)[:3]
+        outputs = [self._product(layer, x, scales) for layer in self.layers]
+        if len(outputs) > 1:
+            return outputs
+        y = outputs[0] if self.batch_norm is None else self.batch_norm(outputs[0])
+        y = y if gain is None else (y.reshape(len(gain), -1, y.shape[-1]) * gain[:, None]).view(y.shape)
+        y = y if addend is None else y + addend
+        return y.relu() if self.relu else y
+
+    def _product(self, layer, x, scales):
+        if not self.codes:
+            return layer(x)
+        weights = layer.int8_weights()
+        sums = x[..., : weights.code_features].double() @ load_rows(weights, slice(None)).double().T
+        y = sums.float() * scales[..., None] * weights.scale
+        return (y if layer.bias is None else y + layer.bias).to(self.dtype)
+
+
+def fuse_on_the_cpu(monkeypatch):
+    def fused_runner(layer, like, others=(), **wanted):
+        layers = [layer, *others]
+        if not all(hasattr(each, "int8_weights") for each in layers):
+            return None
+        smoothings = {str(each.int8_weights().input_scale) for each in layers}
+        return Imitation(layers, like.dtype, **wanted) if len(smoothings) == 1 else None
+
+    monkeypatch.setattr(block, "can_fuse", lambda x: not torch.is_grad_enabled())
+    monkeypatch.setattr(steps, "FormulaKernel", ReferenceKernel)
+    monkeypatch.setattr(QuantizedLayer, "fused_runner", fused_runner)
