@@ -134,13 +134,18 @@ def qplug_export_model(
 
 @hookspec(firstresult=True)
 def qplug_plan_format(
-    model: nn.Module, companions: Mapping[str, Any], backend: str, options: Any
+    model: nn.Module,
+    companions: Mapping[str, Any],
+    backend: str,
+    options: Any,
+    core_options: Mapping[str, str],
 ) -> Mapping[str, str] | None:
     """For an export format: the options that a variant must have for it, as users would type them.
 
     Runs in `qplug quantize --export` before anything is compressed, and in `qplug.export` to advise on a
     model that was refused. Raise `qplug.UsageError` for a backend, an architecture or a tokenizer that no
-    option would mend. `None` means that the variant will do as it is.
+    option would mend. `None` means that the variant will do as it is. `core_options` has those that
+    every backend takes, such as `embeddings`, as text and without the ones that are not set.
     """
 
 
