@@ -12,6 +12,8 @@ from pathlib import Path
 
 from torch import nn
 
+from qplug.compress.holders import opened
+from qplug.compress.planning import takes_embeddings
 from qplug.compress.summary import Summary
 from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch
@@ -74,7 +76,12 @@ class Evaluator:
 
     @functools.cached_property
     def layer_calls(self) -> LayerCalls:
-        return LayerCalls(self._workload)
+        with self.layers_shown():
+            return LayerCalls(self._workload)
+
+    def layers_shown(self) -> contextlib.AbstractContextManager[None]:
+        """Gives the baseline the layers that variants make of experts and tables. Time no row meanwhile."""
+        return opened(self._workload.model, tables=any(map(takes_embeddings, self._job.variants)))
 
     def survey(self, variant: str) -> Survey:
         """Measure a variant on the whole model, and then on each layer."""
@@ -179,7 +186,9 @@ class Evaluator:
             for batch in judged_batches(self._calibration.batches):
                 run_batch(baseline, batch)
 
-        return reached_layers(baseline, reached_layers(built.model, built.summary.quantized, check), choose)
+        checked = reached_layers(built.model, built.summary.quantized, check)
+        with self.layers_shown():
+            return reached_layers(baseline, checked, choose)
 
     def _candidate(self, recipe: Recipe) -> Candidate:
         """Mixes are built from files, as `--recipe` builds them, so the recipe gives the very same model."""
@@ -216,6 +225,10 @@ class Evaluator:
 
     def _savings(self, variant: str, uniform: Result) -> dict[str, float]:
         replacements = self._replacements(variant)
+        with self.layers_shown():
+            return self._saved_by(replacements, uniform)
+
+    def _saved_by(self, replacements: dict[str, nn.Module], uniform: Result) -> dict[str, float]:
         if self.clock is None:
             return bytes_saved(self._workload.model, replacements)
         if self.clock is DECODE:
@@ -227,10 +240,9 @@ class Evaluator:
 
     def _effects(self, variant: str) -> dict[str, float]:
         replacements = self._replacements(variant)
-        return estimate_effects(
-            self._workload.model,
-            {name: replacements[name] for name in self._reached(variant)},
-            self._calibration.batches,
-            self._job.goal.limit.metric,
-            self._progress("finding each layer's effect"),
-        )
+        reached = {name: replacements[name] for name in self._reached(variant)}
+        progress, metric = self._progress("finding each layer's effect"), self._job.goal.limit.metric
+        with self.layers_shown():
+            return estimate_effects(
+                self._workload.model, reached, self._calibration.batches, metric, progress
+            )

@@ -21,8 +21,9 @@ def reached_layers(model: nn.Module, names: Iterable[str], run: Callable[[], obj
 
     with contextlib.ExitStack() as hooks, torch.no_grad():
         for name in reached:
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_hook(functools.partial(note, name))
-            )
+            # A table reads its layer and does not call it.
+            parent = model.get_submodule(name.rpartition(".")[0])
+            layer = parent if isinstance(parent, nn.Embedding) else model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(functools.partial(note, name)))
         run()
     return [name for name in reached if reached[name]]

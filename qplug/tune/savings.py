@@ -27,8 +27,10 @@ _EFFORT = Effort(None, seconds=0.05)
 
 
 def bytes_saved(model: nn.Module, replacements: Mapping[str, nn.Module]) -> dict[str, float]:
+    # Not what a float layer keeps alive, which for an expert is its whole stack.
     return {
-        name: held_bytes(model.get_submodule(name)) - held_bytes(new) for name, new in replacements.items()
+        name: sum(each.nbytes for each in model.get_submodule(name).parameters()) - held_bytes(new)
+        for name, new in replacements.items()
     }
 
 

@@ -73,7 +73,8 @@ def search(job: Tune, send: Send) -> None:
         return
     surveys = [survey for survey in surveys if survey.effects]
 
-    layers = names_of(find_layers(workload.model))
+    with evaluator.layers_shown():
+        layers = names_of(find_layers(workload.model))
     attempts = []
     for attempt in _attempts(evaluator, surveys, layers, limit):
         send(Milestone(_describe(attempt, limit, evaluator.clock)))
