@@ -16,6 +16,14 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 import qplug
+from qplug_export.experts import (
+    EXPERTS_TARGET,
+    check_experts,
+    expert_layers,
+    is_expert,
+    router_key,
+    stored_apart,
+)
 from qplug_export.refusal import require_plain_transformer
 from qplug_export.smoothing import unsmoothed_parts
 
@@ -43,19 +51,28 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
         raise qplug.UsageError(
             f"{FORMAT} has no place for the {min(unknown)}; leave it out, or use qplug.save"
         )
+    if any(isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding) for name in layers):
+        raise qplug.FormatError("transformers cannot read a compressed embedding table from it")
+    check_experts(model, layers)
+    experts = set(expert_layers(model))
     floats: dict[str, Tensor] = {}
     packed: dict[str, Tensor] = {}
     schemes = {}
     for key, part in unsmoothed_parts(model, layers):
         if isinstance(part, Tensor):
             floats[key] = part.contiguous()
-        else:
-            name = key.removesuffix(".weight")
-            schemes[name] = _scheme(name, part)
-            packed |= {f"{name}.{role}": tensor.contiguous() for role, tensor in _tensors(part).items()}
+            continue
+        layer = key.removesuffix(".weight")
+        for name, codes in stored_apart(model, layer, part) if layer in experts else [(layer, part)]:
+            schemes[name] = _scheme(name, codes)
+            packed |= {f"{name}.{role}": tensor.contiguous() for role, tensor in _tensors(codes).items()}
     ignored = [name for name in _linear_layers(model) if name not in schemes]
     _check_fused_layers(dict.fromkeys(ignored) | schemes)
-    save_torch_state_dict(revert_weight_conversion(model, floats) | packed, folder, metadata={"format": "pt"})
+    # vLLM makes a linear layer of each router.
+    ignored += dict.fromkeys(f"{name.partition('.experts.')[0]}.gate" for name in schemes if is_expert(name))
+    tensors = revert_weight_conversion(model, floats) | packed
+    tensors = {router_key(model, key): _whole(tensor) for key, tensor in tensors.items()}
+    save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
 
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
@@ -66,8 +83,17 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
             extra.save_pretrained(folder)
 
 
+def _whole(tensor: Tensor) -> Tensor:
+    """A part of a larger tensor, such as one float expert, would be refused."""
+    return tensor.clone() if tensor.nbytes < tensor.untyped_storage().nbytes() else tensor
+
+
 def _linear_layers(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    """Other than experts."""
+    experts = set(expert_layers(model))
+    return [
+        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and name not in experts
+    ]
 
 
 def _scheme(name: str, codes: qplug.Codes) -> dict[str, Any]:
@@ -113,8 +139,13 @@ def _check_fused_layers(schemes: Mapping[str, object]) -> None:
 def _quantization_config(schemes: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
     targets = defaultdict(list)
     for name, scheme in schemes.items():
-        targets[json.dumps(scheme)].append(name)
-    groups = [json.loads(scheme) | {"targets": names} for scheme, names in targets.items()]
+        targets[json.dumps(scheme), is_expert(name)].append(name)
+    if sum(of_experts for _, of_experts in targets) > 1:
+        raise qplug.FormatError("its readers take one scheme for all experts, but they differ")
+    groups = [
+        json.loads(scheme) | {"targets": [EXPERTS_TARGET] if of_experts else names}
+        for (scheme, of_experts), names in targets.items()
+    ]
     formats = {group["format"] for group in groups}
     return {
         "quant_method": FORMAT,

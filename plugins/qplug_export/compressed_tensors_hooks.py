@@ -14,16 +14,20 @@ if TYPE_CHECKING:
 
 
 @qplug.hookimpl
-def qplug_plan_format(model: nn.Module, backend: str, options: Any) -> Mapping[str, str]:
+def qplug_plan_format(
+    model: nn.Module, backend: str, options: Any, core_options: Mapping[str, str]
+) -> Mapping[str, str]:
     from torch import nn
 
     from qplug_export.compressed_tensors import FORMAT, check_architecture
+    from qplug_export.experts import expert_options
     from qplug_export.smoothing import foldable_options
 
     require_backend(FORMAT, backend, ("int4", "dense", "fp8"))
     check_architecture(model)
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    needed = {"layers": "linear"} if has_convolutions else {}
+    needed = {"embeddings": "false"} | ({"layers": "linear"} if has_convolutions else {})
+    needed |= expert_options(model, backend, options, core_options.get("exclude"))
     return needed | ({"rotate": "false", **foldable_options(model, options)} if backend == "dense" else {})
 
 

@@ -15,14 +15,18 @@ if TYPE_CHECKING:
 
 
 @qplug.hookimpl
-def qplug_plan_format(model: nn.Module, companions: Mapping[str, Any], backend: str) -> Mapping[str, str]:
+def qplug_plan_format(
+    model: nn.Module, companions: Mapping[str, Any], backend: str, core_options: Mapping[str, str]
+) -> Mapping[str, str]:
     _require_package()
     from qplug_export.gguf_file import describe
 
     require_backend("gguf", backend, ("int4", "dense"))
     describe(model, companions)
     # llama.cpp gives each 32 inputs a scale of their own, so smoothing would only widen the weights' range.
-    return {"rotate": "false", "smooth": "false"} if backend == "dense" else {}
+    if backend == "dense":
+        return {"rotate": "false", "smooth": "false"}
+    return {} if core_options["embeddings"] == "false" else {"embeddings": "unrotated"}
 
 
 @qplug.hookimpl

@@ -41,10 +41,17 @@ def unsmoothed_parts(
     gains = _output_gains(model, layers)
     for name in layers:
         codes = replace(layers[name], input_scale=None)
-        yield f"{name}.weight", replace(codes, scales=_scaled(codes.scales, gains.get(name)))
+        # A compressed table holds its codes in a layer named "rows", which a tied head is too.
+        yield (
+            f"{name.removesuffix('.rows')}.weight",
+            replace(codes, scales=_scaled(codes.scales, gains.get(name))),
+        )
         if (bias := model.get_submodule(name).bias) is not None:
             yield f"{name}.bias", _scaled(bias.detach().cpu(), gains.get(name))
-    inner = tuple(f"{name}." for name in layers)
+    compressed = set(map(model.get_submodule, layers))
+    inner = tuple(
+        f"{name}." for name, each in model.named_modules(remove_duplicate=False) if each in compressed
+    )
     for key, tensor in model.state_dict().items():
         if not key.startswith(inner) and key not in model.all_tied_weights_keys:
             yield key, _scaled(tensor.cpu(), gains.get(key.rpartition(".")[0]))

@@ -14,11 +14,12 @@ from torch import nn
 
 from qplug.checkpoint.ownership import check_empty
 from qplug.checkpoint.state import check_storable
-from qplug.compress.walk import require_module
+from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
-from qplug.layers.label import compressed_layers, spell_options
+from qplug.layers.label import compressed_layers, label_of, spell_options
 from qplug.records import Codes, Skip
 from qplug.registry import FORMATS, Plugin, load_plugin
+from qplug.variants.options import spell_value
 from qplug.variants.resolve import resolve_variant
 
 
@@ -66,8 +67,9 @@ def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: M
     """The variant with the options that the format needs."""
     resolved = resolve_variant(variant)
     backend = resolved.variant.backend
+    core = {name: spell_value(value) for name, value in vars(resolved.core).items() if value is not None}
     needed = plugin.hook.qplug_plan_format(
-        model=model, companions=companions, backend=backend, options=resolved.options
+        model=model, companions=companions, backend=backend, options=resolved.options, core_options=core
     )
     present = spell_options(resolved.core) | spell_options(resolved.options)
     changes = {name: value for name, value in (needed or {}).items() if present.get(name) != value}
@@ -101,10 +103,11 @@ class _LayerCodes(Mapping[str, Codes]):
 
 
 def _advice(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> str:
-    """The variant to make instead, going by the first layer's backend."""
-    backend = next(label.backend for *_, label in compressed_layers(model))
+    """The variant to make instead, going by the first backend of a layer that is no table."""
+    sites = sorted(find_layers(model).values(), key=lambda site: site.is_table)
+    backend = next(label.backend for site in sites if (label := label_of(site.module)))
     try:
-        variant = settle_variant(plugin, backend, model, companions)
+        variant = settle_variant(plugin, backend + ":embeddings=true" * sites[-1].is_table, model, companions)
     except UsageError as error:
         return str(error)
     return f"quantize the whole float model as {variant}"

@@ -17,6 +17,7 @@ _GROUPS = {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_v
 EXPERTS = {
     "Mixtral": {"num_local_experts": 4, "sliding_window": None},
     "Qwen3Moe": {"num_experts": 4, "moe_intermediate_size": 32, "tie_word_embeddings": True},
+    "Qwen2Moe": {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "DeepseekV3": {"n_routed_experts": 4, "moe_intermediate_size": 32, **_LATENT, **_GROUPS},
     "GptOss": {"num_local_experts": 4, "head_dim": 16},
     "Llama4Text": {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 64},

@@ -9,12 +9,15 @@ import tiny_models
 import torch
 import transformers
 from command_line import Project, rows
+from expert_models import logits, todays_model
 from exports import decoded_copy
 from language_models import language_model
 from pretrained_folders import CHARACTERS, build, character_tokenizer, tiny_transformer
 from safetensors.torch import load_file
 
 import qplug
+from qplug.checkpoint.exporting import settle_variant
+from qplug.registry import FORMATS, load_plugin
 from qplug.variants.recipe import Recipe
 
 FORMAT = "compressed-tensors"
@@ -79,6 +82,7 @@ def test_folding_keeps_the_codes_and_the_function(tmp_path, heads):
         ("spqr", "llama", {}, "offers no codes.*quantize as int4"),
         ("dense:rotate=false", "llama", {}, r"o_proj' can take on.* as dense:.*unsmoothed=\*\.o_proj"),
         ("dense:rotate=false", "gemma3", {}, "as dense:.*smooth=false"),
+        ("int4:embeddings=unrotated", "llama", {}, "embedding table.* as int4:embeddings=false$"),
         ("int4:exclude=*.k_proj", "llama", {}, "as one layer, but they differ.* as int4$"),
         (Recipe({"*": "int4", "*.up_proj": "fp8"}), "llama", {}, "as one layer"),
         ("int4", "llama", {"intermediate_size": 72}, "do not divide.*down_proj"),
@@ -98,6 +102,56 @@ def test_other_architectures_are_refused(tmp_path, make, message):
     qplug.quantize(model, "int4")
     with pytest.raises(qplug.UsageError, match=message):
         qplug.export(model, tmp_path, FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "settled"),
+    [
+        ("Mixtral", "int4:embeddings=true", "int4:embeddings=false:group=64"),
+        ("Qwen2Moe", "int4", "int4:group=32"),
+        ("Qwen3Moe", "int4", "int4:group=32"),
+        ("DeepseekV3", "int4", "int4:group=32"),
+        ("Qwen3Moe", "fp8", "fp8:exclude=*.experts.*"),
+        ("GptOss", "int4:exclude=*.o_proj", "int4:exclude=*.o_proj+*.experts.*"),
+    ],
+)
+def test_experts_are_held_exactly_or_left_float(tmp_path, family, variant, settled):
+    pytest.importorskip("compressed_tensors")
+    model = todays_model(family)
+    assert settle_variant(load_plugin(FORMATS, FORMAT), variant, model, {}) == settled
+    qplug.quantize(model, settled)
+    qplug.export(model, tmp_path, FORMAT)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert tiny_models.relative_error(logits(loaded), logits(model)) < (0.15 if variant == "fp8" else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "message"),
+    [
+        ("Llama4Text", "int4", r"no place for the compressed experts.* as int4:exclude=\*\.experts\.\*$"),
+        ("Mixtral", "fp8", "only as weight-only integers.* as fp8:exclude="),
+        ("Mixtral", "int4:exclude=*.experts.0.*", "all experts compressed, or none.* as int4:group=64$"),
+        ("Qwen3Moe", "int4", "one scheme for all experts.* as int4:group=32$"),
+        ("Mixtral", "int4:exclude=*.layers.0.*", "all experts compressed, or none"),
+    ],
+)
+def test_other_experts_are_refused(tmp_path, family, variant, message):
+    model = todays_model(family)
+    qplug.quantize(model, variant)
+    with pytest.raises(qplug.FormatError, match=message):
+        qplug.export(model, tmp_path, FORMAT)
+
+
+def test_a_reloaded_mixtral_gets_its_first_names_back(tmp_path):
+    model = todays_model("Mixtral")
+    qplug.quantize(model, "int4")
+    model.save_pretrained(tmp_path / "saved")
+    qplug.export(type(model).from_pretrained(tmp_path / "saved"), tmp_path / "out", FORMAT)
+    keys = load_file(tmp_path / "out" / "model.safetensors")
+    assert {
+        f"model.layers.1.block_sparse_moe.{key}" for key in ("gate.weight", "experts.3.w3.weight_packed")
+    } <= set(keys)
 
 
 def test_wrong_calls(tmp_path):

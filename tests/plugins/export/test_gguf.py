@@ -44,6 +44,19 @@ def test_the_blocks_hold_the_stored_codes(tmp_path, variant, rounding, dtype):
     assert torch.equal(tensors["blk.1.attn_k.bias"], block.self_attn.k_proj.bias.float())
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_tables_and_heads_are_q8_0(tmp_path, is_tied):
+    model, _, path = exported(tmp_path, "int4:embeddings=unrotated", tie_word_embeddings=is_tied)
+    layers = {"token_embd": model.model.embed_tokens} | ({} if is_tied else {"output": model.lm_head})
+    tensors, kinds = (
+        decoded(path),
+        {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors},
+    )
+    assert {name for name in kinds if kinds[name] == "Q8_0"} == {f"{name}.weight" for name in layers}
+    for name, layer in layers.items():
+        torch.testing.assert_close(tensors[f"{name}.weight"], layer.weight.clone(), rtol=2**-11, atol=0)
+
+
 def test_llamas_heads_are_interleaved_and_a_tied_head_is_left_out(tmp_path):
     model, _, path = exported(tmp_path / "chat.gguf", family="llama3 scaling")
     assert path == tmp_path / "chat.gguf"
@@ -62,6 +75,7 @@ def test_llamas_heads_are_interleaved_and_a_tied_head_is_left_out(tmp_path):
     [
         ({"variant": "fp8"}, "8-bit floats.*quantize as int4 or dense"),
         ({"variant": "dense:rotate=false"}, "as dense:.*smooth=false"),
+        ({"variant": "int4:embeddings=true"}, "rotated inputs.* as int4:embeddings=unrotated$"),
         ({"family": "gemma3"}, "not for Gemma3ForCausalLM"),
         ({"family": "dynamic scaling"}, "dynamic rotary scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
@@ -111,6 +125,7 @@ def our_perplexity(model, tokenizer, tokens, window, chunks):
 @pytest.mark.parametrize(
     ("variant", "family", "tokenizer", "changes"),
     [
+        ("int4:embeddings=unrotated", "llama3 scaling", exports.LLAMA3_WORDS, {}),
         ("int4", "llama", exports.LLAMA3_WORDS, {}),
         ("dense:rotate=false:unsmoothed=*.o_proj", "llama3 scaling", exports.LLAMA3_WORDS, {}),
         ("int4", "mistral", "sentencepiece", {"sliding_window": 256}),
