@@ -8,7 +8,7 @@ one in the place of each parameter that it had.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from qplug.compress.walk import find_layers
 from qplug.decoding import Count, decode_record
 from qplug.errors import CheckpointError
 from qplug.layers.label import compressed_layers, label_of
+from qplug.layers.table import ROWS
 
 METHOD = "qplug"
 GUARD = "weight"
@@ -94,10 +95,11 @@ def _aliases(model: nn.Module) -> dict[str, str]:
     return {alias: site.name for site in sites for alias in site.names[1:]}
 
 
-def holder_guards(model: nn.Module) -> list[str]:
-    return [
-        f"{name}.{key}".lstrip(".") for name, holder in holders(model) for key in holder.former_parameters
-    ]
+def is_holder_guard(key: str, stored: Container[str]) -> bool:
+    """Whether a key names a parameter that a table's layer, or the layers of experts, now stand for."""
+    owner, dot, role = key.rpartition(".")
+    layer = ROWS if role == "weight" else f"0.{role.removesuffix('_bias')}"
+    return f"{owner}{dot}{layer}.{GUARD}" in stored
 
 
 def with_guards(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -111,7 +113,9 @@ def with_guards(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tens
                 if f"{name}.{GUARD}" in stored:
                     stored[f"{name}.{_OWN_WEIGHT}"] = stored[f"{name}.{GUARD}"]
                 stored[f"{name}.{GUARD}"] = torch.zeros(1, dtype=dtype)
-    return stored | {key: torch.zeros(1) for key in holder_guards(model)}
+    for name, holder in holders(model):
+        stored |= {f"{name}.{key}".lstrip("."): torch.zeros(1) for key in holder.former_parameters}
+    return stored
 
 
 def without_guard(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

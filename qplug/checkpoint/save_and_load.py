@@ -21,7 +21,7 @@ from qplug.checkpoint.layers import (
     find_loaders,
     rebuild_layer,
 )
-from qplug.checkpoint.library_form import describe_model, holder_guards, with_guards, without_guard
+from qplug.checkpoint.library_form import describe_model, is_holder_guard, with_guards, without_guard
 from qplug.checkpoint.manifest import (
     FORMAT_VERSION,
     Manifest,
@@ -193,9 +193,8 @@ def _restore(
         alias: {} for name in manifest.layers for alias in sites[name].names
     }
     others = {}
-    guards = set(holder_guards(model))
     for key, tensor in tensors.items():
-        if key in guards:
+        if is_holder_guard(key, tensors) and tensor.shape == (1,):
             continue
         if (owner := owner_of(key, by_layer)) is None:
             others[key] = tensor

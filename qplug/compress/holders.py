@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from qplug.compress.memory import memory_of
-from qplug.layers.experts import kind_of_experts
+from qplug.layers.experts import kind_of_experts, stack_of
 from qplug.layers.holder import Holder
 from qplug.layers.label import make_layer
 from qplug.layers.table import ROWS, Table, is_plain_table
@@ -37,11 +37,11 @@ def opened_as_saved(model: nn.Module, layers: Iterable[str], aliases: Mapping[st
         groups.setdefault(first, []).append(alias)
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     ties = [
-        [name for each in names if (name := each if each in modules else _parent(each)) in modules]
+        [name for each in names if (name := each.removesuffix(f".{ROWS}")) in modules]
         for names in groups.values()
         if any(name.rpartition(".")[2] == ROWS for name in names)
     ]
-    with _opened(model, {_parent(_parent(name)) for name in groups} & modules, ties, {}):
+    with _opened(model, {stack_of(name) for name in groups} & modules, ties, {}):
         yield
 
 
@@ -57,7 +57,7 @@ def _opened(
 ) -> Iterator[None]:
     """`stacks` name the modules that may be experts. Each of `ties` names tables, and their head if any."""
     library_ties = _library_ties(model) if ties else {}
-    openings = []
+    openings: list[_Opening] = []
     try:
         # Views made under inference mode could never get a gradient.
         with torch.inference_mode(False):
@@ -67,7 +67,7 @@ def _opened(
                 openings += _open_tables([model.get_submodule(name) for name in tied])
         yield
     finally:
-        names = {module: name for name, module in reversed(list(holders(model)))}
+        names: dict[nn.Module, str] = {module: name for name, module in reversed(list(holders(model)))}
         for opening in openings:
             opening.finish(names[opening.module], skipped)
         _forget_ties(library_ties)
@@ -81,7 +81,9 @@ class _Opening:
         self._class, self._attributes = type(module), dict(vars(module))
 
     def watch(self) -> None:
-        layers = {name: each for name, each in self.module.named_modules() if isinstance(each, nn.Linear)}
+        layers: dict[str, nn.Module] = {
+            name: each for name, each in self.module.named_modules() if isinstance(each, nn.Linear)
+        }
         self._names = list(layers)
         # The float parameters live only as long as a float layer does, so that their memory is freed.
         self._kept = weakref.WeakKeyDictionary(dict.fromkeys(layers.values(), self._attributes))
@@ -140,10 +142,6 @@ def _tied_by_memory(model: nn.Module) -> list[list[str]]:
         if isinstance(module, nn.Embedding | nn.Linear) and type(weight) is nn.Parameter:
             groups.setdefault((memory_of(weight), weight.shape, weight.stride()), []).append(name)
     return list(groups.values())
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def _library_ties(model: nn.Module) -> dict[Any, dict[str, str]]:

@@ -17,6 +17,7 @@ from qplug.compress.replace import compress_layer
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, find_layers
 from qplug.errors import UsageError
+from qplug.layers.experts import stack_of
 from qplug.records import Context, Skip
 
 
@@ -38,7 +39,7 @@ class StreamingQuantizer:
             work = {name: planned for name, planned in work.items() if not sites[name].is_table}
             summary.skipped.update({name: "tied weights" for name in work if f"{name}.weight" in tied})
             self._work = {name: planned for name, planned in work.items() if name not in summary.skipped}
-            stacks = dict(holders(model))
+            stacks, reasons_by_layer = dict(holders(model)), dict(summary.skipped)
         if not (self._work or self._takes_tables):
             reasons = ", ".join(summary.counts().skipped) or "the model has no nn.Linear or nn.Conv2d"
             raise UsageError(
@@ -48,8 +49,12 @@ class StreamingQuantizer:
         # The layers by the module that their weights arrive in: the layer itself, or a stack of experts.
         self._waiting: dict[str, list[str]] = {}
         for name in self._work:
-            stack = name.rsplit(".", 2)[0]
-            self._waiting.setdefault(stack if stack in stacks else name, []).append(name)
+            self._waiting.setdefault(stack_of(name) if stack_of(name) in stacks else name, []).append(name)
+        # Experts that will be separate keep their own reasons.
+        for name, reason in reasons_by_layer.items():
+            if stack_of(name) in self._waiting:
+                summary.skipped.pop(stack_of(name), None)
+                summary.skipped[name] = reason
         self._sites = {name: sites[name] for name in self._waiting if name in sites}
 
     def wants(self, key: str) -> bool:

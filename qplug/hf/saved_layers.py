@@ -18,7 +18,7 @@ from qplug.checkpoint.library_form import (
     LayerGroup,
     SavedConfig,
     TensorEntry,
-    holder_guards,
+    is_holder_guard,
     without_guard,
 )
 from qplug.compress.holders import opened_as_saved
@@ -36,7 +36,6 @@ class SavedLayers:
         config = SavedConfig.from_dict(fields)
         self._groups = {name: group for group in config.groups for name in group.names}
         self._aliases = config.aliases
-        self._passed_guards: set[str] = set()
         self._loaders = find_loaders(config.layers, config.backends)
         opened: list[Any] = [
             safe_open(file, framework="pt") for file in files if str(file).endswith(".safetensors")
@@ -49,7 +48,8 @@ class SavedLayers:
     def keys(self) -> set[str]:
         """The tensors that the library is to pass over."""
         own = {f"{name}.{key}" for name, group in self._groups.items() for key in group.tensors}
-        return own | self._passed_guards
+        guards = (key for key in self._files if is_holder_guard(key, self._files))
+        return own | {key for key in guards if self._files[key].get_slice(key).get_shape() == [1]}
 
     def hold_places(self, model: nn.Module, *, is_saved_class: bool = True) -> None:
         """Another class than the saved one, such as the model without its head, may lack some layers."""
@@ -63,7 +63,6 @@ class SavedLayers:
         with opened_as_saved(model, [here[name] for name in self._groups], aliases):
             sites = {name: site for site in find_layers(model).values() for name in site.names}
             self._hold(model, {name: sites.get(here[name]) for name in self._groups}, is_saved_class)
-        self._passed_guards = {key.removeprefix(_prefix(model)) for key in holder_guards(model)}
         self._shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
 
     def _hold(self, model: nn.Module, found: Mapping[str, Site | None], is_saved_class: bool) -> None:

@@ -120,6 +120,11 @@ def kind_of_experts(module: nn.Module) -> type[Experts] | None:
     return ScaledExperts if is_scaled else Experts
 
 
+def stack_of(layer: str) -> str:
+    """The name of the module of experts, if this is the name of an expert's layer."""
+    return ".".join(layer.split(".")[:-2])
+
+
 def has_separate_experts(model: nn.Module) -> bool:
     return any(isinstance(module, Experts) for module in model.modules())
 

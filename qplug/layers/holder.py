@@ -25,13 +25,14 @@ class Holder(nn.Module):
     @classmethod
     def adopt(cls, module: nn.Module, names: tuple[str, ...], children: dict[str, nn.Module]) -> None:
         """Put `children` in the place of the parameters of these names."""
+        kind: type = cls
         own: type = type(module)
         vars(module).update(
             _parameters={name: value for name, value in module._parameters.items() if name not in names},
             _modules={**module._modules, **children},
             former_parameters=names,
         )
-        module.__class__ = _holder_class(cls, own)
+        module.__class__ = _holder_class(kind, own)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and the subclass has none of its own.
@@ -39,11 +40,11 @@ class Holder(nn.Module):
 
 
 @functools.cache
-def _holder_class(kind: type[Holder], own: type) -> type[nn.Module]:
+def _holder_class(kind: Any, own: type) -> type[nn.Module]:
     return type(
         own.__name__, kind.bases(own), {"own_class": own, "_kind": kind, "__module__": own.__module__}
     )
 
 
-def _new_holder(kind: type[Holder], own: type) -> nn.Module:
+def _new_holder(kind: Any, own: type) -> nn.Module:
     return object.__new__(_holder_class(kind, own))

@@ -12,7 +12,7 @@ from qplug.layers.linear_and_conv import QuantizedLinear
 ROWS = "rows"
 
 
-class Table(Holder, nn.Embedding):  # type: ignore[override]
+class Table(Holder, nn.Embedding):
     rows: nn.Linear
 
     @classmethod

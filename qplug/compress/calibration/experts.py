@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.padding import without_padding
-from qplug.layers.experts import Experts, Routing
+from qplug.layers.experts import Experts, Routing, stack_of
 from qplug.records import StatisticName, Statistics
 
 # Or as many as it has input features. From this many on, statistics are taken as they are.
@@ -34,7 +34,7 @@ class BlockObserver(Observer):
         self._expert: Observer | None = None
         self._unobserved: set[str] = set()
         for name in names:
-            holder = _holder_name(name)
+            holder = stack_of(name)
             if isinstance(experts := model.get_submodule(holder), Experts):
                 self._tokens.setdefault(holder, _Tokens(experts))
                 self._unobserved.add(name)
@@ -65,7 +65,7 @@ class BlockObserver(Observer):
 
     def _observe_expert(self, name: str) -> None:
         prefix = name.rpartition(".")[0]
-        tokens, index = self._tokens[_holder_name(name)], int(prefix.rpartition(".")[2])
+        tokens, index = self._tokens[stack_of(name)], int(prefix.rpartition(".")[2])
         expert = tokens.experts.expert(index)
         layers = {key: layer for key, layer in expert.named_modules(prefix=prefix) if key in self._unobserved}
         self._unobserved -= layers.keys()
@@ -110,7 +110,3 @@ class _Tokens:
         inputs, rows, experts = map(torch.cat, zip(*self._parts, strict=True))
         self._parts = [(inputs, rows, experts)]
         return inputs, rows, experts
-
-
-def _holder_name(layer: str) -> str:
-    return ".".join(layer.split(".")[:-2])

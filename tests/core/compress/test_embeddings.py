@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import diffusers
 import pytest
 import tiny_models
 import torch
@@ -72,6 +73,26 @@ def test_position_tables_shared_tables_and_scaled_tables(tmp_path, make):
     qplug.save(model, tmp_path)
     for again in (qplug.load(tmp_path), type(model).from_pretrained(tmp_path)):
         assert torch.equal(again(**arguments).logits, model(**arguments).logits)
+
+
+@torch.no_grad()
+def test_a_diffusers_model_with_a_table_loads(tmp_path):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1, "sample_size": 4}
+    model, variant = (
+        diffusers.DiTTransformer2DModel(num_embeds_ada_norm=9, **sizes).eval(),
+        "dense:embeddings=true",
+    )
+    model.save_pretrained(tmp_path / "float")
+    assert any(name.endswith(".rows") for name in qplug.quantize(model, variant).quantized)
+    model.save_pretrained(tmp_path / "compressed")
+    loaded, report = type(model).from_pretrained(tmp_path / "compressed", output_loading_info=True)
+    assert not any(report.values())
+    streamed = type(model).from_pretrained(
+        tmp_path / "float", quantization_config=qplug.hf.QplugConfig(variant)
+    )
+    inputs = (torch.randn(2, 4, 4, 4), torch.tensor([1, 2]), torch.tensor([3, 4]))
+    for again in (loaded, streamed):
+        assert torch.equal(again(*inputs).sample, model(*inputs).sample)
 
 
 def test_a_strangers_backend_meets_no_table_and_no_head(monkeypatch):

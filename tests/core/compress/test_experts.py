@@ -1,12 +1,15 @@
 import copy
 import pickle
+import random
 import weakref
 
 import pytest
 import torch
 import transformers
+from command_line import Project
 from expert_models import EXPERTS, TOKENS, logits, todays_model
 from fake_backends import PlainInt8, install_backend
+from pretrained_folders import CHARACTERS, character_tokenizer
 from tiny_models import relative_error
 from torch import nn
 
@@ -15,8 +18,9 @@ from qplug.compress.calibration import observer
 from qplug.compress.holders import opened
 from qplug.layers.experts import NOT_CAPTURED
 from qplug.measure.memory import stored_bytes
+from qplug.report import read_report
 
-FAMILIES = [*EXPERTS, "Falcon", "Llava"]
+FAMILIES = ["Mixtral", "Qwen3Moe", "DeepseekV3", "GptOss", "Llama4Text", "Falcon", "Llava"]
 
 
 def batches():
@@ -195,6 +199,25 @@ def test_the_decode_loop_says_why_it_cannot_take_experts():
     with pytest.warns(UserWarning, match=f"eager loop: {NOT_CAPTURED}"):
         written = qplug.graphed(model).generate(TOKENS, max_new_tokens=2)
     assert torch.equal(written, model.generate(TOKENS, max_new_tokens=2))
+
+
+@pytest.mark.extended
+def test_run_and_tune_take_experts_and_tables(tmp_path):
+    project, variant = Project(tmp_path), "dense:embeddings=true:kernel=reference"
+    todays_model("Mixtral", vocab_size=len(CHARACTERS), num_hidden_layers=1).save_pretrained(tmp_path / "moe")
+    character_tokenizer().save_pretrained(tmp_path / "moe")
+    for name in ("data", "calibration"):
+        (tmp_path / f"{name}.txt").write_text("".join(random.Random(name).choices("abcdefgh ", k=600)))
+    flags = f"--model moe --backends {variant} --seq-len 32 --data data.txt --calibration calibration.txt"
+    for command in ("run --out ran", "tune --objective size --max-kl 0.1 --out tuned"):
+        done = project.call(f"{command} {flags} --repeats 1")
+        assert done.returncode == 0, done.stderr
+        assert "never reach" not in done.stdout
+    for folder in ("ran", "tuned"):
+        assert read_report(tmp_path / folder).results[-1].metrics["coverage"].value > 0.98
+    model = qplug.load(tmp_path / "tuned").model
+    for name in ("embed_tokens.rows", "layers.0.mlp.experts.3.down_proj"):
+        assert isinstance(model.get_submodule(name), qplug.QuantizedLinear)
 
 
 def test_experts_with_no_gate():

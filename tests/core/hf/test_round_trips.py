@@ -11,6 +11,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from expert_models import todays_model
 from fake_backends import PlainInt8, install_backend, linear_only
 from pretrained_folders import character_tokenizer, tiny_transformer
 from safetensors.torch import load_file, save_file
@@ -282,5 +283,9 @@ def test_without_the_import_loading_raises(tmp_path):
         save(compressed(unet()), tmp_path / f"unet-dense-{name}")
         for variant in ("dense", "named"):
             save(compressed(tiny_models.llama(), variant), tmp_path / f"llama-{variant}-{name}")
+        # Nothing else in these is compressed, so their own guards must do it.
+        for family, part in (("Qwen3Moe", "embed"), ("Mixtral", "experts"), ("GptOss", "experts")):
+            qplug.quantize(model := todays_model(family), f"int4:embeddings=true:include=*{part}*")
+            save(model, tmp_path / f"{family}-{name}")
     done = subprocess.run([sys.executable, "-c", NEW_PROCESS, tmp_path], capture_output=True, text=True)
     assert done.stdout == "4\n", done.stderr
