@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/qplug run --backends sparse,dense,bnb
+	$(BIN)/qplug run --model vit-base --backends dense,int4
 
 test: $(INSTALLED)
 	$(PYTEST) -m 'not slow and not extended' --durations=15

@@ -1,4 +1,4 @@
-"""`--model llama-8b`, `flux` and `vit-large`: well-known shapes, with seeded random weights."""
+"""`--model llama-8b`, `flux`, `vit-large` and `vit-base`: well-known shapes, with seeded random weights."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ import qplug
 if TYPE_CHECKING:
     import torch
 
-MODULES = {"llama-8b": "qplug_models.llama", "flux": "qplug_models.flux", "vit-large": "qplug_models.vit"}
+MODULES = {
+    "llama-8b": "qplug_models.llama",
+    "flux": "qplug_models.flux",
+    "vit-large": "qplug_models.vit",
+    "vit-base": "qplug_models.vit_base",
+}
 
 
 @qplug.hookimpl

@@ -31,7 +31,7 @@ def held_bytes(model: nn.Module) -> int:
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """`held_bytes` without the run-time copies that modules declare, and with the buffers that those replace."""
+    """`held_bytes` without the run-time copies that modules declare. A released buffer counts in full."""
     spans = []
     total = 0
     for block in _reachable_blocks(model):

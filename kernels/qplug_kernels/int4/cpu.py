@@ -1,4 +1,4 @@
-"""Runs a 4-bit layer on a CPU: torch's kernel for few rows, and a float product of decoded weights for many."""
+"""Runs a 4-bit layer on a CPU: torch's kernel for few rows, and a product of decoded weights for many."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OPERATORS = ("aten::_convert_weight_to_int4pack_for_cpu", "aten::_weight_int4pa
 _CHANNELS = 64
 # Weights are packed and decoded in parts of about this many, which stay in the processor's cache.
 _PART_WEIGHTS = 2**20
-# The most rows for torch's kernel, which decodes the weights anew for every four, by the float product's dtype.
+# The most rows for torch's kernel, which decodes anew for every four, by the dtype of the other product.
 _FEW_ROWS = {torch.bfloat16: 32, torch.float32: 128}
 
 
@@ -44,7 +44,7 @@ def obstacle() -> str | None:
 
 
 class CpuRunner:
-    """torch's kernel is quick only in BF16, so it gets the input and the scales in that, whatever their dtype."""
+    """torch's kernel is quick only in BF16, so it gets every input, and the scales, in that."""
 
     implementation = "cpu"
 
@@ -69,7 +69,9 @@ class CpuRunner:
         if self._padding:
             rows = functional.pad(rows, (0, self._padding))
         if rows.shape[0] <= _FEW_ROWS[self._dtype]:
-            output = torch._weight_int4pack_mm_for_cpu(rows.bfloat16(), self._packed, self._group, self._pairs)
+            output = torch._weight_int4pack_mm_for_cpu(
+                rows.bfloat16(), self._packed, self._group, self._pairs
+            )
         else:
             output = self._multiply_decoded(rows.to(self._dtype))
         if output.shape[1] > self._outputs:
@@ -89,7 +91,9 @@ class CpuRunner:
 
     def _multiply_decoded(self, rows: Tensor) -> Tensor:
         outputs, all_scales = [], self._scales_by_group().to(rows.dtype)
-        for packed, scales in zip(self._packed.split(self._part), all_scales.split(self._part, 1), strict=True):
+        for packed, scales in zip(
+            self._packed.split(self._part), all_scales.split(self._part, 1), strict=True
+        ):
             weight = self._layout.unpack(packed).to(rows.dtype)
             weight.view(len(scales), self._group, -1).mul_(scales[:, None])
             outputs.append(rows @ weight)

@@ -22,6 +22,14 @@ def rotate(values: Tensor) -> Tensor:
     return (values.reshape(-1, BLOCK) @ _matrix(values.device)).view(values.shape)
 
 
+def rotate_rows(values: Tensor) -> Tensor:
+    """`rotate` from a contiguous [..., K] to a matrix, in the fewest calls."""
+    features = values.shape[-1]
+    if features % BLOCK:
+        return rotate(values.view(-1, features))
+    return torch.mm(values.view(-1, BLOCK), _matrix(values.device)).view(-1, features)
+
+
 def rotate_channels(images: Tensor) -> Tensor:
     """`rotate` along the channels of a contiguous float32 [B, C, H, W]."""
     if missing := -images.shape[1] % BLOCK:

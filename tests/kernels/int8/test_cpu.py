@@ -1,6 +1,9 @@
+import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,60 +12,196 @@ from hypothesis import strategies as st
 from random_int8 import random_weights
 
 from qplug_kernels.int8 import cpu
+from qplug_kernels.int8.cpu import choice, inputs
+from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import load_rows
-from qplug_kernels.int8.reference import ExactProduct
+from qplug_kernels.int8.reference import TorchConv, TorchLinear, quantize_groups
 from qplug_kernels.int8.weights import MOST_FEATURES
 
-pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs oneDNN on an x86 CPU with AVX2")
+pytestmark = pytest.mark.skipif(cpu.obstacle(True) is not None, reason="needs oneDNN's INT8 kernels")
+
+# The processors that this one can play: AVX-512 VNNI, AVX-VNNI, and neither.
+PRODUCTS = ["plain"] * choice.reads_plain_matrices() + ["packed"] * choice.sums_are_exact() + ["7-bit"]
+DTYPES = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+THREE_BY_THREE = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+POINTWISE = ConvGeometry((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
 
 
-def expected_sums(product, codes, matrix):
-    """Exact with VNNI. Without it, each weight's lowest bit is replaced by its mean over the row."""
-    lowest_bits = (matrix & 1).double()
-    if product.implementation != "cpu":
-        matrix = matrix - lowest_bits + lowest_bits.mean(1, keepdim=True)
-    return codes.double() @ matrix.double().T
+@contextlib.contextmanager
+def offering(product):
+    with (
+        mock.patch.object(choice, "reads_plain_matrices", lambda: product == "plain"),
+        mock.patch.object(choice, "sums_are_exact", lambda *_: product != "7-bit"),
+    ):
+        yield
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 1500), st.booleans())
-def test_sums_match_for_any_shape(rows, outputs, features, sparse):
-    weights = random_weights(outputs, features, sparse=sparse, device="cpu")
-    matrix = load_rows(weights, slice(None))
-    codes = torch.randint(-127, 128, (rows, features), dtype=torch.int8)
-    product = cpu.OneDnnProduct(weights)
-    expected = expected_sums(product, codes, matrix)
-    torch.testing.assert_close(product(codes).double(), expected, rtol=2e-7, atol=1e-3)
+def runners(product, weights, geometry=None):
+    """The CPU's, and a reference. With 7 bits, that replaces each lowest bit by its mean over the row."""
+    with offering(product):
+        runner = cpu.ConvRunner(weights, geometry) if geometry else cpu.LinearRunner(weights)
+    reference = TorchConv(weights, geometry) if geometry else TorchLinear(weights)
+    if product == "7-bit":
+        matrix = load_rows(weights, slice(None))
+        lowest = (matrix & 1).double()
+        reference.product = lambda codes: (
+            codes.double() @ (matrix - lowest + lowest.mean(1, True)).T
+        ).float()
+    return runner, reference
 
 
+@st.composite
+def layers(draw, taps=1, most_features=300):
+    torch.manual_seed(draw(st.integers(0, 999)))
+    outputs, features = draw(st.integers(1, 70)), draw(st.integers(1, most_features) | st.just(128))
+    rotated, bias = draw(st.booleans()), draw(st.sampled_from([None, torch.float32, torch.bfloat16]))
+    # Rotated sums are exact in any order only for the small integers of `values`, unsmoothed.
+    smooth = not rotated and draw(st.booleans())
+    stored = features + -features % 64 if rotated else features
+    weights = random_weights(
+        outputs, stored, draw(st.booleans()), taps=taps, smooth=smooth, bias=bias, device="cpu"
+    )
+    return dataclasses.replace(weights, in_features=features, rotated=rotated)
+
+
+def values(*shape, dtype):
+    return (torch.randn(shape) * 40).round().div(32).to(dtype)
+
+
+def assert_same(output, expected):
+    torch.testing.assert_close(output, expected, equal_nan=True)
+    for memory_format in (torch.contiguous_format, torch.channels_last)[: 1 + (output.ndim == 4)]:
+        assert output.is_contiguous(memory_format=memory_format) >= expected.is_contiguous(
+            memory_format=memory_format
+        )
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(layers(), st.lists(st.integers(1, 9), max_size=2), DTYPES)
+def test_linear_layers_match_the_reference(product, weights, rows, dtype):
+    runner, reference = runners(product, weights)
+    input = values(*rows, weights.in_features, dtype=dtype)
+    assert_same(runner(input), reference(input))
+    assert runner.restore is None or torch.equal(runner.restore(), weights.values)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("product", PRODUCTS)
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.data(), st.integers(1, 3), st.booleans(), DTYPES)
+def test_convolutions_match_the_reference(product, data, batch, channels_last, dtype):
+    def pair(least, most):
+        return data.draw(st.tuples(st.integers(least, most), st.integers(least, most)))
+
+    geometry = POINTWISE
+    if data.draw(st.integers(0, 2)):
+        stride, padding = ((1, 1), "same") if data.draw(st.booleans()) else (pair(1, 3), pair(0, 3))
+        geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, pair(1, 4), stride, padding, pair(1, 2)))
+    weights = data.draw(layers(geometry.kernel_size[0] * geometry.kernel_size[1], 80))
+    runner, reference = runners(product, weights, geometry)
+    size = [geometry.span(axis) + extra for axis, extra in enumerate(pair(0, 9))]
+    input = values(batch, weights.in_features, *size, dtype=dtype)
+    input = input.contiguous(memory_format=torch.channels_last) if channels_last else input
+    given_input, expected = input.clone(), reference(input)
+    # The second call packs the weights for this shape, and the third has another.
+    for images in (slice(None), slice(None), slice(1)):
+        assert_same(runner(input[images]), expected[images])
+    assert torch.equal(input, given_input)
+    assert runner.restore is None or torch.equal(runner.restore(), weights.values)
+
+
+@pytest.mark.parametrize("shape", [(1, 5000), (7, 300), (70, 1000)])
+def test_the_codes_are_the_references(shape):
+    input, input_scale = torch.randn(shape), torch.rand(shape[1])
+    codes, _ = inputs.quantize_rows(input, input_scale, rotated=False)
+    assert torch.equal(codes, quantize_groups(input * input_scale)[0])
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("geometry", [None, POINTWISE, THREE_BY_THREE])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_zeros_give_the_bias_and_what_is_not_finite_gives_nan_in_its_own_group(product, geometry, rotated):
+    taps = 9 if geometry is THREE_BY_THREE else 1
+    weights = random_weights(8, 64, sparse=False, taps=taps, bias=torch.float32, device="cpu")
+    runner, reference = runners(product, dataclasses.replace(weights, rotated=rotated), geometry)
+    input = values(5, 64, *((6, 6) if geometry else ()), dtype=torch.float32)
+    input[0] = 0
+    input.view(5, -1)[1:4, 3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    expected = reference(input)
+    assert expected[1:4].isnan().all()
+    assert_same(runner(input), expected)
+    assert_same(torch.cat([runner(group) for group in input.split(1)]), expected)
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("rows", [1, 2, 100])
 @pytest.mark.parametrize("features", [64, MOST_FEATURES])
-def test_the_worst_case_does_not_saturate(rows, features):
+def test_the_worst_case_does_not_saturate(product, rows, features):
     weights = random_weights(2, features, sparse=False, device="cpu")
     weights.values[0], weights.values[1] = 127, -127
-    codes = torch.full((rows, features), 127, dtype=torch.int8)
-    codes[1::2] = -127
-    sums = cpu.OneDnnProduct(weights)(codes)
-    torch.testing.assert_close(sums, ExactProduct(weights)(codes), rtol=2e-7, atol=0)
+    input = torch.ones(rows, features)
+    input[1::2] = -1
+    torch.testing.assert_close(runners(product, weights)[0](input), TorchLinear(weights)(input))
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_nor_does_a_convolutions(product):
+    weights = random_weights(2, 512, sparse=False, taps=9, device="cpu")
+    weights.values[0], weights.values[1] = 127, -127
+    input = torch.ones(1, 512, 5, 5)
+    runner, _ = runners(product, weights, THREE_BY_THREE)
+    torch.testing.assert_close(runner(input), TorchConv(weights, THREE_BY_THREE)(input))
 
 
 def test_zero_weights_do_not_drift_under_positive_inputs():
     weights = random_weights(8, 4096, sparse=False, device="cpu")
     weights.values[:, 64:] = 0
-    codes = torch.randint(0, 128, (16, 4096), dtype=torch.int8)
-    exact = ExactProduct(weights)(codes)
-    assert (cpu.OneDnnProduct(weights)(codes) - exact).norm() < 0.01 * exact.norm()
+    input = torch.rand(16, 4096)
+    exact = TorchLinear(weights)(input)
+    assert (runners("7-bit", weights)[0](input) - exact).norm() < 0.01 * exact.norm()
 
 
-def test_the_copy_is_counted_and_the_stored_weights_keep_their_range():
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_a_copy_is_counted_and_the_stored_weights_keep_their_range(product):
     weights = random_weights(256, 512, sparse=False, device="cpu")
     stored = weights.values.clone()
-    assert 256 * 512 <= cpu.OneDnnProduct(weights).extra_bytes < 1.3 * 256 * 512
+    runner, _ = runners(product, weights)
+    assert 0 <= runner.extra_bytes / stored.nbytes - (product != "plain") < 0.3
+    assert (runner.restore is not None) == (product == "packed")
     assert torch.equal(weights.values, stored)
 
 
+def test_layers_that_read_one_input_alike_share_its_codes_while_it_lives():
+    input, scale = torch.randn(4, 64), torch.rand(64)
+    codes, _ = inputs.quantize_rows(input, scale, True)
+    assert inputs.quantize_rows(input, scale.clone(), True)[0] is codes
+    for other in ((scale, False), (scale.flip(0), True), (None, True)):
+        inputs.quantize_rows(input, scale, True)
+        assert not torch.equal(inputs.quantize_rows(input, *other)[0], codes)
+    del input
+    assert inputs._last is None
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, lambda x: x.numpy()])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_an_input_that_has_changed_is_rounded_again(mode, alias, rotated):
+    with mode():
+        input = torch.randn(4, 64)
+        inputs.quantize_rows(input, None, rotated)
+        alias(input)[-1, -1] = 50
+        codes, _ = inputs.quantize_rows(input, None, rotated)
+        assert torch.equal(codes, inputs.quantize_rows(input.clone(), None, rotated)[0])
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="the limit is x86's")
 def test_a_limit_on_the_instruction_set_is_noticed():
-    script = "from qplug_kernels.int8 import cpu; print(cpu.is_available(), cpu._sums_are_exact(127))"
+    script = (
+        "from qplug_kernels.int8.cpu.choice import *; "
+        "print(obstacle(), obstacle(True), sums_are_exact(), sums_are_exact(True), reads_plain_matrices())"
+    )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.split() == ["True", "False"]
+    assert printed.split() == ["None", "None", "False", "False", "False"]

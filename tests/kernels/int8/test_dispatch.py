@@ -2,8 +2,8 @@ import pytest
 import torch
 from random_int8 import random_weights
 
-from qplug_kernels.int8 import cpu
-from qplug_kernels.int8.dispatch import choose_kernel, conv_runner, linear_runner
+from qplug_kernels.int8.cpu import choice
+from qplug_kernels.int8.dispatch import choose_kernel, conv_runner, linear_runner, obstacle
 from qplug_kernels.int8.geometry import ConvGeometry
 
 CUDA = torch.device("cuda")
@@ -20,7 +20,7 @@ def set_capability(monkeypatch):
 )
 def test_auto_goes_by_the_gpu(set_capability, capability, kernel):
     set_capability(capability)
-    assert choose_kernel("auto", CUDA, prefer_onednn=True) == kernel
+    assert choose_kernel("auto", CUDA) == kernel
 
 
 def test_an_amd_gpu_gets_the_reference(set_capability, monkeypatch):
@@ -42,22 +42,56 @@ def test_a_request_holds_on_its_own_type_of_device(set_capability):
         "reference",
         "sm90",
     ]
-    assert choose_kernel("sm80", torch.device("cpu")) == "reference"
+    assert choose_kernel("sm80", torch.device("cpu")) == "cpu"
 
 
-@pytest.mark.skipif(not cpu.is_available(), reason="needs oneDNN on an x86 CPU with AVX2")
-def test_on_a_cpu_only_dense_linear_layers_hold_a_copy_unasked():
-    dense, sparse = (
-        random_weights(8, 8, sparse=False, device="cpu"),
-        random_weights(8, 8, sparse=True, device="cpu"),
+GEOMETRY = ConvGeometry((1, 1), (2, 2), (1, 1), (0, 0), (0, 0))
+needs_onednn = pytest.mark.skipif(choice.obstacle(True) is not None, reason="needs oneDNN's INT8 kernels")
+
+
+def implementations(sparse=False, kernel="auto"):
+    weights = random_weights(8, 8, sparse=sparse, device="cpu")
+    runners = linear_runner(weights, kernel), conv_runner(weights, GEOMETRY, kernel)
+    return [runner.implementation for runner in runners]
+
+
+@needs_onednn
+def test_a_cpu_runs_every_layer_on_its_kernels_and_says_that_2_4_is_dense_there():
+    assert all(name.startswith("cpu") and "2:4" not in name for name in implementations())
+    assert all(name.startswith("cpu (2:4 as dense") for name in implementations(sparse=True))
+    assert implementations(kernel="reference") == ["reference", "reference"]
+
+
+@needs_onednn
+def test_a_missing_operator_is_named(monkeypatch):
+    monkeypatch.setattr(choice, "_CONV_OPERATORS", ("onednn::qconv_renamed",))
+    linear, convolution = implementations()
+    assert linear.startswith("cpu") and convolution == "reference (this torch lacks onednn::qconv_renamed)"
+    monkeypatch.setattr(choice, "_LINEAR_OPERATORS", ("gone::qlinear",))
+    assert "lacks gone::qlinear); use kernel=auto" in obstacle("cpu", torch.device("cpu"))
+
+
+def refuse(*_):
+    raise RuntimeError("could not create a primitive descriptor")
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("to_unsigned", "passes"), [(None, True), (lambda codes: codes.view(torch.uint8), False), (refuse, False)]
+)
+def test_on_arm_the_operators_run_only_if_they_pass_their_check(monkeypatch, to_unsigned, passes):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64"})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setattr(choice, "_packed_is_right", choice._packed_is_right.__wrapped__)
+    if to_unsigned:
+        monkeypatch.setattr("qplug_kernels.int8.cpu.products._to_unsigned", to_unsigned)
+    failed = [f"reference (onednn::{name}_pointwise failed its check)" for name in ("qlinear", "qconv")]
+    assert (
+        all(name.startswith("cpu") for name in implementations()) if passes else implementations() == failed
     )
-    geometry = ConvGeometry((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
-    for runner in (
-        linear_runner(dense, "auto"),
-        linear_runner(sparse, "cpu"),
-        conv_runner(dense, geometry, "cpu"),
-    ):
-        assert runner.implementation.startswith("cpu")
-        assert runner.extra_bytes >= 64
-    for runner in linear_runner(sparse, "auto"), conv_runner(dense, geometry, "auto"):
-        assert (runner.implementation, runner.extra_bytes) == ("reference", 0)
+
+
+def test_x86_without_avx2_gets_the_reference(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "x86_64"})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert implementations() == ["reference (no AVX2)"] * 2

@@ -83,7 +83,8 @@ def test_it_holds_no_float_copy():
         model, torch.randn(4, 512), ["int4:method=nearest:protect=false"], repeats=1
     ).results
     assert row.metrics["bits_per_weight"].value == 4.125
-    assert row.metrics["weight_bytes"].value == 512 * 256 * 4.125 / 8
+    # torch's kernel for a CPU wants each group's scale and an offset in BF16.
+    assert row.metrics["weight_bytes"].value == 512 * 256 * (4.125 + 32 / 128) / 8
 
 
 def test_weights_that_no_scale_spans_are_left():

@@ -9,12 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qplug_kernels.int8.rotation import rotate, rotate_channels
+from qplug_kernels.int8.rotation import rotate, rotate_channels, rotate_rows
 from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK
 
-# int8 codes, and the value of one code: a number for a single group, or else float32 [groups, 1].
+# int8 codes, and the codes to one unit of input: a number for a single group, or else float32 [groups, 1].
 Quantized = tuple[Tensor, Tensor | float]
+
 _SMALLEST_PEAK = float(np.float32(SMALLEST_PEAK))
+# Beside a Python number torch multiplies by a reciprocal, which rounds differently from a division.
+_LARGEST_CODE = torch.tensor(LARGEST_CODE, dtype=torch.float32, device="cpu")
+# Beyond this many values a second reduction costs less than a temporary.
+_CACHED_VALUES = 2**16
 
 
 class _Rounded(NamedTuple):
@@ -35,14 +40,18 @@ def quantize_rows(input: Tensor, input_scale: Tensor | None, rotated: bool) -> Q
     misses writes through `.data` and numpy, and all under inference mode.
     """
     global _last
-    smoothed = _smooth(input.view(-1, input.shape[-1]), input_scale)
-    last = _last
-    # numpy compares several times as fast as torch.
-    if last and last.input() is input and last.rotated == rotated and np.array_equal(last.smoothed, smoothed):
+    smoothed, last = _smooth(input, input_scale), _last
+    if last and last.input() is input and last.rotated == rotated and _equal(last.smoothed, smoothed):
         return last.result
-    result = _round(rotate(smoothed) if rotated else smoothed, in_place=rotated)
+    rows = rotate_rows(smoothed) if rotated else smoothed.view(-1, input.shape[-1])
+    result = _round(rows, in_place=rotated)
     _last = _Rounded(weakref.ref(input, _forget), smoothed, rotated, result)
     return result
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    # Several times as fast as `torch.equal`.
+    return np.array_equal(first.numpy(), second.numpy())
 
 
 def _forget(_: object) -> None:
@@ -51,13 +60,13 @@ def _forget(_: object) -> None:
 
 
 def quantize_images(images: Tensor, input_scale: Tensor | None, rotated: bool, last: bool) -> Quantized:
-    """From contiguous [B, H, W, C] if the channels are `last`, or else [B, C, H, W], to codes in that order."""
+    """From contiguous [B, H, W, C] if `last`, or else [B, C, H, W], to codes in the same order."""
     if input_scale is not None or rotated:
         images = _smooth(images, input_scale if last or input_scale is None else input_scale[:, None, None])
     if rotated:
         images = rotate(images) if last else rotate_channels(images)
-    codes, step = _round(images.flatten(1).float(), in_place=input_scale is not None or rotated)
-    return codes.view(images.shape), step
+    codes, factor = _round(images.flatten(1).float(), in_place=input_scale is not None or rotated)
+    return codes.view(images.shape), factor
 
 
 def _smooth(values: Tensor, input_scale: Tensor | None) -> Tensor:
@@ -66,17 +75,18 @@ def _smooth(values: Tensor, input_scale: Tensor | None) -> Tensor:
 
 
 def _round(groups: Tensor, in_place: bool) -> Quantized:
-    """For float32 [G, n]. A NaN becomes the code 0, so that a step of inf gives NaN too."""
+    """For float32 [G, n]. A group with inf gets a factor of 0 and codes of 0, whose quotient is NaN."""
     factor: Tensor | float
-    step: Tensor | float
-    if groups.shape[0] == 1:
+    count, size = groups.shape
+    if count == 1:
         least, most = groups.aminmax()
         # Both ends are NaN if any value is, and `max` keeps a NaN that comes first.
-        peak = max(most.item(), -least.item(), _SMALLEST_PEAK)
-        factor, step = LARGEST_CODE / peak, peak / LARGEST_CODE
+        factor = LARGEST_CODE / max(most.item(), -least.item(), _SMALLEST_PEAK)
     else:
-        peaks = torch.maximum(groups.amax(1, True), groups.amin(1, True).neg_()).clamp_(min=SMALLEST_PEAK)
-        largest = torch.full_like(peaks, LARGEST_CODE)
-        factor, step = largest / peaks, peaks / largest
+        if count * size <= _CACHED_VALUES:
+            peaks = groups.abs().amax(1, True)
+        else:
+            peaks = torch.maximum(groups.amax(1, True), groups.amin(1, True).neg_())
+        factor = torch.div(_LARGEST_CODE, peaks.clamp_min_(SMALLEST_PEAK))
     scaled = groups.mul_(factor) if in_place else groups * factor
-    return scaled.round_().to(torch.int8), step
+    return scaled.round_().char(), factor

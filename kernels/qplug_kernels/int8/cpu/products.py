@@ -23,7 +23,7 @@ class Product(Protocol):
     def nbytes(self) -> int: ...
 
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None, /) -> Tensor:
-        """`sums * step * scale + bias` as float32 [..., N], for contiguous int8 codes [M, C] or [B, H, W, C]."""
+        """`sums * step * scale + bias` as float32 [..., N], for int8 codes [M, C] or [B, H, W, C]."""
 
 
 class PlainMatrix:
@@ -44,14 +44,14 @@ class PlainMatrix:
             return torch.addcmul(bias, sums, self._scale, value=step, out=sums)
         return sums.mul_(self._scale if step == 1 else self._scale * step)
 
-    def channels_first(self, codes: Tensor, step: Tensor | float, bias: Tensor | None) -> Tensor:
-        """From codes [B, C, pixels] and steps [B, 1] to float32 [B, N, pixels], with nothing transposed."""
+    def channels_first(self, codes: Tensor, factor: Tensor | float, bias: Tensor | None) -> Tensor:
+        """From codes [B, C, pixels] and factors [B, 1] to float32 [B, N, pixels], transposing nothing."""
         if missing := self._features - codes.shape[1]:
             codes = functional.pad(codes, (0, 0, 0, missing))
         sums = codes.new_empty((len(codes), len(self._matrix), codes.shape[2]), dtype=torch.int32)
         for image, into in zip(codes, sums, strict=True):
             torch._int_mm(self._matrix, image, out=into)
-        output = _to_float(sums).mul_((self._scale * step)[..., None])
+        output = _to_float(sums).mul_((self._scale / factor)[..., None])
         return output if bias is None else output.add_(bias[:, None])
 
     def matrix(self) -> Tensor:
@@ -87,9 +87,9 @@ class PackedFilters:
 
     def __init__(self, matrix: Tensor, scale: Tensor, geometry: ConvGeometry) -> None:
         (top, left), (bottom, right) = geometry.padding_before, geometry.padding_after
-        # oneDNN's operator pads both sides alike.
-        self._uneven = (0, 0, 0, right - left, 0, bottom - top)
-        self._geometry = (geometry.stride, (top, left), geometry.dilation, 1)
+        # oneDNN's own padding beside a zero point gives wrong sums for some narrow images, or crashes.
+        self._padding = (0, 0, left, right, top, bottom)
+        self._geometry = (geometry.stride, (0, 0), geometry.dilation, 1)
         self._scale, self._zero_point = scale, scale.new_zeros(1, dtype=torch.int64)
         self._convolve = torch.ops.onednn.qconv_pointwise.default
         self._last_shape: torch.Size | None = None
@@ -106,8 +106,8 @@ class PackedFilters:
         return int(torch.ops.mkldnn._nbytes(self._packed))
 
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
-        if any(self._uneven):
-            codes = functional.pad(codes, self._uneven)
+        if any(self._padding):
+            codes = functional.pad(codes, self._padding)
         images = _to_unsigned(codes).permute(0, 3, 1, 2)
         if self._packed_shape != images.shape == self._last_shape:
             self._pack(self._packed.to_dense(), images.shape)

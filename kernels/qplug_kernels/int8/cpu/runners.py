@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -45,32 +46,47 @@ class _Runner:
     def extra_bytes(self) -> int:
         return self._product.nbytes if self._copies else 0
 
-    def _multiply(self, codes: Tensor, step: Tensor | float) -> Tensor:
-        if isinstance(step, float):
-            return self._product(codes, step, self._bias)
+    def __call__(self, input: Tensor) -> Tensor:
+        # A small layer's time goes to its twenty calls of torch, and autograd need not follow temporaries.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self._run(input)
+
+    def _run(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _multiply(self, codes: Tensor, factor: Tensor | float) -> Tensor:
+        if isinstance(factor, float):
+            return self._product(codes, 1 / factor if factor else math.nan, self._bias)
         # A product's epilogue takes a single step, so several need a pass of their own.
         output = self._product(codes, 1.0, None)
-        step = step.view(-1, *(1,) * (output.ndim - 1))
-        return output.mul_(step) if self._bias is None else torch.addcmul(self._bias, output, step, out=output)
+        if output.ndim > 2:
+            factor = factor.view(-1, 1, 1, 1)
+        if self._bias is None:
+            return output.div_(factor)
+        return torch.addcdiv(self._bias, output, factor, out=output)
 
 
 class LinearRunner(_Runner):
-    def __call__(self, input: Tensor) -> Tensor:
+    def _run(self, input: Tensor) -> Tensor:
         output = self._multiply(*quantize_rows(input, self._input_scale, self._rotated))
-        return output.to(input.dtype).view(*input.shape[:-1], -1)
+        if input.dtype != torch.float32:
+            output = output.to(input.dtype)
+        return output.view(*input.shape[:-1], -1)
 
 
 class ConvRunner(_Runner):
-    def __call__(self, input: Tensor) -> Tensor:
+    def _run(self, input: Tensor) -> Tensor:
         if is_channels_last(input):
-            quantized = quantize_images(input.permute(0, 2, 3, 1), self._input_scale, self._rotated, last=True)
+            quantized = quantize_images(
+                input.permute(0, 2, 3, 1), self._input_scale, self._rotated, last=True
+            )
             return self._multiply(*quantized).to(input.dtype).permute(0, 3, 1, 2)
-        codes, step = quantize_images(input, self._input_scale, self._rotated, last=False)
+        codes, factor = quantize_images(input, self._input_scale, self._rotated, last=False)
         batch, channels, height, width = codes.shape
         if isinstance(self._product, PlainMatrix) and height * width >= _MANY_PIXELS:
-            output = self._product.channels_first(codes.flatten(2), step, self._bias).to(input.dtype)
+            output = self._product.channels_first(codes.flatten(2), factor, self._bias).to(input.dtype)
         else:
-            output = self._multiply(_transpose(codes, channels).view(batch, height, width, channels), step)
+            output = self._multiply(_transpose(codes, channels).view(batch, height, width, channels), factor)
             _, height, width, _ = output.shape
             output = _transpose(output.to(input.dtype), height * width)
         return output.view(batch, -1, height, width)
