@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/qplug run --model vit-base --backends dense,int4
+	$(BIN)/qplug run --model vit-base --backends dense,int4:method=nearest
 
 test: $(INSTALLED)
 	$(PYTEST) -m 'not slow and not extended' --durations=15

@@ -18,7 +18,7 @@ _CHANNELS = 64
 # Weights are packed and decoded in parts of about this many, which stay in the processor's cache.
 _PART_WEIGHTS = 2**20
 # The most rows for torch's kernel, which decodes anew for every four, by the dtype of the other product.
-_FEW_ROWS = {torch.bfloat16: 32, torch.float32: 128}
+_FEW_ROWS = {torch.bfloat16: 64, torch.float32: 256}
 
 
 class _Layout(NamedTuple):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(cpu.obstacle() is not None, reason="needs torch'
 @given(
     st.integers(1, 200),
     st.integers(1, 300) | st.sampled_from([64, 256]),
-    st.sampled_from([(), (1,), (2, 3), (33,), (130,)]),
+    st.sampled_from([(), (1,), (2, 3), (65,), (2, 130)]),
     st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
     st.booleans(),
     st.booleans(),

@@ -33,9 +33,9 @@ def compressed(variant, family="llama", **changes):
 @pytest.mark.parametrize(
     ("variant", "family", "changes", "tolerance"),
     [
-        ("int4", "llama", {}, 1e-5),
-        ("int4:group=32:exclude=*.1.mlp.*", "llama3 scaling", {}, 1e-5),
-        ("int4:protect=false", "qwen3", {}, 1e-5),
+        ("int4:kernel=reference", "llama", {}, 1e-5),
+        ("int4:group=32:exclude=*.1.mlp.*:kernel=reference", "llama3 scaling", {}, 1e-5),
+        ("int4:protect=false:kernel=reference", "qwen3", {}, 1e-5),
         ("fp8", "qwen2", {}, 0.15),
         ("dense:rotate=false:smooth=false", "gemma3", {}, 0.05),
         ("dense:rotate=false:unsmoothed=*.o_proj", "qwen2", {}, 0.05),
@@ -119,7 +119,7 @@ def test_experts_are_held_exactly_or_left_float(tmp_path, family, variant, settl
     pytest.importorskip("compressed_tensors")
     model = todays_model(family)
     assert settle_variant(load_plugin(FORMATS, FORMAT), variant, model, {}) == settled
-    qplug.quantize(model, settled)
+    qplug.quantize(model, settled if variant == "fp8" else f"{settled}:kernel=reference")
     qplug.export(model, tmp_path, FORMAT)
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
@@ -188,7 +188,7 @@ def test_the_command_settles_the_options_and_says_so(tmp_path):
 def test_an_encoder(tmp_path):
     pytest.importorskip("compressed_tensors")
     model = tiny_transformer("bert").bert
-    qplug.quantize(model, "int4:exclude=*.?.output.dense")
+    qplug.quantize(model, "int4:exclude=*.?.output.dense:kernel=reference")
     qplug.export(model, tmp_path, FORMAT)
     loaded = transformers.AutoModel.from_pretrained(tmp_path)
     assert tiny_models.relative_error(loaded(TOKENS)[0], model(TOKENS)[0]) < 1e-5
@@ -205,7 +205,9 @@ with torch.no_grad():
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["int4:method=nearest", "dense:rotate=false:unsmoothed=*.o_proj"])
+@pytest.mark.parametrize(
+    "variant", ["int4:method=nearest:kernel=reference", "dense:rotate=false:unsmoothed=*.o_proj"]
+)
 @torch.no_grad()
 def test_smollm2_without_qplug(tmp_path, shared_data, variant):
     texts = {

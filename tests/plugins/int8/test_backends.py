@@ -185,10 +185,10 @@ def test_stored_bits_for_each_weight(variant, bits):
     ("kernel", "loaded"), [("sm90", "auto"), ("sm80", "auto"), ("reference", "reference")]
 )
 def test_a_checkpoint_loads_whichever_kernel_it_names(kernel, loaded):
-    saved, input = quantized(nn.Linear(70, 5), "sparse")[0], torch.randn(3, 70)
+    saved, input = quantized(nn.Linear(70, 5), f"sparse:kernel={loaded}")[0], torch.randn(3, 70)
     skeleton = nn.Linear(70, 5, device="meta")
     layer = layer_hooks.qplug_load_layer(skeleton, SparseOptions(kernel=kernel), saved.state_dict())
-    assert (layer.kernel, layer.qplug_implementation) == (loaded, "reference")
+    assert (layer.kernel, layer.qplug_implementation) == (loaded, saved.qplug_implementation)
     assert torch.equal(layer(input), saved(input))
 
 
