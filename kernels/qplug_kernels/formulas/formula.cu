@@ -4,7 +4,7 @@
 // line for each term.
 //
 // Macros: ROW_THREADS share a row of COLUMNS and hold ROW_VECTORS vectors each; BLOCK_THREADS; the numbers of OPERANDS
-// and CONSTANTS; ROUND to store codes, with SMOOTH and ROTATE.
+// and CONSTANTS; ROUND to store codes, with SMOOTH and ROTATE; CODES_ONLY if no floats are stored beside them.
 #include "activations.cuh"
 #include "int8_codes.cuh"
 
@@ -54,8 +54,6 @@ struct Term {
   float values[VECTORS][PAIRS];
 };
 
-DEVICE float to_float(double value) { return float(value); }
-
 namespace op {
 DEVICE float add(float a, float b) { return a + b; }
 DEVICE float sub(float a, float b) { return a - b; }
@@ -69,9 +67,9 @@ DEVICE float sqrt(float x) { return sqrtf(x); }
 DEVICE float tanh(float x) { return tanhf(x); }
 DEVICE float erf(float x) { return erff(x); }
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
-DEVICE float silu(float x) { return activate<SILU>(x); }
-DEVICE float gelu(float x) { return activate<GELU>(x); }
-DEVICE float gelu_tanh(float x) { return activate<GELU_TANH>(x); }
+DEVICE float silu(float x) { return CODES_ONLY ? activate_roughly<SILU>(x) : activate<SILU>(x); }
+DEVICE float gelu(float x) { return CODES_ONLY ? activate_roughly<GELU>(x) : activate<GELU>(x); }
+DEVICE float gelu_tanh(float x) { return CODES_ONLY ? activate_roughly<GELU_TANH>(x) : activate<GELU_TANH>(x); }
 }  // namespace op
 
 template <auto FUNCTION, int VECTORS, class... Others>
@@ -112,11 +110,11 @@ struct Segment {
     for (int v = 0; v < VECTORS; v++) {
       const auto* source = address<O>(place, row, v);
       if constexpr (O::WHOLE_VECTORS) {
-        const auto vector = load_vector<true>(source, has(v) ? VECTOR : 0);
+        const auto vector = widened(load_vector<true>(source, has(v) ? VECTOR : 0));
 #pragma unroll
         for (int i = 0; i < PAIRS; i++) {
-          loaded.even.values[v][i] = to_float(vector.values[2 * i]);
-          loaded.odd.values[v][i] = to_float(vector.values[2 * i + 1]);
+          loaded.even.values[v][i] = vector.values[2 * i];
+          loaded.odd.values[v][i] = vector.values[2 * i + 1];
         }
       } else if (has(v)) {
 #pragma unroll
@@ -195,7 +193,7 @@ struct Segment {
 extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void formula(const __grid_constant__ Params params) {
   __shared__ float scratch[BLOCK_THREADS / 32];
   const u32 count = params.outer * params.tokens;
-  const u32 index = blockIdx.x * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS, last = min(index, count - 1);
+  const u32 index = block_from_the_end() * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS, last = min(index, count - 1);
   const Row row{int(last / params.tokens), int(last % params.tokens), index < count};
   allow_next_kernel();
   wait_for_previous_kernel();

@@ -72,6 +72,7 @@ def formula_spec(formula: Formula) -> KernelSpec:
         CONSTANTS=max(formula.constant_count, 1),
         COLUMNS=formula.width,
         ROUND=rounding is not None,
+        CODES_ONLY=formula.output is None,
         SMOOTH=rounding is not None and rounding.smooth,
         ROTATE=rounding is not None and rounding.rotate,
     )

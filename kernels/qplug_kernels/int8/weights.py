@@ -10,8 +10,8 @@ layer's input, or one image of a convolution's:
     sums     = codes . weights                        (exact, INT32)
     output   = (float(sums) * (peak / 127)) * scale + bias
 
-A kernel may fuse the last multiplication with the addition. It may also add up the rotation in another order,
-which can move a code by one.
+A kernel may fuse the last multiplication with the addition. It may also rotate in TF32, which can move a
+code by one.
 """
 
 from __future__ import annotations

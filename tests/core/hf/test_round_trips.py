@@ -12,6 +12,7 @@ import tiny_models
 import torch
 import transformers
 from fake_backends import PlainInt8, install_backend, linear_only
+from language_models import language_model
 from pretrained_folders import character_tokenizer, tiny_transformer
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -117,7 +118,7 @@ def test_shards_and_device_maps(tmp_path, monkeypatch, make):
 @pytest.mark.parametrize("variant", ["dense", "int4"])
 @torch.no_grad()
 def test_a_device_map_over_the_gpu_and_the_cpu(tmp_path, variant):
-    model = compressed(tiny_models.llama().half(), variant)
+    model = compressed(language_model("llama", dtype=torch.half), variant)
     model.save_pretrained(tmp_path)
     expected = model.cuda()(TOKENS.cuda()).logits
     rest = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)

@@ -38,10 +38,12 @@ def assert_agrees(shapes, operation, dtype, rounding):
         scales = floats.new_zeros(OUTER, TOKENS + 3, dtype=torch.float32)
         kernel(rows)(inputs, floats, Codes(values, scales, input_scale))
         results.append((floats, scales, values.int()))
-    torch.testing.assert_close(results[0][:2], results[1][:2])
+    torch.testing.assert_close(results[0][0], results[1][0])
+    # A rotation runs partly in TF32.
+    torch.testing.assert_close(results[0][1], results[1][1], rtol=2**-9 if rounding.rotate else 1e-5, atol=0)
     moved = (results[0][2] - results[1][2]).abs()
     assert moved.max() <= 1
-    assert moved.float().mean() < 0.001
+    assert moved.float().mean() < (0.03 if rounding.rotate else 0.001)
 
 
 @pytest.mark.parametrize("operation", FUNCTIONS)

@@ -38,6 +38,7 @@ def test_every_sm80_tile_compiles(index, tile):
         {"gate": "gelu", "dtype": torch.bfloat16},
         {"other_channels": (64, 7)},
         {"gate": "silu", "sparse": True},
+        {"taps": 9, "pixels": 64, "shift": True},
         {"addend": True, "gain": True, "relu": True},
     ],
     ids=str,

@@ -1,4 +1,4 @@
-"""The CUDA kernels add up a rotation in another order than the reference, which may move a code by one."""
+"""The CUDA kernels rotate partly in TF32, which may move a code by one."""
 
 import dataclasses
 
@@ -29,10 +29,11 @@ def revealing(features):
 
 
 def assert_within_one_code(actual, expected):
-    step = expected.flatten(1).abs().amax(1, keepdim=True) / 127
-    moved = ((actual - expected).flatten(1) / step).abs()
-    assert moved.max() < 1.001
-    assert (moved > 0.001).float().mean() < 0.001
+    steps = [each.flatten(1).abs().amax(1, keepdim=True) / 127 for each in (actual, expected)]
+    torch.testing.assert_close(*steps, rtol=2**-9, atol=0)
+    moved = ((actual.flatten(1) / steps[0]).round() - (expected.flatten(1) / steps[1]).round()).abs()
+    assert moved.max() <= 1
+    assert moved.mean() < 0.03
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -108,8 +109,8 @@ class ConvRunner:
         return addend.shape in shapes and (addend.dtype, addend.device) == (x.dtype, x.device)
 
     def __call__(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
-        key = (x.shape, x.stride(), x.dtype, addend is None)
-        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, x, addend is not None))
+        key = (x.shape, x.stride(), x.dtype, 0 if addend is None else addend.ndim)
+        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, x, key[-1]))
         return plan.run(x, addend)
 
     def problem(self, x: torch.Tensor, addend: bool = False) -> Problem:
@@ -138,13 +139,15 @@ class ConvRunner:
 class _Plan:
     """The launches for one input shape, with everything but the addresses filled in."""
 
-    def __init__(self, runner: ConvRunner, x: torch.Tensor, addend: bool) -> None:
+    def __init__(self, runner: ConvRunner, x: torch.Tensor, addend_axes: int) -> None:
         images, _, height, width = x.shape
-        problem = runner.problem(x, addend)
+        problem = runner.problem(x, addend_axes > 0)
+        problem = replace(problem, addend=False, shift=True) if addend_axes == 2 else problem
         tile = runner.tile or choose_tile(problem, runner.implementation, device_info(x.device))
         self._gemm = prepare_gemm(problem, [runner.weights], tile)
         self._gemm.slide_over(runner.geometry, images, height, width)
-        self._pixels = problem.pixels
+        output = self._gemm.outputs[0]
+        output.shared_span, output.shared_stride = problem.pixels, problem.channels
         output_size = runner.geometry.output_size(height, width)
         self._output_shape = (images, problem.channels, *output_size)
         self._output_strides = _strides(problem.channels, *output_size, problem.planar)
@@ -168,7 +171,7 @@ class _Plan:
         output = self._gemm.outputs[0]
         output.data = result.data_ptr()
         if addend is not None:
-            output.addend, output.addend_span = addend.data_ptr(), self._pixels if addend.ndim == 2 else 1
+            output.addend = output.shared = addend.data_ptr()
         self._gemm.launch()
         return result
 

@@ -4,9 +4,9 @@
 // lane 4g + t of warp w holds sums[4j + 2h + e] for row 16w + 8h + g and token 8j + 2t + e. That is how wgmma
 // leaves them, and the mma.sync kernel keeps to it.
 //
-// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result, after multiplying that by a GAIN if
-// there is one; RELU to apply that last; GATE if the second half of the blocks holds the gates for the first;
-// STREAM_OUTPUT to have L2 drop the output before the operands.
+// Macros: BLOCKS, TEAM_TOKENS, LAYOUT; ADDEND to add a tensor to the result, after multiplying that by a GAIN for each
+// sequence if there is one; SHIFT to add a row for each image instead; RELU to apply that last; GATE if the second half
+// of the blocks holds the gates for the first; STREAM_OUTPUT to have L2 drop the output before the operands.
 #pragma once
 #include "problem.cuh"
 #include "sm80.cuh"
@@ -25,7 +25,7 @@ constexpr int TEAM_THREADS = 128;
 constexpr int OUTPUT_BLOCKS = GATED ? BLOCKS / 2 : BLOCKS;
 constexpr int TEAM_CHANNELS = 64 * OUTPUT_BLOCKS;
 constexpr int CHUNK_TOKENS = 16;
-static_assert((LAYOUT == VECTOR_ROWS || !ADDEND) && (ADDEND || !GAIN));
+static_assert((LAYOUT == VECTOR_ROWS || !(ADDEND || SHIFT)) && (ADDEND ? !SHIFT : !GAIN));
 
 using Sums = int[BLOCKS][TEAM_TOKENS / 2];
 
@@ -56,6 +56,7 @@ class Epilogue {
         token_scales[i] = problem.token_scales[SOURCE == IMAGE_CODES ? token / problem.pixels : token];
       }
     }
+    if constexpr (ADDEND) prefetch_addends();
   }
 
   // `barrier` is the team's own. `own_scales` are the token scales of a kernel that quantized for itself.
@@ -91,6 +92,18 @@ class Epilogue {
   static DEVICE int thread() { return threadIdx.x % TEAM_THREADS; }
   static DEVICE int lane() { return threadIdx.x % 32; }
   static DEVICE int row_of(int block, int h) { return 64 * block + 16 * (thread() / 32) + 8 * h + lane() / 4; }
+
+  // Registers hold only a few chunks of the addend, and each would otherwise wait for memory in its turn.
+  DEVICE void prefetch_addends() const {
+    constexpr int LINES = OUTPUT_BLOCKS * TEAM_TOKENS;
+#pragma unroll
+    for (int i = 0; i < ceil_div(LINES, TEAM_THREADS); i++) {
+      const int line = i * TEAM_THREADS + thread();
+      const int token = first_token + line / OUTPUT_BLOCKS, channel = first_channel + line % OUTPUT_BLOCKS * 64;
+      if (line < LINES && token < problem.tokens && channel < output.channels)
+        prefetch_to_l2(output.addend + i64(token) * output.channels + channel);
+    }
+  }
 
   DEVICE void share_scales(EpilogueStorage& storage, int barrier) const {
 #pragma unroll
@@ -146,24 +159,22 @@ class Epilogue {
     const int channel = first_channel + column;
     // This thread writes the tokens first_token + row + n, for each multiple n of TOKENS_AT_ONCE below `limit`.
     const int limit = channel < output.channels ? min(TEAM_TOKENS, problem.tokens - first_token) - row : 0;
-    Element* destination = output.data + i64(first_token + row) * output.channels + channel;
+    const i64 start = i64(first_token + row) * output.channels + channel;
 
-    uint4 addends[2][STORES];
+    constexpr int CHUNKS = ceil_div(TEAM_TOKENS, CHUNK_TOKENS);
+    uint4 addends[CHUNKS][STORES];
     auto fetch_addends = [&](int chunk) {
 #pragma unroll
       for (int i = 0; i < STORES; i++)
-        if (const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE; ADDEND && n < limit) {
-          const int token = first_token + row + n;
-          const int source = output.addend_span == 1 ? token : token / output.addend_span;
-          addends[chunk % 2][i] =
-              *reinterpret_cast<const uint4*>(output.addend + i64(source) * output.channels + channel);
-        }
+        if (const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE; ADDEND && chunk < CHUNKS)
+          addends[chunk][i] =
+              n < limit ? *reinterpret_cast<const uint4*>(output.addend + start + i64(n) * output.channels) : uint4{};
     };
 
+    SharedRow shared;
     fetch_addends(0);
 #pragma unroll
-    for (int chunk = 0; chunk < ceil_div(TEAM_TOKENS, CHUNK_TOKENS); chunk++) {
-      fetch_addends(chunk + 1);
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
 #pragma unroll
       for (int block = 0; block < OUTPUT_BLOCKS; block++) {
         u32 pairs[4] = {};
@@ -175,27 +186,43 @@ class Epilogue {
           }
         transpose_into(storage.chunks[chunk % 2], block, pairs);
       }
+      // The sums that have just been converted leave registers for two more chunks.
+      fetch_addends(2 * chunk + 1);
+      fetch_addends(2 * chunk + 2);
       sync_named(barrier, TEAM_THREADS);
 #pragma unroll
       for (int i = 0; i < STORES; i++) {
         const int n = chunk * CHUNK_TOKENS + i * TOKENS_AT_ONCE;
         uint4 vector = *reinterpret_cast<const uint4*>(&storage.chunks[chunk % 2][row + i * TOKENS_AT_ONCE][column]);
-        if (n >= limit) continue;
-        if constexpr (ADDEND) vector = multiply_add(vector, gain_of(first_token + row + n, channel), addends[chunk % 2][i]);
+        if ((GAIN || SHIFT) && n < limit) shared.advance_to(output, first_token + row + n, channel);
+        if constexpr (ADDEND) vector = multiply_add(vector, GAIN ? shared.values : ones(), addends[chunk][i]);
+        if constexpr (SHIFT) vector = multiply_add(vector, ones(), shared.values);
         if constexpr (RELU) vector = {relu(vector.x), relu(vector.y), relu(vector.z), relu(vector.w)};
-        uint4* const target = reinterpret_cast<uint4*>(destination + i64(n) * output.channels);
+        uint4* const target = reinterpret_cast<uint4*>(output.data + start + i64(n) * output.channels);
+        if (n >= limit) continue;
         if constexpr (STREAM_OUTPUT) __stcs(target, vector);
         else *target = vector;
       }
     }
   }
 
-  // Without a GAIN these are ones, which costs nothing: Ampere has no BF16 addition anyway.
-  DEVICE uint4 gain_of(int token, int channel) const {
-    constexpr u32 ONES = is_same<Element, Half> ? 0x3c003c00 : 0x3f803f80;
-    if constexpr (!GAIN) return {ONES, ONES, ONES, ONES};
-    const int offset = output.gain_stride ? u32(token) / u32(output.gain_span) * output.gain_stride : 0;
-    return __ldg(reinterpret_cast<const uint4*>(output.gain + offset + channel));
+  // A thread's eight gains or shifts, which hold for the tokens before `end`.
+  struct SharedRow {
+    uint4 values = {};
+    int end = 0;
+
+    DEVICE void advance_to(const Output& output, int token, int channel) {
+      if (token < end) return;
+      const int sequence = u32(token) / u32(output.shared_span);
+      values = *reinterpret_cast<const uint4*>(output.shared + sequence * output.shared_stride + channel);
+      end = (sequence + 1) * output.shared_span;
+    }
+  };
+
+  // A multiplication by these costs nothing, since Ampere has no BF16 addition anyway.
+  static DEVICE uint4 ones() {
+    constexpr u32 PAIR = is_same<Element, Half> ? 0x3c003c00 : 0x3f803f80;
+    return {PAIR, PAIR, PAIR, PAIR};
   }
 
   static DEVICE uint4 multiply_add(uint4 a, uint4 b, uint4 c) {

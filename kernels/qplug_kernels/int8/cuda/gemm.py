@@ -32,7 +32,7 @@ class Gemm:
         self.outputs = list(fields.outputs)
         widths = problem.widths * (2 if problem.gate else 1)
         for output, weights, channels in zip(self.outputs, layers, widths, strict=True):
-            output.channels, output.addend_span = channels, 1
+            output.channels = channels
             output.scale, output.bias = weights.scale.data_ptr(), address_of(weights.bias)
 
     def skip_rows(self, layer: int, weights: Int8Weights, rows: int) -> None:

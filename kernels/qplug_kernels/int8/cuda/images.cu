@@ -51,9 +51,10 @@ DEVICE i64 element_index(const Params& params, int image, int pixel, int channel
 // This thread's eight channels and its pixels.
 struct Share {
   const Params& params;
+  const int block;
   const int channel_blocks = ceil_div(params.channels, BLOCK_CHANNELS);
-  const int image = blockIdx.x / (channel_blocks * params.slabs), slab = blockIdx.x / channel_blocks % params.slabs;
-  const int first_channel = blockIdx.x % channel_blocks * BLOCK_CHANNELS;
+  const int image = block / (channel_blocks * params.slabs), slab = block / channel_blocks % params.slabs;
+  const int first_channel = block % channel_blocks * BLOCK_CHANNELS;
   // In planes a warp covers 16 channels by 16 pixels, which reads whole sectors. Otherwise it covers 64 by 4.
   const int vector = PLANAR ? threadIdx.x % 2 + threadIdx.x / 32 % 4 * 2 : threadIdx.x % 8;
   const int pixel_lane = PLANAR ? threadIdx.x % 32 / 2 + threadIdx.x / 128 * 16 : threadIdx.x / 8;
@@ -70,20 +71,21 @@ struct Share {
     return loaded;
   }
 
-  // Calls visit(pixel, values) for each of this thread's pixels.
-  template <class Visit>
-  DEVICE void for_each_pixel(Visit visit) const {
+  // Calls visit(pixel, values) for each of this thread's pixels, after transform(values), which whole warps call.
+  template <class Transform, class Visit>
+  DEVICE void for_each_pixel(const Transform& transform, Visit visit) const {
     const int end = min(params.pixels, (slab + 1) * params.slab_pixels);
-    for (int first = slab * params.slab_pixels + pixel_lane; first < end; first += BATCH * PIXEL_LANES) {
+    for (int start = slab * params.slab_pixels; start < end; start += BATCH * PIXEL_LANES) {
+      const int first = start + pixel_lane;
       Vector<Element> loaded[BATCH];
 #pragma unroll
       for (int b = 0; b < BATCH; b++) loaded[b] = load(first + b * PIXEL_LANES, first + b * PIXEL_LANES < end);
 #pragma unroll
       for (int b = 0; b < BATCH; b++) {
-        float values[VECTOR];
-#pragma unroll
-        for (int i = 0; i < VECTOR; i++) values[i] = to_float(loaded[b].values[i]);
-        if (first + b * PIXEL_LANES < end) visit(first + b * PIXEL_LANES, values);
+        if (start + b * PIXEL_LANES >= end) break;
+        Vector<float> vector = widened(loaded[b]);
+        transform(vector.values);
+        if (first + b * PIXEL_LANES < end) visit(first + b * PIXEL_LANES, vector.values);
       }
     }
   }
@@ -109,8 +111,7 @@ class Transform {
       if constexpr (GROUP_NORM) values[i] = activate(fmaf(values[i], terms[i].x, terms[i].y));
       if constexpr (SMOOTH) values[i] = __fmul_rn(values[i], factors.values[i]);
     }
-    // The warp's other pixels may lie past the end.
-    if constexpr (ROTATE) rotate_block(values, 0xffu << (threadIdx.x & 24));
+    if constexpr (ROTATE) rotate_block(values);
   }
 
  private:
@@ -127,18 +128,16 @@ DEVICE float activation_peak(float a, float b) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void image_peaks(const __grid_constant__ Params params) {
   __shared__ float scratch[THREADS / 32];
-  const Share share{params};
+  const Share share{params, block_from_the_end()};
   wait_for_previous_kernel();
   allow_next_kernel();
-  const Transform transform(params, share);
   float peak = 0;
-  share.for_each_pixel([&](int, float (&values)[VECTOR]) {
-    transform(values);
+  share.for_each_pixel(Transform(params, share), [&](int, const float (&values)[VECTOR]) {
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) peak = max_keeping_nan(peak, fabsf(values[i]));
   });
   peak = reduce<THREADS, THREADS>(peak, scratch, Largest{});
-  if (threadIdx.x == 0) params.peaks[blockIdx.x] = peak;
+  if (threadIdx.x == 0) params.peaks[share.block] = peak;
 }
 
 DEVICE Statistics merge(Statistics a, Statistics b) {
@@ -148,14 +147,14 @@ DEVICE Statistics merge(Statistics a, Statistics b) {
 extern "C" __global__ __launch_bounds__(THREADS) void channel_statistics(const __grid_constant__ Params params) {
   // By channel within the vector first, so that neighbouring threads write neighbouring entries.
   __shared__ Statistics partial[PIXEL_LANES][BLOCK_CHANNELS];
-  const Share share{params};
+  const Share share{params, block_from_the_end()};
   wait_for_previous_kernel();
   allow_next_kernel();
   const Vector<Element> origins = share.load(0, true);
   Statistics own[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) own[i] = {0, 0, to_float(origins.values[i]), to_float(origins.values[i])};
-  share.for_each_pixel([&](int, const float (&values)[VECTOR]) {
+  share.for_each_pixel([](float (&)[VECTOR]) {}, [&](int, const float (&values)[VECTOR]) {
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) {
       const float distance = values[i] - to_float(origins.values[i]);
@@ -207,7 +206,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void group_terms(const __grid_c
 extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_constant__ Params params) {
   static_assert(ENCODE || CHANNELS_ALIGNED);
   __shared__ float scratch[THREADS / 32];
-  const Share share{params};
+  const Share share{params, int(blockIdx.x)};
   allow_next_kernel();
   wait_for_previous_kernel();
 
@@ -221,8 +220,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
   }
 
   const float multiplier = 127.0f / peak;
-  share.for_each_pixel([&](int pixel, float (&values)[VECTOR]) {
-    transform(values);
+  share.for_each_pixel(transform, [&](int pixel, const float (&values)[VECTOR]) {
     const i64 row = i64(share.image) * params.pixels + pixel;
     if constexpr (ENCODE) {
       i8* codes = static_cast<i8*>(params.output) + row * (share.channel_blocks * BLOCK_CHANNELS) + share.channel;

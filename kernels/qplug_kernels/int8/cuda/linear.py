@@ -217,8 +217,8 @@ class _Plan:
         if addend is not None:
             self._output.addend = addend.data_ptr()
         if gain is not None:
-            self._output.gain, self._output.gain_span = gain.data_ptr(), self._tokens // len(gain)
-            self._output.gain_stride = gain.stride(0) if len(gain) > 1 else 0
+            self._output.shared, self._output.shared_stride = gain.data_ptr(), gain.stride(0)
+            self._output.shared_span = self._tokens // len(gain)
         if not self._other_outputs:
             self.gemm.launch()
             return result

@@ -16,8 +16,8 @@ _Rows = structure(
 )
 _Output = structure(
     "Output",
-    pointers("data scale bias addend gain"),
-    integers("addend_span gain_span gain_stride channels first_row"),
+    pointers("data scale bias addend shared"),
+    integers("shared_span shared_stride channels first_row"),
 )
 Window = structure(
     "Window",

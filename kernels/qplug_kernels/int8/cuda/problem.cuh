@@ -23,10 +23,9 @@ struct Output {
   Element* data;          // [tokens, channels], or [images, channels, pixels]
   const float* scale;     // [channels]
   const Bias* bias;       // [channels], or null
-  const Element* addend;  // [tokens / addend_span, channels]
-  const Element* gain;    // [tokens / gain_span, channels], with rows gain_stride apart
-  int addend_span;
-  int gain_span, gain_stride;
+  const Element* addend;  // [tokens, channels]
+  const Element* shared;  // the gain or the shift: [tokens / shared_span, channels], with rows shared_stride apart
+  int shared_span, shared_stride;
   int channels;
   int first_row;  // of the weights, which may hold both values and gates
 };

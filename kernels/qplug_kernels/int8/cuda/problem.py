@@ -39,6 +39,7 @@ class Problem:
     other_channels: of further layers that read the same input.
     gate: the output is `values * gate(gates)`, each from weights with `channels` rows.
     gain: the output is multiplied by one before the addend is added.
+    shift: a row for each image is added, in the place of an addend.
     rounded: the input is codes already.
     """
 
@@ -57,6 +58,7 @@ class Problem:
     gate: str | None = None
     addend: bool = False
     gain: bool = False
+    shift: bool = False
     relu: bool = False
     rotate: bool = False
     rounded: bool = False
@@ -116,5 +118,6 @@ class Problem:
             "GATE": (self.gate or "no_gate").upper(),
             "ADDEND": self.addend,
             "GAIN": self.gain,
+            "SHIFT": self.shift,
             "RELU": self.relu,
         }

@@ -14,7 +14,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void quantize_rows(const 
   allow_next_kernel();
   wait_for_previous_kernel();
 
-  const int row = blockIdx.x * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+  const int row = block_from_the_end() * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
   RowValues values;
   widen(load_row(params.rows, row, params.rows.count), values);
   const bool present = row < params.rows.count;

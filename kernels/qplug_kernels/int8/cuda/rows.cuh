@@ -73,7 +73,7 @@ DEVICE void widen(const RowInput& input, RowValues& values) {
 #pragma unroll
   for (int v = 0; v < ROW_VECTORS; v++)
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[v][i] = to_float(input.vectors[v].values[i]);
+    for (int i = 0; i < VECTOR; i++) values[v][i] = widened(input.vectors[v]).values[i];
 }
 
 // As round_row, after the norm.

@@ -20,3 +20,16 @@ DEVICE float activate(float x) {
   const float y = KIND == SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
   return __fdividef(x, 1.0f + __expf(-y));
 }
+
+// At half the cost, and to within |x| / 3,000, for values that are about to become 8-bit codes.
+template <Gate KIND>
+DEVICE float activate_roughly(float x) {
+  // GELU's polynomial is a minimax fit, and turns back beyond this square, where tanh has long been 1.
+  const float square = KIND == GELU ? fminf(x * x, 50.0f) : x * x;
+  const float slope = KIND == SILU   ? 0.5f
+                      : KIND == GELU ? 0.7975078840f + square * (0.0370056465f - square * 0.0003515169f)
+                                     : 0.7978845608f + square * 0.0356774081f;
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * slope));
+  return fmaf(0.5f * x, tanh, 0.5f * x);
+}

@@ -29,32 +29,34 @@ struct Largest {
   DEVICE float operator()(float a, float b) const { return max_keeping_nan(a, b); }
 };
 
-// The rotation of `int8/rotation.py`, over the 64 values that eight neighbouring lanes hold. `lanes` call it together.
-// Of its six rounds of sums and differences, three stay within a thread and three take a shuffle for each value.
-DEVICE void rotate_block(float (&values)[VECTOR], u32 lanes = ALL_LANES) {
-  const int lane = threadIdx.x;
+// The rotation of `int8/rotation.py`, over the 64 values that eight neighbouring lanes hold. Whole warps call it.
+// Each bit of a value's index takes a round of sums and differences. Bits 0 and 1 lie within a thread, and bit 5 takes
+// a shuffle. A tensor core does the three between, in TF32, whose error is a sixteenth of a code at most.
+DEVICE void rotate_block(float (&values)[VECTOR]) {
+  const int lane = threadIdx.x % 32, row = lane % 4, column = lane / 4;
   // The matrix negates the values for which bits 0 and 1, 2 and 3, or 4 and 5 of the index are both set.
-  const float low = (lane & 6) == 6 ? -0.125f : 0.125f, high = lane & 1 ? -low : low;
+  const float sign = (lane & 6) == 6 ? -1.0f : 1.0f;
+  float mixed[VECTOR];
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const float a = values[i] * (i == 3 ? -low : low), factor = i == 3 ? -high : high;
-    values[i] = fmaf(values[i + 4], factor, a);
-    values[i + 4] = fmaf(values[i + 4], -factor, a);
+  for (int i = 0; i < VECTOR; i += 4) {
+    const float a = values[i] * sign, b = values[i + 2] * sign;
+    const float sums[2] = {fmaf(values[i + 1], sign, a), fmaf(values[i + 1], -sign, a)};
+    const float others[2] = {fmaf(values[i + 3], -sign, b), fmaf(values[i + 3], sign, b)};
+#pragma unroll
+    for (int j = 0; j < 2; j++) mixed[i + j] = sums[j] + others[j], mixed[i + j + 2] = sums[j] - others[j];
   }
+  // The 8 x 8 operand: its row is bits 3, 4 and 2 of an input's index, and its column bits 2 to 4 of an output's.
+  const float upper = __popc(row & column / 2) % 2 ? -0.125f : 0.125f, lower = (row ^ column) % 2 ? -upper : upper;
 #pragma unroll
-  for (int distance = 1; distance < 4; distance *= 2)
+  for (int i = 0; i < 4; i += 2)
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+                 "{%10, %10, %10, %10};"
+                 : "=f"(values[i]), "=f"(values[i + 4]), "=f"(values[i + 1]), "=f"(values[i + 5])
+                 : "r"(__float_as_uint(mixed[i])), "r"(__float_as_uint(mixed[i + 1])), "r"(__float_as_uint(mixed[i + 4])),
+                   "r"(__float_as_uint(mixed[i + 5])), "r"(__float_as_uint(upper)), "r"(__float_as_uint(lower)), "f"(0.0f));
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++)
-      if (!(i & distance)) {
-        const float a = values[i], b = values[i + distance];
-        values[i] = a + b, values[i + distance] = a - b;
-      }
-#pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2) {
-    const float sign = lane & distance ? -1.0f : 1.0f;
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[i] = fmaf(values[i], sign, __shfl_xor_sync(lanes, values[i], distance));
-  }
+  for (int i = 0; i < VECTOR; i++)
+    values[i] = fmaf(values[i], lane & 4 ? -1.0f : 1.0f, __shfl_xor_sync(ALL_LANES, values[i], 4));
 }
 
 // How a layer wants its input rounded.

@@ -27,6 +27,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 __host__ __device__ constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 DEVICE float to_float(float value) { return value; }
+DEVICE float to_float(double value) { return float(value); }
 DEVICE float to_float(BFloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float to_float(Half value) {
   float result;
@@ -72,6 +73,10 @@ DEVICE void load_shared(u32 (&words)[4], u32 address) {
 
 // Fetches a 128-byte line. Unlike a load, that is safe whatever the kernel in front still writes.
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// For a pass between two kernels that go forward. It starts on what the first has left in L2, and ends on what the
+// second wants first.
+DEVICE int block_from_the_end() { return gridDim.x - 1 - blockIdx.x; }
 
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads()'s.
 DEVICE void sync_named(int barrier, int threads) {

@@ -35,7 +35,14 @@ template <class T>
 DEVICE Vector<float> widened(const Vector<T>& vector) {
   Vector<float> result;
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++) result.values[i] = to_float(vector.values[i]);
+  for (int i = 0; i < VECTOR; i++)
+    if constexpr (is_same<T, BFloat16>) {
+      // From whole words a value takes one instruction, and from their halves two.
+      const u32 pair = reinterpret_cast<const u32*>(vector.values)[i / 2];
+      result.values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      result.values[i] = to_float(vector.values[i]);
+    }
   return result;
 }
 
