@@ -75,6 +75,7 @@ def test_position_tables_shared_tables_and_scaled_tables(tmp_path, make):
         assert torch.equal(again(**arguments).logits, model(**arguments).logits)
 
 
+@pytest.mark.extended
 @torch.no_grad()
 def test_a_diffusers_model_with_a_table_loads(tmp_path):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1, "sample_size": 4}

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from block_models import fuse_on_the_cpu
 from command_line import Project
 from expert_models import EXPERTS, TOKENS, logits, todays_model
 from fake_backends import PlainInt8, install_backend
@@ -27,6 +28,7 @@ def batches():
     return [torch.randint(2, 90, (4, 48))]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("variant", ["dense:embeddings=true", "int4:embeddings=true"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_todays_models_are_taken_whole_and_generate_and_reload(tmp_path, family, variant):
@@ -159,6 +161,7 @@ def test_an_expert_is_calibrated_on_its_own_tokens_and_a_rare_one_on_others_too(
         assert 250 <= seen[f"model.layers.0.mlp.experts.3.{layer}"].samples <= 256
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:no layer was quantized")
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4Text"])
 def test_calibrating_128_experts_holds_few_hessians_and_takes_few_passes(monkeypatch, family):
@@ -182,6 +185,7 @@ def test_calibrating_128_experts_holds_few_hessians_and_takes_few_passes(monkeyp
     assert len(passes) == 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe", "GptOss", "Llama4Text"])
 @pytest.mark.parametrize("options", ["", ":exclude=*.experts.1.*"])
 def test_compressing_while_loading_gives_the_same_model(tmp_path, family, options):
@@ -218,6 +222,16 @@ def test_run_and_tune_take_experts_and_tables(tmp_path):
     model = qplug.load(tmp_path / "tuned").model
     for name in ("embed_tokens.rows", "layers.0.mlp.experts.3.down_proj"):
         assert isinstance(model.get_submodule(name), qplug.QuantizedLinear)
+
+
+@torch.no_grad()
+def test_fusion_never_replays_one_calls_routing(monkeypatch):
+    body = todays_model("Mixtral").model
+    qplug.quantize(body, "dense:kernel=reference")
+    expected = body(TOKENS + 30, use_cache=False)[0]
+    fuse_on_the_cpu(monkeypatch)
+    body(TOKENS, use_cache=False)
+    assert torch.equal(body(TOKENS + 30, use_cache=False)[0], expected)
 
 
 def test_experts_with_no_gate():
