@@ -1,5 +1,6 @@
 import copy
 import pickle
+import statistics
 
 import diffusers
 import pytest
@@ -149,3 +150,33 @@ def test_a_table_compiles_and_is_offloaded():
     cpu_offload(model, torch.device("cpu"), offload_buffers=True)
     assert model.lm_head.values.is_meta
     assert torch.equal(model(TOKENS).logits, expected)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@torch.no_grad()
+def test_smollm2_fits_in_90_mb_at_little_cost(tmp_path, shared_data):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    baseline = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), copy.deepcopy(baseline)
+    data, calibration = (str(shared_data / f"wikitext-{part}.txt") for part in ("eval", "calibration"))
+    settings = qplug.Settings(
+        seq_len=512, samples=8, data=data, calibration=calibration, calibration_samples=32
+    )
+    workload = qplug.text_workload(baseline, tokenizer, settings)
+
+    def kl(batch):
+        expected, found = (
+            qplug.run_batch(each, batch).logits[:, :-1].log_softmax(-1) for each in (baseline, model)
+        )
+        return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+    qplug.quantize(model, "int4", workload.calibration)
+    before = statistics.mean(map(kl, workload.evaluation))
+    qplug.quantize(model, "int4:embeddings=true")
+    added = statistics.mean(map(kl, workload.evaluation)) - before
+    qplug.save(model.bfloat16(), tmp_path, companions={"tokenizer": tokenizer})
+    size = sum(path.stat().st_size for path in tmp_path.iterdir())
+    print(f"KL {before:.4f} + {added:.4f}, {size / 1e6:.1f} MB")
+    assert added <= 0.005
+    assert size <= 90e6
