@@ -36,6 +36,7 @@ from qplug.checkpoint.tensor_files import read_tensors, split_ties, write_tensor
 from qplug.checkpoint.unsealed import companion_roles, find_unsealed, load_unsealed
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, QplugError, one_line
+from qplug.inputs.components import Components, with_model
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -63,6 +64,8 @@ def write_checkpoint(
     companions = {role: value for role, value in companions.items() if value is not None}
     if (inner := sentence_files.inner_model(model)) is not None:
         model, companions = inner, {sentence_files.ROLE: model, **companions}
+    if isinstance(model, Components) and "pipeline" in companions:
+        model, companions["pipeline"] = next(model.children()), with_model(companions["pipeline"], model)
     with _explained(f"cannot save to {folder}"), replacing(folder, keep_results=keep_results) as staging:
         state, transient = collect_state(model)
         saved = describe_model(model)

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from torch import nn
 
 from qplug.compress.dataflow import Dataflow, Origin, follow_forward
-from qplug.compress.walk import Site, names_of, weight_shape
+from qplug.compress.walk import Site, find_layers, names_of, weight_shape
+from qplug.inputs.components import Components
 
 _TIME_ARGUMENT = re.compile(r"t|times?|time_?steps?(_\w+)?|sigmas?|noise_(level|label)s?")
 # The embedding is a two-layer network. The modulations that read it are a quarter of some models.
@@ -19,6 +20,12 @@ def protected_layers(
     model: nn.Module, sites: Mapping[str, Site], adapters: Collection[int]
 ) -> dict[str, str]:
     """The reason for each protected layer, by name. `adapters` are the ids of the modules to look past."""
+    if isinstance(model, Components):
+        return {
+            f"{name}.{layer}": reason
+            for name, part in model.items()
+            for layer, reason in protected_layers(part, find_layers(part), adapters).items()
+        }
     names = {site.module: name for name, site in sites.items() if id(site.module) not in adapters}
     flow = follow_forward(model, lambda module: module in names or _is_other_layer(module, adapters))
     convolutions = [layer for layer in names if len(weight_shape(layer)) == 4]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ from qplug.workers.events import Send, Stage
 def compress(
     model: nn.Module,
     candidate: Candidate,
-    calibration: Callable[[], Calibration],
+    calibration: Callable[[], Calibration] | None,
     send: Send,
     *,
     random_weights: bool,
@@ -40,11 +41,11 @@ def compress(
     """
     making_s = 0.0
 
-    def timed_calibration() -> Calibration:
+    def timed(make: Callable[[], Calibration]) -> Calibration:
         nonlocal making_s
         send(Stage("making calibration data"))
         began = time.perf_counter()
-        data = calibration()
+        data = make()
         data = replace(data, batches=list(data.batches))
         making_s = time.perf_counter() - began
         send(Stage("quantizing"))
@@ -58,7 +59,7 @@ def compress(
         summary = quantize(
             model,
             resolved,
-            timed_calibration,
+            calibration and functools.partial(timed, calibration),
             random_weights=random_weights,
             progress=lambda done, total: send(Stage("quantizing", done, total)),
             device=device,

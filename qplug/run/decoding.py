@@ -35,6 +35,8 @@ class DecodingMeter:
 
     def __init__(self, workload: Workload, subject: nn.Module, effort: Effort) -> None:
         tokens: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args)))
+        # An image's placeholders come before the text.
+        tokens = tokens[:, -int(workload.details.get("seq_len", 0)) :]
         config: Any = workload.model.config
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         self._prompt = tokens[:, : positions - _STEPS - 1] if positions > _STEPS + 1 else tokens

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.inputs.batches import Call
+from qplug.inputs.components import Components
 
 # Hugging Face's masks mark what counts, and torch's mark what does not.
 _MARKS_KEPT = re.compile(r"\w*(attention|hidden_states)_mask")
@@ -20,6 +21,10 @@ _MARKS_PADDING = re.compile(r"\w*padding_mask")
 def position_masks(model: nn.Module, call: Call) -> list[Tensor]:
     """Bool [batch, positions] for each of the call's masks that hides something: true where data is."""
     args, kwargs = call
+    if isinstance(model, Components):
+        return [
+            mask for name in kwargs if name in model for mask in position_masks(model[name], kwargs[name])
+        ]
     named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
     masks = []
     for name, mask in named.items():
