@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from qplug.graphs.decoder import Capture, Decoder
     from qplug.graphs.handle import graphed
     from qplug.inputs.batches import model_device, run_batch
+    from qplug.inputs.components import Components
+    from qplug.inputs.images import holds_images, read_images
     from qplug.inputs.sampling import sample_pipeline
     from qplug.inputs.text import text_workload
     from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
@@ -53,6 +55,8 @@ _LAZY = {
     "qplug.graphs.decoder": ("Capture", "Decoder"),
     "qplug.graphs.handle": ("graphed",),
     "qplug.inputs.batches": ("model_device", "run_batch"),
+    "qplug.inputs.components": ("Components",),
+    "qplug.inputs.images": ("holds_images", "read_images"),
     "qplug.inputs.sampling": ("sample_pipeline",),
     "qplug.inputs.text": ("text_workload",),
     "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
@@ -69,6 +73,7 @@ __all__ = [
     "Capture",
     "CheckpointError",
     "Codes",
+    "Components",
     "Context",
     "Decoder",
     "Export",
@@ -95,6 +100,7 @@ __all__ = [
     "export",
     "feed_errors_back",
     "graphed",
+    "holds_images",
     "hookimpl",
     "inverse_hessian_factor",
     "is_saved",
@@ -103,6 +109,7 @@ __all__ = [
     "model_device",
     "output_metrics",
     "quantize",
+    "read_images",
     "run_batch",
     "sample_pipeline",
     "save",
