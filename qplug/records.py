@@ -117,7 +117,12 @@ class Codes:
 
 @dataclass(frozen=True)
 class Settings:
-    """The user's flags that concern models, data and metrics. `None` leaves the choice to the plugin."""
+    """The user's flags that concern models, data and metrics. `None` leaves the choice to the plugin.
+
+    height, width: in pixels. components: names of a pipeline's models, joined by commas.
+    own_dtype: true under `--dtype auto`. A model that has a dtype of its own should then keep it.
+    timed: false where the workload's call and its evaluation will not be run, so that they may be left out.
+    """
 
     batch: int | None = None
     seq_len: int | None = None
@@ -130,6 +135,12 @@ class Settings:
     prompt: str | None = None
     trust_remote_code: bool = False
     out: str | None = None
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    components: str | None = None
+    own_dtype: bool = False
+    timed: bool = True
 
 
 @dataclass(frozen=True)
@@ -149,7 +160,8 @@ class Workload:
     calibration: makes the calibration data. It is called only if a backend asks for statistics, and before
         `model` is changed. Without it the core draws inputs like `args` and `kwargs` under another seed.
     companions: what is saved with the model and is not compressed, by role: "tokenizer", "processor", or
-        "pipeline" (the diffusers pipeline whose denoiser is `model`).
+        "pipeline" (the diffusers pipeline whose denoiser is `model`, or some of whose models `model` holds
+        as `qplug.Components`).
     details: facts for the report's `workload` object, such as the batch size.
     """
 

@@ -22,21 +22,32 @@ _GAP_PIXELS = 2
 def diffusion_metrics(
     pipeline: Any, subject: nn.Module, baseline: nn.Module, variant: str, settings: qplug.Settings
 ) -> list[qplug.Metric]:
+    name = "unet" if getattr(pipeline, "unet", None) is not None else "transformer"
+    has_several = isinstance(baseline, qplug.Components)
+    denoiser = getattr(pipeline, name) if has_several else baseline
     predictions: list[Any] = []
     with (
         _in_place_of(subject, baseline),
-        baseline.register_forward_hook(lambda module, args, output: predictions.append(_prediction(output))),
+        denoiser.register_forward_hook(lambda module, args, output: predictions.append(_prediction(output))),
     ):
         expected = qplug.sample_pipeline(pipeline, baseline, settings)
     # On the baseline's trajectory, so that each step's error is its own and not that of the steps before.
-    ours = [_prediction(qplug.run_batch(subject, call)) for call in expected.calls]
+    if has_several:
+        steps = (
+            qplug.run_batch(subject, {name: each[name]})[name] for each in expected.calls if name in each
+        )
+    else:
+        steps = (qplug.run_batch(subject, call) for call in expected.calls)
+    ours = [_prediction(output) for output in steps]
+    # There are none where the denoiser is not among the components.
+    trajectory = qplug.output_metrics(ours, predictions) if ours else []
     images = qplug.sample_pipeline(pipeline, subject, settings).images
     if settings.out is not None:
         _write_side_by_side(
             expected.images, images, Path(settings.out, "images", f"{quote(variant, safe='')}.png")
         )
     return [
-        *_renamed(qplug.output_metrics(ours, predictions), "trajectory", ("rel_error", "psnr_db")),
+        *_renamed(trajectory, "trajectory", ("rel_error", "psnr_db")),
         # PSNR's peak is at least 1, which is just the range of these images. NaN counts as a black pixel.
         *_renamed(qplug.output_metrics(images.nan_to_num(), expected.images), "image", ("psnr_db",)),
     ]

@@ -58,10 +58,15 @@ def _logits(model: nn.Module, batch: Any) -> Tensor:
 
 
 def _scored_positions(batch: Any) -> Tensor:
-    """Indices into the rows of `_logits` at which neither the token nor the one before it is padding."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    """Indices into the rows of `_logits` at which neither the token nor the one before it is padding.
+
+    Tokens whose `labels` are negative are left out too, as from transformers' own loss.
+    """
+    named = batch if isinstance(batch, Mapping) else {}
+    mask, labels = named.get("attention_mask"), named.get("labels")
     real = (torch.ones_like(tokens_of(batch)) if mask is None else mask).bool().cpu()
-    return (real[:, 1:] & real[:, :-1]).flatten().nonzero().flatten()
+    scored = real if labels is None else real & (labels.cpu() >= 0)
+    return (scored[:, 1:] & real[:, :-1]).flatten().nonzero().flatten()
 
 
 def _mean_divergence(divergences: Tensor, windows: int) -> qplug.Metric:

@@ -11,16 +11,15 @@ import torch
 
 import qplug
 from qplug_models.denoiser import denoiser_workload
-from qplug_models.pipeline import denoiser_of, pipeline_workload
-from qplug_models.source import Source
+from qplug_models.flags import NoInputsError
+from qplug_models.pipeline import denoiser_name, pipeline_workload
+from qplug_models.single_file import load_single_file, read_weights, stored_dtype
+from qplug_models.source import Companions, Loaded, Source
 from qplug_models.speech import speech_workload
 from qplug_models.vision import vision_workload
+from qplug_models.vision_language import vision_language_workload
 
-Companions = dict[str, Any]
-# The model, its companions, and warnings.
-Loaded = tuple[Any, Companions, tuple[str, ...]]
-
-_REASON_WIDTH = 160
+_REASON_WIDTH = 400
 _SPEECH_INPUTS = ("input_features", "input_values")
 # Auto classes that a repository with its own code may offer, the most specific first.
 _REMOTE_CLASSES = (
@@ -34,13 +33,20 @@ _REMOTE_CLASSES = (
 def pretrained_workload(
     source: Source, device: torch.device, dtype: torch.dtype, seed: int, settings: qplug.Settings
 ) -> qplug.Workload:
-    model, companions, warnings = _load(source, device, dtype, settings.trust_remote_code)
-    if source.kind == "pipeline":
-        workload = pipeline_workload(companions["pipeline"].to(device), settings)
-    elif source.kind == "diffusers":
-        workload = denoiser_workload(model.to(device), settings, seed)
-    else:
-        workload = _transformers_workload(model.to(device).eval(), companions, settings)
+    cast = None if settings.own_dtype else dtype
+    model, companions, warnings = _load(source, device, cast, settings.trust_remote_code)
+    try:
+        if "pipeline" in companions:
+            workload = pipeline_workload(companions["pipeline"].to(device), settings)
+        elif source.kind == "transformers":
+            workload = _transformers_workload(model.to(device).eval(), companions, settings)
+        else:
+            workload = denoiser_workload(model.to(device), settings, seed)
+    except NoInputsError as error:
+        if settings.timed or settings.calibration:
+            # The warnings say why a processor is missing, such as for want of a library.
+            raise qplug.UsageError("; ".join([str(error), *warnings])) from error
+        workload = qplug.Workload(model, warnings=(f"there is no calibration data, because {error}",))
     return dataclasses.replace(workload, companions=companions, warnings=warnings + workload.warnings)
 
 
@@ -50,21 +56,28 @@ def _transformers_workload(model: Any, companions: Companions, settings: qplug.S
     if _sees(model):
         return vision_workload(model, companions.get("processor"), settings)
     if model.main_input_name == "input_ids":
+        if hasattr(model.config, "vision_config") and not model.config.is_encoder_decoder:
+            return vision_language_workload(
+                model, companions.get("tokenizer"), companions.get("processor"), settings
+            )
         return qplug.text_workload(model, companions.get("tokenizer"), settings)
-    raise qplug.UsageError(
+    raise NoInputsError(
         f"qplug cannot make the input {model.main_input_name!r} of {type(model).__name__}; "
         "give the model with its inputs as file.py:function"
     )
 
 
 def _sees(model: Any) -> bool:
-    """True for dual encoders such as CLIP too. A language model that can also see is measured on text."""
+    """True for dual encoders such as CLIP too. Not for a language model that can also see."""
     is_dual = hasattr(model.config, "vision_config") and not model.can_generate()
     return is_dual or model.main_input_name == "pixel_values"
 
 
-def _load(source: Source, device: torch.device, dtype: torch.dtype, trusted: bool) -> Loaded:
+def _load(source: Source, device: torch.device, dtype: torch.dtype | None, trusted: bool) -> Loaded:
+    """Without a `dtype`, the model keeps the one that it was saved in."""
     try:
+        if source.kind == "file":
+            return load_single_file(source, dtype)
         if qplug.is_saved(source.ref):
             return _load_saved(source.ref, device, dtype)
         if source.kind == "transformers":
@@ -82,20 +95,23 @@ def _untrusted(source: Source) -> qplug.UsageError:
     return qplug.UsageError(f"{source.ref} runs code of its own; read it, then add --trust-remote-code")
 
 
-def _load_saved(folder: str, device: torch.device, dtype: torch.dtype) -> Loaded:
+def _load_saved(folder: str, device: torch.device, dtype: torch.dtype | None) -> Loaded:
     model = qplug.load(folder, device=device)
     companions = dict(qplug.load_companions(folder, model))
     # Only if it differs, since a cast would also reach the buffers that a library keeps in FP32.
-    if getattr(model, "dtype", None) != dtype:
+    if dtype not in (None, getattr(model, "dtype", None)):
         companions.get("pipeline", model).to(dtype=dtype)
     return model, companions, ()
 
 
-def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> Loaded:
+def _load_diffusers(source: Source, dtype: torch.dtype | None, trusted: bool) -> Loaded:
     import diffusers
     from huggingface_hub.errors import HfHubHTTPError
 
     diffusers.logging.disable_progress_bar()
+    # diffusers would load FP32, whatever the files hold.
+    if dtype is None and (weights := source.first_weights()):
+        dtype = stored_dtype(read_weights(weights))
     options = {"dtype": dtype, "trust_remote_code": trusted}
     if source.kind == "diffusers":
         return (source.model_class() or diffusers.AutoModel).from_pretrained(source.ref, **options), {}, ()
@@ -110,10 +126,10 @@ def _load_diffusers(source: Source, dtype: torch.dtype, trusted: bool) -> Loaded
         except OSError:
             raise error from None
         warnings = (f"the hub answered with an error, so the cached copy of {source.ref} was used",)
-    return denoiser_of(pipeline), {"pipeline": pipeline}, warnings
+    return getattr(pipeline, denoiser_name(pipeline)), {"pipeline": pipeline}, warnings
 
 
-def _load_transformers(source: Source, dtype: torch.dtype, trusted: bool) -> Loaded:
+def _load_transformers(source: Source, dtype: torch.dtype | None, trusted: bool) -> Loaded:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -126,7 +142,7 @@ def _load_transformers(source: Source, dtype: torch.dtype, trusted: bool) -> Loa
             transformers, next((name for name in _REMOTE_CLASSES if name in own_code), "AutoModel")
         )
     model, loading = model_class.from_pretrained(
-        source.ref, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+        source.ref, dtype=dtype or "auto", trust_remote_code=trusted, output_loading_info=True
     )
     companions, warnings = _load_companions(source.ref, model, trusted)
     if folder := source.sentence_transformer_folder():

@@ -13,16 +13,26 @@ from typing import Any, Literal
 import qplug
 from qplug_models.unet_hooks import UNETS
 
+Companions = dict[str, Any]
+# The model, its companions, and warnings.
+Loaded = tuple[Any, Companions, tuple[str, ...]]
+
 _PIPELINE_INDEX, _CONFIG = "model_index.json", "config.json"
+DENOISERS = ("unet", "transformer")
 _SENTENCE_MODULES = "modules.json"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FORMS = f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, or file.py:function"
+_FORMS = (
+    f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, file.safetensors "
+    "or file.py:function"
+)
 
 
 @dataclass(frozen=True)
 class Source:
+    """For a single file, `config["config"]` is the folder or repository of its configuration, if known."""
+
     ref: str
-    kind: Literal["pipeline", "diffusers", "transformers"]
+    kind: Literal["pipeline", "diffusers", "transformers", "file"]
     config: dict[str, Any]
 
     def model_class(self) -> Any:
@@ -36,6 +46,24 @@ class Source:
             library, name = "diffusers", self.config.get("_class_name")
         found = getattr(importlib.import_module(library), str(name), None)
         return found if isinstance(found, type) else None
+
+    def denoiser_folder(self) -> str:
+        """The subfolder of a pipeline's denoiser, or none for a model alone."""
+        present = (name for name in DENOISERS if any(self.config.get(name) or ()))
+        return next(present, "") if self.kind == "pipeline" else ""
+
+    def first_weights(self) -> Path | None:
+        """The first file of weights that diffusers would load for the model or the pipeline's denoiser."""
+        from huggingface_hub import snapshot_download
+
+        stem = Path(self.denoiser_folder(), "diffusion_pytorch_model").as_posix()
+        for suffix in ("safetensors", "bin"):
+            patterns = [f"{stem}.{suffix}", f"{stem}-00001-of-?????.{suffix}"]
+            is_local = Path(self.ref).is_dir()
+            folder = Path(self.ref if is_local else snapshot_download(self.ref, allow_patterns=patterns))
+            if files := [file for pattern in patterns for file in folder.glob(pattern)]:
+                return files[0]
+        return None
 
     def sentence_transformer_folder(self) -> Path | None:
         """Where the pooling and the other files of sentence-transformers lie, if the model has them."""
@@ -56,6 +84,9 @@ def names_folder_or_repository(ref: str) -> bool:
 
 
 def find_source(ref: str) -> Source:
+    path, _, option = ref.partition(".safetensors:")
+    if option or (ref.endswith(".safetensors") and not Path(ref).is_dir()):
+        return _single_file(f"{path}.safetensors" if option else ref, option)
     folder = Path(ref).expanduser()
     if folder.is_dir():
         ref = str(folder)
@@ -79,6 +110,19 @@ def find_source(ref: str) -> Source:
         f"{ref} has neither {_CONFIG} nor {_PIPELINE_INDEX}, so it is no transformers or diffusers model; "
         "load it in a function of your own, and give that as file.py:function"
     )
+
+
+def _single_file(path: str, option: str) -> Source:
+    file, (key, _, value) = Path(path).expanduser(), option.partition("=")
+    if not file.is_file():
+        raise qplug.UsageError(f"there is no file {path}")
+    if option and not (key == "config" and value):
+        raise qplug.UsageError(
+            f"a file takes only its configuration, as in {path}:config=REF, not {option!r}"
+        )
+    if not option and "_class_name" in (_read(str(file.parent), _CONFIG) or {}):
+        value = str(file.parent)
+    return Source(str(file), "file", {"config": value})
 
 
 def _read(ref: str, name: str) -> dict[str, Any] | None:

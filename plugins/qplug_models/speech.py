@@ -8,16 +8,14 @@ import numpy as np
 
 import qplug
 from qplug_models.features import model_call
-from qplug_models.flags import unused_data
+from qplug_models.flags import NoInputsError, unused_data
 
 _SECONDS = 5
 
 
 def speech_workload(model: Any, processor: Any, settings: qplug.Settings) -> qplug.Workload:
     if processor is None:
-        raise qplug.UsageError(
-            "this model has no feature extractor to make inputs with; save one in its folder"
-        )
+        raise NoInputsError("this model has no feature extractor to make inputs with; save one in its folder")
     extractor = getattr(processor, "feature_extractor", processor)
     batch, rate = settings.batch or 1, extractor.sampling_rate
     generator = np.random.default_rng(settings.seed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import qplug
@@ -25,11 +26,15 @@ def qplug_build_model(
     ref: str, device: torch.device, dtype: torch.dtype, seed: int, settings: qplug.Settings
 ) -> qplug.Workload | None:
     name, has_option, option = ref.partition(":")
-    if name not in MODULES:
+    # People keep real models in folders of these very names.
+    if name not in MODULES or any(Path(ref, file).is_file() for file in ("config.json", "model_index.json")):
         return None
     layers = re.fullmatch(r"layers=([1-9][0-9]*)", option)
     if has_option and layers is None:
         raise qplug.UsageError(f"{name} takes only a number of layers, as in {name}:layers=2, not {option!r}")
+    import torch
+
+    dtype = torch.bfloat16 if settings.own_dtype else dtype
     build = importlib.import_module(MODULES[name]).workload
     workload: qplug.Workload = build(int(layers[1]) if layers else None, device, dtype, seed, settings)
     return workload

@@ -60,13 +60,14 @@ def user_workload(
     torch.manual_seed(seed)
     with _reported(file):
         returned = function(**{key: value for key, value in offered.items() if key in accepted})
-    workload = _as_workload(returned, f"{file}:{name}")
+    needs_no_inputs = isinstance(returned, nn.Module) and not settings.timed
+    workload = qplug.Workload(returned) if needs_no_inputs else _as_workload(returned, f"{file}:{name}")
     if "settings" not in accepted:
         reason = f"{name} takes no `settings` argument to find it in"
         warnings = (*workload.warnings, *unused_shape(settings, reason), *unused_data(settings, reason))
         workload = dataclasses.replace(workload, warnings=warnings)
     # A function that takes the dtype has applied it, perhaps to only some tensors.
-    return _placed(workload, device, None if "dtype" in accepted else dtype)
+    return _placed(workload, device, None if "dtype" in accepted or settings.own_dtype else dtype)
 
 
 @contextlib.contextmanager

@@ -7,16 +7,14 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 import qplug
 from qplug_models.features import model_call
-from qplug_models.images import as_pixels, read_images, refuse_overlap
+from qplug_models.flags import NoInputsError
+from qplug_models.pixels import as_pixels, colour_fields
 
-_EVALUATION_IMAGES = 16
-_CALIBRATION_IMAGES = 32
 _CAPTIONS = ["a photograph of a dog", "a drawing of a harbour at night"]
 
 
@@ -26,26 +24,20 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
             "this model has no image processor to read images with; save one in its folder"
         )
     if hasattr(model.config, "text_config") and not hasattr(processor, "tokenizer"):
-        raise qplug.UsageError(
+        raise NoInputsError(
             "this model reads text beside images, and has no processor; save one in its folder"
         )
     batch = settings.batch or 1
     call = functools.partial(_call, model, processor, settings)
-    held_out: list[Image.Image] = []
-    if settings.data:
-        held_out = read_images(settings.data, settings.samples, _EVALUATION_IMAGES, "--samples")
+    held_out = [picture.image for picture in qplug.read_images(settings)]
     calibration = None
-    if settings.calibration:
-        images = read_images(
-            settings.calibration, settings.calibration_samples, _CALIBRATION_IMAGES, "--calibration-samples"
-        )
-        refuse_overlap(held_out, images)
+    if images := [picture.image for picture in qplug.read_images(settings, calibration=True)]:
         source = f"{len(images)} images of {settings.calibration}"
 
         def calibration() -> qplug.Calibration:
             return qplug.Calibration([call([image]) for image in images], source)
 
-    timed = held_out or _colour_fields(batch, settings.seed)
+    timed = held_out or colour_fields(batch, settings.seed)
     details: dict[str, str | int] = {"batch": batch, "inputs": settings.data or "random colour fields"}
     return qplug.Workload(
         model,
@@ -55,12 +47,6 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
         calibration=calibration,
         details=details | ({"samples": len(held_out)} if held_out else {}),
     )
-
-
-def _colour_fields(count: int, seed: int) -> list[Image.Image]:
-    """Smooth patches of colour, which are nearer to photographs than white noise is."""
-    coarse = np.random.default_rng(seed).integers(256, size=(count, 12, 12, 3), dtype=np.uint8)
-    return [Image.fromarray(pixels).resize((256, 256), Image.Resampling.BICUBIC) for pixels in coarse]
 
 
 def _call(

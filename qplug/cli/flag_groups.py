@@ -15,8 +15,8 @@ from qplug.records import Settings
 from qplug.run.jobs import ModelSpec
 
 _MODEL_HELP = (
-    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, flux, vit-large, org/name, a folder or "
-    "file.py:function."
+    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, flux, vit-large, org/name, a folder, "
+    "file.safetensors or file.py:function."
 )
 
 
@@ -36,6 +36,13 @@ class ModelFlags:
     calibration_samples: Annotated[int | None, flags.count("How many samples to calibrate on.")] = None
     steps: Annotated[int | None, flags.count("Sampling steps of a diffusion pipeline.")] = None
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")] = None
+    height: Annotated[int | None, flags.count("The height in pixels of what a diffusion model draws.")] = None
+    width: Annotated[int | None, flags.count("The width in pixels of what a diffusion model draws.")] = None
+    frames: Annotated[int | None, flags.count("The frames of a video.")] = None
+    components: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="A pipeline's models to compress, joined by commas; else its denoiser."),
+    ] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code that comes with a hub model.")
     ] = False

@@ -17,6 +17,7 @@ TIMEOUT = 3600.0
 DEFAULT_BACKENDS = "sparse,dense,bnb"
 
 _DTYPES = {
+    "auto": "auto",
     **dict.fromkeys(("float32", "fp32"), "float32"),
     **dict.fromkeys(("float16", "fp16"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
@@ -54,7 +55,9 @@ Device = Annotated[
 Dtype = Annotated[
     str | None,
     typer.Option(
-        parser=_dtype, metavar="NAME", help="float16 (the default on CUDA), bfloat16 or float32 (on the CPU)."
+        parser=_dtype,
+        metavar="NAME",
+        help="auto (the model's own), float16, bfloat16 or float32. By default auto; float32 to time a CPU.",
     ),
 ]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Seeds weights and inputs.")]

@@ -2,38 +2,35 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qplug.errors import UsageError
-from qplug.inputs.batches import as_batch, map_tensors, model_device
-from qplug.inputs.files import CALIBRATION_SEED_OFFSET, SAME_DATA, read_prompts
+from qplug.errors import QplugError, UsageError, one_line
+from qplug.inputs.batches import Call, as_batch, map_tensors, model_device
+from qplug.inputs.components import Components, with_model
+from qplug.inputs.files import CALIBRATION_SEED_OFFSET
+from qplug.inputs.subjects import IMAGE_ARGUMENTS, subjects
 from qplug.records import Settings
 
 _STEPS = 20
-_IMAGES = 4
-_EVALUATION_PROMPTS = (
-    "a red fox asleep in fresh snow, photograph",
-    "an old fisherman's face in window light, oil painting",
-    "a busy street market at night in the rain",
-    "a glass of water and three lemons on a white table",
-)
-_CALIBRATION_PROMPTS = (
-    "a mountain lake at sunrise, wide view",
-    "two children flying a kite, watercolour",
-    "a steam engine's wheels, close up, black and white",
-    "a bright kitchen full of plants, interior photograph",
-)
+# A pipeline never calls an autoencoder whole.
+_HALVES = ("encode", "decode")
 
 
 @dataclass(frozen=True)
 class Samples:
-    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step."""
+    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step.
+
+    For `Components`, the nth batch holds the nth call of each that has so many.
+    """
 
     images: Tensor
     calls: list[Any]
@@ -42,34 +39,34 @@ class Samples:
 def sample_pipeline(
     pipeline: Any, denoiser: nn.Module, settings: Settings, *, calibration: bool = False
 ) -> Samples:
-    """Sample with `denoiser` in the place of the pipeline's own. The pipeline is left as it was.
+    """Sample with `denoiser`, or `Components`, in the place of the pipeline's own, which is left as it was.
 
     Equal settings give equal noise and prompts. With `calibration`, they are ones that evaluation never uses.
     A sampler that adds noise at each step gives way to DDIM.
     """
-    sampler = copy.copy(pipeline)
-    setattr(sampler, "unet" if getattr(pipeline, "unet", None) is not None else "transformer", denoiser)
+    # The pipeline calls each component by itself, so torch.compile's wrapper around them all has no part.
+    if isinstance(inner := getattr(denoiser, "_orig_mod", None), Components):
+        denoiser = inner
+    sampler = with_model(pipeline, denoiser)
     sampler.scheduler = _repeatable_scheduler(pipeline.scheduler)
     if getattr(sampler, "safety_checker", None) is not None:
         # It blacks out images, and two black images would measure as a perfect match.
         sampler.safety_checker = None
     sampler.set_progress_bar_config(disable=True)
 
-    calls: list[Any] = []
-    device = model_device(denoiser)
-
-    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Schedulers keep timesteps on the CPU, and a CUDA graph cannot hold a copy from there.
-        batch = as_batch(module, args, kwargs)
-        calls.append(map_tensors(lambda tensor: tensor.to(device, copy=True), batch))
-
     # Drawn on the CPU, so that a seed gives the same noise on every device.
     generator = torch.Generator().manual_seed(settings.seed + CALIBRATION_SEED_OFFSET * calibration)
-    subjects = _subjects(sampler, denoiser, settings, calibration, generator)
-    with denoiser.register_forward_pre_hook(record, with_kwargs=True):
+    arguments = subjects(sampler, settings, calibration, generator)
+    parts = dict(denoiser.items()) if isinstance(denoiser, Components) else {"": denoiser}
+    with _recording(parts) as recorded, _blamed_on(arguments, pipeline):
         output = sampler(
-            **subjects, num_inference_steps=settings.steps or _STEPS, generator=generator, output_type="pt"
+            **arguments, num_inference_steps=settings.steps or _STEPS, generator=generator, output_type="pt"
         )
+    if isinstance(denoiser, Components):
+        rounds = (zip(recorded, each, strict=True) for each in itertools.zip_longest(*recorded.values()))
+        calls = [{name: call for name, call in each if call} for each in rounds]
+    else:
+        calls = [as_batch(denoiser, *call) for call in recorded[""]]
     images = torch.as_tensor(output[0]).float().cpu()
     if images.ndim < 4:
         raise UsageError(f"{type(pipeline).__name__} makes no images; give its denoiser as file.py:function")
@@ -93,50 +90,49 @@ def _repeatable_scheduler(scheduler: Any) -> Any:
     return type(scheduler).from_config(config)
 
 
-def _subjects(
-    pipeline: Any, denoiser: Any, settings: Settings, calibration: bool, generator: torch.Generator
-) -> dict[str, Any]:
-    """The arguments that tell a pipeline what to draw, and how many."""
-    accepted = inspect.signature(pipeline.__call__).parameters
-    count = settings.calibration_samples if calibration else settings.samples
-    name = type(pipeline).__name__
-    if "prompt" in accepted:
-        return {"prompt": _calibration_prompts(settings) if calibration else _evaluation_prompts(settings)}
-    if settings.prompt or settings.data or (calibration and settings.calibration):
-        raise UsageError(f"{name} takes no prompts; leave out --prompt, --data and --calibration")
-    if "class_labels" in accepted:
-        labels = torch.randint(denoiser.config.num_embeds_ada_norm, (count or _IMAGES,), generator=generator)
-        return {"class_labels": labels.tolist()}
-    if "batch_size" in accepted:
-        return {"batch_size": count or _IMAGES}
-    raise UsageError(f"qplug cannot tell how to call {name}; give its denoiser as file.py:function")
+@contextlib.contextmanager
+def _recording(parts: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]:
+    """Copies of the calls that the parts get meanwhile, under the names that `Components` takes."""
+    recorded: dict[str, list[Call]] = defaultdict(list)
+
+    def watch(name: str, part: nn.Module) -> None:
+        def record(key: str, call: Call) -> None:
+            # Schedulers keep timesteps on the CPU, and a CUDA graph cannot hold a copy from there.
+            recorded[key].append(map_tensors(lambda tensor: tensor.to(model_device(part), copy=True), call))
+
+        def recording(half: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                record(f"{name}.{half}", (args, kwargs))
+                return method(*args, **kwargs)
+
+            return call
+
+        hook = part.register_forward_pre_hook(lambda _, *call: record(name, call), with_kwargs=True)
+        undo.enter_context(hook)
+        for half in _HALVES:
+            if hasattr(type(part), half):
+                setattr(part, half, recording(half, getattr(part, half)))
+                undo.callback(delattr, part, half)
+
+    with contextlib.ExitStack() as undo:
+        for name, part in parts.items():
+            watch(name, part)
+        yield recorded
 
 
-def _evaluation_prompts(settings: Settings) -> list[str]:
-    if settings.prompt and settings.data:
-        raise UsageError("--prompt and --data both give prompts; leave one out")
-    if settings.data:
-        return _file_prompts(settings.data, settings.samples, "--samples")
-    return _repeat((settings.prompt,) if settings.prompt else _EVALUATION_PROMPTS, settings.samples)
-
-
-def _calibration_prompts(settings: Settings) -> list[str]:
-    if not settings.calibration:
-        return _repeat(_CALIBRATION_PROMPTS, settings.calibration_samples)
-    prompts = _file_prompts(settings.calibration, settings.calibration_samples, "--calibration-samples")
-    if settings.data and set(prompts) & set(_evaluation_prompts(settings)):
-        raise UsageError(SAME_DATA)
-    return prompts
-
-
-def _file_prompts(path: str, count: int | None, flag: str) -> list[str]:
-    prompts = read_prompts(path, count or _IMAGES)
-    if count and len(prompts) < count:
-        raise UsageError(
-            f"{path} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
-        )
-    return prompts
-
-
-def _repeat(prompts: tuple[str, ...], count: int | None) -> list[str]:
-    return [prompts[index % len(prompts)] for index in range(count or _IMAGES)]
+@contextlib.contextmanager
+def _blamed_on(arguments: Mapping[str, Any], pipeline: Any) -> Iterator[None]:
+    """No signature says whether an image is needed, and each pipeline misses one in its own way."""
+    try:
+        yield
+    except (QplugError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        name, accepted = type(pipeline).__name__, inspect.signature(pipeline.__call__).parameters
+        if IMAGE_ARGUMENTS & (accepted.keys() - arguments.keys()):
+            raise UsageError(
+                f"{name} failed without an input image; give a folder of images as --data ({one_line(error)})"
+            ) from error
+        if isinstance(error, ValueError):
+            raise UsageError(f"{name} refused its inputs: {one_line(error)}") from error
+        raise

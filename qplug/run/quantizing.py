@@ -26,7 +26,10 @@ from qplug.workers.events import Send, Stage
 
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
-    workload, facts = build(job.model, send, offload=job.offload)
+    # A backend that exports traces the workload's call.
+    settings = replace(job.model.settings, timed=job.candidate.exports)
+    model = replace(job.model, dtype=job.model.dtype or "auto", settings=settings)
+    workload, facts = build(model, send, offload=job.offload)
     send(facts)
     result = (_export_whole if job.candidate.exports else _save)(job, workload, send)
     send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
@@ -36,10 +39,11 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
     variant, changes = _settled(job, workload)
     for change in changes:
         send(Stage(change))
+    has_inputs = workload.calibration or workload.args or workload.kwargs
     row, summary = compress(
         workload.model,
         job.candidate,
-        functools.partial(calibration_for, workload, job.model.settings),
+        functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
         send,
         random_weights=workload.random_weights,
         device=choose_device(job.model.device) if job.offload else None,

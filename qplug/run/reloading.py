@@ -14,6 +14,7 @@ from torch import nn
 from qplug.checkpoint.folder import saved_bytes
 from qplug.checkpoint.save_and_load import load, save
 from qplug.errors import one_line
+from qplug.inputs.components import Components
 from qplug.layers.label import compressed_layers
 from qplug.measure.clocks import synchronize
 from qplug.records import Metric
@@ -25,12 +26,18 @@ def measure_reload(
 ) -> None:
     """Add both figures to the row, or the reason for their absence."""
     folder = scratch / "reloaded"
+    # A library can build each of a pipeline's components, but not their holder.
+    has_parts = isinstance(baseline, Components)
+    parts = zip(subject.children(), baseline.children(), strict=True) if has_parts else [(subject, baseline)]
     try:
-        save(subject, folder)
-        row.add(Metric("disk_bytes", saved_bytes(folder), "B"))
-        skeleton = _skeleton(baseline)
+        folders = {folder / str(index): pair for index, pair in enumerate(parts)}
+        for each, (part, _) in folders.items():
+            save(part, each)
+        row.add(Metric("disk_bytes", sum(map(saved_bytes, folders)), "B"))
+        skeletons = {each: _skeleton(original) for each, (_, original) in folders.items()}
         start = time.perf_counter()
-        load(folder, skeleton, device=device)
+        for each, skeleton in skeletons.items():
+            load(each, skeleton, device=device)
         synchronize(device)
         row.add(Metric("load_s", time.perf_counter() - start, "s"))
     except Exception as error:

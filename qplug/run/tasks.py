@@ -34,6 +34,8 @@ from qplug.run.workloads import (
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
+_WIDE = "the model is in float32, and the fused kernels are 16-bit; try --dtype float16 or --dtype bfloat16"
+
 
 def prepare(job: Prepare, send: Send) -> None:
     """Importing this module was the first part of it. Whatever fails here fails again where it matters."""
@@ -53,11 +55,13 @@ def build(model: ModelSpec, send: Send, *, offload: bool = False) -> tuple[Workl
     ref, dtype = choose_ref(model.ref, device), choose_dtype(model.dtype, device)
     send(Stage("building the model"))
     home = torch.device("cpu") if offload else device
-    workload = build_workload(ref, home, dtype, model.settings, model_plugins(model.plugins))
-    facts = Facts(
-        describe_device(device), describe_workload(ref, workload, model.settings), workload.warnings
-    )
-    return workload, facts
+    own_dtype = model.dtype == "auto" or (model.dtype is None and device.type != "cpu")
+    settings = replace(model.settings, own_dtype=own_dtype)
+    workload = build_workload(ref, home, dtype, settings, model_plugins(model.plugins))
+    description, warnings = describe_workload(ref, workload, settings), workload.warnings
+    if own_dtype and device.type == "cuda" and description["dtype"] == "float32":
+        warnings += (_WIDE,)
+    return workload, Facts(describe_device(device), description, warnings)
 
 
 def measure(job: Measure, send: Send) -> None:

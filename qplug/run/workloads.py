@@ -12,8 +12,12 @@ import torch
 from torch import nn
 
 from qplug.errors import PluginError, UsageError, one_line
+from qplug.inputs.components import Components
 from qplug.records import Settings, Workload
 from qplug.registry import MODELS, Plugin, load_plugin, plugin_names
+
+_DRAWING_FLAGS = ("height", "width", "frames", "components")
+_UNREPORTED = ("out", "trust_remote_code", "own_dtype", "timed")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -35,7 +39,10 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name or ("float32" if device.type == "cpu" else "float16"))
+    """Under `auto`, the dtype for a model that has none of its own."""
+    if name is None or name == "auto":
+        return torch.float32 if device.type == "cpu" else torch.float16
+    dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
@@ -83,7 +90,7 @@ def build_workload(
             raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
     raise UsageError(
         f"no plugin knows the model {ref!r}; "
-        "give unet, unet-small, llama-8b, org/name, a folder or file.py:function"
+        "give unet, unet-small, llama-8b, org/name, a folder, file.safetensors or file.py:function"
     )
 
 
@@ -102,11 +109,10 @@ def _ready(
         )
     warnings = tuple(workload.warnings)
     if not any("settings" in each.argnames for each in plugin.implementations("qplug_build_model")):
-        warnings += tuple(
-            f"--{name.replace('_', '-')} was not used: the model plugin {plugin.name!r} takes no `settings`"
-            for name in ("batch", "seq_len", "data", "calibration")
-            if getattr(settings, name)
-        )
+        names = ("batch", "seq_len", "data", "calibration", *_DRAWING_FLAGS)
+        warnings += _unused(settings, names, f"the model plugin {plugin.name!r} takes no `settings`")
+    elif workload.task not in ("diffusion", "other"):
+        warnings += _unused(settings, _DRAWING_FLAGS, "this is no diffusion model")
     # Training mode would time dropout, and let each call change the statistics of batch norms.
     workload.model.eval()
     # A bare tensor would be unpacked into its rows.
@@ -114,17 +120,26 @@ def _ready(
     return replace(workload, args=args, kwargs=workload.kwargs or {}, warnings=warnings)
 
 
+def _unused(settings: Settings, names: Iterable[str], reason: str) -> tuple[str, ...]:
+    given = (name for name in names if getattr(settings, name))
+    return tuple(f"--{name.replace('_', '-')} was not used: {reason}" for name in given)
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype | None:
+    """A library's own answer looks past the weights that it keeps in FP32."""
+    dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    stated = getattr(next(model.children()) if isinstance(model, Components) else model, "dtype", None)
+    return stated if isinstance(stated, torch.dtype) else next(dtypes, None)
+
+
 def describe_workload(ref: str, workload: Workload, settings: Settings) -> dict[str, Any]:
     """The report's `workload` object: all that another run needs to measure the same thing."""
-    dtypes = (weight.dtype for weight in workload.model.parameters() if weight.is_floating_point())
-    dtype = next(dtypes, None)
+    dtype = _dtype_of(workload.model)
     details = {
         key: value if isinstance(value, int | float) else str(value)
         for key, value in workload.details.items()
     }
-    given = {
-        name: value for name, value in vars(settings).items() if name not in ("out", "trust_remote_code")
-    }
+    given = {name: value for name, value in vars(settings).items() if name not in _UNREPORTED}
     return {
         "model": ref,
         "dtype": dtype and dtype_name(dtype),

@@ -3,9 +3,10 @@
 import string
 
 import torch
+from PIL import Image
 
 import qplug
-from qplug_models import file_hooks, hub_hooks, unet_hooks
+from qplug_models import file_hooks, hub_hooks, transformer_hooks, unet_hooks
 
 CHARACTERS = ["<pad>", "<s>", "</s>", "<unk>", *string.printable, "é"]
 
@@ -68,12 +69,30 @@ def tiny_pipeline():
     return DDPMPipeline(unet.eval(), DDPMScheduler())
 
 
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
+
+
+def output_of(workload):
+    with torch.no_grad():
+        return workload.model(*workload.args, **workload.kwargs)[0]
+
+
+def write_images(folder, shades, suffix="png"):
+    folder.mkdir()
+    for index, shade in enumerate(shades):
+        Image.new("RGB", (20, 12), (shade,) * 3).save(folder / f"{index}.{suffix}")
+    return folder
+
+
 def build(ref, *, device="cpu", dtype=torch.float32, **flags):
     """The workload that the built-in model plugins make of `--model ref` and these flags."""
     settings = qplug.Settings(
         **{key: value if isinstance(value, int) else str(value) for key, value in flags.items()}
     )
-    for plugin in (file_hooks, unet_hooks, hub_hooks):
+    for plugin in (file_hooks, unet_hooks, transformer_hooks, hub_hooks):
         if workload := plugin.qplug_build_model(
             str(ref), torch.device(device), dtype, settings.seed, settings
         ):

@@ -1,15 +1,8 @@
 import pytest
 import torch
-from diffusers import (
-    AutoencoderKL,
-    DDIMPipeline,
-    DDPMScheduler,
-    EulerAncestralDiscreteScheduler,
-    StableDiffusionPipeline,
-    UNet2DConditionModel,
-)
-from pretrained_folders import CHARACTERS, character_tokenizer, tiny_pipeline
-from transformers import CLIPTextConfig, CLIPTextModel
+from diffusers import DDIMPipeline, DDPMScheduler
+from diffusion_models import stable_diffusion
+from pretrained_folders import tiny_pipeline
 
 import qplug
 
@@ -21,27 +14,7 @@ def sample(pipeline, calibrating=False, **flags):
 
 @pytest.fixture(scope="module")
 def text_to_image():
-    narrow = {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1}
-    unet = UNet2DConditionModel(
-        sample_size=8,
-        down_block_types=("CrossAttnDownBlock2D",),
-        up_block_types=("CrossAttnUpBlock2D",),
-        cross_attention_dim=8,
-        attention_head_dim=2,
-        **narrow,
-    )
-    config = CLIPTextConfig(
-        vocab_size=len(CHARACTERS),
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
-    tokenizer = character_tokenizer()
-    tokenizer.model_max_length = 77
-    scheduler = EulerAncestralDiscreteScheduler(steps_offset=1, timestep_spacing="leading")
-    parts = AutoencoderKL(**narrow), CLIPTextModel(config).eval(), tokenizer, unet.eval(), scheduler
-    return StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
+    return stable_diffusion()
 
 
 def test_a_noisy_sampler_gives_way_to_ddim():

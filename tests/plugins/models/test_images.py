@@ -5,13 +5,12 @@ import pytest
 from PIL import Image
 
 import qplug
-from qplug_models.images import read_images
 
 RAMP = np.array([[0, 0.2, 0.6, 1]])
 
 
 def read(folder, count=None):
-    return read_images(folder, count, 9, "--samples")
+    return [each.image for each in qplug.read_images(qplug.Settings(data=str(folder), samples=count))]
 
 
 def greys(folder):

@@ -8,29 +8,18 @@ import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
-from pretrained_folders import build, character_tokenizer, tiny_pipeline, tiny_transformer
+from pretrained_folders import (
+    build,
+    character_tokenizer,
+    output_of,
+    saved,
+    tiny_pipeline,
+    tiny_transformer,
+    write_images,
+)
 
 import qplug
-from qplug_models.images import read_images
 from qplug_models.source import find_source
-
-
-def saved(folder, *parts):
-    for part in parts:
-        part.save_pretrained(folder)
-    return folder
-
-
-def output_of(workload):
-    with torch.no_grad():
-        return workload.model(*workload.args, **workload.kwargs)[0]
-
-
-def write_images(folder, shades, suffix="png"):
-    folder.mkdir()
-    for index, shade in enumerate(shades):
-        Image.new("RGB", (20, 12), (shade,) * 3).save(folder / f"{index}.{suffix}")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -71,11 +60,12 @@ def test_images_as_cameras_and_scanners_save_them(tmp_path):
     Image.new("RGB", (20, 12)).save(tmp_path / "a.JPG", exif=turned)
     Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "b.png")
     (tmp_path / "._a.JPG").write_bytes(b"resource fork")
-    photograph, scan = read_images(tmp_path, None, 9, "--samples")
+    settings = qplug.Settings(data=str(tmp_path))
+    photograph, scan = (each.image for each in qplug.read_images(settings))
     assert photograph.size == (12, 20) and scan.getpixel((0, 0)) == (128, 128, 128)
     (tmp_path / "c.png").write_bytes(b"no image")
     with pytest.raises(qplug.UsageError, match=r"cannot read the image .*c\.png"):
-        read_images(tmp_path, None, 9, "--samples")
+        qplug.read_images(settings)
 
 
 def test_a_pipeline_gives_its_denoiser_on_real_inputs(tmp_path):
@@ -218,7 +208,10 @@ def test_a_language_model_that_sees_is_saved_with_its_processor(tmp_path):
     assert "no processor will be saved" in build(tmp_path / "float").warnings[0]
 
     images = transformers.CLIPImageProcessorPil(crop_size=16)
-    saved(tmp_path / "float", transformers.LlavaProcessor(images, tokenizer, chat_template="with images"))
+    saved(
+        tmp_path / "float",
+        transformers.LlavaProcessor(images, tokenizer, patch_size=8, chat_template="with images"),
+    )
     for source, out in [("float", "first"), ("first", "second")]:
         workload = build(tmp_path / source)
         assert (workload.task, workload.warnings) == ("causal-lm", ())
