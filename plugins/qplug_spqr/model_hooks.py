@@ -23,9 +23,11 @@ def qplug_build_model(
 ) -> qplug.Workload | None:
     if not holds_spqr(ref):
         return None
+    import torch
+
     from qplug_spqr.reading import build_model, read_tokenizer
 
     folder = local_folder(ref)
-    model, _ = build_model(folder, device, dtype, decoded=True)
+    model, _ = build_model(folder, device, torch.float16 if settings.own_dtype else dtype, decoded=True)
     workload = qplug.text_workload(model.to(device), read_tokenizer(folder), settings)
     return dataclasses.replace(workload, warnings=(_MEANING, *workload.warnings))

@@ -41,7 +41,8 @@ def search(tmp_path):
         out = tmp_path / "out"
         out.mkdir(exist_ok=True)
         (out / TUNING_JOURNAL).touch()
-        spec = ModelSpec(model, device, None, qplug.Settings(**settings), ("file", "hub"))
+        dtype = "float16" if device == "cuda" else None
+        spec = ModelSpec(model, device, dtype, qplug.Settings(**settings), ("file", "hub"))
         events = []
         job = Tune(spec, variants, goal, ("output", "language"), 6, str(out), str(tmp_path))
         search_in_worker(job, lambda event: events.append(event) or listen(event))
