@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -56,8 +57,10 @@ class Source:
         """The first file of weights that diffusers would load for the model or the pipeline's denoiser."""
         from huggingface_hub import snapshot_download
 
-        stem = Path(self.denoiser_folder(), "diffusion_pytorch_model").as_posix()
-        for suffix in ("safetensors", "bin"):
+        # Early pipelines keep their one model at the top.
+        places = dict.fromkeys([self.denoiser_folder(), ""])
+        for place, suffix in itertools.product(places, ("safetensors", "bin")):
+            stem = Path(place, "diffusion_pytorch_model").as_posix()
             patterns = [f"{stem}.{suffix}", f"{stem}-00001-of-?????.{suffix}"]
             is_local = Path(self.ref).is_dir()
             folder = Path(self.ref if is_local else snapshot_download(self.ref, allow_patterns=patterns))

@@ -47,7 +47,7 @@ def read_images(settings: Settings, *, calibration: bool = False) -> list[Pictur
         if calibration
         else (settings.data, settings.samples, _EVALUATION_IMAGES, "--samples")
     )
-    if folder is None:
+    if not folder:
         return []
     pictures = read_folder(folder, count or default)
     if count and len(pictures) < count:
@@ -61,7 +61,7 @@ def read_images(settings: Settings, *, calibration: bool = False) -> list[Pictur
 
 def holds_images(path: str | None) -> bool:
     """Whether `--data` or `--calibration` names a folder with images in it, as opposed to text."""
-    return path is not None and Path(path).is_dir() and bool(_first_paths(path, 1))
+    return bool(path and Path(path).is_dir() and _first_paths(path, 1))
 
 
 def read_folder(folder: str, most: int) -> list[Picture]:

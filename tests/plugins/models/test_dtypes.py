@@ -9,6 +9,8 @@ from pretrained_folders import saved, tiny_pipeline, tiny_transformer
 import qplug
 from qplug.run.jobs import ModelSpec
 from qplug.run.tasks import build
+from qplug_models.single_file import read_weights, stored_dtype
+from qplug_models.source import find_source
 
 PLUGIN = """
     import qplug, torch
@@ -49,6 +51,13 @@ def test_auto_is_the_models_own_and_a_cpu_is_timed_in_fp32(tmp_path, kind):
     ref = write(kind, tmp_path, torch.bfloat16)
     found = [facts_of(ref, dtype).workload["dtype"] for dtype in ("auto", None)]
     assert found == ["bfloat16", "float32"]
+
+
+@pytest.mark.hub
+@pytest.mark.extended
+def test_the_weights_of_a_pipeline_on_the_hub_say_its_dtype():
+    weights = find_source("google/ddpm-cifar10-32").first_weights()
+    assert stored_dtype(read_weights(weights)) == torch.float32
 
 
 def test_quantize_saves_a_bf16_checkpoint_in_bf16(tmp_path):
