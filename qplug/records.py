@@ -130,6 +130,7 @@ class Settings:
     prompt: str | None = None
     trust_remote_code: bool = False
     out: str | None = None
+    column: str | None = None
 
 
 @dataclass(frozen=True)

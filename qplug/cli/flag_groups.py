@@ -28,12 +28,17 @@ class ModelFlags:
     batch: Annotated[int | None, flags.count("The batch size of the timed call.")] = None
     seq_len: Annotated[int | None, flags.count("Tokens in each sequence.")] = None
     seed: flags.Seed = 0
-    data: Annotated[str | None, Option(metavar="PATH", help="Evaluation text, or a folder of images.")] = None
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="Evaluation text, chats, a table, a folder or a data set.")
+    ] = None
     samples: Annotated[int | None, flags.count("How many samples to evaluate on.")] = None
     calibration: Annotated[
-        str | None, Option(metavar="PATH", help="Calibration text, JSON Lines or a folder of images.")
+        str | None, Option(metavar="PATH", help="Calibration data, in the same forms as --data.")
     ] = None
     calibration_samples: Annotated[int | None, flags.count("How many samples to calibrate on.")] = None
+    column: Annotated[
+        str | None, Option(metavar="NAME,...", help="The columns to read of --data and --calibration.")
+    ] = None
     steps: Annotated[int | None, flags.count("Sampling steps of a diffusion pipeline.")] = None
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")] = None
     trust_remote_code: Annotated[
