@@ -1,33 +1,46 @@
-"""Reads as much as is needed of the text files of `--data` and `--calibration`. This imports no torch."""
+"""Reads as much as is needed of the text of `--data` and `--calibration`. This imports no torch."""
 
 from __future__ import annotations
 
 import filecmp
 import io
 import itertools
-import json
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from qplug.errors import UsageError
-from qplug.inputs.json_records import MOST_CHARACTERS, TOO_LONG, read_records
+from qplug.errors import UsageError, printable
+from qplug.inputs.columns import read_record
+from qplug.inputs.conversations import Conversation
+from qplug.inputs.dataset_splits import DatasetName
+from qplug.inputs.json_records import read_records
+from qplug.inputs.tables import Rows, read_csv, read_parquet
+from qplug.inputs.text_files import MOST_CHARACTERS, list_files, read_lines, read_pieces
 from qplug.records import Settings
 
 # Far from the seeds that people try, so that one run's calibration is not the next run's evaluation.
 CALIBRATION_SEED_OFFSET = 1_000_003
 SAME_DATA = "--calibration repeats the data of --data, which would flatter every variant; give other data"
 
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_TABLE_SUFFIXES = {".arrow", ".csv", ".parquet", ".tsv", ".xlsx"}
-_TEXT_FIELDS = ("text", "prompt", "caption", "content")
-_PIECE = 2**16
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_records),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    ".parquet": read_parquet,
+}
+_IN_FOLDERS = (".txt", ".md", ".rst", *_READERS)
+_OTHER_TABLES = (".arrow", ".ods", ".xls", ".xlsx")
+_EVALUATION_SPLITS = ("test", "validation", "train")
+_CALIBRATION_SPLITS = ("train",)
+_MOST_WARNINGS = 8
 
 
 def check_data_paths(settings: Settings) -> None:
     """Refuse a missing path, and one file or folder given for both evaluation and calibration."""
+    paths = []
     for flag, path in (("--data", settings.data), ("--calibration", settings.calibration)):
-        if path is None:
+        # One data set may serve both flags with two of its splits. What they share shows once they are read.
+        if path is None or DatasetName.parse(str(path)):
             continue
         if not Path(path).exists():
             raise UsageError(f"{flag}: {path} does not exist")
@@ -35,101 +48,141 @@ def check_data_paths(settings: Settings) -> None:
             raise UsageError(
                 f"{flag}: {path} is a stream, which only one worker could read; save it to a file"
             )
-    if settings.data is None or settings.calibration is None:
-        return
-    if Path(settings.data).samefile(settings.calibration) or filecmp.cmp(
-        settings.data, settings.calibration, shallow=False
+        paths.append(path)
+    if len(paths) == 2 and (
+        Path(paths[0]).samefile(paths[1]) or filecmp.cmp(paths[0], paths[1], shallow=False)
     ):
         raise UsageError(SAME_DATA)
 
 
-def read_beginnings(path: str, shortest: int, longest: int) -> Iterator[str]:
-    """The text's first `shortest` characters, then twice as many and so on, and at last all of it.
+class TextSource:
+    """The value of `--data` or `--calibration`. Reading it fills in the attributes.
 
-    The texts of a JSON Lines file get a blank line between them. Going on past `longest` is refused.
+    name: the path, and for a data set the split that was read.
+    has_chats: whether any record was a conversation.
+    warnings: what was left out, or read otherwise than one might think.
     """
-    file, size = Path(path), shortest
-    pieces: Iterator[str]
-    if _is_json(file):
-        pieces = ("\n\n" * bool(index) + text for index, text in enumerate(_documents(file)))
-    else:
-        pieces = _pieces(file)
-    read = io.StringIO()
-    for piece in pieces:
-        read.write(piece)
-        while read.tell() > size:
-            yield _tidy(read.getvalue()[:size])
-            if size >= longest:
-                raise UsageError(
-                    f"{path} has too few tokens in its first {size:,} characters; give ordinary text"
+
+    def __init__(self, path: str | Path, column: str | None = None, *, calibration: bool = False) -> None:
+        self.name = self._path = str(path)
+        self.has_chats = False
+        self.warnings: tuple[str, ...] = ()
+        self._column = column
+        self._splits = _CALIBRATION_SPLITS if calibration else _EVALUATION_SPLITS
+
+    def beginnings(self, shortest: int, longest: int, tokenizer: Any = None) -> Iterator[str]:
+        """The text's first `shortest` characters, then twice as many and so on, and at last all of it.
+
+        Chats go through the template of `tokenizer`. Going on past `longest` is refused.
+        """
+        read, size = io.StringIO(), shortest
+        for piece in self._stream(tokenizer):
+            read.write(piece)
+            while read.tell() > size:
+                yield _tidy(read.getvalue()[:size])
+                if size >= longest:
+                    raise UsageError(
+                        f"{self.name} has too few tokens in its first {size:,} characters; give ordinary text"
+                    )
+                size *= 2
+        if not (text := _tidy(read.getvalue())):
+            raise UsageError(f"{self.name} holds no text")
+        yield text
+
+    def prompts(self, count: int) -> list[str]:
+        """Up to `count` of the first that are not blank: the lines of text files, and one for each record."""
+        texts = itertools.chain.from_iterable(
+            read_lines(part) if isinstance(part, Path) else self._texts(part, self._first_request)
+            for part in self._parts()
+        )
+        prompts = list(itertools.islice(filter(None, (_tidy(text).lstrip() for text in texts)), count))
+        if not prompts:
+            raise UsageError(f"{self.name} holds no text")
+        return prompts
+
+    def _stream(self, tokenizer: Any) -> Iterator[str]:
+        """All the text. A blank line follows each file and each record, but a template ends its own chats."""
+        for part in self._parts():
+            if isinstance(part, Path):
+                yield from _with_blank_line(read_pieces(part))
+            else:
+                yield from self._texts(part, lambda chat: chat.render(tokenizer, self._warn))
+
+    def _texts(self, rows: Rows, write: Callable[[Conversation], str]) -> Iterator[str]:
+        for place, record in rows:
+            try:
+                document = read_record(record, self._column, self._warn)
+                if isinstance(document, Conversation):
+                    self.has_chats = True
+                    yield write(document)
+                elif text := document.rstrip():
+                    yield text + "\n\n"
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from error
+
+    def _first_request(self, chat: Conversation) -> str:
+        self._warn("the prompt is each chat's first user turn, and its other turns were left out")
+        return next((str(turn["content"]) for turn in chat.turns if turn["role"] == "user"), "")
+
+    def _parts(self) -> Iterator[Path | Rows]:
+        """Each plain text file as its path, and anything else as its records."""
+        if dataset := DatasetName.parse(self._path):
+            self.name, rows = dataset.open(self._splits)
+            yield rows
+            return
+        path = Path(self._path)
+        for file in self._files_in(path) if path.is_dir() else [path]:
+            if reader := _READERS.get(file.suffix.lower()):
+                yield reader(file)
+            elif file.suffix.lower() in _OTHER_TABLES:
+                raise UsageError(f"{file} is a table that qplug does not read; save it as CSV or Parquet")
+            else:
+                if self._column is not None:
+                    self._warn("plain text has no columns, so --column was not used for it")
+                yield file
+
+    def _files_in(self, folder: Path) -> Iterator[Path]:
+        found = False
+        for file in list_files(folder, set()):
+            if file.stem.upper() == "README":
+                self._warn(f"{file.name} was left out")
+            elif file.suffix.lower() not in _IN_FOLDERS:
+                self._warn(
+                    f"files with {f'the suffix {file.suffix}' if file.suffix else 'no suffix'} were left out"
                 )
-            size *= 2
-    if not (text := _tidy(read.getvalue())):
-        raise UsageError(f"{path} holds no text")
-    yield text
+            elif not file.is_file():
+                raise UsageError(f"{file} is a stream or a link that leads nowhere; mend or remove it")
+            else:
+                found = True
+                yield file
+        if not found:
+            raise UsageError(
+                f"{folder} holds no text files ({', '.join(_IN_FOLDERS)}), which this model reads"
+            )
+
+    def _warn(self, text: str) -> None:
+        warning = printable(f"{self.name}: {text}")
+        if len(self.warnings) >= _MOST_WARNINGS and warning not in self.warnings:
+            warning = printable(f"{self.name}: still more was left out")
+        if warning not in self.warnings:
+            self.warnings += (warning,)
 
 
-def read_prompts(path: str, count: int) -> list[str]:
-    """Up to `count` of a text file's first lines that are not blank, or of a JSON Lines file's texts."""
-    file = Path(path)
-    texts = _documents(file) if _is_json(file) else _lines(file)
-    prompts = list(itertools.islice(filter(None, (_tidy(text).lstrip() for text in texts)), count))
-    if not prompts:
-        raise UsageError(f"{path} holds no text")
-    return prompts
-
-
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES
+def _with_blank_line(pieces: Iterator[str]) -> Iterator[str]:
+    """Ends a file's text as a record's is ended: with one blank line in the place of its last white space."""
+    space, has_text = "", False
+    for piece in pieces:
+        # An endless run of white space must not be held back whole.
+        if (text := piece.rstrip()) or len(space) > MOST_CHARACTERS:
+            yield space + text
+            space, has_text = "", True
+        space += piece[len(text) :]
+    if has_text:
+        yield "\n\n"
 
 
 def _tidy(text: str) -> str:
+    # Records keep the line endings and the byte order marks that reading a text file takes away.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
     # An accent saved apart from its letter looks the same, but most tokenizers cut it differently.
     return unicodedata.normalize("NFC", text.rstrip())
-
-
-def _pieces(path: Path) -> Iterator[str]:
-    """The file's lines, long ones in several pieces. Each line ending becomes a line feed."""
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder, but this model reads a text or JSON Lines file")
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise UsageError(f"{path} is a table; export its text column as plain text or JSON Lines")
-    try:
-        with path.open("rb") as start:
-            # Tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
-            encoding = json.detect_encoding(start.read(4))
-        with path.open(encoding=encoding) as file:
-            while piece := file.readline(_PIECE):
-                if "\0" in piece:
-                    raise UsageError(
-                        f"{path} holds NUL characters, so it is not plain text; save it as UTF-8"
-                    )
-                # Files that were joined together have byte order marks in the middle.
-                yield piece.replace("\ufeff", "")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
-
-
-def _lines(path: Path) -> Iterator[str]:
-    line, number = "", 1
-    for piece in _pieces(path):
-        line += piece
-        if len(line.removesuffix("\n")) > MOST_CHARACTERS:
-            raise UsageError(f"{path}, line {number}: the prompt {TOO_LONG}; put each on a line of its own")
-        if line.endswith("\n"):
-            yield line
-            line, number = "", number + 1
-    yield line
-
-
-def _documents(path: Path) -> Iterator[str]:
-    """The texts of a JSON Lines file that are not blank."""
-    for line, record in read_records(_pieces(path), path):
-        if isinstance(record, dict):
-            record = next((record[field] for field in _TEXT_FIELDS if field in record), None)
-        if not isinstance(record, str):
-            raise UsageError(f'{path}, line {line}: each record must be a string or have a "text" string')
-        if document := record.rstrip():
-            yield document

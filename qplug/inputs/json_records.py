@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,26 +10,36 @@ from typing import Any, NoReturn
 
 from qplug.decoding import TOO_DEEP, is_too_deep
 from qplug.errors import UsageError
+from qplug.inputs.conversations import is_turn
+from qplug.inputs.text_files import MOST_CHARACTERS, TOO_LONG, read_pieces
 
-MOST_CHARACTERS = 2**24
-TOO_LONG = f"is longer than {MOST_CHARACTERS:,} characters, which is the limit"
+# Keeps an endless array of turns from being read whole.
+_MOST_TURNS = 1000
 
 
-def read_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value of the text with the number of its first line. An array at the top gives its items.
+def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value with its place. An array at the top gives its items, unless they are a chat's turns.
 
     It goes value by value and not line by line, so indented records and one big array work too.
     """
-    scanner = _Scanner(pieces, path)
+    scanner = _Scanner(read_pieces(path), path)
     while scanner.has_more():
-        if not scanner.take("["):
-            yield scanner.value()
-        elif not scanner.take("]"):
-            yield scanner.value()
-            while scanner.take(","):
-                yield scanner.value()
-            if not scanner.take("]"):
-                scanner.refuse("not valid JSON (Expecting ',' or ']')")
+        is_array = scanner.take("[")
+        values = _items(scanner) if is_array else iter([scanner.value()])
+        for line, value in values:
+            if is_array and is_turn(value):
+                value = [value, *(turn for _, turn in itertools.islice(values, _MOST_TURNS - 1))]
+            yield f"{path}, line {line}", value
+
+
+def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+    if scanner.take("]"):
+        return
+    yield scanner.value()
+    while scanner.take(","):
+        yield scanner.value()
+    if not scanner.take("]"):
+        scanner.refuse("not valid JSON (Expecting ',' or ']')")
 
 
 class _Scanner:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qplug.errors import UsageError
 from qplug.inputs.batches import as_batch, map_tensors, model_device
-from qplug.inputs.files import CALIBRATION_SEED_OFFSET, SAME_DATA, read_prompts
+from qplug.inputs.files import CALIBRATION_SEED_OFFSET, SAME_DATA, TextSource
 from qplug.records import Settings
 
 _STEPS = 20
@@ -33,10 +33,14 @@ _CALIBRATION_PROMPTS = (
 
 @dataclass(frozen=True)
 class Samples:
-    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step."""
+    """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step.
+
+    warnings: what was left out of the file of prompts.
+    """
 
     images: Tensor
     calls: list[Any]
+    warnings: tuple[str, ...] = ()
 
 
 def sample_pipeline(
@@ -77,7 +81,7 @@ def sample_pipeline(
     if isinstance(output[0], Tensor):
         images = images.movedim(-3, -1)
     # The frames of a video count as images.
-    return Samples(images.flatten(0, -4), calls)
+    return Samples(images.flatten(0, -4), calls, _prompt_warnings(settings, calibration))
 
 
 def _repeatable_scheduler(scheduler: Any) -> Any:
@@ -116,26 +120,37 @@ def _evaluation_prompts(settings: Settings) -> list[str]:
     if settings.prompt and settings.data:
         raise UsageError("--prompt and --data both give prompts; leave one out")
     if settings.data:
-        return _file_prompts(settings.data, settings.samples, "--samples")
+        return _file_prompts(TextSource(settings.data, settings.column), settings.samples, "--samples")
     return _repeat((settings.prompt,) if settings.prompt else _EVALUATION_PROMPTS, settings.samples)
 
 
 def _calibration_prompts(settings: Settings) -> list[str]:
     if not settings.calibration:
         return _repeat(_CALIBRATION_PROMPTS, settings.calibration_samples)
-    prompts = _file_prompts(settings.calibration, settings.calibration_samples, "--calibration-samples")
+    source = TextSource(settings.calibration, settings.column, calibration=True)
+    prompts = _file_prompts(source, settings.calibration_samples, "--calibration-samples")
     if settings.data and set(prompts) & set(_evaluation_prompts(settings)):
         raise UsageError(SAME_DATA)
     return prompts
 
 
-def _file_prompts(path: str, count: int | None, flag: str) -> list[str]:
-    prompts = read_prompts(path, count or _IMAGES)
+def _file_prompts(source: TextSource, count: int | None, flag: str) -> list[str]:
+    prompts = source.prompts(count or _IMAGES)
     if count and len(prompts) < count:
         raise UsageError(
-            f"{path} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
+            f"{source.name} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
         )
     return prompts
+
+
+def _prompt_warnings(settings: Settings, calibration: bool) -> tuple[str, ...]:
+    path = settings.calibration if calibration else settings.data
+    if not path:
+        return ()
+    source = TextSource(path, settings.column, calibration=calibration)
+    # The timed call takes one prompt, but its warnings must stand for the evaluation's too.
+    source.prompts(max(_IMAGES, (settings.calibration_samples if calibration else settings.samples) or 0))
+    return source.warnings
 
 
 def _repeat(prompts: tuple[str, ...], count: int | None) -> list[str]:

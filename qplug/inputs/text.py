@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qplug.errors import UsageError
 from qplug.inputs.batches import forked_rng
-from qplug.inputs.files import CALIBRATION_SEED_OFFSET, check_data_paths
+from qplug.inputs.files import CALIBRATION_SEED_OFFSET, TextSource, check_data_paths
 from qplug.inputs.tokens import Windows
 from qplug.records import Calibration, Settings, Task, Workload
 
@@ -52,6 +52,7 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
     task = _task_of(model)
     batch, length = settings.batch or 1, _window_length(model, tokenizer, task, settings.seq_len)
     evaluation: list[dict[str, Any]] = []
+    warnings: tuple[str, ...] = ()
     calibration: Callable[[], Calibration] | None = None
     if task == "causal-lm":
         calibration = functools.partial(_sampled_calibration, model, length, settings)
@@ -67,11 +68,13 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
         windows = cut(tokenizer, length)
         timed, inputs, held_out = windows.repeat(_PASSAGE, batch), "built-in text", None
         if settings.data:
-            held_out = windows.read(settings.data, settings.samples, _EVALUATION_WINDOWS, "--samples")
-            evaluation = _batches(model, held_out)
-            timed, inputs = held_out[torch.arange(batch) % len(held_out)], settings.data
+            data = TextSource(settings.data, settings.column)
+            held_out = windows.read(data, settings.samples, _EVALUATION_WINDOWS, "--samples")
+            evaluation, warnings = _batches(model, held_out), data.warnings
+            timed, inputs = held_out[torch.arange(batch) % len(held_out)], data.name
         if settings.calibration:
-            calibration = _file_calibration(model, windows, settings.calibration, settings, held_out)
+            source = TextSource(settings.calibration, settings.column, calibration=True)
+            calibration = _file_calibration(model, windows, source, settings, held_out)
 
     details: dict[str, str | int] = {"batch": batch, "seq_len": length, "inputs": inputs}
     return Workload(
@@ -82,6 +85,7 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
         calibration=calibration,
         companions={} if tokenizer is None else {"tokenizer": tokenizer},
         details=details | ({"samples": len(evaluation)} if evaluation else {}),
+        warnings=warnings,
     )
 
 
@@ -129,19 +133,19 @@ def _batches(model: Any, windows: Tensor) -> list[dict[str, Any]]:
 
 
 def _file_calibration(
-    model: Any, windows: Windows, path: str, settings: Settings, held_out: Tensor | None
+    model: Any, windows: Windows, source: TextSource, settings: Settings, held_out: Tensor | None
 ) -> Callable[[], Calibration]:
-    tokens = windows.read(path, settings.calibration_samples, _CALIBRATION_WINDOWS, "--calibration-samples")
+    tokens = windows.read(source, settings.calibration_samples, _CALIBRATION_WINDOWS, "--calibration-samples")
     if held_out is not None:
-        windows.refuse_overlap(held_out, tokens)
-    warnings: tuple[str, ...] = ()
+        windows.refuse_overlap(held_out, tokens, chats=source.has_chats)
+    warnings = source.warnings
     if settings.calibration_samples is None and len(tokens) < _CALIBRATION_WINDOWS:
-        warnings = (
-            f"{path} fills only {len(tokens)} of the usual {_CALIBRATION_WINDOWS} calibration windows, "
-            f"which take {_CALIBRATION_WINDOWS * windows.text_length:,} tokens",
+        warnings += (
+            f"{source.name} fills only {len(tokens)} of the usual {_CALIBRATION_WINDOWS} calibration "
+            f"windows, which take {_CALIBRATION_WINDOWS * windows.text_length:,} tokens",
         )
-    source = f"{len(tokens)} x {windows.length} tokens of {path}"
-    return lambda: Calibration(_batches(model, tokens), source, warnings)
+    origin = f"{len(tokens)} x {windows.length} tokens of {source.name}"
+    return lambda: Calibration(_batches(model, tokens), origin, warnings)
 
 
 def _sampled_calibration(model: Any, length: int, settings: Settings) -> Calibration:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qplug.errors import UsageError
-from qplug.inputs.files import SAME_DATA, read_beginnings
+from qplug.inputs.files import SAME_DATA, TextSource
 
 # Separate texts share boilerplate now and then, but not a tenth of their passages of this many tokens.
 _PASSAGE = 48
@@ -43,14 +44,14 @@ class Windows:
     def text_length(self) -> int:
         return self.length - len(self.prefix) - len(self.suffix)
 
-    def read(self, path: str, count: int | None, default: int, flag: str) -> Tensor:
-        """The file's first windows, [count, length]. Without a `count`, all of them up to `default`."""
-        tokens = self._first_tokens(path, (count or default) * self.text_length)
+    def read(self, source: TextSource, count: int | None, default: int, flag: str) -> Tensor:
+        """The source's first windows, [count, length]. Without a `count`, all of them up to `default`."""
+        tokens = self._first_tokens(source, (count or default) * self.text_length)
         available, needed = len(tokens) // self.text_length, count or 1
         if available < needed:
             fix = f"lower {flag} to {available}" if available else "lower --seq-len"
             raise UsageError(
-                f"{path} has {len(tokens):,} tokens, but {needed * self.text_length:,} are needed for "
+                f"{source.name} has {len(tokens):,} tokens, but {needed * self.text_length:,} are needed for "
                 f"{needed} x {self.length}; add text or {fix}"
             )
         return self._cut(tokens, available)
@@ -60,24 +61,27 @@ class Windows:
         tokens = itertools.cycle(self._encode(text))
         return self._cut(list(itertools.islice(tokens, count * self.text_length)), count)
 
-    def refuse_overlap(self, evaluation: Tensor, calibration: Tensor) -> None:
+    def refuse_overlap(self, evaluation: Tensor, calibration: Tensor, *, chats: bool) -> None:
         """Catches a copy in another encoding or format, and an excerpt."""
         size = min(_PASSAGE, min(len(evaluation), len(calibration)) * self.text_length)
         ours, theirs = (self._passages(windows, size) for windows in (evaluation, calibration))
-        if len(ours & theirs) > _MOST_SHARED * min(len(ours), len(theirs)):
+        # Separate chats share their template and their system prompt, which recur on one side too.
+        recurring = {each for side in (ours, theirs) for each, times in side.items() if chats and times > 1}
+        first, second = ours.keys() - recurring, theirs.keys() - recurring
+        if len(first & second) > _MOST_SHARED * min(len(first), len(second)):
             raise UsageError(SAME_DATA)
 
-    def _passages(self, windows: Tensor, size: int) -> set[int]:
+    def _passages(self, windows: Tensor, size: int) -> Counter[int]:
         tokens = windows[:, len(self.prefix) : self.length - len(self.suffix)].flatten().tolist()
-        return {hash(tuple(tokens[start : start + size])) for start in range(len(tokens) - size + 1)}
+        return Counter(hash(tuple(tokens[start : start + size])) for start in range(len(tokens) - size + 1))
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _first_tokens(self, path: str, wanted: int) -> list[int]:
+    def _first_tokens(self, source: TextSource, wanted: int) -> list[int]:
         """Reads and encodes no more of a huge file than it must."""
         enough = wanted + _SPARE_TOKENS
-        for text in read_beginnings(path, 8 * enough, _MOST_CHARACTERS_A_TOKEN * enough):
+        for text in source.beginnings(8 * enough, _MOST_CHARACTERS_A_TOKEN * enough, self.tokenizer):
             if len(tokens := self._encode(text)) >= enough:
                 break
         return tokens[:wanted]

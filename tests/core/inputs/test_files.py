@@ -5,16 +5,16 @@ import pytest
 from pretrained_folders import character_tokenizer, spelled
 
 import qplug
-from qplug.inputs import files
-from qplug.inputs.files import check_data_paths, read_beginnings, read_prompts
-from qplug.inputs.json_records import MOST_CHARACTERS
+from qplug.inputs import text_files
+from qplug.inputs.files import TextSource, check_data_paths
+from qplug.inputs.text_files import MOST_CHARACTERS
 from qplug.inputs.tokens import Windows
 
 TEXT = "Café au lait\n\n 東京 \nlast line\n"
 
 
 def read_text(path):
-    (text,) = read_beginnings(path, 1000, 1000)
+    (text,) = TextSource(path).beginnings(1000, 1000)
     return text
 
 
@@ -24,7 +24,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "text.txt"
     path.write_text(TEXT, encoding, newline=newline)
     assert read_text(path) == TEXT.rstrip()
-    assert read_prompts(path, 9) == ["Café au lait", "東京", "last line"]
+    assert TextSource(path).prompts(9) == ["Café au lait", "東京", "last line"]
 
 
 def test_accents_saved_apart_from_their_letters(tmp_path):
@@ -44,7 +44,7 @@ def test_json_lines(tmp_path, content):
     path = tmp_path / "text.JSONL"
     path.write_bytes(content.encode())
     assert read_text(path) == "one\ntwo\n\na\u2028b"
-    assert read_prompts(path, 9) == ["one\ntwo", "a\u2028b"]
+    assert TextSource(path).prompts(9) == ["one\ntwo", "a\u2028b"]
 
 
 @pytest.mark.parametrize(
@@ -54,10 +54,11 @@ def test_json_lines(tmp_path, content):
         ("a.txt", b"PK\x03\x04\x00\x00", "not plain text"),
         ("a.txt", b" \r\n\r\n", "holds no text"),
         ("a.txt", b"", "holds no text"),
-        ("a.csv", b"id,text\n1,hello\n", "is a table"),
+        ("a.xlsx", b"PK", "save it as CSV or Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"', "line 3: not valid JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2: .* "text" string'),
-        ("a.jsonl", b'{"text": null}', "line 1"),
+        ("a.jsonl", b'{"text": "a"}\n{"id": 2, "body": "b"}', "line 2: .* 'id', 'body' with --column"),
+        ("a.jsonl", b'{"text": 7}', "line 1: 7 is neither text"),
+        ("a.jsonl", b'{"text": null}', "holds no text"),
         ("a.json", b'["a",\n"b"\n"c"]', "line 3: not valid JSON"),
         ("a.json", b'["a",\n"b"', "line 2: not valid JSON"),
         ("a.json", b'["a",\n]', "line 2: not valid JSON"),
@@ -90,12 +91,12 @@ def test_paths_are_checked_before_any_model_loads(tmp_path):
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 @pytest.mark.parametrize("form", ["lines", "array", "indented"])
 def test_records_do_not_depend_on_where_the_reading_stops(tmp_path, monkeypatch, size, form):
-    monkeypatch.setattr(files, "_PIECE", size)
+    monkeypatch.setattr(text_files, "_PIECE", size)
     texts = ['a "b" \\ ], [', "\U0001f600\n\u00e9", "last"]
     records = [{"id": [-1.5e3, None, {"a": True}], "text": text} for text in texts]
     whole = json.dumps(records, indent=2 if form == "indented" else None)
     (tmp_path / "a.json").write_text("\n".join(map(json.dumps, records)) if form == "lines" else whole)
-    assert read_prompts(tmp_path / "a.json", 9) == texts
+    assert TextSource(tmp_path / "a.json").prompts(9) == texts
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,7 @@ def test_records_do_not_depend_on_where_the_reading_stops(tmp_path, monkeypatch,
     [
         ("a.txt", "", "one two\n"),
         ("a.jsonl", "", '{"text": "one two"}\n'),
+        ("a.csv", "id;text\n", "1;one two\n"),
         ("a.json", "[", '{"text": "one two"},'),
     ],
 )
@@ -112,7 +114,7 @@ def test_a_large_file_costs_no_more_than_its_beginning(tmp_path, name, start, un
     windows = Windows(character_tokenizer(), 7)
     tracemalloc.start()
     try:
-        tokens, prompts = windows.read(path, 1, 8, "--samples"), read_prompts(path, 2)
+        tokens, prompts = windows.read(TextSource(path), 1, 8, "--samples"), TextSource(path).prompts(2)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -122,13 +124,43 @@ def test_a_large_file_costs_no_more_than_its_beginning(tmp_path, name, start, un
 
 def test_beginnings_double_up_to_a_limit(tmp_path):
     (tmp_path / "a.txt").write_text("0123456789")
-    assert list(read_beginnings(tmp_path / "a.txt", 2, 16)) == ["01", "0123", "01234567", "0123456789"]
+    assert list(TextSource(tmp_path / "a.txt").beginnings(2, 16)) == ["01", "0123", "01234567", "0123456789"]
     with pytest.raises(qplug.UsageError, match="too few tokens in its first 4 characters"):
-        list(read_beginnings(tmp_path / "a.txt", 2, 4))
+        list(TextSource(tmp_path / "a.txt").beginnings(2, 4))
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.jsonl", '"{}"'), ("a.jsonl", '"{}')])
 def test_an_endless_prompt_is_refused(tmp_path, name, form):
     (tmp_path / name).write_text('"a"\n' + form.format("a" * (MOST_CHARACTERS + 1)))
     with pytest.raises(qplug.UsageError, match=r"line 2: .* longer than 16,777,216 characters"):
-        read_prompts(tmp_path / name, 2)
+        TextSource(tmp_path / name).prompts(2)
+
+
+def test_a_folder_is_read_in_the_order_of_its_names(tmp_path):
+    contents = {
+        "b.txt": "two\nlines\n\n\n",
+        "a/z.md": "one",
+        "c.txt": " \n",
+        "d.jsonl": '"three"',
+        "e.TXT": "four",
+    }
+    for name, text in (contents | {".hidden.txt": "no", "README.md": "no", "b.pdf": "no"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert read_text(tmp_path) == "one\n\ntwo\nlines\n\nthree\n\nfour"
+    source = TextSource(tmp_path)
+    assert source.prompts(9) == ["one", "two", "lines", "three", "four"]
+    assert source.warnings == (
+        f"{tmp_path}: README.md was left out",
+        f"{tmp_path}: files with the suffix .pdf were left out",
+    )
+
+
+def test_folders_that_cannot_be_read(tmp_path):
+    (tmp_path / "a.png").touch()
+    with pytest.raises(qplug.UsageError, match="holds no text files"):
+        read_text(tmp_path)
+    (tmp_path / "b.txt").symlink_to(tmp_path / "gone")
+    with pytest.raises(qplug.UsageError, match="leads nowhere"):
+        read_text(tmp_path)

@@ -76,6 +76,16 @@ def test_evaluation_prompts_are_refused_for_calibration(text_to_image, tmp_path)
         sample(text_to_image, True, data=str(tmp_path / "a.txt"), calibration=str(tmp_path / "b.jsonl"))
 
 
+def test_prompts_come_from_a_table(text_to_image, tmp_path):
+    (tmp_path / "a.csv").write_text("caption;style\na cat, asleep;in oil\n")
+    flags = {"data": str(tmp_path / "a.csv"), "samples": 1}
+    plain, picked = sample(text_to_image, **flags), sample(text_to_image, column="style", **flags)
+    assert torch.equal(plain.images, sample(text_to_image, prompt="a cat, asleep", samples=1).images)
+    assert torch.equal(picked.images, sample(text_to_image, prompt="in oil", samples=1).images)
+    assert "'style' was left out" in plain.warnings[0]
+    assert not picked.warnings
+
+
 def test_a_prompt_for_an_unconditional_pipeline_is_refused():
     with pytest.raises(qplug.UsageError, match="takes no prompts"):
         sample(tiny_pipeline(), prompt="a cat")

@@ -1,0 +1,62 @@
+"""Reads a text file a little at a time, and lists the files of a folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from qplug.errors import UsageError
+
+MOST_CHARACTERS = 2**24
+TOO_LONG = f"is longer than {MOST_CHARACTERS:,} characters, which is the limit"
+
+_PIECE = 2**16
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    """The file's lines, long ones in several pieces. Each line ending becomes a line feed."""
+    try:
+        with path.open("rb") as start:
+            # Tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding) as file:
+            while piece := file.readline(_PIECE):
+                if "\0" in piece:
+                    raise UsageError(
+                        f"{path} holds NUL characters, so it is not plain text; save it as UTF-8"
+                    )
+                # Files that were joined together have byte order marks in the middle.
+                yield piece.replace("\ufeff", "")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    line, number = "", 1
+    for piece in read_pieces(path):
+        line += piece
+        if len(line.removesuffix("\n")) > MOST_CHARACTERS:
+            raise UsageError(
+                f"{path}, line {number}: it {TOO_LONG}; give each prompt or row a line of its own"
+            )
+        if line.endswith("\n"):
+            yield line
+            line, number = "", number + 1
+    yield line
+
+
+def list_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """In the order of their names, without hidden ones. A folder that is in `seen` is not read again."""
+    seen.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        for path in paths:
+            if not path.is_dir():
+                yield path
+            elif path.resolve() not in seen:
+                yield from list_files(path, seen)
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error

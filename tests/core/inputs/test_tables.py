@@ -1,0 +1,185 @@
+import csv
+import json
+import sys
+
+import pytest
+import torch
+from pretrained_folders import character_tokenizer, spelled, tiny_transformer
+
+import qplug
+from qplug.inputs.files import TextSource, check_data_paths
+from qplug_metrics.likelihood import likelihood_metrics
+
+TEXTS = [
+    'She said "yes, no; maybe".',
+    " two\r\nlines\tand a tab ",
+    "",
+    "NA",
+    "007",
+    "a,b,c;d;e|f",
+    "last one",
+]
+WHOLE = 'She said "yes, no; maybe".\n\n two\nlines\tand a tab\n\nNA\n\n007\n\na,b,c;d;e|f\n\nlast one'
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+def read(path, column=None, **options):
+    source = TextSource(path, column, **options)
+    (text,) = source.beginnings(10**6, 10**6)
+    return text, [warning.removeprefix(f"{source.name}: ") for warning in source.warnings]
+
+
+def write_csv(path, rows, delimiter=",", encoding="utf-8"):
+    with path.open("w", encoding=encoding, newline="") as file:
+        writer = csv.DictWriter(file, rows[0], delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_parquet(path, rows):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+@torch.no_grad()
+def test_the_same_texts_give_the_same_perplexity_in_every_format(tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    paths = [tmp_path / "a.jsonl", write_parquet(tmp_path / "a.parquet", ROWS)]
+    paths.append(write_csv(tmp_path / "a.tsv", ROWS, "\t", "utf-16"))
+    for delimiter in ",;":
+        for encoding in ("utf-8", "utf-8-sig"):
+            paths.append(write_csv(tmp_path / f"{len(paths)}.csv", ROWS, delimiter, encoding))
+    model, perplexities = tiny_transformer("llama"), []
+    for path in paths:
+        settings = qplug.Settings(data=str(path), seq_len=20)
+        workload = qplug.text_workload(model, character_tokenizer(), settings)
+        assert "".join(spelled(batch["input_ids"]) for batch in workload.evaluation) == WHOLE[:80]
+        assert not workload.warnings
+        metrics = likelihood_metrics(model, model, workload.evaluation)
+        perplexities += [metric.value for metric in metrics if metric.name == "perplexity"]
+    assert perplexities == perplexities[:1] * 7
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("columns", [("text",), ("id", "text"), ("text", "id")])
+def test_cells_stay_as_they_were_written(tmp_path, delimiter, columns):
+    path = write_csv(tmp_path / "a.csv", [{name: row[name] for name in columns} for row in ROWS], delimiter)
+    assert read(path) == (WHOLE, [])
+    assert TextSource(path).prompts(3) == [TEXTS[0], "two\nlines\tand a tab", "NA"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\n,,\n ID , Text ,\n1,"a, b",\n\n2\n ID , Text ,\n3,c,,\n',
+        'id, text\n1, "a, b"\n2, c',
+        ',text\n0,"a, b"\n1,c',
+        "text\na, b\nc",
+        "sep=;\nid;text\n1;a, b\n2;c",
+    ],
+)
+def test_tables_as_people_type_them(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert read(tmp_path / "a.csv") == ("a, b\n\nc", [])
+
+
+def test_a_long_cell(tmp_path):
+    assert read(write_csv(tmp_path / "a.csv", [{"id": 1, "text": "a" * 200_000}]))[0] == "a" * 200_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "title;review\na;b", "line 2: .* pick from 'title', 'review' with --column"),
+        ("a.csv", "My reviews\nid,text\n1,a", "'My reviews' .* remove the lines above the header"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: 3 cells under 2 columns"),
+        ("a.csv", 'id,text\n1,"a\n2,b', "line 2: not a valid row"),
+        ("a.tsv", 'id\ttext\n1\t"a" b', "line 2: not a valid row"),
+        ("a.csv", "text,text\na,b", "two columns have one name"),
+        ("a.csv", "id,text\n", "holds no text"),
+        ("a.parquet", "id,text\n1,a", "as Parquet"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(qplug.UsageError, match=message):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", write_csv), ("a.parquet", write_parquet)])
+def test_columns_are_picked_and_those_left_out_are_named(tmp_path, name, write):
+    path = write(tmp_path / name, [{"stars": 5, "title": "Good", "text": "It works"}])
+    assert read(path) == ("It works", ["the column 'title' was left out; --column picks what is read"])
+    assert read(path, "title") == ("Good", [])
+    assert read(path, "Title, text") == ("Good\n\nIt works", [])
+    assert "no column 'body'" in read(path, "body,text")[1][0]
+    with pytest.raises(qplug.UsageError, match="no column 'body'; pick from 'stars', 'title', 'text'"):
+        read(path, "body")
+    path = write(tmp_path / name, [{"sentence": "a"}, {"sentence": None}, {"sentence": "b"}])
+    assert read(path) == ("a\n\nb", ["its only column, 'sentence', was taken for the text"])
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(qplug.UsageError, match=r"pip install 'qplug-quant\[data\]'"):
+        read(tmp_path / "a.parquet")
+
+
+@pytest.fixture
+def datasets():
+    return pytest.importorskip("datasets")
+
+
+def test_a_saved_data_set(tmp_path, datasets):
+    splits = {
+        name: datasets.Dataset.from_dict({"text": [f"of {name}"]}) for name in ("train", "test", "more")
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    check_data_paths(qplug.Settings(data=str(tmp_path), calibration=f"{tmp_path}:split=more"))
+    assert read(tmp_path)[0] == "of test"
+    assert read(tmp_path, calibration=True)[0] == read(tmp_path / "train")[0] == "of train"
+    assert read(f"{tmp_path}:split=more")[0] == "of more"
+    for option, message in {
+        ":split=tset": "has the splits train, test, more",
+        ":splt=test": "did you mean 'split'",
+        ":config=a": "leave out config=",
+        "/train:split=test": "leave out split=",
+    }.items():
+        with pytest.raises(qplug.UsageError, match=message):
+            read(f"{tmp_path}{option}")
+    settings = qplug.Settings(data=str(tmp_path), calibration=f"{tmp_path}:split=test", seq_len=4)
+    with pytest.raises(qplug.UsageError, match="repeats the data"):
+        qplug.text_workload(tiny_transformer("llama"), character_tokenizer(), settings)
+
+
+def test_a_name_is_streamed_and_the_report_gives_its_split(tmp_path, datasets, monkeypatch):
+    write_parquet(tmp_path / "validation.parquet", ROWS)
+    write_parquet(tmp_path / "train.parquet", [{"id": 0, "text": "x" * 20}])
+    load, calls = datasets.load_dataset, []
+
+    def from_folder(name, config, **options):
+        calls.append((name, config, options))
+        if config != "small":
+            raise ValueError("no such config")
+        return load(str(tmp_path), cache_dir=str(tmp_path / ".cache"), **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    name = "some-org/texts-v1.5:config=small"
+    settings = qplug.Settings(data=name, calibration=name, seq_len=20)
+    workload = qplug.text_workload(tiny_transformer("llama"), character_tokenizer(), settings)
+    assert calls == [("some-org/texts-v1.5", "small", {"streaming": True})] * 2
+    assert spelled(workload.kwargs["input_ids"]) == WHOLE[:20]
+    assert workload.details["inputs"] == f"{name}:split=validation"
+    assert workload.calibration().source == f"1 x 20 tokens of {name}:split=train"
+    with pytest.raises(qplug.UsageError, match=r"cannot open the data set .*no such config"):
+        read("some-org/texts")
+
+
+@pytest.mark.parametrize("path", ["texts", "absent/a.txt", "here/texts", "./absent/texts", "a/b/c"])
+def test_a_mistyped_path_is_not_taken_for_a_name(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(qplug.UsageError, match="does not exist"):
+        check_data_paths(qplug.Settings(data=path))
