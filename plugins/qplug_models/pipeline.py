@@ -39,7 +39,8 @@ def pipeline_workload(pipeline: Any, settings: qplug.Settings) -> qplug.Workload
 
     batch = settings.batch or (_PIXEL_BATCH if makes_pixels else 1)
     short = dataclasses.replace(settings, samples=batch, steps=_SHORT_STEPS)
-    call = qplug.sample_pipeline(pipeline, denoiser, short).calls[1]
+    sampled = qplug.sample_pipeline(pipeline, denoiser, short)
+    call = sampled.calls[1]
     return qplug.Workload(
         denoiser,
         args=call if isinstance(call, tuple) else (),
@@ -49,13 +50,14 @@ def pipeline_workload(pipeline: Any, settings: qplug.Settings) -> qplug.Workload
         calibration=calibration,
         companions={"pipeline": pipeline},
         details={"batch": batch, "pipeline": type(pipeline).__name__},
+        warnings=sampled.warnings,
     )
 
 
 def _trajectories(pipeline: Any, settings: qplug.Settings) -> qplug.Calibration:
     samples = qplug.sample_pipeline(pipeline, denoiser_of(pipeline), settings, calibration=True)
     source = f"the pipeline's own trajectories: {len(samples.images)} images, {len(samples.calls)} steps"
-    return qplug.Calibration(samples.calls, source)
+    return qplug.Calibration(samples.calls, source, samples.warnings)
 
 
 def _noised_images(pipeline: Any, images: list[Image.Image], settings: qplug.Settings) -> qplug.Calibration:
