@@ -141,6 +141,7 @@ class Settings:
     components: str | None = None
     own_dtype: bool = False
     timed: bool = True
+    column: str | None = None
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _with_timed_call(workload: qplug.Workload, settings: qplug.Settings, batch: 
     drawn = {"height": height, "width": width} | (
         {"frames": count // batch} if "num_frames" in accepted else {}
     )
-    warnings = tuple(
+    warnings = samples.warnings + tuple(
         f"the pipeline changed --{name} {getattr(settings, name)} to {size}"
         for name, size in drawn.items()
         if getattr(settings, name) not in (None, size)
@@ -118,7 +118,8 @@ def _trajectories(pipeline: Any, model: nn.Module, settings: qplug.Settings) -> 
     samples = qplug.sample_pipeline(pipeline, model, settings, calibration=True)
     source = f"the pipeline's own trajectories: {len(samples.images)} images, {len(samples.calls)} steps"
     is_borrowed = qplug.holds_images(settings.data) and not qplug.holds_images(settings.calibration)
-    return qplug.Calibration(samples.calls, source, (_BORROWED,) if is_borrowed and settings.timed else ())
+    borrowed = (_BORROWED,) if is_borrowed and settings.timed else ()
+    return qplug.Calibration(samples.calls, source, samples.warnings + borrowed)
 
 
 def _noised_images(pipeline: Any, images: list[Image.Image], settings: qplug.Settings) -> qplug.Calibration:

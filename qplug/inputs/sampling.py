@@ -17,7 +17,7 @@ from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, as_batch, map_tensors, model_device
 from qplug.inputs.components import Components, with_model
 from qplug.inputs.files import CALIBRATION_SEED_OFFSET
-from qplug.inputs.subjects import IMAGE_ARGUMENTS, subjects
+from qplug.inputs.subjects import IMAGE_ARGUMENTS, prompt_warnings, subjects
 from qplug.records import Settings
 
 _STEPS = 20
@@ -30,10 +30,12 @@ class Samples:
     """images: [N, H, W, C] FP32 from 0 to 1, on the CPU. calls: the denoiser's batch at each step.
 
     For `Components`, the nth batch holds the nth call of each that has so many.
+    warnings: what was left out of the file of prompts.
     """
 
     images: Tensor
     calls: list[Any]
+    warnings: tuple[str, ...] = ()
 
 
 def sample_pipeline(
@@ -74,7 +76,7 @@ def sample_pipeline(
     if isinstance(output[0], Tensor):
         images = images.movedim(-3, -1)
     # The frames of a video count as images.
-    return Samples(images.flatten(0, -4), calls)
+    return Samples(images.flatten(0, -4), calls, prompt_warnings(settings, calibration))
 
 
 def _repeatable_scheduler(scheduler: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from qplug.errors import UsageError
-from qplug.inputs.files import SAME_DATA, read_prompts
+from qplug.inputs.files import SAME_DATA, TextSource
 from qplug.inputs.images import holds_images, read_folder, refuse_overlap
 from qplug.records import Settings
 
@@ -61,6 +61,17 @@ def subjects(
     if "batch_size" in accepted:
         return sizes | {"batch_size": count or _IMAGES}
     raise UsageError(f"qplug cannot tell how to call {name}; give its denoiser as file.py:function")
+
+
+def prompt_warnings(settings: Settings, calibration: bool) -> tuple[str, ...]:
+    """What is left out of the file of prompts."""
+    path = settings.calibration if calibration else settings.data
+    if not path or holds_images(path):
+        return ()
+    source = TextSource(path, settings.column, calibration=calibration)
+    # The timed call takes one prompt, but its warnings must stand for the evaluation's too.
+    source.prompts(max(_IMAGES, (settings.calibration_samples if calibration else settings.samples) or 0))
+    return source.warnings
 
 
 def _sizes(name: str, accepted: _Parameters, settings: Settings, resizes_image: bool) -> dict[str, Any]:
@@ -129,25 +140,26 @@ def _evaluation_prompts(settings: Settings) -> list[str]:
     if settings.prompt and settings.data:
         raise UsageError("--prompt and --data both give prompts; leave one out")
     if settings.data:
-        return _file_prompts(settings.data, settings.samples, "--samples")
+        return _file_prompts(TextSource(settings.data, settings.column), settings.samples, "--samples")
     return _repeat((settings.prompt,) if settings.prompt else _EVALUATION_PROMPTS, settings.samples)
 
 
 def _calibration_prompts(settings: Settings) -> list[str]:
     if not settings.calibration:
         return _repeat(_CALIBRATION_PROMPTS, settings.calibration_samples)
-    prompts = _file_prompts(settings.calibration, settings.calibration_samples, "--calibration-samples")
+    source = TextSource(settings.calibration, settings.column, calibration=True)
+    prompts = _file_prompts(source, settings.calibration_samples, "--calibration-samples")
     has_own = settings.data and not holds_images(settings.data)
     if has_own and set(prompts) & set(_evaluation_prompts(settings)):
         raise UsageError(SAME_DATA)
     return prompts
 
 
-def _file_prompts(path: str, count: int | None, flag: str) -> list[str]:
-    prompts = read_prompts(path, count or _IMAGES)
+def _file_prompts(source: TextSource, count: int | None, flag: str) -> list[str]:
+    prompts = source.prompts(count or _IMAGES)
     if count and len(prompts) < count:
         raise UsageError(
-            f"{path} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
+            f"{source.name} has {len(prompts)} prompts, but {count} are needed; add some or lower {flag}"
         )
     return prompts
 
