@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from qplug.graphs.decoder import Capture, Decoder
+    from qplug.methods.distillation import Trainable
 
 hookspec = pluggy.HookspecMarker("qplug")
 hookimpl = pluggy.HookimplMarker("qplug")
@@ -76,6 +77,17 @@ def qplug_load_layer(
     `layer` is the original on the meta device: it gives the shape and the dtype, and holds no values.
     `tensors` is the `state_dict()` that the replacement had when it was saved, on the target device. Check
     them, and raise `ValueError` for a wrong shape or an index out of range. Return the finished module.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_make_trainable(layer: nn.Module, options: Any) -> Trainable | Skip | None:
+    """Offer a compressed layer for training. A backend with this hook takes the option `recover=STEPS`.
+
+    Runs after all layers are compressed and before `qplug_finalize_model`. `layer` is what
+    `qplug_quantize_layer` returned, on the device where it will train, and must not be changed: the core
+    loads the form's `tensors()` into it afterwards, and trains its bias. `Skip(reason)` or `None` leaves the
+    layer as it is.
     """
 
 

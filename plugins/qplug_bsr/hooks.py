@@ -11,6 +11,8 @@ from qplug_bsr.options import BsrOptions, plan
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from qplug_bsr.layer import BsrLinear
+
 
 @qplug.hookimpl
 def qplug_describe_backend() -> qplug.Backend:
@@ -58,3 +60,10 @@ def qplug_load_layer(
     # A checkpoint loads anywhere, whichever kernel it was made with.
     unfit = obstacle(options.kernel, weight.values.device, layer.weight.dtype)
     return BsrLinear(layer, weight, "sparse" if unfit else options.kernel, tensors.get("bias"))
+
+
+@qplug.hookimpl
+def qplug_make_trainable(layer: BsrLinear) -> qplug.Trainable | qplug.Skip:
+    from qplug_bsr.trainable import TrainableBsr
+
+    return TrainableBsr(layer.packed) if len(layer.values) else qplug.Skip("they have no blocks left")

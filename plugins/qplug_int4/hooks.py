@@ -82,3 +82,11 @@ def qplug_load_layer(
     loaded = Int4Linear(layer, tensors, options.kernel)
     loaded.int4_weight.check()
     return loaded
+
+
+@qplug.hookimpl
+def qplug_make_trainable(layer: nn.Module) -> qplug.Trainable | None:
+    from qplug_int4.layer import Int4Linear
+    from qplug_int4.trainable import TrainableInt4
+
+    return TrainableInt4(layer.int4_weight) if isinstance(layer, Int4Linear) else None

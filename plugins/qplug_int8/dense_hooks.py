@@ -1,10 +1,21 @@
 """The entry point of the `dense` backend."""
 
 import qplug
-from qplug_int8.layer_hooks import qplug_load_layer, qplug_plan_backend, qplug_quantize_layer
+from qplug_int8.layer_hooks import (
+    qplug_load_layer,
+    qplug_make_trainable,
+    qplug_plan_backend,
+    qplug_quantize_layer,
+)
 from qplug_int8.options import DenseOptions
 
-__all__ = ["qplug_describe_backend", "qplug_load_layer", "qplug_plan_backend", "qplug_quantize_layer"]
+__all__ = [
+    "qplug_describe_backend",
+    "qplug_load_layer",
+    "qplug_make_trainable",
+    "qplug_plan_backend",
+    "qplug_quantize_layer",
+]
 
 
 @qplug.hookimpl

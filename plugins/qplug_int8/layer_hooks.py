@@ -53,3 +53,13 @@ def qplug_load_layer(
     # A checkpoint loads anywhere, whichever kernel it was made with.
     kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
     return build_layer(layer, weights, kernel, options.fuse)
+
+
+@qplug.hookimpl
+def qplug_make_trainable(layer: nn.Module) -> qplug.Trainable | None:
+    from qplug_int8.layers import Int8Conv2d, Int8Linear
+    from qplug_int8.trainable import TrainableInt8
+
+    if not isinstance(layer, Int8Linear | Int8Conv2d):
+        return None
+    return TrainableInt8(layer.int8_weights(), layer.weight.shape)

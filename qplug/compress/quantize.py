@@ -18,7 +18,9 @@ from qplug.compress.coverage import (
 )
 from qplug.compress.filters import LayerFilter
 from qplug.compress.memory import release_mapped_files
-from qplug.compress.planning import VariantLike, plan_work
+from qplug.compress.planning import VariantLike, plan_work, variants_in
+from qplug.compress.recovery.records import Recovery
+from qplug.compress.recovery.session import Session, own_calibration
 from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
 from qplug.compress.summary import QuantizeError, Summary
 from qplug.compress.walk import Site, find_layers, require_module
@@ -40,16 +42,18 @@ def quantize(
     progress: Callable[[int, int], None] | None = None,
     device: torch.device | str | None = None,
     finalize: bool = True,
+    recovery: Recovery | None = None,
 ) -> Summary:
     """Replace the model's layers with compressed ones, and say what was quantized and what was skipped.
 
     variant: such as "dense" or "bnb:kind=nf4:min_k=640", or a recipe or the path of its `.toml` file.
     calibration: batches (each a tensor, a tuple of arguments or a dict of keyword arguments), or a function
-        that makes them, which is called only if the backend asks for statistics.
+        that makes them, which is called only if the backend asks for statistics, or to recover.
     random_weights: tells backends that the weights are untrained, so that costly methods are pointless.
     progress: called with the number of layers done and their total.
     device: where the work is done. Layers move there a few at a time, and return.
     finalize: false leaves out the backends' work that spans layers, such as fusion.
+    recovery: for a variant with `recover=STEPS`: a denoiser's pipeline, the seed, and where progress goes.
 
     A wrong call raises `UsageError` and changes nothing. A later fault raises `QuantizeError`.
     """
@@ -60,16 +64,26 @@ def quantize(
     # A lazy module has no size yet.
     if not any(map(nn.parameter.is_lazy, model.parameters())):
         summary.original_bytes = stored_bytes(model)
+    recovery = recovery or Recovery()
+    own_data = calibration is None and any(each.core.recover for each in variants_in(variant, sites))
+    if own_data:
+        calibration = own_calibration(model, recovery)
     context = _context(model, sites, target, calibration is not None, random_weights)
     work = plan_work(LayerFilter(model, sites), variant, context, summary)
     refuse_nonfinite(sites[name] for name in work)
     batches: list[Any] = []
-    if calibration is not None and any(planned.plan.statistics for planned in work.values()):
+    recovers = any(planned.resolved.core.recover for planned in work.values())
+    if calibration is not None and (recovers or any(planned.plan.statistics for planned in work.values())):
         batches = _calibration_batches(calibration, summary)
+    session = Session(model, work, [] if own_data else batches, recovery, context) if recovers else None
 
     with _saying_what_was_converted(model, summary):
         with closing(_statistics(model, sites, work, batches, target)) as layers:
             _convert(layers, sites, work, target, summary, progress)
+        if session is not None:
+            with _blamed_on("recovering"):
+                session.recover(sites, summary)
+            del session
         if summary.quantized:
             finish(model, [work[name] for name in summary.quantized] if finalize else [])
     if summary.quantized:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from qplug.compress.recovery.records import Recovered
 from qplug.errors import QplugError
 from qplug.layers.label import compressed_layers
 from qplug.measure.metrics import percent, size
@@ -22,6 +23,7 @@ class Summary:
     coverage: the share of the float model's parameter bytes that is compressed.
     left_bytes: all other parameter bytes by reason, the largest first.
     original_bytes: what the model stored before the call.
+    recovered: what came of `recover=STEPS`, which is also among the notes.
     """
 
     quantized: list[str] = field(default_factory=list)
@@ -33,6 +35,7 @@ class Summary:
     coverage: float = 0.0
     left_bytes: dict[str, int] = field(default_factory=dict)
     original_bytes: int | None = None
+    recovered: Recovered | None = None
 
     @property
     def implementation(self) -> str | None:

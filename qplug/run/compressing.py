@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from qplug.compress.quantize import quantize
+from qplug.compress.recovery.records import Recovery
 from qplug.compress.summary import Summary
 from qplug.inputs.batches import model_device
 from qplug.measure.attention_masks import eager_masks
 from qplug.measure.clocks import synchronize
-from qplug.records import Calibration, Metric
+from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row
 from qplug.variants.recipe import Recipe, read_recipe
@@ -33,6 +34,7 @@ def compress(
     random_weights: bool,
     device: torch.device | None = None,
     variant: Recipe | str | None = None,
+    recovery: Recovery | None = None,
 ) -> tuple[Row, Summary]:
     """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data.
 
@@ -62,12 +64,20 @@ def compress(
             random_weights=random_weights,
             progress=lambda done, total: send(Stage("quantizing", done, total)),
             device=device,
+            recovery=replace(recovery or Recovery(), progress=lambda *stage: send(Stage(*stage))),
         )
     synchronize(model_device(model))
     row = Row(candidate.name)
     row.add(Metric("quantize_s", time.perf_counter() - start - making_s, "s"))
     row.add_summary(summary)
     return row, summary
+
+
+def recovery_for(workload: Workload, settings: Settings) -> Recovery:
+    """A pipeline's trajectories serve only where the model is its denoiser."""
+    pipeline = workload.companions.get("pipeline")
+    denoises = any(getattr(pipeline, role, None) is workload.model for role in ("unet", "transformer"))
+    return Recovery(pipeline if denoises else None, settings)
 
 
 def variant_of(candidate: Candidate) -> Recipe | str:

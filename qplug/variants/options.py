@@ -31,10 +31,12 @@ class CoreOptions:
         metadata={"help": "leave the first and last layers, the output head and the time embedding"},
     )
     compile: bool = field(default=False, metadata={"help": "time the model under torch.compile"})
+    recover: int = field(default=0, metadata={"help": "steps of training to match the float model again"})
 
     def __post_init__(self) -> None:
-        if self.min_k < 0:
-            raise ValueError(f"min_k must be 0 or more, not {self.min_k}")
+        for name in ("min_k", "recover"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
 
 
 @dataclass(frozen=True)

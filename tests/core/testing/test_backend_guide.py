@@ -63,6 +63,9 @@ def test_the_whole_guide_runs(follow):
     assert qplug.quantize(model, "mine").notes == ("gradients are off",)
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
+    summary = qplug.quantize(tiny_models.mlp(), "mine:recover=10", list(torch.randn(8, 32, 64)))
+    assert summary.recovered.after != summary.recovered.before
+
     hook = resolve_variant("mine").plugin.hook.qplug_make_bench_layer
     layer = hook(case={"k": 32, "n": 8}, options=None, device=torch.device("cpu"), dtype=torch.half, seed=0)
     assert layer(torch.ones(32).half()).shape == (8,)

@@ -1,0 +1,1 @@
+"""`recover=STEPS`: distils a compressed model from the float one, with its pattern and format held."""
