@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from qplug.checkpoint.folder import is_saved
     from qplug.checkpoint.save_and_load import load, load_companions, save
     from qplug.compress.quantize import quantize
+    from qplug.compress.recovery.records import Recovery
     from qplug.compress.summary import QuantizeError, Summary
     from qplug.graphs.decoder import Capture, Decoder
     from qplug.graphs.handle import graphed
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
     from qplug.layers.runner_cache import Runner
     from qplug.measure.outputs import output_metrics
+    from qplug.methods.distillation import Trainable
     from qplug.methods.error_feedback import feed_errors_back
     from qplug.methods.hessian import inverse_hessian_factor
     from qplug.run.compare import compare
@@ -49,6 +51,7 @@ _LAZY = {
     "qplug.checkpoint.folder": ("is_saved",),
     "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
     "qplug.compress.quantize": ("quantize",),
+    "qplug.compress.recovery.records": ("Recovery",),
     "qplug.compress.summary": ("QuantizeError", "Summary"),
     "qplug.graphs.decoder": ("Capture", "Decoder"),
     "qplug.graphs.handle": ("graphed",),
@@ -58,6 +61,7 @@ _LAZY = {
     "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
     "qplug.layers.runner_cache": ("Runner",),
     "qplug.measure.outputs": ("output_metrics",),
+    "qplug.methods.distillation": ("Trainable",),
     "qplug.methods.error_feedback": ("feed_errors_back",),
     "qplug.methods.hessian": ("inverse_hessian_factor",),
     "qplug.run.compare": ("compare",),
@@ -81,6 +85,7 @@ __all__ = [
     "QuantizeError",
     "QuantizedConv2d",
     "QuantizedLinear",
+    "Recovery",
     "Report",
     "Requirement",
     "Result",
@@ -89,6 +94,7 @@ __all__ = [
     "Skip",
     "Statistics",
     "Summary",
+    "Trainable",
     "UsageError",
     "Workload",
     "compare",

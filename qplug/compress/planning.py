@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from qplug.compress.coverage import unsupported_layers
 from qplug.compress.filters import LayerFilter
 from qplug.compress.replace import PlannedVariant, plan_variant
 from qplug.compress.summary import Summary
-from qplug.compress.walk import names_of
+from qplug.compress.walk import Site, names_of
 from qplug.errors import UsageError
 from qplug.records import Context, Skip
 from qplug.variants.globs import LayerNames
@@ -44,6 +44,10 @@ def _assign(
     if not isinstance(variant, str | Variant) or (isinstance(variant, str) and "," in variant):
         raise UsageError(f'give one variant, such as "dense", not {variant!r}; qplug.compare takes several')
     return [(resolve_variant(variant), names)]
+
+
+def variants_in(variant: VariantLike, sites: Mapping[str, Site]) -> list[ResolvedVariant]:
+    return [resolved for resolved, names in _assign(variant, names_of(sites), Summary()) if names]
 
 
 def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str, ...]:

@@ -37,6 +37,10 @@ class StreamingQuantizer:
                 f"{variant} can compress no layer while loading ({reasons}); "
                 "choose another variant, or load the float model and call qplug.quantize"
             )
+        if any(planned.resolved.core.recover for planned in self._work.values()):
+            raise UsageError(
+                f"{variant}: recover= needs the whole float model; load that and call qplug.quantize"
+            )
         self._waiting = set(self._work)
 
     def wants(self, key: str) -> bool:

@@ -152,17 +152,17 @@ def _sampled_calibration(model: Any, length: int, settings: Settings) -> Calibra
     with forked_rng(model.device):
         torch.manual_seed(settings.seed + CALIBRATION_SEED_OFFSET)
         starts = torch.randint(_vocabulary_size(model), (count, 1)).to(model.device)
-        tokens = torch.cat([_continue(model, part, length) for part in starts.split(_SAMPLED_AT_ONCE)])
+        tokens = torch.cat([continue_text(model, part, length) for part in starts.split(_SAMPLED_AT_ONCE)])
     return Calibration(_batches(model, tokens), f"{count} x {length} tokens that the model sampled")
 
 
-def _continue(model: Any, starts: Tensor, length: int) -> Tensor:
+def continue_text(model: Any, starts: Tensor, length: int, **options: Any) -> Tensor:
     """[rows, length] drawn from the model's plain distribution, whatever its own generation settings are."""
     tokens: Tensor = model.generate(
         input_ids=starts,
         attention_mask=torch.ones_like(starts),
-        min_new_tokens=length - 1,
-        max_new_tokens=length - 1,
+        min_new_tokens=length - starts.shape[1],
+        max_new_tokens=length - starts.shape[1],
         do_sample=True,
         num_beams=1,
         temperature=1.0,
@@ -172,5 +172,6 @@ def _continue(model: Any, starts: Tensor, length: int) -> Tensor:
         use_cache=True,
         disable_compile=True,
         pad_token_id=0,
+        **options,
     )
     return tokens

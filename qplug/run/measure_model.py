@@ -28,7 +28,7 @@ from qplug.measure.outputs import output_metrics, tensors_in
 from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import Plugin
 from qplug.results import BASELINE, LayerCounts, Result
-from qplug.run.compressing import compiled, compress, wants_compiling
+from qplug.run.compressing import compiled, compress, recovery_for, wants_compiling
 from qplug.run.decoding import DecodingMeter, can_decode
 from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
@@ -104,7 +104,12 @@ class ModelMeter:
         try:
             random_weights = self._workload.random_weights
             row, summary = compress(
-                placement.subject, candidate, calibration, self._send, random_weights=random_weights
+                placement.subject,
+                candidate,
+                calibration,
+                self._send,
+                random_weights=random_weights,
+                recovery=recovery_for(self._workload, self._settings),
             )
             if not summary.quantized:
                 return unchanged(candidate.name, summary)

@@ -15,7 +15,7 @@ from qplug.measure.memory import stored_bytes
 from qplug.records import Metric, Workload
 from qplug.registry import FORMATS, load_plugin
 from qplug.results import Result
-from qplug.run.compressing import compress, variant_of
+from qplug.run.compressing import compress, recovery_for, variant_of
 from qplug.run.exporting import export
 from qplug.run.jobs import Quantize
 from qplug.run.row import unchanged
@@ -44,6 +44,7 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
         random_weights=workload.random_weights,
         device=choose_device(job.model.device) if job.offload else None,
         variant=variant,
+        recovery=recovery_for(workload, job.model.settings),
     )
     if not summary.quantized:
         return unchanged(job.candidate.name, summary)

@@ -47,6 +47,10 @@ def search(job: Tune, send: Send) -> None:
     for variant in variants:
         if resolve_variant(variant).core.compile:
             raise UsageError(f"{variant}: a single layer cannot be compiled; compile the tuned model instead")
+        if resolve_variant(variant).core.recover:
+            raise UsageError(
+                f"{variant}: every mix would train anew; tune without recover, and add it to the recipe"
+            )
     workload, facts = build(job.model, send)
     limit = job.goal.limit
     if limit.metric == "kl" and not (workload.task == "causal-lm" and workload.evaluation):

@@ -80,6 +80,8 @@ def resolve_variant(variant: str | Variant) -> ResolvedVariant:
         core = build_options(CoreOptions, core_values)
     except UsageError as error:
         raise UsageError(f"{variant.text}: {error}") from error
+    if core.recover and not plugin.implements("qplug_make_trainable"):
+        raise UsageError(f"{variant.text}: {variant.backend} has no trainable layers; leave out recover")
     return ResolvedVariant(variant, plugin, description, options, core)
 
 

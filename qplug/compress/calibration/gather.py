@@ -15,7 +15,7 @@ from qplug.compress.calibration import lockstep
 from qplug.compress.calibration.blocks import Block, find_blocks
 from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.padding import position_masks
-from qplug.compress.calibration.placement import Forward, Invoker, intercepted, lent
+from qplug.compress.calibration.placement import Invoker, intercepted, lent, streamed
 from qplug.compress.calibration.trace import trace_blocks
 from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
@@ -49,7 +49,7 @@ def gather_statistics(
     gatherer = _Gatherer(model, layers, calls, wanted, None if device is None else torch.device(device))
     # This frame would otherwise keep every replaced layer's weights until the end.
     del layers
-    with _calibration_mode(model), decoded_weights(model, "on every call"):
+    with calibration_mode(model), decoded_weights(model, "on every call"):
         yield from gatherer.gather()
 
 
@@ -74,13 +74,17 @@ class _Gatherer:
         self._not_copied = {id(module): module for module in model.modules() if list(module.children())}
 
     def gather(self) -> Iterator[Gathered]:
-        with self._streaming():
+        with streamed(self._model, self._blocks, self._device):
             run_first = functools.partial(self._run_model, self._calls[0])
             schedule = trace_blocks(self._model, self._blocks, run_first)
         yield from self._step_through(schedule.stepped)
         for group in schedule.replayed:
             observer = self._observer(group)
-            with self._streaming(), observer.watching(), decoded_weights(self._model, "on every call"):
+            with (
+                streamed(self._model, self._blocks, self._device),
+                observer.watching(),
+                decoded_weights(self._model, "on every call"),
+            ):
                 for call, masks in zip(self._calls, self._masks, strict=True):
                     observer.masks = masks
                     self._run_model(call)
@@ -155,20 +159,6 @@ class _Gatherer:
         layers = {name: self._model.get_submodule(name) for block in blocks for name in block.layers}
         return Observer(layers, self._wanted, self._device)
 
-    @contextlib.contextmanager
-    def _streaming(self) -> Iterator[None]:
-        """Has whole forward passes take each block to the device and back as they come to it."""
-
-        def visit(block: Block, forward: Forward, call: Call) -> Any:
-            with lent(self._model, block.name, self._device) as run:
-                return run(forward, call)
-
-        with contextlib.ExitStack() as stack:
-            for block in self._blocks if self._device is not None else ():
-                module = self._model.get_submodule(block.name)
-                stack.enter_context(intercepted(module, functools.partial(visit, block)))
-            yield
-
     def _run_model(self, call: Call) -> None:
         call = self._copy(call)
         # A batch that is partly on the model's device has the rest elsewhere on purpose.
@@ -195,7 +185,7 @@ def _blamed_on_batch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _calibration_mode(model: nn.Module) -> Iterator[None]:
+def calibration_mode(model: nn.Module) -> Iterator[None]:
     """No dropout, no key-value caches that fill up, and no fused path that goes around the layers."""
     training = {name for name, module in model.named_modules() if module.training}
     configs = [getattr(module, "config", None) for module in model.modules()]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from qplug.compress.calibration.blocks import Block
 from qplug.inputs.batches import Call, model_device, move_tensors
 
 Forward = Callable[..., Any]
@@ -48,3 +50,17 @@ def lent(model: nn.Module, name: str, device: torch.device | None) -> Iterator[I
     finally:
         # By name again: a block that is a single layer may have been replaced by now.
         model.get_submodule(name).to(home)
+
+
+@contextlib.contextmanager
+def streamed(model: nn.Module, blocks: Sequence[Block], device: torch.device | None) -> Iterator[None]:
+    """Has whole forward passes take each block to the device and back as they come to it."""
+
+    def visit(block: Block, forward: Forward, call: Call) -> Any:
+        with lent(model, block.name, device) as run:
+            return run(forward, call)
+
+    with contextlib.ExitStack() as stack:
+        for block in blocks if device is not None else ():
+            stack.enter_context(intercepted(model.get_submodule(block.name), functools.partial(visit, block)))
+        yield
