@@ -11,7 +11,6 @@ A language model is measured under the reference protocol, and a pipeline on 32 
 import argparse
 import copy
 import functools
-import itertools
 import time
 
 import torch
@@ -28,30 +27,33 @@ IMAGES = 32
 
 
 class Stages:
-    """Prints progress now and then, and notes when each stage began and the most memory that it took."""
+    """Prints progress now and then, and after each stage its time and the most memory that it took."""
 
     def __init__(self, device):
-        self.device, self.starts, self.peaks, self.printed = device, {}, {}, 0.0
-        self("preparing")
+        self.device, self.stage, self.peak = device, "preparing", None
+        self.start = self.began = self.printed = time.perf_counter()
 
     def __call__(self, doing, done=0, total=0):
-        stage = doing.partition(",")[0]
-        if stage not in self.starts:
-            synchronize(self.device)
-            if self.starts and self.device.type == "cuda":
-                self.peaks[list(self.starts)[-1]] = torch.cuda.max_memory_allocated(self.device)
-                torch.cuda.reset_peak_memory_stats(self.device)
-            self.starts[stage] = time.perf_counter()
-        if (now := time.perf_counter() - self.starts["preparing"]) - self.printed > 10:
-            self.printed = now
-            print(f"{now:6.0f} s  {doing} {done}/{total}", flush=True)
+        if (stage := doing.partition(",")[0]) != self.stage:
+            self.end_stage()
+            self.stage = stage
+        if time.perf_counter() - self.printed > 10:
+            self.printed = time.perf_counter()
+            print(f"    {doing} {done}/{total}", flush=True)
+
+    def end_stage(self):
+        synchronize(self.device)
+        peak = None
+        if self.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(self.device)
+            torch.cuda.reset_peak_memory_stats(self.device)
+            self.peak = max(peak, self.peak or 0)
+        print(f"{self.stage}: {time.perf_counter() - self.began:.1f} s{gigabytes(peak)}", flush=True)
+        self.began = self.printed = time.perf_counter()
 
     def report(self):
-        self("done")
-        for (stage, start), (_, end) in itertools.pairwise(self.starts.items()):
-            print(f"{stage}: {end - start:.1f} s{gigabytes(self.peaks.get(stage))}")
-        seconds = self.starts["done"] - self.starts["preparing"]
-        print(f"in all: {seconds:.1f} s{gigabytes(max(self.peaks.values(), default=None))}", flush=True)
+        self.end_stage()
+        print(f"in all: {time.perf_counter() - self.start:.1f} s{gigabytes(self.peak)}")
 
 
 def gigabytes(peak):
@@ -61,7 +63,7 @@ def gigabytes(peak):
 def quality(model, baseline, workload, settings):
     if pipeline := workload.companions.get("pipeline"):
         return diffusion_metrics(pipeline, model, baseline, "", qplug.Settings(samples=settings.samples))
-    return likelihood_metrics(model, baseline, workload.evaluation) if workload.evaluation else []
+    return likelihood_metrics(model, baseline, workload.evaluation)
 
 
 def main():
@@ -101,7 +103,7 @@ def main():
     )
     stages.report()
     print(summary, flush=True)
-    if baseline is not None:
+    if baseline is not None and (options.data or "pipeline" in workload.companions):
         with torch.no_grad():
             metrics = quality(model, baseline.to(device), workload, settings)
         figures = ", ".join(f"{metric.name} {metric.value:.4g}" for metric in metrics)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from qplug.checkpoint.folder import is_saved
     from qplug.checkpoint.save_and_load import load, load_companions, save
     from qplug.compress.quantize import quantize
-    from qplug.compress.recovery.records import Recovery
+    from qplug.compress.recovery.request import Recovery
     from qplug.compress.summary import QuantizeError, Summary
     from qplug.graphs.decoder import Capture, Decoder
     from qplug.graphs.handle import graphed
@@ -51,7 +51,7 @@ _LAZY = {
     "qplug.checkpoint.folder": ("is_saved",),
     "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
     "qplug.compress.quantize": ("quantize",),
-    "qplug.compress.recovery.records": ("Recovery",),
+    "qplug.compress.recovery.request": ("Recovery",),
     "qplug.compress.summary": ("QuantizeError", "Summary"),
     "qplug.graphs.decoder": ("Capture", "Decoder"),
     "qplug.graphs.handle": ("graphed",),

@@ -19,7 +19,7 @@ from qplug.compress.coverage import (
 from qplug.compress.filters import LayerFilter
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.planning import VariantLike, plan_work, variants_in
-from qplug.compress.recovery.records import Recovery
+from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.session import Session, own_calibration
 from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
 from qplug.compress.summary import QuantizeError, Summary

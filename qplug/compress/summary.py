@@ -9,11 +9,33 @@ from typing import Any
 
 from torch import nn
 
-from qplug.compress.recovery.records import Recovered
 from qplug.errors import QplugError
 from qplug.layers.label import compressed_layers
 from qplug.measure.metrics import percent, size
 from qplug.results import LayerCounts
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """The loss on held-out inputs before and after training. The model has the better of the two."""
+
+    steps: int
+    by_block: bool
+    source: str
+    loss: str
+    before: float
+    after: float
+
+    @property
+    def kept(self) -> bool:
+        return self.after < self.before
+
+    def __str__(self) -> str:
+        return (
+            f"recovered for {self.steps} steps{' a block' if self.by_block else ''} on {self.source}: "
+            f"the held-out {self.loss} went from {self.before:.3g} to {self.after:.3g}, "
+            f"so the {'trained' if self.kept else 'untrained'} weights were kept"
+        )
 
 
 @dataclass

@@ -78,7 +78,7 @@ def train(
         total = torch.zeros((), device=device)
         for loss in step_losses(step):
             if loss.requires_grad:
-                scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+                scaler.scale(loss).backward()
             total += loss.detach().to(device)
         if any(parameter.grad is not None for parameter in rates):
             scaler.step(optimizer)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from qplug.compress.quantize import quantize
-from qplug.compress.recovery.records import Recovery
+from qplug.compress.recovery.request import Recovery
 from qplug.compress.summary import Summary
 from qplug.inputs.batches import model_device
 from qplug.measure.attention_masks import eager_masks

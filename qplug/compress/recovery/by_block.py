@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,61 +30,35 @@ Example = tuple[Call, Any]
 
 
 def train_by_block(job: Job, blocks: Sequence[Block], most_batches: int) -> None:
-    held_out = job.data.held_out
-    batches = [*held_out, *job.data.training[:most_batches]]
-    with streamed(job.teacher, blocks, job.context.device):
-        stepped = trace_blocks(
-            job.teacher, blocks, functools.partial(run_batch, job.teacher, batches[0])
-        ).stepped
+    models, device = (job.model, job.teacher), job.context.device
+    batches = [*job.data.held_out, *job.data.training[:most_batches]]
+    with streamed(job.teacher, blocks, device):
+        run_first = functools.partial(run_batch, job.teacher, batches[0])
+        stepped = trace_blocks(job.teacher, blocks, run_first).stepped
     unfinished = [block for block in stepped if block.layers]
     count = len(unfinished)
     job.left.update(dict.fromkeys(job.layers, "their blocks cannot be run apart from the model"))
 
     with contextlib.ExitStack() as stack:
         gates = {block: stack.enter_context(contextlib.ExitStack()) for block in stepped}
-        for block, gate in gates.items():
-            for model in (job.model, job.teacher):
-                wait = functools.partial(lockstep.wait_at, block)
-                gate.enter_context(intercepted(model.get_submodule(block.name), wait))
-        runs = [
-            functools.partial(run_batch, each, batch)
-            for batch in batches
-            for each in (job.model, job.teacher)
-        ]
+        for block, model in itertools.product(stepped, models):
+            wait = functools.partial(lockstep.wait_at, block)
+            gates[block].enter_context(intercepted(model.get_submodule(block.name), wait))
+        runs = [functools.partial(run_batch, model, batch) for batch in batches for model in models]
         passes = stack.enter_context(lockstep.started(runs))
         ours, theirs = passes[::2], passes[1::2]
         while unfinished and (waiting := {each.request.block for each in passes if each.request}):
             block = next(block for block in stepped if block in waiting)
             gates[block].close()
-            calls, float_calls = _calls_at(block, ours), _calls_at(block, theirs)
-            with (
-                lent(job.teacher, block.name, job.context.device),
-                lent(job.model, block.name, job.context.device),
-            ):
-                outputs = {
-                    index: _output(job, job.teacher, block, call) for index, call in float_calls.items()
-                }
+            with lent(job.teacher, block.name, device), lent(job.model, block.name, device):
+                targets = _outputs(job, job.teacher, block, theirs)
                 if block in unfinished:
                     unfinished.remove(block)
-                    # Where the two models part ways, as in choosing experts, the float block gets our input.
-                    examples = {
-                        index: (call, outputs[index])
-                        if _shapes(call) == _shapes(float_calls.get(index))
-                        else (call, _output(job, job.teacher, block, call))
-                        for index, call in calls.items()
-                    }
-                    checks = [examples.pop(index) for index in range(len(held_out)) if index in examples]
-                    title = f"recovering block {count - len(unfinished)} of {count}"
-                    _train_block(job, block, list(examples.values()), checks, title)
-                    del examples, checks
-                answers = [(theirs[index], output) for index, output in outputs.items()]
-                answers += [
-                    (ours[index], _output(job, job.model, block, call)) for index, call in calls.items()
-                ]
-            del calls, float_calls, outputs
-            while unfinished and answers:
-                forward_pass, output = answers.pop()
-                forward_pass.answer(output)
+                    title = f"recovering block {count - len(unfinished)} of {count} ({block.name or 'all'})"
+                    _train_block(job, block, _examples(job, block, ours, theirs, targets), title)
+                if unfinished:
+                    _answer(ours, _outputs(job, job.model, block, ours))
+                    _answer(theirs, targets)
 
 
 def _calls_at(block: Block, passes: Sequence[lockstep.Pass]) -> dict[int, Call]:
@@ -91,7 +66,31 @@ def _calls_at(block: Block, passes: Sequence[lockstep.Pass]) -> dict[int, Call]:
     return {index: request.call for index, request in requests if request and request.block == block}
 
 
-def _shapes(call: Call | None) -> list[torch.Size]:
+def _outputs(job: Job, model: nn.Module, block: Block, passes: Sequence[lockstep.Pass]) -> dict[int, Any]:
+    return {index: _output(job, model, block, call) for index, call in _calls_at(block, passes).items()}
+
+
+def _answer(passes: Sequence[lockstep.Pass], outputs: Mapping[int, Any]) -> None:
+    for index, output in outputs.items():
+        passes[index].answer(output)
+
+
+def _examples(
+    job: Job,
+    block: Block,
+    ours: Sequence[lockstep.Pass],
+    theirs: Sequence[lockstep.Pass],
+    targets: Mapping[int, Any],
+) -> dict[int, Example]:
+    """By batch. Where the two models part ways, as in choosing experts, the float block gets our input."""
+    float_calls, examples = _calls_at(block, theirs), {}
+    for index, call in _calls_at(block, ours).items():
+        in_step = index in float_calls and _shapes(call) == _shapes(float_calls[index])
+        examples[index] = call, targets[index] if in_step else _output(job, job.teacher, block, call)
+    return examples
+
+
+def _shapes(call: Call) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(call)]
 
 
@@ -107,13 +106,15 @@ def _output(job: Job, model: nn.Module, block: Block, call: Call) -> Any:
     return move_tensors(_forward(job, model, block, call), home)
 
 
-def _train_block(job: Job, block: Block, examples: list[Example], checks: list[Example], title: str) -> None:
+def _train_block(job: Job, block: Block, by_batch: Mapping[int, Example], title: str) -> None:
     """Keeps the better of before and after."""
 
     def loss_of(example: Example) -> Tensor:
         call, target = example
         return squared_error(_forward(job, job.model, block, call), move_tensors(target, job.context.device))
 
+    checks = [example for index, example in by_batch.items() if index < len(job.data.held_out)]
+    examples = list(by_batch.values())[len(checks) :]
     if not (examples and checks):
         job.left.update(dict.fromkeys(block.layers, "too few of the batches reach them"))
         return

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.compress.recovery.data import Data, shuffled_steps
-from qplug.compress.recovery.records import Progress
+from qplug.compress.recovery.request import Progress
 from qplug.compress.recovery.student import CompressedSite, students_in_place
 from qplug.compress.recovery.teacher import autocast
 from qplug.methods.distillation import train

@@ -87,7 +87,11 @@ def estimate_memory(
     def count(module: nn.Module, args: Any, output: Any) -> None:
         made[module] += sum(tensor.nbytes for tensor in tensors_in(output))
 
-    with contextlib.ExitStack() as stack, torch.no_grad(), autocast(context.device, context.dtype):
+    # A model that waits off the device visits it a block at a time, and computes there in between.
+    offloaded = torch.empty(0, device=context.device).device != model_device(model)
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        if not offloaded:
+            stack.enter_context(autocast(context.device, context.dtype))
         for module in model.modules():
             stack.enter_context(module.register_forward_hook(count))
         with streamed(model, blocks, context.device):
@@ -105,8 +109,7 @@ def estimate_memory(
         max(sum(weights[name] for name in inside) for inside in trained.values()),
         max(map(kept, trained)),
         _HELD_BETWEEN_BLOCKS * max(made[module] for module in trained),
-        # A model that waits off the device visits it a block at a time.
-        forced=by_block or torch.empty(0, device=context.device).device != model_device(model),
+        forced=by_block or offloaded,
     )
 
 

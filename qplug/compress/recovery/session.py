@@ -20,11 +20,11 @@ from qplug.compress.recovery.by_block import train_by_block
 from qplug.compress.recovery.data import Data, given_data
 from qplug.compress.recovery.job import Job, mean_loss
 from qplug.compress.recovery.memory import Estimate, estimate_memory
-from qplug.compress.recovery.records import Recovered, Recovery
+from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.student import CompressedSite, restore, states_of
 from qplug.compress.recovery.teacher import copy_modules
 from qplug.compress.replace import PlannedVariant
-from qplug.compress.summary import Summary
+from qplug.compress.summary import Recovered, Summary
 from qplug.compress.walk import Site
 from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import forked_rng, run_batch
@@ -147,6 +147,7 @@ class Session:
 
     def _held_out_loss(self, blocks: Sequence[Block]) -> float:
         """Of the compressed layers themselves, in the model's own dtype."""
+        self._progress("checking on held-out inputs", 0, len(self._data.held_out))
         device = self._context.device
         with streamed(self._model, blocks, device), streamed(self._teacher, blocks, device):
             return mean_loss(self._loss, self._data.held_out)

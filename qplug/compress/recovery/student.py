@@ -54,7 +54,7 @@ class StudentLayer(nn.Module):
         bias = getattr(layer, "bias", None)
         self._bias: Tensor | None = None if bias is None else bias.detach()
         if self._bias is not None:
-            self._bias_unit = form().detach().square().mean().sqrt()
+            self._bias_unit: Tensor = form().detach().square().mean().sqrt()
             self.bias_shift = nn.Parameter(
                 torch.zeros_like(self._bias, dtype=torch.float32), self.trains_bias
             )

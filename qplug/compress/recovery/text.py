@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qplug.compress.recovery.data import Data, split_step
 from qplug.compress.recovery.memory import Estimate, free_bytes
-from qplug.compress.recovery.records import Progress
+from qplug.compress.recovery.request import Progress
 from qplug.compress.recovery.teacher import copy_modules, quick_dtype
 from qplug.inputs.batches import split_batch
 from qplug.inputs.text import continue_text

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qplug.compress.recovery.data import Data, split_step
 from qplug.compress.recovery.memory import Estimate
-from qplug.compress.recovery.records import Progress, Recovery
+from qplug.compress.recovery.request import Progress, Recovery
 from qplug.inputs.batches import map_tensors, move_tensors
 from qplug.inputs.files import CALIBRATION_SEED_OFFSET, read_prompts
 from qplug.inputs.sampling import sample_pipeline

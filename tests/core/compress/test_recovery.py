@@ -166,6 +166,7 @@ def test_held_out_inputs_are_never_trained_on():
 def test_progress_gives_the_steps_and_the_loss(monkeypatch, capsys):
     stages = []
     compressed("int4:recover=15", qplug.Recovery(progress=lambda *stage: stages.append(stage)))
+    stages = [stage for stage in stages if stage[0].startswith("recovering")]
     assert [stage[1:] for stage in stages] == [(0, 15), (10, 15), (15, 15)]
     assert float(stages[-1][0].removeprefix("recovering, at a loss of ")) > 0
     monkeypatch.setattr("qplug.compress.recovery.session._SECONDS_BETWEEN_LINES", 0)
@@ -324,6 +325,35 @@ def test_a_pipeline_samples_its_own_trajectories(dtype, by_block, device, monkey
     summary = qplug.quantize(pipeline.unet, "sparse:recover=16", recovery=recovery)
     assert summary.recovered.source == "the trajectories of 8 images"
     assert summary.recovered.kept
+
+
+@pytest.mark.extended
+def test_a_pipeline_draws_the_given_prompts_or_its_own(tmp_path):
+    plain, prompts = tiny_pipeline(), []
+
+    class Prompted(type(plain)):
+        def __call__(self, prompt, **options):
+            prompts.extend(prompt)
+            return super().__call__(batch_size=len(prompt), **options)
+
+    def drawn(**settings):
+        prompts.clear()
+        pipeline = Prompted(copy.deepcopy(plain.unet), plain.scheduler)
+        recovery = qplug.Recovery(pipeline, qplug.Settings(steps=1, **settings))
+        qplug.quantize(pipeline.unet, "int4:method=nearest:recover=6", recovery=recovery)
+        return set(prompts)
+
+    (tmp_path / "prompts.txt").write_text("a cat\na dog\n")
+    assert drawn(calibration=str(tmp_path / "prompts.txt")) == {"a cat", "a dog"}
+    assert len(drawn()) == 4 + 4
+
+
+@pytest.mark.extended
+def test_calibration_images_are_trained_on_beside_the_trajectories():
+    pipeline, noised = tiny_pipeline(), [(torch.randn(4, 3, 8, 8), torch.arange(4))] * 2
+    recovery = qplug.Recovery(pipeline, qplug.Settings(steps=1, calibration="images"))
+    summary = qplug.quantize(pipeline.unet, "int4:method=nearest:recover=2", noised, recovery=recovery)
+    assert summary.recovered.source == "the trajectories of 4 images, and 2 calibration batches"
 
 
 def test_a_batch_of_trajectories_spans_the_timesteps_and_its_rows_stay_whole():

@@ -1,4 +1,4 @@
-"""What a caller may say about a recovery, and what comes of one."""
+"""What a caller may say about a recovery."""
 
 from __future__ import annotations
 
@@ -26,26 +26,3 @@ class Recovery:
     settings: Settings = field(default_factory=Settings)
     by_block: bool = False
     progress: Progress | None = None
-
-
-@dataclass(frozen=True)
-class Recovered:
-    """The loss on held-out inputs before and after training. The model has the better of the two."""
-
-    steps: int
-    by_block: bool
-    source: str
-    loss: str
-    before: float
-    after: float
-
-    @property
-    def kept(self) -> bool:
-        return self.after < self.before
-
-    def __str__(self) -> str:
-        return (
-            f"recovered for {self.steps} steps{' a block' if self.by_block else ''} on {self.source}: "
-            f"the held-out {self.loss} went from {self.before:.3g} to {self.after:.3g}, "
-            f"so the {'trained' if self.kept else 'untrained'} weights were kept"
-        )
