@@ -15,6 +15,29 @@ from qplug.measure.metrics import percent, size
 from qplug.results import LayerCounts
 
 
+@dataclass(frozen=True)
+class Recovered:
+    """The loss on held-out inputs before and after training. The model has the better of the two."""
+
+    steps: int
+    by_block: bool
+    source: str
+    loss: str
+    before: float
+    after: float
+
+    @property
+    def kept(self) -> bool:
+        return self.after < self.before
+
+    def __str__(self) -> str:
+        return (
+            f"recovered for {self.steps} steps{' a block' if self.by_block else ''} on {self.source}: "
+            f"the held-out {self.loss} went from {self.before:.3g} to {self.after:.3g}, "
+            f"so the {'trained' if self.kept else 'untrained'} weights were kept"
+        )
+
+
 @dataclass
 class Summary:
     """The names of the layers that were compressed, and the reason for each one that was not.
@@ -22,6 +45,7 @@ class Summary:
     coverage: the share of the float model's parameter bytes that is compressed.
     left_bytes: all other parameter bytes by reason, the largest first.
     original_bytes: what the model stored before the call.
+    recovered: what came of `recover=STEPS`, which is also among the notes.
     """
 
     quantized: list[str] = field(default_factory=list)
@@ -33,6 +57,7 @@ class Summary:
     coverage: float = 0.0
     left_bytes: dict[str, int] = field(default_factory=dict)
     original_bytes: int | None = None
+    recovered: Recovered | None = None
 
     @property
     def implementation(self) -> str | None:
