@@ -38,7 +38,8 @@ class Result:
     """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason.
 
     `notes` say what a backend settled for itself, such as the way it pruned. `left_bytes` accounts for every
-    parameter that was not compressed, by reason.
+    parameter that was not compressed, by reason. `environment` and `workload` are set, in whole, where they
+    differ from the report's.
     """
 
     variant: str
@@ -52,6 +53,8 @@ class Result:
     case: Case | None = None
     notes: tuple[str, ...] = ()
     left_bytes: Mapping[str, Count] = field(default_factory=dict)
+    environment: Mapping[str, Any] | None = None
+    workload: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

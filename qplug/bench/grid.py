@@ -33,11 +33,15 @@ class GridCell:
 
 @dataclass(frozen=True)
 class Grid:
-    """`maker` names a `qplug.bench.layers.Maker` as "module:function". Only workers import it."""
+    """`maker` names a `qplug.bench.layers.Maker` as "module:function". Only workers import it.
+
+    folders: those that the cells' layers are read from.
+    """
 
     kind: ReportKind
     maker: str
     cells: tuple[GridCell, ...]
+    folders: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

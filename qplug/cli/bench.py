@@ -7,6 +7,7 @@ import typer
 from qplug.bench.grid import Bench, Grid, GridCell
 from qplug.bench.scheduler import run_grids
 from qplug.cli import flags
+from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.errors import UsageError, suggest
@@ -33,10 +34,11 @@ def bench_linear(
     ] = None,
     m: Annotated[str, typer.Option("--m", metavar="LIST", help="Rows of input, joined by commas.")] = ROWS,
     common: GridFlags,
+    spread: RowDeviceFlags,
 ) -> None:
     """Compare variants with nn.Linear over a grid of shapes and rows."""
     grid = linear_grid(shapes, m)
-    run_bench(grid, backends, common)
+    run_bench(grid, backends, common, spread)
 
 
 def linear_grid(shapes: str | None, rows: str) -> Grid:
@@ -49,11 +51,16 @@ def linear_grid(shapes: str | None, rows: str) -> Grid:
     return Grid("linear", "qplug.bench.layers:make_linear", tuple(cells))
 
 
-def run_bench(grid: Grid, backends: str, common: GridFlags, *, wins_only: bool = False) -> None:
+def run_bench(
+    grid: Grid, backends: str, common: GridFlags, spread: RowDeviceFlags, *, wins_only: bool = False
+) -> None:
     """Run the grid for each variant, print the report and exit."""
     settings = (common.device, common.dtype, common.seed, common.repeats)
     jobs = [Bench(grid, variant.text, *settings) for variant in parse_variants(backends)]
-    with session(grid.kind, common.timeout, common.format, common.out, wins_only=wins_only) as running:
+    devices = spread.choose(common.device, spread.each_device)
+    with session(
+        grid.kind, common.timeout, common.format, common.out, devices, wins_only=wins_only
+    ) as running:
         run_grids(*running, jobs)
 
 

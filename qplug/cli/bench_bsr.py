@@ -13,6 +13,7 @@ from qplug.bench.grid import Grid, GridCell
 from qplug.bench.tables import PEER
 from qplug.cli import flags
 from qplug.cli.bench import run_bench
+from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.errors import UsageError
 
@@ -79,9 +80,11 @@ def bench_bsr(
         bool, typer.Option("--wins-only", help="Show only the cases where the last variant beats dense.")
     ] = False,
     common: GridFlags,
+    spread: RowDeviceFlags,
 ) -> None:
     """Compare block-sparse layers with dense ones and with torch's BSR, and find where they break even."""
-    start = FULL if full else GPU_SLICE if _expects_gpu(common.device) else CPU_SLICE
+    device = common.device or spread.devices or (spread.cluster and "cuda")
+    start = FULL if full else GPU_SLICE if _expects_gpu(device) else CPU_SLICE
     sweep = Sweep(
         sizes=start.sizes if sizes is None else flags.whole_numbers("--sizes", sizes),
         blocks=start.blocks if blocks is None else _blocks(blocks),
@@ -89,7 +92,7 @@ def bench_bsr(
         batches=start.batches if batch is None else flags.whole_numbers("--batch", batch),
         seq_lens=start.seq_lens if seq_len is None else flags.whole_numbers("--seq-len", seq_len),
     )
-    run_bench(sweep.grid(), backends, common, wins_only=wins_only)
+    run_bench(sweep.grid(), backends, common, spread, wins_only=wins_only)
 
 
 def _expects_gpu(device: str | None) -> bool:

@@ -1,5 +1,6 @@
 """`qplug bench matvec`: how fast is one token through an SpQR layer?"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from qplug.bench.grid import Grid, GridCell
 from qplug.cli import flags
 from qplug.cli.bench import run_bench
+from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import GridFlags, with_flag_groups
 from qplug.errors import UsageError
 from qplug.results import Case
@@ -37,6 +39,7 @@ def bench_matvec(
     ] = None,
     m: Annotated[str, typer.Option("--m", metavar="LIST", help="Rows of input, joined by commas.")] = "1",
     common: GridFlags,
+    spread: RowDeviceFlags,
 ) -> None:
     """Compare SpQR's matrix-vector product, in both layouts of its outliers, with nn.Linear and NF4."""
     if tensors is None:
@@ -51,7 +54,9 @@ def bench_matvec(
         raise UsageError("--shapes and --outliers describe random layers, so leave them out with --tensors")
     else:
         layers = stored_layers(tensors, ptcsr)
-    run_bench(matvec_grid(layers, flags.whole_numbers("--m", m)), backends, common)
+    grid = matvec_grid(layers, flags.whole_numbers("--m", m))
+    folders = tuple(str(folder) for folder in (tensors, ptcsr) if folder)
+    run_bench(replace(grid, folders=folders), backends, common, spread)
 
 
 def matvec_grid(layers: list[tuple[Case, Case]], rows: tuple[int, ...]) -> Grid:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 
 from qplug.errors import printable
 from qplug.results import Result
 from qplug.workers.events import Stage
-from qplug.workers.pool import Progress
+from qplug.workers.interface import Progress
 
 
 @contextlib.contextmanager
@@ -32,10 +33,12 @@ def show_progress() -> Iterator[Progress]:
         refresh_per_second=2,
     )
     tasks: dict[str, progress.TaskID] = {}
+    lock = threading.Lock()
 
     def show(name: str, event: Stage | Result) -> None:
-        if name not in tasks:
-            tasks[name] = bars.add_task(printable(name), total=None, stage="")
+        with lock:
+            if name not in tasks:
+                tasks[name] = bars.add_task(printable(name), total=None, stage="")
         if isinstance(event, Result):
             bars.update(tasks[name], total=1, completed=1, stage=event.status)
             return
@@ -51,4 +54,9 @@ def show_progress() -> Iterator[Progress]:
 
 def _print_ends(name: str, event: Stage | Result) -> None:
     if isinstance(event, Result):
-        print(f"{printable(name)}: {event.status}", file=sys.stderr, flush=True)
+        say(f"{name}: {event.status}")
+
+
+def say(line: str) -> None:
+    """In one write, so that lines from several threads stay whole."""
+    print(f"{printable(line)}\n", end="", file=sys.stderr, flush=True)

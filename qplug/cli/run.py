@@ -6,6 +6,7 @@ import typer
 
 from qplug.checkpoint.folder import is_saved
 from qplug.cli import flags
+from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.run.checks import check_recipe, check_variant
@@ -24,6 +25,7 @@ def run(
         ),
     ] = None,
     subject: ModelFlags,
+    spread: RowDeviceFlags,
     recipe: flags.Recipe = None,
     repeats: flags.Repeats = None,
     reload: Annotated[
@@ -39,8 +41,9 @@ def run(
     if backends is None and recipe is None and not (model.ref and is_saved(model.ref)):
         backends = flags.DEFAULT_BACKENDS
     variants = [] if backends is None else parse_variants(backends)
-    with session("run", timeout, format, out) as (pool, builder):
-        candidates = [check_variant(pool, variant.text) for variant in variants]
+    devices = spread.choose(model.device, spread.each_device)
+    with session("run", timeout, format, out, devices) as (workers, builder):
+        candidates = [check_variant(workers, variant.text) for variant in variants]
         if recipe is not None:
-            candidates.append(check_recipe(pool, recipe))
-        RowScheduler(pool, builder).compare(model, candidates, repeats, reload)
+            candidates.append(check_recipe(workers, recipe))
+        RowScheduler(workers, builder).compare(model, candidates, repeats, reload)

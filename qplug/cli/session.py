@@ -9,30 +9,43 @@ from pathlib import Path
 
 import typer
 
-from qplug.cli import WORKER_PROGRAM
+from qplug.cli.device_flags import DeviceChoice
 from qplug.cli.flags import check_writable
-from qplug.cli.progress import show_progress
+from qplug.cli.pools import open_pools
+from qplug.cli.progress import say, show_progress
 from qplug.errors import UsageError
 from qplug.report import Format, render
 from qplug.results import BASELINE, Report, ReportKind
 from qplug.run.report_builder import ReportBuilder
-from qplug.workers.pool import WorkerPool
+from qplug.workers.dispatcher import Dispatcher
 
 INTERRUPTED = 130
+_ONE_POOL = DeviceChoice()
 
 
 @contextlib.contextmanager
 def session(
-    kind: ReportKind, timeout: float, format: Format, out: Path | None, *, wins_only: bool = False
-) -> Iterator[tuple[WorkerPool, ReportBuilder]]:
+    kind: ReportKind,
+    timeout: float,
+    format: Format,
+    out: Path | None,
+    devices: DeviceChoice = _ONE_POOL,
+    *,
+    wins_only: bool = False,
+) -> Iterator[tuple[Dispatcher, ReportBuilder]]:
     """However the body ends, the rows that were finished are printed and no worker is left."""
     if out is not None:
         check_writable(out)
     builder = ReportBuilder(kind, out)
     status = None
+
+    def warn(warning: str) -> None:
+        say(warning)
+        builder.warn(warning)
+
     try:
-        with show_progress() as progress, WorkerPool(WORKER_PROGRAM, timeout, out, progress) as pool:
-            yield pool, builder
+        with show_progress() as progress, open_pools(devices, timeout, out, progress, warn) as workers:
+            yield workers, builder
     except KeyboardInterrupt:
         builder.warn("interrupted: only the rows that were finished are here")
         status = INTERRUPTED

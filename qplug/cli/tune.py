@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from qplug.cli import flags
+from qplug.cli.device_flags import DeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.errors import UsageError
 from qplug.run.checks import check_layer_variants
 from qplug.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective
-from qplug.tune.job import run_search
+from qplug.tune.scheduler import run_search
 from qplug.variants.syntax import parse_variants
 
 # The range that each limit must lie inside. Equal outputs have a PSNR of 100.
@@ -28,6 +29,7 @@ def tune(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model, recipe and report.")],
     backends: flags.Backends = flags.DEFAULT_BACKENDS,
     subject: ModelFlags,
+    spread: DeviceFlags,
     min_psnr: Annotated[float | None, typer.Option(metavar="DB", help="The least psnr_db.")] = None,
     max_error: Annotated[float | None, typer.Option(metavar="SHARE", help="The most rel_error.")] = None,
     max_kl: Annotated[float | None, typer.Option(metavar="NATS", help="The most kl; needs --data.")] = None,
@@ -49,9 +51,9 @@ def tune(
     model = subject.spec(out)
     variants = [variant.text for variant in parse_variants(backends)]
     flags.check_model_folder(out)
-    with session("run", timeout, format, out) as (pool, builder):
-        candidates = [check_layer_variants(pool, variant, [variant], "tune") for variant in variants]
-        run_search(pool, builder, model, candidates, goal, repeats, out)
+    with session("run", timeout, format, out, spread.choose(model.device)) as (workers, builder):
+        candidates = [check_layer_variants(workers, variant, [variant], "tune") for variant in variants]
+        run_search(workers, builder, model, candidates, goal, repeats, out)
 
 
 def _limit(values: dict[LimitMetric, float | None]) -> Limit:

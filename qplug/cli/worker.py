@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import qplug.hf  # noqa: F401 (a pipeline saves and loads its further compressed models through it)
 from qplug.bench.grid import Bench
+from qplug.run.devices import InspectDevice
 from qplug.run.inspection import DescribeBackend, InspectVariant, LoadPlugin
-from qplug.run.jobs import Measure, Prepare, Quantize
+from qplug.run.jobs import FindModel, Measure, Prepare, Quantize
 from qplug.tune.job import Tune
 from qplug.workers.serve import serve
 
@@ -13,6 +14,8 @@ WORK: dict[type, str] = {
     InspectVariant: "qplug.run.inspection:send_candidate",
     LoadPlugin: "qplug.run.inspection:try_loading",
     DescribeBackend: "qplug.run.inspection:send_description",
+    InspectDevice: "qplug.run.devices:send_device",
+    FindModel: "qplug.run.devices:find_model",
     Prepare: "qplug.run.tasks:prepare",
     Measure: "qplug.run.tasks:measure",
     Quantize: "qplug.run.quantizing:quantize_and_save",

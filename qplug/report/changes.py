@@ -11,6 +11,7 @@ from typing import Any
 from qplug.measure.metrics import style
 from qplug.measure.statistics import median_interval
 from qplug.records import Metric
+from qplug.report.cards import by_card, card_of
 from qplug.report.document import EMPTY, Cell, Column, Document, Notes, Table, nonempty, text_column
 from qplug.report.layout import layout_of
 from qplug.report.markdown import to_markdown
@@ -62,7 +63,8 @@ class Comparison:
 
 def compare_reports(before: Report, after: Report, *, fail_if_slower: float | None = None) -> Comparison:
     """`fail_if_slower` is in percent. Without it nothing counts as a failure."""
-    old, new = _by_name(before), _by_name(after)
+    with_cards = len(by_card(before)) > 1 or len(by_card(after)) > 1
+    old, new = _by_name(before, with_cards), _by_name(after, with_cards)
     changes = [change for name in old if name in new for change in _changes(name, old[name], new[name])]
     events = [f"{name}: {event}" for name in old | new for event in _events(old.get(name), new.get(name))]
     warnings = [
@@ -96,9 +98,10 @@ def render_comparison(comparison: Comparison, format: Format = "table") -> str:
     return to_text(document) if format == "table" else to_markdown(document)
 
 
-def _by_name(report: Report) -> dict[str, Result]:
+def _by_name(report: Report, with_cards: bool) -> dict[str, Result]:
     def name(result: Result) -> str:
-        return " ".join([result.variant, *(f"{key}={x}" for key, x in sorted((result.case or {}).items()))])
+        case = (f"{key}={x}" for key, x in sorted((result.case or {}).items()))
+        return " ".join([result.variant, *case, *([f"on {card_of(result, report)}"] if with_cards else [])])
 
     return {name(result): result for result in report.results}
 

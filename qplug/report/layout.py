@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 
 from qplug.measure.metrics import label, size
 from qplug.registry import REPORTS, find_entry_point
+from qplug.report.cards import by_card
 from qplug.report.document import Award, Document, Notes, Section, Table, nonempty
 from qplug.results import Report, Result
 
@@ -66,6 +67,11 @@ def layout_of(report: Report) -> Layout:
     return _layout_class("tune" if report.tuning else report.kind)(report)
 
 
+def layouts_of(report: Report) -> list[Layout]:
+    """One for each kind of device."""
+    return [layout_of(part) for part in by_card(report).values()]
+
+
 @functools.cache
 def _layout_class(name: str) -> type[Layout]:
     kind: type[Layout] = find_entry_point(REPORTS, name).load()
@@ -82,6 +88,7 @@ def _notes(report: Report) -> list[Section]:
         Notes("Bytes left as they were", _gather(results, _left_bytes)),
         Notes("Not measured", _gather(results, _absences)),
         Notes("Notes", _gather(results, lambda result: result.notes)),
+        Notes("Ran in another environment", _gather(results, lambda result: _differences(result, report))),
     ]
 
 
@@ -105,6 +112,12 @@ def _gather(results: Sequence[Result], sentences: Callable[[Result], Iterable[st
 def _refusal(result: Result) -> Iterator[str]:
     if result.status != "ok":
         yield f"{result.status}: {result.reason or 'no reason was given'}"
+
+
+def _differences(result: Result, report: Report) -> Iterator[str]:
+    own = result.environment or {}
+    if facts := [f"{key} {fact}" for key, fact in own.items() if fact != report.environment.get(key)]:
+        yield ", ".join(facts)
 
 
 def _skipped_layers(result: Result) -> Iterator[str]:

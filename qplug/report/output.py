@@ -21,7 +21,7 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 
 def render(report: Report, format: Format = "table", *, wins_only: bool = False) -> str:
     """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins."""
-    from qplug.report.layout import layout_of
+    from qplug.report.layout import layouts_of
     from qplug.report.markdown import to_markdown
     from qplug.report.spreadsheet import to_csv
     from qplug.report.terminal import to_text
@@ -30,10 +30,10 @@ def render(report: Report, format: Format = "table", *, wins_only: bool = False)
         raise UsageError(f"unknown format {format!r}; {suggest(format, FORMATS)}")
     report = _finite(report)
     if format in ("table", "markdown"):
-        document = layout_of(report).document(wins_only)
-        return to_text(document) if format == "table" else to_markdown(document)
+        write = to_text if format == "table" else to_markdown
+        return "\n".join(write(layout.document(wins_only)) for layout in layouts_of(report))
     if wins_only:
-        report = replace(report, results=tuple(layout_of(report).wins()))
+        report = replace(report, results=tuple(row for layout in layouts_of(report) for row in layout.wins()))
     return to_csv(report) if format == "csv" else to_json(report)
 
 

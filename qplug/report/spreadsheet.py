@@ -6,6 +6,7 @@ import csv
 import io
 from collections.abc import Iterable
 
+from qplug.report.cards import by_card, card_of
 from qplug.report.columns import case_keys, metric_names
 from qplug.report.document import printable
 from qplug.results import Report, Result
@@ -18,6 +19,7 @@ _BOUNDS = ("low", "high", "stderr")
 def to_csv(report: Report) -> str:
     results = report.results
     keys = case_keys(result.case or {} for result in results)
+    unlike = ["device"] if len(by_card(report)) > 1 else []
     figures = [
         (name, part)
         for name in metric_names(results)
@@ -25,7 +27,7 @@ def to_csv(report: Report) -> str:
         if any(_figure(result, name, part) is not None for result in results)
     ]
     # A plugin may call its metric "status", and two columns must not share a name.
-    taken = {*keys, *_BEFORE, *_AFTER}
+    taken = {*unlike, *keys, *_BEFORE, *_AFTER}
     headers = []
     for name, part in figures:
         header = name if part == "value" else f"{name}_{part}"
@@ -34,11 +36,12 @@ def to_csv(report: Report) -> str:
         taken.add(header)
         headers.append(header)
 
-    lines: list[Iterable[object]] = [[*keys, *_BEFORE, *headers, *_AFTER]]
+    lines: list[Iterable[object]] = [[*unlike, *keys, *_BEFORE, *headers, *_AFTER]]
     for result in results:
         case = map((result.case or {}).get, keys)
         values = (_figure(result, name, part) for name, part in figures)
-        lines.append([*case, *_before(result), *values, *_after(result)])
+        card = [card_of(result, report)] if unlike else []
+        lines.append([*card, *case, *_before(result), *values, *_after(result)])
     return csv_text(lines)
 
 

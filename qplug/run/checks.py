@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from qplug.errors import UsageError
-from qplug.registry import plugin_names
+from qplug.registry import BACKENDS, plugin_names
+from qplug.run.devices import separate_cards
 from qplug.run.inspection import Candidate, InspectVariant, LoadPlugin
+from qplug.run.jobs import FindModel, ModelSpec
 from qplug.run.report_builder import ReportBuilder
+from qplug.run.travel import model_for
 from qplug.variants.recipe import read_recipe
+from qplug.variants.syntax import parse_variant
+from qplug.workers.dispatcher import Dispatcher
 from qplug.workers.events import Failure
-from qplug.workers.pool import WorkerPool
+from qplug.workers.interface import Pool
 
 
-def check_variant(pool: WorkerPool, variant: str) -> Candidate:
+def check_variant(workers: Dispatcher, variant: str) -> Candidate:
     """Raises `UsageError` for a wrong one. A broken plugin only makes its candidate fail."""
-    answer = pool.ask(InspectVariant(variant))
+    if workers.remote and (backend := parse_variant(variant).backend) in plugin_names(BACKENDS):
+        workers.vet(lambda pool: _require_backend(pool, backend))
+    answer = workers.ask(InspectVariant(variant), lambda candidate: candidate.reason)
     if isinstance(answer, Candidate):
         return answer
     assert isinstance(answer, Failure)
@@ -25,9 +32,15 @@ def check_variant(pool: WorkerPool, variant: str) -> Candidate:
     return Candidate(variant, "failed", answer.reason)
 
 
-def check_layer_variants(pool: WorkerPool, name: str, variants: Iterable[str], place: str) -> Candidate:
+def _require_backend(pool: Pool, backend: str) -> None:
+    answer = pool.ask(LoadPlugin(BACKENDS, backend))
+    if isinstance(answer, Failure) and answer.usage:
+        raise UsageError(f"it lacks the backend {backend!r}; install its plugin there")
+
+
+def check_layer_variants(workers: Dispatcher, name: str, variants: Iterable[str], place: str) -> Candidate:
     """A row that is made of several variants, and can run only if all of them can."""
-    candidates = [check_variant(pool, variant) for variant in variants]
+    candidates = [check_variant(workers, variant) for variant in variants]
     for candidate in candidates:
         if candidate.exports:
             raise UsageError(
@@ -37,17 +50,39 @@ def check_layer_variants(pool: WorkerPool, name: str, variants: Iterable[str], p
     return replace(blocked, name=name)
 
 
-def check_recipe(pool: WorkerPool, path: str) -> Candidate:
-    return replace(check_layer_variants(pool, path, read_recipe(path).variants, "a recipe"), recipe=True)
+def check_recipe(workers: Dispatcher, path: str) -> Candidate:
+    return replace(check_layer_variants(workers, path, read_recipe(path).variants, "a recipe"), recipe=True)
 
 
-def loadable_plugins(pool: WorkerPool, group: str, builder: ReportBuilder) -> tuple[str, ...]:
+def loadable_plugins(workers: Dispatcher, group: str, builder: ReportBuilder) -> tuple[str, ...]:
     """The plugins of a group that can be imported. Each of the others gets a warning in the report."""
     loadable = []
     for name in plugin_names(group):
-        answer = pool.ask(LoadPlugin(group, name))
+        answer = workers.ask(LoadPlugin(group, name))
         if isinstance(answer, Failure):
-            builder.warn(f"left out {name!r} of {group}: {answer.reason}")
+            where = f" on {', '.join(pool.name for pool in workers.pools)}" if workers.remote else ""
+            builder.warn(f"left out {name!r} of {group}{where}: {answer.reason}")
         else:
             loadable.append(name)
     return tuple(loadable)
+
+
+def check_model(workers: Dispatcher, model: ModelSpec) -> None:
+    """Send other machines the user's files, and leave out those that cannot get at the model."""
+    if not workers.remote:
+        return
+    answers = workers.vet(lambda pool: pool.ask(FindModel(model_for(pool, model))))
+    faults = {pool: each.reason for pool, each in answers.items() if isinstance(each, Failure) and each.usage}
+    # A plugin may object to a model that is another plugin's. If all do, the baseline will tell.
+    if len(faults) < len(answers):
+        workers.leave_out(faults)
+
+
+def settle_pools(workers: Dispatcher, builder: ReportBuilder, variants: Sequence[str]) -> None:
+    """After the last check: the first pool that is left gives the report its environment."""
+    separate_cards(workers)
+    builder.plan(variants, workers.pools[0].environment)
+
+
+def wrong_call(failure: Failure, pool: Pool) -> UsageError:
+    return UsageError(f"{failure.reason} (on {pool.name})" if pool.device else failure.reason)

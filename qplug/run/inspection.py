@@ -20,6 +20,7 @@ class Candidate:
     """A row to come. Unless `status` is "ok" it cannot run, for the `reason` given.
 
     recipe: whether `name` is the path of a recipe, and not a variant.
+    file: where the worker finds that recipe, if not at `name`.
     identity: equal for variants that differ only in spelling.
     reference: the variant that an exporting one is compared with.
     """
@@ -32,6 +33,7 @@ class Candidate:
     needs_model: bool = True
     identity: str = ""
     reference: Candidate | None = None
+    file: str | None = None
 
     def refusal(self) -> Result:
         return Result(self.name, self.status, self.reason)

@@ -30,6 +30,13 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class FindModel:
+    """Fail as a wrong call if this machine cannot get at the model. Nothing is built."""
+
+    model: ModelSpec
+
+
+@dataclass(frozen=True)
 class Measure:
     """Measure one row of a model: the baseline's if `candidate` is `None`.
 

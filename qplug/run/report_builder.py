@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +15,71 @@ from qplug.run.jobs import Facts
 
 
 class ReportBuilder:
-    """Collects finished rows. `write` brings the files in `out` up to date."""
+    """Collects finished rows, from any thread. `write` brings the files in `out` up to date."""
 
     def __init__(self, kind: ReportKind, out: Path | None) -> None:
         self._kind = kind
         self._out = out
         self._environment: dict[str, Any] = describe_software()
-        self._workload: dict[str, Any] = {}
+        self._workloads: dict[str, dict[str, Any]] = {}
         self._warnings: list[str] = []
-        self._cells: dict[int, dict[str, Result]] = {}
+        self._order: dict[str, int] = {}
+        self._rows: dict[tuple[str, int, str], Result] = {}
+        self._lock = threading.RLock()
         self.tuning: Tuning | None = None
 
+    def plan(self, variants: Iterable[str], environment: Mapping[str, Any]) -> None:
+        """The order of the rows, whenever each is finished, and the report's environment if it is known."""
+        self._order = {variant: index for index, variant in enumerate(variants)}
+        self._environment = dict(environment or self._environment)
+
     def learn(self, facts: Facts) -> None:
-        self._environment |= facts.environment
-        self._workload |= facts.workload
-        self._warnings += facts.warnings
+        with self._lock:
+            if "device" not in self._environment:
+                self._environment |= facts.environment
+            self._workloads.setdefault(self._card(facts.environment), {}).update(facts.workload)
+            self._warnings += facts.warnings
 
     def warn(self, warning: str) -> None:
         self._warnings.append(warning)
 
-    def add(self, result: Result, cell: int = 0) -> None:
-        """Every variant's worker times a grid's baseline, and the first one to do so gives its row."""
-        self._cells.setdefault(cell, {}).setdefault(result.variant, result)
+    def add(self, result: Result, cell: int = 0, environment: Mapping[str, Any] | None = None) -> None:
+        """Every variant's worker times a grid's baseline, and the first on each card to do so gives its row.
+
+        environment: where the row ran, if not in the report's own.
+        """
+        with self._lock:
+            if environment and environment != self._environment:
+                result = replace(result, environment=environment)
+            self._rows.setdefault((self._card(environment), cell, result.variant), result)
+
+    def rows_of(self, variant: str, environment: Mapping[str, Any]) -> list[Result]:
+        """A variant's rows on the card of this environment."""
+        with self._lock:
+            wanted = (self._card(environment), variant)
+            return [row for (card, _, name), row in self._rows.items() if (card, name) == wanted]
 
     def report(self) -> Report:
-        results = tuple(
-            result
-            for _, rows in sorted(self._cells.items())
-            for result in sorted(rows.values(), key=lambda row: row.variant != BASELINE)
-        )
-        warnings = tuple(dict.fromkeys(self._warnings))
-        return Report(self._environment, self._workload, results, self._kind, warnings, self.tuning)
+        def place(key: tuple[str, int, str]) -> tuple[str, int, bool, int]:
+            card, cell, variant = key
+            return card, cell, variant != BASELINE, self._order.get(variant, len(self._order))
+
+        with self._lock:
+            workload = self._workloads.get("", {})
+            unlike = {card: own for card, own in self._workloads.items() if own != workload}
+            results = tuple(
+                replace(self._rows[key], workload=unlike.get(key[0])) for key in sorted(self._rows, key=place)
+            )
+            warnings = tuple(dict.fromkeys(self._warnings))
+            return Report(self._environment, workload, results, self._kind, warnings, self.tuning)
 
     def write(self) -> None:
         """Without a row there is nothing to say, and an earlier report in the folder stays."""
-        if self._out is not None and self._cells:
-            write_reports(self.report(), self._out)
+        with self._lock:
+            if self._out is not None and self._rows:
+                write_reports(self.report(), self._out)
+
+    def _card(self, environment: Mapping[str, Any] | None) -> str:
+        """Empty for the report's own, which so comes first."""
+        card = (environment or {}).get("device", "")
+        return "" if card == self._environment.get("device") else str(card)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,92 +11,128 @@ from pathlib import Path
 from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import BASELINE, Result
-from qplug.run.checks import loadable_plugins
+from qplug.run.checks import check_model, loadable_plugins, settle_pools, wrong_call
 from qplug.run.inspection import Candidate, with_references
 from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare, Quantize
 from qplug.run.report_builder import ReportBuilder
+from qplug.run.travel import candidate_for, model_for
+from qplug.workers.dispatcher import Dispatcher, Task
 from qplug.workers.events import Failure
-from qplug.workers.pool import WorkerPool
+from qplug.workers.interface import Pool
 
 
 class RowScheduler:
     """Rows go to the builder as they are finished. Only a wrong call raises."""
 
-    def __init__(self, pool: WorkerPool, builder: ReportBuilder) -> None:
-        self._pool = pool
+    def __init__(self, workers: Dispatcher, builder: ReportBuilder) -> None:
+        self._workers = workers
         self._builder = builder
-        self._fingerprint: Mapping[str, int] | None = None
+        # By card, since unlike cards draw unlike random weights.
+        self._fingerprints: dict[str, Mapping[str, int]] = {}
+        self._proven: dict[str, Measure] = {}
+        self._finished: set[tuple[str, str]] = set()
 
     def compare(
         self, model: ModelSpec, candidates: Sequence[Candidate], repeats: int | None, reload: bool
     ) -> None:
-        """The baseline's row, then each candidate's."""
+        """A baseline's row for each kind of device, and then the candidates' side by side."""
+        workers = self._workers
         candidates = with_references(candidates)
         runnable = [candidate for candidate in candidates if candidate.status == "ok"]
-        model = replace(model, plugins=loadable_plugins(self._pool, MODELS, self._builder))
-        metrics = loadable_plugins(self._pool, METRICS, self._builder)
-        job = Measure(model, None, metrics, repeats, reload, str(self._pool.scratch))
-        self._pool.expect({candidate.name: _preparation(candidate, model) for candidate in runnable})
+        needs_model = not candidates or any(candidate.needs_model for candidate in candidates)
+        model = replace(model, plugins=loadable_plugins(workers, MODELS, self._builder))
+        metrics = loadable_plugins(workers, METRICS, self._builder)
+        if needs_model:
+            check_model(workers, model)
+        settle_pools(workers, self._builder, [candidate.name for candidate in candidates])
+        job = Measure(model, None, metrics, repeats, reload, scratch="")
+        workers.expect(lambda pool: {each.name: _preparation(pool, each, model) for each in runnable})
 
-        has_model = True
-        if not candidates or any(candidate.needs_model for candidate in candidates):
+        if needs_model:
             timed = not candidates or not all(candidate.exports for candidate in candidates)
-            job, baseline = self._baseline(replace(job, timed=timed))
-            has_model = baseline.status == "ok"
+            work = functools.partial(self._baseline, replace(job, timed=timed))
+            give_up = functools.partial(self._give_up, [BASELINE], None)
+            workers.spread(Task(BASELINE, work, give_up, [card]) for card in workers.by_card())
         for candidate in candidates:
             if candidate.status != "ok":
-                self._finish(candidate.refusal())
-            elif candidate.needs_model and not has_model:
-                self._finish(Result(candidate.name, "skipped", "the baseline failed"))
-            else:
-                products = Path(model.settings.out or self._pool.scratch, "exports")
-                destination = str(products / self._pool.slug(candidate.name))
-                job = replace(
-                    job, candidate=candidate, fingerprint=self._fingerprint, destination=destination
-                )
-                self._finish(self._row(candidate.name, job)[0])
+                self._finish(candidate.refusal(), workers.pools[0])
+        # Exports are compared with their references through the files that those leave in `scratch`.
+        exports = [candidate for candidate in runnable if candidate.exports]
+        groups = [[candidate] for candidate in runnable if not candidate.exports] + [exports] * bool(exports)
+        cards = workers.by_card() if workers.each_device else self._proven or workers.by_card()
+        workers.spread(self._task(job, group, share) for group in groups for share in workers.shares(cards))
 
     def quantize(
         self, model: ModelSpec, candidate: Candidate, out: Path, offload: bool, format: str | None
     ) -> None:
+        (pool,) = self._workers.pools
         if candidate.status != "ok":
-            self._finish(candidate.refusal())
+            self._finish(candidate.refusal(), pool)
             return
-        model = replace(model, plugins=loadable_plugins(self._pool, MODELS, self._builder))
-        self._pool.expect({candidate.name: _preparation(candidate, model)})
-        job = Quantize(model, candidate, str(out), str(self._pool.scratch), offload, format)
-        result, failure = self._row(candidate.name, job)
+        model = replace(model, plugins=loadable_plugins(self._workers, MODELS, self._builder))
+        pool.expect({candidate.name: _preparation(pool, candidate, model)})
+        job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format)
+        result, failure = self._row(pool, candidate.name, job)
         if failure and failure.usage:
             raise UsageError(failure.reason)
-        self._finish(result)
+        self._finish(result, pool)
 
-    def _baseline(self, job: Measure) -> tuple[Measure, Result]:
-        """The row, and the job without the metric plugins that brought its worker down."""
+    def _baseline(self, job: Measure, pool: Pool) -> None:
+        """Keeps the job for the card's variants, without the metric plugins that brought its worker down."""
         while True:
-            self._pool.expect({BASELINE: Prepare(model=job.model)})
-            result, failure = self._row(BASELINE, job)
+            placed = _job_for(pool, job)
+            pool.expect({BASELINE: Prepare(model=placed.model)})
+            result, failure = self._row(pool, BASELINE, placed)
             if failure and failure.usage:
-                raise UsageError(failure.reason)
+                raise wrong_call(failure, pool)
             # No backend has run in this worker, so the fault is the plugin's own.
             culprit = failure and failure.stage and failure.stage.metric
             if not (failure and culprit):
-                self._finish(result)
-                return job, result
+                break
             self._builder.warn(f"left out {culprit!r} of {METRICS}: {failure.reason}")
             job = replace(job, metrics=tuple(name for name in job.metrics if name != culprit))
+        if result.status == "ok":
+            self._proven[pool.card] = replace(job, fingerprint=self._fingerprints.get(pool.card))
+        self._finish(result, pool)
 
-    def _row(self, name: str, job: object) -> tuple[Result, Failure | None]:
+    def _task(self, job: Measure, group: Sequence[Candidate], cards: Sequence[str]) -> Task:
+        """A group's rows, one after another in one pool."""
+        names = [candidate.name for candidate in group]
+
+        def work(pool: Pool) -> None:
+            for candidate in group:
+                self._finish(self._variant(job, candidate, pool), pool)
+
+        return Task(", ".join(names), work, functools.partial(self._give_up, names, cards), cards)
+
+    def _variant(self, job: Measure, candidate: Candidate, pool: Pool) -> Result:
+        if candidate.needs_model and pool.card not in self._proven:
+            return Result(candidate.name, "skipped", "the baseline failed")
+        product = Path("exports", pool.slug(candidate.name))
+        if candidate.exports and pool.out and pool.out != pool.products:
+            # The job replaces an earlier run's product, but only on its own machine.
+            shutil.rmtree(pool.out / product, ignore_errors=True)
+        pool.expect({candidate.name: _preparation(pool, candidate, job.model)})
+        job = replace(
+            _job_for(pool, self._proven.get(pool.card, job)),
+            candidate=candidate_for(pool, candidate),
+            destination=str((pool.products or pool.scratch) / product),
+        )
+        return self._row(pool, candidate.name, job)[0]
+
+    def _row(self, pool: Pool, name: str, job: object) -> tuple[Result, Failure | None]:
         """A worker sends its row as soon as it is good, and again with each figure that it could add."""
         drafts: list[Result] = []
 
         def listen(event: object) -> None:
             if isinstance(event, Facts):
                 self._builder.learn(event)
-                self._fingerprint = event.fingerprint or self._fingerprint
+                if event.fingerprint:
+                    self._fingerprints[pool.card] = event.fingerprint
             elif isinstance(event, Result):
                 drafts.append(event)
 
-        failure = self._pool.run(name, job, listen)
+        failure = pool.run(name, job, listen)
         if failure is None:
             return drafts[-1], None
         if not drafts:
@@ -102,11 +140,22 @@ class RowScheduler:
         warning = f"some figures are missing: {failure.reason}"
         return replace(drafts[-1], warnings=(*drafts[-1].warnings, warning)), None
 
-    def _finish(self, result: Result) -> None:
-        self._builder.add(result)
+    def _give_up(self, names: Sequence[str], cards: Sequence[str] | None, reason: str, pool: Pool) -> None:
+        for name in names:
+            if not any((card, name) in self._finished for card in cards or [pool.card]):
+                self._finish(Result(name, "failed", reason), pool)
+
+    def _finish(self, result: Result, pool: Pool) -> None:
+        self._finished.add((pool.card, result.variant))
+        self._builder.add(result, environment=pool.environment)
         self._builder.write()
-        self._pool.progress(result.variant, result)
+        pool.progress(result.variant, result)
 
 
-def _preparation(candidate: Candidate, model: ModelSpec) -> Prepare:
-    return Prepare(None if candidate.recipe else candidate.name, model if candidate.needs_model else None)
+def _job_for(pool: Pool, job: Measure) -> Measure:
+    return replace(job, model=model_for(pool, job.model), scratch=str(pool.scratch))
+
+
+def _preparation(pool: Pool, candidate: Candidate, model: ModelSpec) -> Prepare:
+    variant = None if candidate.recipe else candidate.name
+    return Prepare(variant, model_for(pool, model) if candidate.needs_model else None)

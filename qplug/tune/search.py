@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,6 @@ import torch
 from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
-from qplug.checkpoint.ownership import RECIPE, set_aside
 from qplug.checkpoint.save_and_load import write_checkpoint
 from qplug.compress.calibration import calibration_for
 from qplug.compress.walk import find_layers, names_of
@@ -23,15 +24,14 @@ from qplug.measure.fingerprint import data_checksum, fingerprint
 from qplug.measure.metrics import Clock, label, show
 from qplug.records import Calibration, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
-from qplug.report.output import write_atomically
 from qplug.results import BASELINE, Result, Tuning
 from qplug.run.jobs import Facts
 from qplug.run.tasks import build
 from qplug.tune import strategy
 from qplug.tune.evaluator import Evaluator
 from qplug.tune.goal import Limit
-from qplug.tune.job import TUNED, Milestone, Tune
-from qplug.tune.journal import Journal
+from qplug.tune.job import TUNED, Milestone, Tune, write_recipe
+from qplug.tune.journal import Journal, read_steps, write_steps
 from qplug.tune.strategy import Attempt, Survey
 from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
@@ -40,6 +40,7 @@ from qplug.variants.syntax import parse_variant
 from qplug.workers.events import Send, Stage, Turn
 
 _THIN_MARGIN = "it keeps to the limit by so little that other inputs may not"
+_HOST_FACTS = ("platform", "python", "processor", "threads")
 
 
 def search(job: Tune, send: Send) -> None:
@@ -58,12 +59,19 @@ def search(job: Tune, send: Send) -> None:
     with torch.no_grad():
         calibration = calibration_for(workload, job.model.settings)
         calibration = replace(calibration, batches=list(calibration.batches))
-    journal = Journal(Path(job.out, TUNING_JOURNAL), _subject(job, workload, calibration, facts))
-    if journal.resumed:
+    subject, stored = _subject(job, workload, calibration, facts), Path(job.out, TUNING_JOURNAL)
+    if job.steps is None:
+        journal = Journal(read_steps(stored), subject, functools.partial(write_steps, stored))
+    else:
+        journal = Journal(job.steps, subject, send)
+    if journal.resumed and not job.survey:
         send(Milestone(f"resuming after {journal.resumed} finished steps"))
 
     evaluator = Evaluator(job, workload, calibration, journal, send)
     send(evaluator.baseline)
+    if job.survey:
+        send(evaluator.survey(job.survey).result)
+        return
     surveys = []
     for variant in variants:
         surveys.append(evaluator.survey(variant))
@@ -96,10 +104,10 @@ def search(job: Tune, send: Send) -> None:
     send(Turn())
     send(Stage("saving"))
     # The recipe goes first: it serves even for a backend whose layers cannot be saved.
-    set_aside(Path(job.out), [RECIPE])
-    write_atomically(Path(job.out, RECIPE), recipe.to_toml())
+    if job.steps is None:
+        write_recipe(Path(job.out), recipe)
     write_checkpoint(model, Path(job.out), _companions(workload, model), keep_results=True)
-    Path(job.out, TUNING_JOURNAL).unlink()
+    stored.unlink(missing_ok=True)
 
 
 def _attempts(
@@ -166,10 +174,16 @@ def _subject(job: Tune, workload: Workload, calibration: Calibration, facts: Fac
     backends = sorted({parse_variant(variant).backend for variant in job.variants})
     # A commit to an editable checkout, in the middle of a long search, should not undo it.
     software = {name: version for name, version in describe_software().items() if name != "git_sha"}
-    return [
-        [software, facts.environment, facts.workload, fingerprint(workload)],
+    machine = software | dict(facts.environment)
+    if job.steps is not None:
+        # Whichever machines have the card may share the search.
+        machine = {name: fact for name, fact in machine.items() if name not in _HOST_FACTS}
+    subject = [
+        [machine, facts.workload, fingerprint(workload)],
         data_checksum([workload.args, dict(workload.kwargs), list(workload.evaluation), calibration.batches]),
         [goal.limit.metric, goal.objective, goal.clock, job.repeats],
         [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files],
         [package_of(find_entry_point(BACKENDS, backend)) for backend in backends],
     ]
+    # Files that have travelled lie in a folder that differs for each worker and each command.
+    return json.dumps(subject, sort_keys=True).replace(json.dumps(job.scratch)[1:-1], "")

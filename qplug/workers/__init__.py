@@ -1,1 +1,1 @@
-"""Runs jobs in fresh processes. Nothing here knows what a job does."""
+"""Runs jobs in fresh processes, here or on a cluster. Nothing here knows what a job does."""

@@ -1,24 +1,21 @@
-"""The worker processes of one command: started ahead in waves, run one at a time, and never left behind."""
+"""The worker processes of one device: started ahead in waves, run one at a time, and never left behind."""
 
 from __future__ import annotations
 
 import os
-import re
+import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 import psutil
 
-from qplug.results import Result
-from qplug.workers.events import Failure, Stage
+from qplug.workers.events import Failure, Send, Stage
+from qplug.workers.interface import Pool, Progress
 from qplug.workers.process import PYTHON, Worker
-
-# Hears, under a row's name, of each stage of its work and of its end.
-Progress = Callable[[str, Stage | Result], None]
 
 # An interpreter that has imported torch's CUDA build and diffusers holds about this much.
 _IDLE_WORKER_BYTES = 1 << 30
@@ -27,22 +24,22 @@ _IMPORT_LIMITS_S = (90.0, 300.0)
 _QUESTION_LIMITS_S = (20.0, 120.0)
 
 
-class WorkerPool:
+class WorkerPool(Pool):
     """A context manager. `program` is the module that workers run, which calls `serve`.
 
     Logs go to `out`, or are thrown away with `scratch` if that is `None`.
     """
 
-    def __init__(self, program: str, timeout: float, out: Path | None, progress: Progress) -> None:
+    def __init__(
+        self, program: str, timeout: float, out: Path | None, progress: Progress, device: str | None = None
+    ) -> None:
+        super().__init__(device or "this machine", device, out, progress)
         self._program = program
-        self.progress = progress
         self._timeout = timeout
-        self._out = out
         self._expected: dict[str, object] = {}
         self._prepared: dict[str, Worker] = {}
         self._answerer: Worker | None = None
         self._workers: list[Worker] = []
-        self._slugs: dict[str, str] = {}
         self._logs: set[Path] = set()
 
     def __enter__(self) -> Self:
@@ -64,8 +61,10 @@ class WorkerPool:
         finally:
             self._reaper.communicate()
 
+    def fetch(self, source: Path, destination: Path) -> None:
+        shutil.copytree(source, destination, dirs_exist_ok=True)
+
     def ask(self, job: object) -> object:
-        """The last event, or the `Failure`, of a quick job. Such jobs share a worker as long as it lives."""
         if self._answerer is None or not self._answerer.ready:
             self._dismiss_answerer()
             self._answerer = self._spawn(self.scratch / "questions.log")
@@ -74,11 +73,9 @@ class WorkerPool:
         return self._answerer.finish(self._limit(_QUESTION_LIMITS_S), answers.append) or answers[-1]
 
     def expect(self, preparations: Mapping[str, object]) -> None:
-        """Name the rows to come, in order, each with a job that does its slow imports."""
-        self._expected = dict(preparations) | self._expected
+        self._expected |= {name: job for name, job in preparations.items() if name not in self._prepared}
 
-    def run(self, name: str, job: object, listen: Callable[[object], None]) -> Failure | None:
-        """Do a job in a worker of its own, while every other worker sleeps."""
+    def run(self, name: str, job: object, listen: Send) -> Failure | None:
         self._dismiss_answerer()
         if name in self._expected:
             self._prepare_wave(name)
@@ -95,17 +92,9 @@ class WorkerPool:
         self._stop(worker)
         return failure
 
-    def slug(self, name: str) -> str:
-        """A row's name as a file name, distinct from the others' even where case is ignored."""
-        if name not in self._slugs:
-            stem = re.sub(r"[^A-Za-z0-9=+.-]+", "_", name)[:100].strip(".") or "_"
-            taken = {slug.lower() for slug in self._slugs.values()}
-            self._slugs[name] = f"{stem}-{len(taken)}" if stem.lower() in taken else stem
-        return self._slugs[name]
-
     def _prepare_wave(self, first: str) -> None:
         """Let the next few workers import side by side. All are through before any of them times a thing."""
-        names = list(self._expected)[: _wave_size()]
+        names = list(dict.fromkeys([first, *self._expected]))[: _wave_size()]
         self.progress(first, Stage("importing libraries"))
         wave = {name: self._spawn(self._log(name)) for name in names}
         for name, worker in wave.items():
@@ -128,7 +117,7 @@ class WorkerPool:
             self._answerer = None
 
     def _log(self, name: str) -> Path:
-        log = (self._out or self.scratch) / f"{self.slug(name)}.log"
+        log = (self.out or self.scratch) / f"{self.slug(name)}.log"
         if log not in self._logs:
             self._logs.add(log)
             log.parent.mkdir(parents=True, exist_ok=True)
@@ -136,7 +125,7 @@ class WorkerPool:
         return log
 
     def _spawn(self, log: Path) -> Worker:
-        worker = Worker(self._program, log)
+        worker = Worker(self._program, log, self._check_alive)
         self._workers.append(worker)
         self._tell_reaper(f"+{worker.pid}")
         return worker

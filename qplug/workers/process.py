@@ -26,7 +26,9 @@ _EXIT_S = 5.0
 class Worker:
     """A fresh interpreter in a session of its own, so that Ctrl-C reaches the command alone."""
 
-    def __init__(self, program: str, log: Path) -> None:
+    def __init__(self, program: str, log: Path, check: Callable[[], None]) -> None:
+        """`check` is called again and again during a job, and ends the wait for it by raising."""
+        self._check = check
         # A model built by walking a set must come out the same in every worker.
         environment = {"PYTHONHASHSEED": "0", **os.environ}
         with log.open("ab") as output:
@@ -64,6 +66,7 @@ class Worker:
         deadline = time.monotonic() + timeout
         stage = Stage("starting")
         while True:
+            self._check()
             gone = self._process.poll() is not None
             try:
                 event = self._events.get(timeout=_POLL_S)

@@ -11,30 +11,41 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element, tostring
 
 from qplug.measure.metrics import label, show
+from qplug.report.cards import card_folder
 from qplug.report.document import Award, Table, text_column
 from qplug.report.html.elements import block_elements, section, tag, verbatim
-from qplug.report.layout import layout_of
+from qplug.report.layout import Layout, layouts_of
 from qplug.results import Report, Result
 
 
 def to_html(report: Report, images: Path) -> str:
     """The whole page. `images` is the folder in which metrics left a PNG for each variant."""
-    layout = layout_of(report)
+    layouts = layouts_of(report)
+    main = tag("main")
+    for layout in layouts:
+        card = layout.report.environment.get("device")
+        is_own = card == report.environment.get("device")
+        title = "qplug report" if len(layouts) == 1 else f"qplug report: {card}"
+        main.append(tag("header", tag("h1", title), tag("p", layout.heading())))
+        main.extend(
+            _sections(layout, images if is_own else images.parent / card_folder(str(card)) / images.name)
+        )
+    script = verbatim("script", _asset("sort.js"))
+    page = tag("html", _head(layouts[0].heading(), script), tag("body", main, script), lang="en")
+    return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
+
+
+def _sections(layout: Layout, images: Path) -> list[Element]:
     above, below = layout.figures()
     results = [element for block in layout.results() for element in block_elements(block)]
-    main = tag(
-        "main",
-        tag("header", tag("h1", "qplug report"), tag("p", layout.heading())),
+    return [
         *section("The answer", _answer_cards(layout.awards())),
         *(element for titled in above.items() for element in section(*titled)),
         *section("Results", results or [tag("p", "Nothing has been measured yet.")]),
         *(element for titled in below.items() for element in section(*titled)),
-        *section("Images", _images(report.results, images)),
-        *section("Workload and machine", _facts(report)),
-    )
-    script = verbatim("script", _asset("sort.js"))
-    page = tag("html", _head(layout.heading(), script), tag("body", main, script), lang="en")
-    return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
+        *section("Images", _images(layout.report.results, images)),
+        *section("Workload and machine", _facts(layout.report)),
+    ]
 
 
 def _head(title: str, script: Element) -> Element:
