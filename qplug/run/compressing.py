@@ -71,11 +71,12 @@ def compress(
 
 
 def variant_of(candidate: Candidate) -> Recipe | str:
-    return read_recipe(candidate.name) if candidate.recipe else candidate.name
+    return read_recipe(candidate.file or candidate.name) if candidate.recipe else candidate.name
 
 
 def wants_compiling(candidate: Candidate) -> bool:
-    variants = read_recipe(candidate.name).variants if candidate.recipe else [candidate.name]
+    chosen = variant_of(candidate)
+    variants = chosen.variants if isinstance(chosen, Recipe) else [chosen]
     return any(resolve_variant(variant).core.compile for variant in variants)
 
 

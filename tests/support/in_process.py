@@ -39,7 +39,7 @@ def call(line, folder, site):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.syspath_prepend(site)
-        patch.setattr("qplug.cli.session.WorkerPool", InProcessPool)
+        patch.setattr("qplug.cli.pools.WorkerPool", InProcessPool)
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(sys, "stdout", output)
         patch.setattr(sys, "stderr", errors)
