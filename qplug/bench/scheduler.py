@@ -78,4 +78,4 @@ class _GridRows:
         failure = pool.run(job.variant, replace(job, device=pool.device or job.device), listen)
         if failure and failure.usage:
             raise wrong_call(failure, pool)
-        self.finish(pool, job.variant, failure and Result(job.variant, "failed", failure.reason))
+        self.finish(pool, job.variant, Result(job.variant, "failed", failure.reason) if failure else None)

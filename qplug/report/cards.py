@@ -17,7 +17,7 @@ def by_card(report: Report) -> dict[str, Report]:
     groups: dict[str, list[Result]] = {}
     for result in report.results:
         groups.setdefault(card_of(result, report), []).append(result)
-    parts = {}
+    parts: dict[str, Report] = {}
     for card, results in groups.items():
         part = replace(report, results=tuple(results), warnings=() if parts else report.warnings)
         if card != report.environment.get("device", ""):

@@ -30,16 +30,20 @@ from qplug.workers.interface import Neighbours, Pool, PoolLost, Progress
 RESOURCES = {"GPU": "cuda", "CPU": "cpu"}
 # Everything passes through the scheduler's memory, so nothing larger is sent, and results come in pieces.
 MOST_BYTES = 64 * 2**20
-_CONNECT_S = 8
+_CONNECT_S = 6
 _POLL_S = 0.25
+
+
+class _Client(Client):  # type: ignore[misc]
+    def __del__(self) -> None:
+        """`connect` closes it. After a failed start, Dask's own would wait at exit for a dead loop."""
 
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Client]:
     """A client under Dask's own configuration, which includes TLS."""
-    # Dask would print a traceback for each fault that the report tells of in a line.
-    for library in ("distributed", "tornado", "asyncio"):
-        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+    # Dask, tornado and asyncio would log a traceback for each fault that the report tells of in a line.
+    logging.disable()
     # What a job carries is sent once, and is bounded by MOST_BYTES.
     warnings.filterwarnings("ignore", "Sending large graph")
     warnings.filterwarnings("ignore", category=VersionMismatchWarning)
@@ -47,7 +51,7 @@ def connect(address: str) -> Iterator[Client]:
 
     def attempt() -> None:
         try:
-            connected.set_result(Client(address, timeout=_CONNECT_S, set_as_default=False, name="qplug"))
+            connected.set_result(_Client(address, timeout=_CONNECT_S, set_as_default=False, name="qplug"))
         except Exception as error:
             connected.set_exception(error)
 

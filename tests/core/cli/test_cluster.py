@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import fragile_model
@@ -17,7 +18,7 @@ import qplug
 from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.variants.recipe import read_recipe
 
-pytest.importorskip("distributed")
+distributed = pytest.importorskip("distributed")
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("cluster")]
 
 DENSE = "dense:smooth=false:kernel=reference"
@@ -48,6 +49,14 @@ NET = """
     def net():
         return nn.Sequential(nn.Linear(64, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, 32))
 """
+EXPORTING_BACKEND = """
+    import qplug
+
+    @qplug.hookimpl
+    def qplug_export_model(destination):
+        (destination / "product").write_text("new")
+        return qplug.Export(str(destination), "another runtime")
+"""
 PICTURE_METRIC = """
     import pathlib, qplug
 
@@ -65,6 +74,7 @@ def lasting(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"))
     project.install("backends", "raises", COPYING_BACKEND.replace("return copy", "1 / 0; return copy"))
     project.install("backends", "held", HELD_BACKEND)
+    project.install("backends", "exports", EXPORTING_BACKEND)
     project.install("metrics", "picture", PICTURE_METRIC)
     with Cluster(tmp_path_factory.mktemp("cluster"), project.site) as cluster:
         cluster.add_workers("a", "b")
@@ -98,7 +108,7 @@ def holder(cluster, runner):
 def finished(project, cluster, runner):
     """The report and standard error, once nothing is left of the command."""
     output, errors = runner.communicate()
-    assert "Traceback" not in errors
+    assert "Traceback" not in errors, errors
     assert (project.folder / "out/report.json").read_text() == output
     wait_until(lambda: not cluster.leftovers() and not project.processes())
     return json.loads(output), errors
@@ -119,8 +129,11 @@ def test_a_cluster_gives_what_a_local_run_gives(lasting):
     project.write("mix.toml", f'version = 1\n[layers]\n"0" = "{DENSE}"')
     line = (
         "run --model split.py:build --calibration numbers.txt --recipe mix.toml "
-        "--backends dense:smooth=true,raises,dense:min_k=999 --repeats 2 --format json"
+        "--backends dense:smooth=true,raises,exports --repeats 2 --format json"
     )
+    product = project.folder / "there/exports/exports"
+    product.mkdir(parents=True)
+    (product / "stale").touch()
     local = project.call(f"{line} --out here")
     remote = project.run(f"{line} --out there --cluster {cluster.address}")
 
@@ -136,11 +149,23 @@ def test_a_cluster_gives_what_a_local_run_gives(lasting):
 
     assert (remote.returncode, local.returncode) == (1, 1), remote.stderr
     assert untimed(remote.stdout) == untimed(local.stdout)
-    assert list(statuses(json.loads(remote.stdout)).values()) == ["ok", "ok", "failed", "skipped", "ok"]
+    assert list(statuses(json.loads(remote.stdout)).values()) == ["ok", "ok", "failed", "ok", "ok"]
     assert "calibrated on numbers.txt" in rows(remote.stdout)["dense:smooth=true"]["notes"]
     assert "ZeroDivisionError" in (project.folder / "there/raises.log").read_text()
     assert (project.folder / "there/images/mix.t.png").read_text() == "mix.toml"
+    assert {path.name: path.read_text() for path in product.iterdir()} == {"product": "new"}
     wait_until(lambda: not cluster.leftovers())
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_workers_that_lack_a_model_folder_are_named(lasting):
+    project, cluster = lasting
+    (project.folder / "weights").mkdir()
+    # One absolute path that leads each process to another place, as on machines that share no disk.
+    done = project.run(f"run --model /proc/self/cwd/weights --backends raises --cluster {cluster.address}")
+    assert done.returncode == 2
+    assert "qplug: worker a, worker b: it lacks /proc/self/cwd/weights" in done.stderr
 
 
 @pytest.mark.extended
@@ -182,6 +207,9 @@ def test_ctrl_c_cancels_the_running_row_and_keeps_the_finished_ones(lasting):
     holder(cluster, runner)
     # The second row is finished while the first is not, so they do run side by side.
     wait_until(lambda: DENSE in rows((project.folder / "out/report.json").read_text()))
+    with distributed.Client(cluster.address, set_as_default=False) as other:
+        free = other.run(lambda dask_worker: dask_worker.state.available_resources["CPU"])
+    assert sorted(free.values()) == [0, 1]
     runner.send_signal(signal.SIGINT)
     report, _ = finished(project, cluster, runner)
     assert (runner.returncode, statuses(report)) == (130, {"baseline": "ok", DENSE: "ok"})
@@ -281,7 +309,7 @@ def test_the_tls_settings_of_dask_are_honoured(project, tmp_path_factory, monkey
         monkeypatch.setattr(os, "environ", os.environ | settings)
         done = project.run(line)
     assert cluster.address.startswith("tls://127.0.0.1:")
-    assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
+    assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1), refused.stderr
     assert done.returncode == 0, done.stderr
 
 

@@ -135,6 +135,7 @@ def test_a_row_whose_second_worker_is_lost_too_fails(project, cards):
     assert done.returncode == 1
 
 
+@pytest.mark.extended
 def test_a_spread_search_resumes_and_gives_the_recipe_of_a_plain_one(project, cards, monkeypatch):
     project.write("model.py", Path(fragile_model.__file__).read_text())
     line = f"tune --model {MODEL} --backends {DENSE},int4 --objective size --max-error 0.05 --repeats 1"
