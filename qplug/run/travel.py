@@ -14,6 +14,8 @@ from qplug.workers.interface import Pool
 
 # The settings that may name a file or a folder. They may also name what every machine can download.
 _DATA = ("data", "calibration")
+# These mean the built-in models even beside a folder of the same name, such as an earlier `--out`.
+_BUILT_IN = ("unet", "unet-small", "llama-8b", "flux", "vit-large")
 
 
 def model_for(pool: Pool, model: ModelSpec) -> ModelSpec:
@@ -35,7 +37,7 @@ def _ref_for(pool: Pool, ref: str) -> str:
     if file.endswith(".py") and _exists(file):
         there = pool.carry(file, imported_neighbours)
         return f"{there}:{function}" if function else there
-    return pool.locate(ref) if _exists(ref) else ref
+    return pool.locate(ref) if _exists(ref) and ref not in _BUILT_IN else ref
 
 
 def _exists(path: str) -> bool:

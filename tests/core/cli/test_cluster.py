@@ -316,12 +316,13 @@ def test_the_tls_settings_of_dask_are_honoured(project, tmp_path_factory, monkey
 @pytest.mark.gpu
 def test_a_cluster_worker_runs_a_row_on_its_gpu(project, cluster):
     cluster.add_workers("gpu", resources="GPU=1")
+    variant = "float:dtype=bfloat16"
     # The command itself sees no GPU: `Project` hides them.
-    line = f"run --model {MODEL} --backends dense --repeats 2 --no-reload --format json"
+    line = f"run --model {MODEL} --backends {variant} --dtype float32 --repeats 2 --no-reload --format json"
     done = project.run(f"{line} --cluster {cluster.address}")
     assert done.returncode == 0, done.stderr + done.stdout
     assert json.loads(done.stdout)["environment"]["device"] == torch.cuda.get_device_name(0)
-    figures = values(rows(done.stdout)["dense"])
+    figures = values(rows(done.stdout)[variant])
     assert figures["device_ms"] > 0
     assert 0 < figures["rel_error"] < 0.05
     wait_until(lambda: not cluster.leftovers(), seconds=20)

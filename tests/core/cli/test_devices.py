@@ -16,10 +16,12 @@ from in_process import InProcessPool
 
 from qplug.cli.device_flags import DeviceFlags
 from qplug.errors import UsageError
+from qplug.records import Settings
 from qplug.report import read_report, render
 from qplug.report.changes import compare_reports
 from qplug.run.devices import DeviceFacts, check_devices
-from qplug.run.travel import imported_neighbours
+from qplug.run.jobs import ModelSpec
+from qplug.run.travel import imported_neighbours, model_for
 from qplug.tune.job import Tune
 from qplug.workers.dispatcher import Dispatcher
 from qplug.workers.interface import PoolLost
@@ -166,6 +168,15 @@ def test_a_second_worker_on_a_gpu_is_left_out():
     check_devices(workers)
     assert workers.pools == pools[:2]
     assert warnings == ["left out c: it has the GPU of a; give each a GPU of its own"]
+
+
+def test_a_folder_does_not_take_the_place_of_a_built_in_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pool = InProcessPool("", 1, None, lambda name, event: None)
+    pool.locate = "/there/{}".format
+    for ref, expected in (("flux", "flux"), ("mine", "/there/mine")):
+        (tmp_path / ref).mkdir()
+        assert model_for(pool, ModelSpec(ref, None, None, Settings())).ref == expected
 
 
 def test_only_the_neighbours_that_a_model_imports_travel(tmp_path):
