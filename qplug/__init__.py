@@ -29,15 +29,19 @@ if TYPE_CHECKING:
     from qplug.checkpoint.folder import is_saved
     from qplug.checkpoint.save_and_load import load, load_companions, save
     from qplug.compress.quantize import quantize
+    from qplug.compress.recovery.request import Recovery
     from qplug.compress.summary import QuantizeError, Summary
     from qplug.graphs.decoder import Capture, Decoder
     from qplug.graphs.handle import graphed
     from qplug.inputs.batches import model_device, run_batch
+    from qplug.inputs.components import Components
+    from qplug.inputs.images import holds_images, read_images
     from qplug.inputs.sampling import sample_pipeline
     from qplug.inputs.text import text_workload
     from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
     from qplug.layers.runner_cache import Runner
     from qplug.measure.outputs import output_metrics
+    from qplug.methods.distillation import Trainable
     from qplug.methods.error_feedback import feed_errors_back
     from qplug.methods.hessian import inverse_hessian_factor
     from qplug.run.compare import compare
@@ -49,15 +53,19 @@ _LAZY = {
     "qplug.checkpoint.folder": ("is_saved",),
     "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
     "qplug.compress.quantize": ("quantize",),
+    "qplug.compress.recovery.request": ("Recovery",),
     "qplug.compress.summary": ("QuantizeError", "Summary"),
     "qplug.graphs.decoder": ("Capture", "Decoder"),
     "qplug.graphs.handle": ("graphed",),
     "qplug.inputs.batches": ("model_device", "run_batch"),
+    "qplug.inputs.components": ("Components",),
+    "qplug.inputs.images": ("holds_images", "read_images"),
     "qplug.inputs.sampling": ("sample_pipeline",),
     "qplug.inputs.text": ("text_workload",),
     "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
     "qplug.layers.runner_cache": ("Runner",),
     "qplug.measure.outputs": ("output_metrics",),
+    "qplug.methods.distillation": ("Trainable",),
     "qplug.methods.error_feedback": ("feed_errors_back",),
     "qplug.methods.hessian": ("inverse_hessian_factor",),
     "qplug.run.compare": ("compare",),
@@ -69,6 +77,7 @@ __all__ = [
     "Capture",
     "CheckpointError",
     "Codes",
+    "Components",
     "Context",
     "Decoder",
     "Export",
@@ -81,6 +90,7 @@ __all__ = [
     "QuantizeError",
     "QuantizedConv2d",
     "QuantizedLinear",
+    "Recovery",
     "Report",
     "Requirement",
     "Result",
@@ -89,12 +99,14 @@ __all__ = [
     "Skip",
     "Statistics",
     "Summary",
+    "Trainable",
     "UsageError",
     "Workload",
     "compare",
     "export",
     "feed_errors_back",
     "graphed",
+    "holds_images",
     "hookimpl",
     "inverse_hessian_factor",
     "is_saved",
@@ -103,6 +115,7 @@ __all__ = [
     "model_device",
     "output_metrics",
     "quantize",
+    "read_images",
     "run_batch",
     "sample_pipeline",
     "save",

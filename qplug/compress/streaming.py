@@ -46,6 +46,10 @@ class StreamingQuantizer:
                 f"{variant} can compress no layer while loading ({reasons}); "
                 "choose another variant, or load the float model and call qplug.quantize"
             )
+        if any(planned.resolved.core.recover for planned in self._work.values()):
+            raise UsageError(
+                f"{variant}: recover= needs the whole float model; load that and call qplug.quantize"
+            )
         # The layers by the module that their weights arrive in: the layer itself, or a stack of experts.
         self._waiting: dict[str, list[str]] = {}
         for name in self._work:

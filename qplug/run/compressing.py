@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,11 +13,12 @@ import torch
 from torch import nn
 
 from qplug.compress.quantize import quantize
+from qplug.compress.recovery.request import Recovery
 from qplug.compress.summary import Summary
 from qplug.inputs.batches import model_device
 from qplug.measure.attention_masks import eager_masks
 from qplug.measure.clocks import synchronize
-from qplug.records import Calibration, Metric
+from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row
 from qplug.variants.recipe import Recipe, read_recipe
@@ -27,12 +29,13 @@ from qplug.workers.events import Send, Stage
 def compress(
     model: nn.Module,
     candidate: Candidate,
-    calibration: Callable[[], Calibration],
+    calibration: Callable[[], Calibration] | None,
     send: Send,
     *,
     random_weights: bool,
     device: torch.device | None = None,
     variant: Recipe | str | None = None,
+    recovery: Recovery | None = None,
 ) -> tuple[Row, Summary]:
     """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data.
 
@@ -40,11 +43,11 @@ def compress(
     """
     making_s = 0.0
 
-    def timed_calibration() -> Calibration:
+    def timed(make: Callable[[], Calibration]) -> Calibration:
         nonlocal making_s
         send(Stage("making calibration data"))
         began = time.perf_counter()
-        data = calibration()
+        data = make()
         data = replace(data, batches=list(data.batches))
         making_s = time.perf_counter() - began
         send(Stage("quantizing"))
@@ -58,10 +61,11 @@ def compress(
         summary = quantize(
             model,
             resolved,
-            timed_calibration,
+            calibration and functools.partial(timed, calibration),
             random_weights=random_weights,
             progress=lambda done, total: send(Stage("quantizing", done, total)),
             device=device,
+            recovery=replace(recovery or Recovery(), progress=lambda *stage: send(Stage(*stage))),
         )
     synchronize(model_device(model))
     row = Row(candidate.name)
@@ -70,12 +74,20 @@ def compress(
     return row, summary
 
 
+def recovery_for(workload: Workload, settings: Settings) -> Recovery:
+    """A pipeline's trajectories serve only where the model is its denoiser."""
+    pipeline = workload.companions.get("pipeline")
+    denoises = any(getattr(pipeline, role, None) is workload.model for role in ("unet", "transformer"))
+    return Recovery(pipeline if denoises else None, settings)
+
+
 def variant_of(candidate: Candidate) -> Recipe | str:
-    return read_recipe(candidate.name) if candidate.recipe else candidate.name
+    return read_recipe(candidate.file or candidate.name) if candidate.recipe else candidate.name
 
 
 def wants_compiling(candidate: Candidate) -> bool:
-    variants = read_recipe(candidate.name).variants if candidate.recipe else [candidate.name]
+    chosen = variant_of(candidate)
+    variants = chosen.variants if isinstance(chosen, Recipe) else [chosen]
     return any(resolve_variant(variant).core.compile for variant in variants)
 
 
