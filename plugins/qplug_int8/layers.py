@@ -24,7 +24,7 @@ class Int8Layer(nn.Module):
 
     kernel: str
     fusable = True
-    releasable = "values"
+    releasable: str | None = "values"
     bias: Tensor | None
 
     def int8_weights(self) -> Int8Weights:

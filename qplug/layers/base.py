@@ -230,7 +230,7 @@ class QuantizedLayer(nn.Module):
     def _stored(self) -> list[Tensor]:
         # A compiler must not meet a buffer that may be released, and the others name the layer as well.
         tensors = [tensor for name, tensor in self._buffers.items() if name != self.releasable]
-        if self.releasable and not tensors[0].is_cpu:
+        if self.releasable and not any(each is not None and each.is_cpu for each in tensors):
             tensors.append(self._buffers[self.releasable])
         tensors.append(self.bias)
         return [tensor.detach() for tensor in tensors if tensor is not None]

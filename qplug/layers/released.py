@@ -62,7 +62,8 @@ class _Release:
                 if (storage := self._storage()) is None:
                     released.data = self._restore()
                 else:
-                    released.data = self.outline.new_empty(0).set_(storage, self._offset, self.outline.shape)
+                    flat = self.outline.new_empty(0).set_(storage, self._offset, [self.outline.numel()], [1])
+                    released.data = flat.view(self.outline.shape)
                 released.__class__ = Tensor  # type: ignore[assignment]
                 del vars(released)["_release"]
                 self._cache.clear()

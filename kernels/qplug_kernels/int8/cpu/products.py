@@ -36,7 +36,7 @@ class PlainMatrix:
 
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
         if codes.ndim > 2:
-            return self(codes.flatten(0, -2), step, bias).unflatten(0, codes.shape[:-1])
+            return self(codes.flatten(0, -2), step, bias).view(*codes.shape[:-1], -1)
         if missing := self._features - codes.shape[1]:
             codes = functional.pad(codes, (0, missing))
         sums = _to_float(torch._int_mm(codes, self._transposed))
