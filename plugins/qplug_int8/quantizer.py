@@ -14,7 +14,7 @@ from qplug_int8.sparsegpt import sparsegpt
 from qplug_kernels.int8.packing import dequantize, empty_weights, row_blocks, store_rows
 from qplug_kernels.int8.reference import quantize_groups
 from qplug_kernels.int8.rotation import rotate
-from qplug_kernels.int8.weights import Int8Weights
+from qplug_kernels.int8.weights import K_ALIGNMENT, Int8Weights
 
 # No channel counts as quieter than this share of the median one. Calibration may simply have missed its
 # activity, and once boosted it would take the whole INT8 range from the others.
@@ -47,7 +47,7 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
         alpha = _LINEAR_ALPHA if weight.ndim == 2 else _CONV_ALPHA
         input_scale = smoothing_scale(statistics.amax, statistics.weight_amax, alpha)
 
-    rotated = _rotates(by_tap, weight.ndim == 4, options)
+    rotated = _rotates(by_tap, weight.ndim == 4, input_scale is not None, options)
     empty = empty_weights(outputs, by_tap.shape[1], channels, prune is not None, weight.device)
     weights = replace(empty, input_scale=input_scale, rotated=rotated)
     if prune in ("auto", "sparsegpt") and statistics.hessian is not None:
@@ -59,13 +59,16 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
     return weights
 
 
-def _rotates(weight: Tensor, is_convolution: bool, options: DenseOptions) -> bool:
+def _rotates(weight: Tensor, is_convolution: bool, is_smoothed: bool, options: DenseOptions) -> bool:
     """For [N, taps, C]. docs/int8.md has the measurements behind "auto"."""
     if isinstance(options, SparseOptions):
         # Rotating would fill in the zeros of a layer that is 2:4 already.
         groups = pad_to_groups(weight).unflatten(2, (-1, 4))
         return options.rotate is True and bool(groups.count_nonzero(3).max() > 2)
-    return not is_convolution if options.rotate == "auto" else options.rotate
+    if options.rotate != "auto":
+        return options.rotate
+    # A smoothed convolution gains too little for the extra pass, and padding would be more work on a CPU.
+    return not is_convolution or (not is_smoothed and weight.shape[2] % K_ALIGNMENT == 0)
 
 
 def _rotated(weight: Tensor, hessian: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor, None]:

@@ -76,7 +76,9 @@ def quantize(
         refuse_nonfinite(sites[name] for name in work)
         batches: list[Any] = []
         recovers = any(planned.resolved.core.recover for planned in work.values())
-        if calibration is not None and (recovers or any(planned.plan.statistics for planned in work.values())):
+        if calibration is not None and (
+            recovers or any(planned.plan.statistics for planned in work.values())
+        ):
             batches = _calibration_batches(calibration, summary)
         session = Session(model, work, [] if own_data else batches, recovery, context) if recovers else None
         still_open = planning.pop_all()

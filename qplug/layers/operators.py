@@ -7,6 +7,7 @@ graph then names one layer, and a block that is compiled once serves all of its 
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qplug.errors import UsageError
+from qplug.layers.joined_readers import join_readers_when_compiling
 
 if TYPE_CHECKING:
     from qplug.layers.base import QuantizedLayer
@@ -60,8 +62,25 @@ def run_layer(input: Tensor, tensors: list[Tensor], shape: list[int], channels_l
 @run_layer.register_fake
 def _(input: Tensor, tensors: list[Tensor], shape: list[int], channels_last: bool) -> Tensor:
     _refuse_export()
+    join_readers_when_compiling()
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format)
+
+
+@torch.library.custom_op("qplug::run_layers", mutates_args=())
+def run_layers(input: Tensor, tensors: list[Tensor], counts: list[int], widths: list[int]) -> list[Tensor]:
+    """The outputs of linear layers that read one input. Each holds the next of `counts` of the `tensors`."""
+    ends = itertools.accumulate(counts)
+    first, *others = (_owner(tensors[end - count : end]) for count, end in zip(counts, ends, strict=True))
+    is_ready = input.dtype in (torch.float16, torch.bfloat16) and first._is_laid_out(input)
+    if is_ready and input.data_ptr() % 16 == 0 and (fused := first.fused_runner(input, others)):
+        return [output.contiguous() for output in fused(input)]
+    return [layer._run_checked(input).contiguous() for layer in (first, *others)]
+
+
+@run_layers.register_fake
+def _(input: Tensor, tensors: list[Tensor], counts: list[int], widths: list[int]) -> list[Tensor]:
+    return [input.new_empty((*input.shape[:-1], width)) for width in widths]
 
 
 @torch.library.custom_op("qplug::decode_weight", mutates_args=())

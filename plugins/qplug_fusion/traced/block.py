@@ -62,13 +62,15 @@ def _run(block: nn.Module, programs: Programs, call: functools.partial[Any], lik
     if programs.state is None or not programs.state.holds(block):
         programs.state = BlockState(block)
         programs.by_call.clear()
-    leaves, structure = pytree.tree_flatten((call.args, call.keywords))
-    tensors = [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *programs.state.tensors()]
-    settings = tuple(Tensor if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves)
-    is_describable = all(isinstance(leaf, (Tensor, *CONSTANT_TYPES)) for leaf in leaves)
-    if not (programs.state.is_plain and is_describable and (layouts := _describe(tensors, like.device))):
+    tensors: list[Tensor] = []
+    try:
+        arguments = _without_tensors((call.args, call.keywords), tensors)
+    except TypeError:
         return call()
-    key = (structure, settings, layouts, attention_choice())
+    tensors += programs.state.tensors()
+    if not (programs.state.is_plain and (layouts := _describe(tensors, like.device))):
+        return call()
+    key = (arguments, layouts, attention_choice())
     if key not in programs.by_call:
         return _first_call(block, programs, key, call, tensors, like)
     if (program := programs.by_call[key]) is None:
@@ -77,6 +79,20 @@ def _run(block: nn.Module, programs: Programs, call: functools.partial[Any], lik
         return program(tensors, like)
     except StaleError:
         return _first_call(block, programs, key, call, tensors, like)
+
+
+def _without_tensors(value: Any, tensors: list[Tensor]) -> Hashable:
+    """The value with its tensors moved to the list. Raises `TypeError` for an object, such as a cache."""
+    kind = type(value)
+    if kind in CONSTANT_TYPES:
+        return kind, value
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Tensor
+    if kind not in (tuple, list, dict):
+        raise TypeError(kind)
+    names, items = (tuple(value), value.values()) if kind is dict else ((), value)
+    return kind, names, *[_without_tensors(item, tensors) for item in items]
 
 
 def _describe(tensors: Sequence[Tensor], device: torch.device) -> tuple[Hashable, ...] | None:
@@ -108,7 +124,7 @@ def _first_call(
     assert state is not None
     if programs.recordings == MOST_RECORDINGS:
         warnings.warn(
-            f"{name} has met {MOST_RECORDINGS} shapes or settings, and runs further ones unfused",
+            f"{name} has met {MOST_RECORDINGS} shapes or settings; further ones run unfused",
             stacklevel=1,
         )
     # The comparison waits for the GPU, which a capture forbids.

@@ -83,9 +83,14 @@ class View:
         return self.layout.same_order(own) and self.layout.offset == own.offset
 
 
+def outputs_of(result: Any) -> Sequence[Any]:
+    """Those of an operator or a module, by number."""
+    return result if isinstance(result, tuple | list) else (result,)
+
+
 @dataclass(eq=False)
 class Call:
-    """An operator or a module, with views in the place of tensors. `results` follow its flattened output."""
+    """An operator or a module, with views in the place of tensors. `results` go by `outputs_of`."""
 
     function: Any
     args: tuple[Any, ...]

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from qplug_fusion.traced.graph import Buffer, Call, Graph, Layout, Pieces, Product, View
+from qplug_fusion.traced.graph import Buffer, Call, Graph, Layout, Pieces, Product, View, outputs_of
 
 CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Beyond this a module is no block, and walking its graph would exhaust the stack.
@@ -131,7 +131,7 @@ class _Recorder(TorchDispatchMode):
             self._note_call(Call(func, self._views(args), self._views(kwargs)), result)
 
     def _note_call(self, call: Call, result: Any) -> None:
-        for index, leaf in enumerate(pytree.tree_leaves(result)):
+        for index, leaf in enumerate(outputs_of(result)):
             if isinstance(leaf, Tensor) and _key(leaf) not in self._latest:
                 call.results[index] = self._write(leaf, call, index)
 
@@ -174,7 +174,8 @@ class _Recorder(TorchDispatchMode):
         buffer = self._latest.get(_key(tensor))
         if buffer is None or tensor.is_conj():
             raise UnrecordableError("it reads a tensor that is neither an argument nor the block's")
-        return View(buffer, Layout.of(tensor))
+        layout = Layout.of(tensor)
+        return buffer.whole if layout == buffer.layout else View(buffer, layout)
 
 
 def _key(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:

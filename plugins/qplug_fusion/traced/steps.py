@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from qplug_fusion.traced.graph import Buffer, Call, Layout, Pieces, Product, View
+from qplug_fusion.traced.graph import Buffer, Call, Layout, Pieces, Product, View, outputs_of
 from qplug_fusion.traced.lowering import Launch
 from qplug_kernels.formulas.formula import VECTOR, Codes, Rounding
 from qplug_kernels.formulas.launch import FormulaKernel
@@ -33,7 +32,7 @@ def resolve(value: Any, tensors: Tensors) -> Any:
     """With tensors in the place of views."""
     if isinstance(value, View):
         tensor, layout = tensors[value.buffer], value.layout
-        is_itself = layout == value.buffer.layout
+        is_itself = layout is value.buffer.layout
         return tensor if is_itself else tensor.as_strided(layout.shape, layout.strides, layout.offset)
     return [resolve(item, tensors) for item in value] if isinstance(value, list | tuple) else value
 
@@ -47,7 +46,7 @@ class CallStep:
         call = self._call
         kwargs = {name: resolve(value, tensors) for name, value in call.kwargs.items()}
         result = call.function(*resolve(call.args, tensors), **kwargs)
-        leaves = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
+        leaves = outputs_of(result)
         for index, buffer in call.results.items():
             tensors[buffer] = _laid_out(leaves[index], buffer)
 
@@ -106,9 +105,7 @@ class ProductStep:
             if fused is None:
                 raise StaleError
             outputs = fused(*self._inputs(fused, tensors, like), *resolve(self._extras, tensors))
-        for buffer, output in zip(
-            self._results, [outputs] if isinstance(outputs, Tensor) else outputs, strict=True
-        ):
+        for buffer, output in zip(self._results, outputs_of(outputs), strict=True):
             tensors[buffer] = _laid_out(output, buffer)
 
     def _inputs(self, fused: Any, tensors: Tensors, like: Tensor) -> list[Tensor]:

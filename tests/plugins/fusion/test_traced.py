@@ -165,7 +165,9 @@ def test_diffusers_caches_and_layer_skipping(place):
     model, call = build("flux", *place)
     pair = fused_and_unfused(model, call)
     for each in pair:
-        hooks.apply_layer_skip(each, hooks.LayerSkipConfig([1], fqn="transformer_blocks", skip_attention=False))
+        hooks.apply_layer_skip(
+            each, hooks.LayerSkipConfig([1], fqn="transformer_blocks", skip_attention=False)
+        )
         each.enable_cache(hooks.FirstBlockCacheConfig(threshold=10))
     with pair[0].cache_context("cond"), pair[1].cache_context("cond"):
         for factor in (1, 2):
@@ -272,7 +274,7 @@ def test_a_block_gives_up_on_ever_new_shapes(place, monkeypatch):
         warnings.simplefilter("always")
         for tokens in (1, 2, 1, 3):
             output(lone, {"x": call["x"][:, :tokens].contiguous()})
-    assert ["further ones unfused" in str(each.message) for each in caught] == [True]
+    assert ["further ones run unfused" in str(each.message) for each in caught] == [True]
     assert len(programs(lone)) == 2
 
 

@@ -73,3 +73,18 @@ def test_a_layer_that_is_sparse_already_stays_exactly_so(rotate):
     weight = quantized(layer, f"sparse:rotate={rotate}").dequantize()
     assert not weight[layer.weight == 0].any()
     assert relative_error(weight, layer.weight) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("layer", "variant", "calibrated", "expected"),
+    [
+        (nn.Linear(48, 8), "dense", True, True),
+        (nn.Linear(64, 8), "sparse", False, False),
+        (nn.Conv2d(64, 8, 1), "dense", False, True),
+        (nn.Conv2d(64, 8, 1), "dense", True, False),
+        (nn.Conv2d(48, 8, 1), "dense", False, False),
+    ],
+)
+def test_where_auto_rotates(layer, variant, calibrated, expected):
+    batch = torch.randn(300, *layer.weight.shape[1:])
+    assert quantized(layer, variant, [batch] if calibrated else None).int8_weights().rotated == expected
