@@ -3,7 +3,7 @@
     python benchmarks/recovery.py HuggingFaceTB/SmolLM2-135M-Instruct int4:recover=350 \\
         --data wikitext-eval.txt --calibration wikitext-calibration.txt
     python benchmarks/recovery.py google/ddpm-cifar10-32 sparse:recover=700
-    python benchmarks/recovery.py llama-8b:layers=2 int4:recover=100 --dtype bfloat16 --by-block
+    python benchmarks/recovery.py llama-8b:layers=2 int4:recover=50 --dtype bfloat16 --by-block
 
 A language model is measured under the reference protocol, and a pipeline on 32 images of 20 steps.
 """

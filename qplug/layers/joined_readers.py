@@ -23,7 +23,7 @@ def join_readers_when_compiling() -> None:
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
     pattern = CallFunctionVarArgs(torch.ops.qplug.run_layer.default)
-    register_graph_pattern(pattern, pass_dict=pass_patterns[1])(_join)  # type: ignore[arg-type]
+    register_graph_pattern(pattern, pass_dict=pass_patterns[1])(_join)
 
 
 def _join(match: Any, input: Node, *_: Any) -> None:

@@ -193,7 +193,8 @@ struct Segment {
 extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void formula(const __grid_constant__ Params params) {
   __shared__ float scratch[BLOCK_THREADS / 32];
   const u32 count = params.outer * params.tokens;
-  const u32 index = block_from_the_end() * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS, last = min(index, count - 1);
+  const u32 index = block_from_the_end() * (BLOCK_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS,
+            last = min(index, count - 1);
   const Row row{int(last / params.tokens), int(last % params.tokens), index < count};
   allow_next_kernel();
   wait_for_previous_kernel();

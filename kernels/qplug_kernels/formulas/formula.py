@@ -1,8 +1,8 @@
 """A row's arithmetic as plain data, and where its operands lie.
 
-A kernel goes over [outer, tokens] rows. A row is one or more segments side by side, and a segment is some heads
-of equal width. A term has one value for each pair of neighbouring columns, and a segment has one term for its
-even columns and one for its odd ones. So a rotary embedding, which mixes the two, is ordinary arithmetic.
+A kernel goes over [outer, tokens] rows. A row is one or more segments side by side, and a segment is some
+heads of equal width. A term has one value for each pair of neighbouring columns, and a segment has one term
+for its even columns and one for its odd ones. So a rotary embedding, which mixes the two, is arithmetic.
 """
 
 from __future__ import annotations

@@ -106,11 +106,13 @@ def _source(formula: Formula, share: Share) -> str:
         if formula.output:
             stores.append(f"{name}::store<{_operand_type(formula.output)}>(share, params.output, row);")
     body = "\n  ".join([*types, *loads, *terms, *stores])
-    return f"DEVICE void compute(const Params& params, Row row, float* scratch, RowShare& share) {{\n  {body}\n}}\n"
+    signature = "DEVICE void compute(const Params& params, Row row, float* scratch, RowShare& share)"
+    return f"{signature} {{\n  {body}\n}}\n"
 
 
 def _operand_type(operand: Operand) -> str:
-    return f"Operand<{TYPES[operand.dtype]}, {operand.pair_stride}, {int(operand.whole_vectors)}, {operand.heads}>"
+    facts = (TYPES[operand.dtype], operand.pair_stride, int(operand.whole_vectors), operand.heads)
+    return f"Operand<{', '.join(map(str, facts))}>"
 
 
 def _expression(term: Term, segment: int) -> str:

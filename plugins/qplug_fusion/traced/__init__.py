@@ -1,6 +1,6 @@
 """Fuses any block, from a record of what its own `forward` does.
 
-`recorder` notes a call's operations in a `graph`. `epilogues` moves what follows a product into it, `lowering`
-turns the arithmetic between products into formulas, and `schedule` orders all that as `steps`. `block` decides
-on each call whether those steps still stand for the `forward`.
+`recorder` notes a call's operations in a `graph`. `epilogues` moves what follows a product into it,
+`lowering` turns the arithmetic between products into formulas, and `schedule` orders all that as `steps`.
+`block` decides on each call whether those steps still stand for the `forward`.
 """

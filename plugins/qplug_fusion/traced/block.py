@@ -83,7 +83,7 @@ def _run(block: nn.Module, programs: Programs, call: functools.partial[Any], lik
 
 def _without_tensors(value: Any, tensors: list[Tensor]) -> Hashable:
     """The value with its tensors moved to the list. Raises `TypeError` for an object, such as a cache."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in CONSTANT_TYPES:
         return kind, value
     if isinstance(value, Tensor):

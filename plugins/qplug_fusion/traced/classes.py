@@ -20,7 +20,8 @@ def fuse_blocks(model: nn.Module) -> None:
     for block in list(_blocks(model)):
         is_fused = hasattr(block, "_unfused_class") or _has_own_fusion(block)
         if not is_fused and any(getattr(layer, "fusable", False) for layer in block.modules()):
-            block.__class__ = _fused_class(type(block))
+            own: type = type(block)
+            block.__class__ = _fused_class(own)
 
 
 def _has_own_fusion(block: nn.Module) -> bool:
@@ -53,7 +54,7 @@ def _fused_class(own: Any) -> Any:
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and the subclass has none of its own.
-        return _new_block, (own,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _new_block, (own,), self.__getstate__()
 
     namespace = {
         "forward": forward,

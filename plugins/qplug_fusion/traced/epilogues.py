@@ -58,7 +58,7 @@ class _Matcher:
                 product = self._maker(term)
                 if isinstance(product, Product) and isinstance(product.layer, nn.Linear) and product.is_bare:
                     gain = self._as_gain(other)
-                    return gain and replace(product, gain=gain)
+                    return replace(product, gain=gain) if gain else None
         if not isinstance(maker, Product) or maker.addend or maker.relu:
             return None
         # A convolution with an addend writes channels last.
@@ -92,7 +92,7 @@ class _Matcher:
 
 
 def _rejoined(view: View) -> View | None:
-    """Where a concatenation only puts the slices of one buffer together again, as Flux's blocks do, that one."""
+    """The buffer whose slices a concatenation only puts together again, as those of Flux's blocks do."""
     maker = view.buffer.maker
     if not (isinstance(maker, Pieces) and view.is_whole):
         return None

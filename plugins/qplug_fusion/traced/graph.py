@@ -1,6 +1,6 @@
 """What a block computed: buffers, each written once, and the operations that read them through views.
 
-A reshape, a slice or a transpose is no operation. It only changes the strides of the view that the next one reads.
+A reshape, a slice or a transpose is no operation. It only changes the view that the next one reads.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`relu(addend + gain * batch_norm(layer(input)))` of a layer that may fuse, with the parts that are set."""
+    """`relu(addend + gain * batch_norm(layer(input)))` of a fusable layer, with the parts that are set."""
 
     layer: Any
     input: View

@@ -1,7 +1,7 @@
 """Follows a kernel's walk through one layout into another.
 
-A walk is a `Layout` whose axes are the kernel's: outer, tokens, heads and pairs. Its strides say how far each step
-moves within some buffer.
+A walk is a `Layout` whose axes are the kernel's: outer, tokens, heads and pairs. Its strides say how far
+each step moves within some buffer.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from qplug_fusion.traced.graph import Layout
 
 
 def follow(walk: Layout, within: Layout, target: Layout) -> Layout | None:
-    """The walk that meets the same indices in `target` as this one does in `within`, which has the same shape.
+    """The walk that meets the same indices in `target` as this one does in `within`, of the same shape.
 
     `None` if it leaves `within`, or if no strides describe it.
     """
@@ -36,7 +36,7 @@ def follow(walk: Layout, within: Layout, target: Layout) -> Layout | None:
 
 
 def _merged_axes(within: Layout, target: Layout) -> list[tuple[int, int, int]]:
-    """The size and both strides of each, the widest first. Axes that continue each other in both become one."""
+    """The size and both strides of each, the widest first. Axes that run on in both become one."""
     axes = zip(within.shape, within.strides, target.strides, strict=True)
     merged: list[tuple[int, int, int]] = []
     for size, own, other in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[1]):

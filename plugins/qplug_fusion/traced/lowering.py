@@ -78,8 +78,8 @@ def _walks(view: View, stored: Collection[Buffer], by_rows: bool) -> Iterator[La
     layout = view.layout
     if not by_rows:
         # In the order of memory, which puts the channels of a channels-last image last.
-        order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
-        layout = Layout(*(tuple(each[axis] for axis in order) for each in (layout.shape, layout.strides)))
+        axes = sorted(zip(layout.shape, layout.strides, strict=True), key=lambda axis: -axis[1])
+        layout = Layout(tuple(size for size, _ in axes), tuple(stride for _, stride in axes))
     shape, dense = layout.shape, Layout.contiguous(layout.shape)
     if not shape or shape[-1] % VECTOR or shape[-1] > MOST_COLUMNS:
         return

@@ -57,7 +57,7 @@ class _Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def noting_calls_of(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         def call_whole(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
+            with _disable_current_modes():
                 result = type(module).forward(module, *args, **kwargs)
                 with self._catching():
                     self._note_module(module, args, kwargs, result)
@@ -89,7 +89,7 @@ class _Recorder(TorchDispatchMode):
         if self._fault or not all(isinstance(leaf, (Tensor, *CONSTANT_TYPES)) for leaf in leaves):
             raise self._fault or UnrecordableError("it returns an object")
         known = self._given | {_key(leaf)[0] for leaf in leaves if isinstance(leaf, Tensor)}
-        if not all(storage.expired() or storage in known for storage, _ in self._latest):  # type: ignore[no-untyped-call]
+        if not all(storage.expired() or storage in known for storage, _ in self._latest):
             raise UnrecordableError("it keeps a tensor somewhere, which a replay would not")
         graph = Graph(self._sources, self._views(leaves), structure)
         if not all(map(_is_filled, graph.buffers())):
@@ -181,7 +181,7 @@ class _Recorder(TorchDispatchMode):
 def _key(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise UnrecordableError("it reads a special kind of tensor")
-    return StorageWeakRef(tensor.untyped_storage()), tensor.dtype  # type: ignore[no-untyped-call]
+    return StorageWeakRef(tensor.untyped_storage()), tensor.dtype
 
 
 def _is_filled(buffer: Buffer) -> bool:

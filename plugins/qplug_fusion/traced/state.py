@@ -62,7 +62,7 @@ def attention_choice() -> tuple[object, ...]:
 
 
 def _runs_whole(module: nn.Module) -> bool:
-    """Compressed layers launch kernels that torch does not know of, and a BatchNorm may join a convolution."""
+    """Compressed layers launch kernels unknown to torch, and a BatchNorm may join a convolution."""
     if type(module) is nn.BatchNorm2d:
         return not module.training and module.running_mean is not None
     return isinstance(module, nn.Linear | nn.Conv2d) and "weight" not in module._parameters

@@ -72,7 +72,11 @@ def size(model):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if "gpt2" in name else [pytest.mark.slow]) for name in MODELS]
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.extended if "gpt2" in name else pytest.mark.slow)
+        for name in MODELS
+    ],
 )
 def test_outputs_after_loading_in_a_new_process_equal_those_before_saving(name, tmp_path):
     expected = {}

@@ -374,8 +374,6 @@ def test_a_batch_of_trajectories_spans_the_timesteps_and_its_rows_stay_whole():
 def test_flux_recovers_block_by_block(device):
     from diffusers import FluxTransformer2DModel
 
-    from qplug_models.flux import _call
-
     sizes = {
         "attention_head_dim": 16,
         "num_attention_heads": 2,
@@ -390,10 +388,18 @@ def test_flux_recovers_block_by_block(device):
         guidance_embeds=True,
         **sizes,
     ).to(device, torch.bfloat16)
-    calls = [_call(model, 2, 4, seed / 4, seed) for seed in range(4)]
+    shapes = {
+        "hidden_states": (2, 16, 8),
+        "encoder_hidden_states": (2, 4, 32),
+        "pooled_projections": (2, 32),
+        "timestep": (2,),
+        "guidance": (2,),
+        "img_ids": (16, 3),
+        "txt_ids": (4, 3),
+    }
     calls = [
-        call | {"hidden_states": call["hidden_states"][:, :16], "img_ids": call["img_ids"][:16]}
-        for call in calls
+        {name: torch.randn(shape).to(device, torch.bfloat16) for name, shape in shapes.items()}
+        for _ in range(4)
     ]
     summary = qplug.quantize(model, "sparse:recover=8", calls, random_weights=True, recovery=BY_BLOCK)
     assert summary.recovered.kept

@@ -76,6 +76,7 @@ def psnr(output, reference):
 @pytest.mark.parametrize(
     "build", [conditional_unet, plain_unet, resized_vision_transformer, text_encoder, tied_language_model]
 )
+@pytest.mark.extended
 def test_packages_compute_the_model_and_the_simulation_predicts_their_loss(build, tmp_path):
     model, args, kwargs = build()
     workload = qplug.Workload(model.eval(), args, kwargs)

@@ -287,6 +287,7 @@ def test_fused_blocks_compile_as_one_graph():
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.extended
 def test_the_kernels_compile(monkeypatch, architecture):
     fuse_on_the_cpu(monkeypatch)
     formulas = set()

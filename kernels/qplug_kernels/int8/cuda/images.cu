@@ -132,7 +132,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void image_peaks(const __grid_c
   wait_for_previous_kernel();
   allow_next_kernel();
   float peak = 0;
-  share.for_each_pixel(Transform(params, share), [&](int, const float (&values)[VECTOR]) {
+  share.for_each_pixel(Transform(params, share), [&](int, const float(&values)[VECTOR]) {
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) peak = max_keeping_nan(peak, fabsf(values[i]));
   });
@@ -154,13 +154,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void channel_statistics(const _
   Statistics own[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) own[i] = {0, 0, to_float(origins.values[i]), to_float(origins.values[i])};
-  share.for_each_pixel([](float (&)[VECTOR]) {}, [&](int, const float (&values)[VECTOR]) {
+  share.for_each_pixel([](float(&)[VECTOR]) {},
+                       [&](int, const float(&values)[VECTOR]) {
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) {
-      const float distance = values[i] - to_float(origins.values[i]);
-      own[i] = merge(own[i], {distance, distance * distance, values[i], values[i]});
-    }
-  });
+                         for (int i = 0; i < VECTOR; i++) {
+                           const float distance = values[i] - to_float(origins.values[i]);
+                           own[i] = merge(own[i], {distance, distance * distance, values[i], values[i]});
+                         }
+                       });
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) partial[share.pixel_lane][i * VECTOR + share.vector] = own[i];
   __syncthreads();
@@ -220,7 +221,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
   }
 
   const float multiplier = 127.0f / peak;
-  share.for_each_pixel(transform, [&](int pixel, const float (&values)[VECTOR]) {
+  share.for_each_pixel(transform, [&](int pixel, const float(&values)[VECTOR]) {
     const i64 row = i64(share.image) * params.pixels + pixel;
     if constexpr (ENCODE) {
       i8* codes = static_cast<i8*>(params.output) + row * (share.channel_blocks * BLOCK_CHANNELS) + share.channel;

@@ -49,11 +49,12 @@ DEVICE void rotate_block(float (&values)[VECTOR]) {
   const float upper = __popc(row & column / 2) % 2 ? -0.125f : 0.125f, lower = (row ^ column) % 2 ? -upper : upper;
 #pragma unroll
   for (int i = 0; i < 4; i += 2)
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-                 "{%10, %10, %10, %10};"
-                 : "=f"(values[i]), "=f"(values[i + 4]), "=f"(values[i + 1]), "=f"(values[i + 5])
-                 : "r"(__float_as_uint(mixed[i])), "r"(__float_as_uint(mixed[i + 1])), "r"(__float_as_uint(mixed[i + 4])),
-                   "r"(__float_as_uint(mixed[i + 5])), "r"(__float_as_uint(upper)), "r"(__float_as_uint(lower)), "f"(0.0f));
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%10, %10, %10, %10};"
+        : "=f"(values[i]), "=f"(values[i + 4]), "=f"(values[i + 1]), "=f"(values[i + 5])
+        : "r"(__float_as_uint(mixed[i])), "r"(__float_as_uint(mixed[i + 1])), "r"(__float_as_uint(mixed[i + 4])),
+          "r"(__float_as_uint(mixed[i + 5])), "r"(__float_as_uint(upper)), "r"(__float_as_uint(lower)), "f"(0.0f));
 #pragma unroll
   for (int i = 0; i < VECTOR; i++)
     values[i] = fmaf(values[i], lane & 4 ? -1.0f : 1.0f, __shfl_xor_sync(ALL_LANES, values[i], 4));
