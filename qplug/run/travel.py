@@ -14,8 +14,9 @@ from qplug.workers.interface import Pool
 
 # The settings that may name a file or a folder. They may also name what every machine can download.
 _DATA = ("data", "calibration")
-# These mean the built-in models even beside a folder of the same name, such as an earlier `--out`.
-_BUILT_IN = ("unet", "unet-small", "llama-8b", "flux", "vit-large")
+# These mean the built-in models beside a folder of the same name that holds no model, such as an `--out`.
+_BUILT_IN = ("unet", "unet-small", "unet-xl", "llama-8b", "flux", "vit-large", "vit-base")
+_MODEL_FILES = ("config.json", "model_index.json")
 
 
 def model_for(pool: Pool, model: ModelSpec) -> ModelSpec:
@@ -37,7 +38,8 @@ def _ref_for(pool: Pool, ref: str) -> str:
     if file.endswith(".py") and _exists(file):
         there = pool.carry(file, imported_neighbours)
         return f"{there}:{function}" if function else there
-    return pool.locate(ref) if _exists(ref) and ref not in _BUILT_IN else ref
+    is_built_in = ref in _BUILT_IN and not any(Path(ref, name).is_file() for name in _MODEL_FILES)
+    return pool.locate(ref) if _exists(ref) and not is_built_in else ref
 
 
 def _exists(path: str) -> bool:

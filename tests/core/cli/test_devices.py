@@ -170,13 +170,15 @@ def test_a_second_worker_on_a_gpu_is_left_out():
     assert warnings == ["left out c: it has the GPU of a; give each a GPU of its own"]
 
 
-def test_a_folder_does_not_take_the_place_of_a_built_in_model(tmp_path, monkeypatch):
+def test_only_a_models_folder_takes_the_place_of_a_built_in_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pool = InProcessPool("", 1, None, lambda name, event: None)
     pool.locate = "/there/{}".format
     for ref, expected in (("flux", "flux"), ("mine", "/there/mine")):
         (tmp_path / ref).mkdir()
         assert model_for(pool, ModelSpec(ref, None, None, Settings())).ref == expected
+    (tmp_path / "flux" / "config.json").touch()
+    assert model_for(pool, ModelSpec("flux", None, None, Settings())).ref == "/there/flux"
 
 
 def test_only_the_neighbours_that_a_model_imports_travel(tmp_path):
