@@ -52,7 +52,7 @@ class LayerGroup:
 
 @dataclass(frozen=True)
 class SavedConfig:
-    """The `quantization_config` of `config.json`. docs/checkpoints.md describes each field."""
+    """The `quantization_config` of `config.json`. docs/reference/checkpoints.md describes each field."""
 
     backends: Mapping[str, str]
     groups: list[LayerGroup]

@@ -21,7 +21,12 @@ _TEXT_SUFFIXES = {".jinja", ".json", ".txt"}
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """How to build the model. `library` is `None` where the caller must supply it."""
+    """How to build the model. `library` is `None` where the caller must supply it.
+
+    library: "transformers" or "diffusers".
+    architecture: the name of the model's class.
+    attention: "eager", "sdpa" or `None`.
+    """
 
     library: str | None
     architecture: str
@@ -31,7 +36,10 @@ class ModelEntry:
 
 @dataclass(frozen=True)
 class LayerEntry:
-    """A compressed layer: its backend and settled options, and the shape and dtype of the float weight."""
+    """A compressed layer: its backend and settled options, and the shape and dtype of the float weight.
+
+    The options are spelled as on the command line. The shape is [N, K] for GPT-2's `Conv1D` too.
+    """
 
     backend: str
     options: Mapping[str, str]
@@ -47,7 +55,7 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """docs/checkpoints.md describes each field."""
+    """docs/reference/checkpoints.md describes each field."""
 
     format_version: int
     written_by: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""`qplug.save` and `qplug.load`. docs/checkpoints.md describes the format."""
+"""`qplug.save` and `qplug.load`. docs/reference/checkpoints.md describes the format."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def save(
 
     companions: what to save with it, by role: "tokenizer", "processor", "pipeline" (the diffusers
         pipeline that `model` is a component of), or "sentence_transformer" (the `SentenceTransformer` that
-        holds `model`, or the folder of one).
+        holds `model`, or the folder of one). A plain `SentenceTransformer` given as `model` keeps its
+        pooling and further layers without that.
     """
     write_checkpoint(model, Path(folder), companions or {}, keep_results=False)
 
@@ -119,6 +120,9 @@ def load(
     model: the uncompressed model to load into, with any values or on the meta device. Needed unless the
         model's class is one of transformers' or diffusers' own. A load that is refused leaves it unchanged.
     device: by default that of `model`, or else the CPU.
+
+    The folder may be read-only, and its files may be links, as in the hub's cache. Raises `CheckpointError`
+    for a damaged file, a newer format, a backend that is not installed, or a tensor that does not fit.
     """
     with (
         _explained(f"cannot load {folder}"),

@@ -1,4 +1,13 @@
-"""The layers that `protect` leaves: those whose error nothing later can absorb, or that all blocks share."""
+"""The layers that `protect` leaves: those whose error nothing later can absorb, or that all blocks share.
+
+first: reads nothing but the model's arguments, or is the first convolution to run.
+last: only the model's output reads it, or it is the last layer to run.
+time embedding: the first two layers that read nothing but a time argument, and any named `*time_emb*`.
+output head: `get_output_embeddings()` returns it.
+router: stands beside a module named `experts`, and has a name that ends in `gate` or `router`.
+
+The first and the last convolution to be declared are protected too, if following `forward` never meets them.
+"""
 
 from __future__ import annotations
 

@@ -56,6 +56,9 @@ def quantize(
     finalize: false leaves out the backends' work that spans layers, such as fusion.
     recovery: for a variant with `recover=STEPS`: a denoiser's pipeline, the seed, and where progress goes.
 
+    While calibration runs on CUDA, the layers that are compressed already multiply by their decoded weights.
+    Later blocks then see the error of the weights, and not that of rounding activations.
+
     A wrong call raises `UsageError` and changes nothing. A later fault raises `QuantizeError`.
     """
     require_module(model)

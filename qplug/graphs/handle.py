@@ -25,8 +25,14 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
     most recently used ones are kept. Outputs are copies, which later calls leave alone. A model that has been
     moved, quantized or given an adapter or a hook is captured again. Off the GPU it warns, and runs eagerly.
 
+    A capture runs the model's Python code twice, and fails for a model that reads a value back from the GPU.
+    All graphs share their working memory, and see a float weight that is changed in place. Padded or packed
+    batches get a graph of their own, and a switch between those and plain ones costs one extra replay. So a
+    call to a transformers text model waits for its replay, to check that the graph had the right mask.
+
     A language model's `generate` takes and returns what it did, and replays each step as one graph. Where it
-    cannot, it says why in one warning.
+    cannot, it says why in one warning. The handle keeps the cache and the graph of its last batch size until
+    `generate.release()`. With `return_dict_in_generate=True` the result has a copy, as a `DynamicCache`.
     """
     require_module(model)
     if max_graphs < 1:

@@ -22,6 +22,10 @@ class QplugConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     variant: one that needs no calibration, such as "int4" or "dense:min_k=640", or the path of a recipe.
     The other arguments are those of a saved model's config.
+
+    With no calibration, `int4` rounds to the nearest code and `dense` does not smooth. Experts arrive a block
+    at a time. Embedding tables come last, and stay float under a device map with several devices. In
+    diffusers, so do layers that a device map offloads. `model.hf_quantizer.summary` says what was done.
     """
 
     def __init__(self, variant: str | os.PathLike[str] | None = None, **saved: Any) -> None:

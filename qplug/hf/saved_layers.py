@@ -1,4 +1,8 @@
-"""Reads the compressed layers of a saved model, while its library loads everything else."""
+"""Reads the compressed layers of a saved model, while its library loads everything else.
+
+The `dtype` of `from_pretrained` sets that of the activations, the biases and the float layers. Codes and
+scales stay as they were saved.
+"""
 
 from __future__ import annotations
 

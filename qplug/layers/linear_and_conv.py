@@ -2,6 +2,9 @@
 
 A subclass gives its tensors to `__init__`, and implements `dequantize` and `build_runner`. The base takes
 care of odd inputs, autocast, gradients, `.weight`, moves, copies, offloading and `torch.compile`.
+
+NaN or inf in one row of the input shows in that row's output alone. Gradients reach the input and the bias.
+diffusers' group offloading works, with streams too.
 """
 
 from __future__ import annotations

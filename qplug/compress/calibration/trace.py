@@ -23,7 +23,9 @@ from qplug.measure.outputs import tensors_in
 class Schedule:
     """stepped: blocks at whose entrance all batches can wait, in the order in which they run.
 
-    replayed: groups of blocks whose layers only whole forward passes show in full.
+    replayed: groups of blocks whose layers only whole forward passes show in full. That is so for a block
+        that runs more than once in a call, as in ALBERT, for one whose layers are called from outside it, and
+        for every block of a model that keeps activations in its own attributes. Each group costs a pass.
     """
 
     stepped: list[Block]

@@ -17,6 +17,7 @@ class Recovery:
 
     pipeline: the diffusers pipeline whose denoiser the model is. Its trajectories are then trained on.
     settings: the `seed`, and for a pipeline its `steps` and a file of prompts in `calibration`.
+        Calibration images are trained on beside the trajectories.
     by_block: go block by block even where the whole model's training would fit.
     progress: called with what is being done, which includes the loss, and the steps done and their total.
         By default some of that goes to standard error.
