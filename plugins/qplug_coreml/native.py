@@ -1,4 +1,8 @@
-"""Runs a model in Core ML itself, which only macOS has."""
+"""Runs a model in Core ML itself, which only macOS has.
+
+Core ML caches its work for a device under the compiled model's path. A package is compiled to a new path each
+time, so its load is cold, as at an app's first launch. An `.mlmodelc` is loaded where it lies.
+"""
 
 from __future__ import annotations
 

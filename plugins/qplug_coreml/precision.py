@@ -1,4 +1,8 @@
-"""Chooses the operations that stay in FP32, where coremltools would lower all of them to FP16."""
+"""Chooses the operations that stay in FP32, where coremltools would lower all of them to FP16.
+
+Those are the norms, and whatever the model itself casts up, such as the angles of a timestep embedding. The
+casts are found by capturing the model a second time, in FP16. If that fails, only the norms are kept.
+"""
 
 from __future__ import annotations
 

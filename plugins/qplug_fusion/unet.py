@@ -4,6 +4,9 @@ Each checks on every call that it is still exactly what its forward assumes, and
 own, which for a transformer block is then fused from its record.
 
 The classes keep their parents' names, by which accelerate and others recognize blocks.
+
+The quantize pass takes on GroupNorm with SiLU, and LayerNorm. The GEMM takes on the time embedding, GEGLU and
+the residuals. Q, K and V are one product if they have the same sparsity, smoothing and rotation.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Chooses each group's scale, and then the codes: the nearest ones, or by GPTQ (arXiv 2210.17323).
 
 Tensors here are transposed, so that a column of the layer is contiguous.
+
+A scale's sign puts the largest weight of its group on the side of -8, where the range is longer. The scale
+with the least squared error wins, which with a Hessian is weighted by the energy of each input.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""The SpQR method (Dettmers et al., arXiv 2306.03078) for one weight matrix."""
+"""The SpQR method (Dettmers et al., arXiv 2306.03078) for one weight matrix.
+
+Columns go in order of falling activation energy, and each one's error is fed into those that follow. Weights
+that would stretch their group's grid are left out when it is fitted. Without a Hessian there is neither
+feedback nor reordering. Three things differ from the authors' implementation, and none changes the format:
+
+- The 25 pairs of scale and zero-point codes around the nearest are tried, and the cheapest is kept.
+- An outlier's entry is its weight less the dense value, to which readers add it. The original stores the
+  whole weight, so its outliers decode slightly wrong.
+- A group's range always includes 0, and channels that calibration never reached keep their weights.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Finds the tensors of an SpQR model: in a Hugging Face checkpoint, or in a folder of per-layer files."""
+"""Finds the tensors of an SpQR model: in a Hugging Face checkpoint, or in a folder of per-layer files.
+
+A checkpoint is one safetensors file or shards. A tied tensor may be stored once, with its other names in the
+file's metadata. A per-layer folder may be packed by spqr-quant, or be as its quantizer wrote it.
+"""
 
 from __future__ import annotations
 

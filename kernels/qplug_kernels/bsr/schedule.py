@@ -1,4 +1,9 @@
-"""Turns a weight's indices into the order of work that the kernels follow (see cuda/schedule.cuh)."""
+"""Turns a weight's indices into the order of work that the kernels follow (see cuda/schedule.cuh).
+
+A kernel that fetched a tile of activations for every stored block would be bound by L2, so a group of block
+rows shares each fetch. Neighbouring rows form a group, unless their lengths are so uneven that dealing them
+out by length shortens the longest group.
+"""
 
 from __future__ import annotations
 

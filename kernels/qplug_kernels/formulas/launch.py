@@ -1,4 +1,7 @@
-"""Runs a formula's kernel."""
+"""Runs a formula's kernel.
+
+Blocks take the rows from the last to the first, to meet what the product before them has left in L2.
+"""
 
 from __future__ import annotations
 

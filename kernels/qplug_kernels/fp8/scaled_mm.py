@@ -1,4 +1,8 @@
-"""Runs an FP8 layer on the tensor cores: one launch of `quantize.cu`, then `torch._scaled_mm`."""
+"""Runs an FP8 layer on the tensor cores: one launch of `quantize.cu`, then `torch._scaled_mm`.
+
+A layer whose sizes are not multiples of 16 pays for a padded copy of its input or output. What is done here
+for Ada, Blackwell and CUDA before 12.9 was read from torch's source, and has not been run there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Chooses the kernel and the tile for a product. Nothing is timed, so a shape always gets the same."""
+"""Chooses the kernel and the tile for a product. Nothing is timed, so a shape always gets the same.
+
+Between 16 and 64 rows, a kernel's start and end (about 4 microseconds) and the uneven spread of clusters over
+the multiprocessors keep it from the speed of memory.
+"""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ class CudaRunner:
         glu: str | None = None,
         **unknown: Any,
     ) -> Int4Product | None:
-        """This layer with the steps around it, as docs/fusion.md describes them."""
+        """This layer with the steps around it, as docs/contributing/writing-a-backend.md describes them."""
         weight = self._reference.weight
         described = RmsNorm.of(norm, weight.in_features, dtype, weight.codes.device)
         if unknown or dtype not in KERNEL_DTYPES or (norm and not described) or glu not in (None, *GATES):

@@ -1,4 +1,8 @@
-"""Runs a packed SpQR layer on a GPU of compute capability 8.0 or later."""
+"""Runs a packed SpQR layer on a GPU of compute capability 8.0 or later.
+
+Beside the stored tensors, a runner holds 6 bytes for each input feature and 4 for each output. A result is
+the same from run to run.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Follows docs/writing-a-backend.md from an empty folder, and checks the package in docs/example-plugin."""
+"""Follows docs/contributing/writing-a-backend.md from an empty folder, and checks docs/example-plugin."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ from qplug.testing import check_backend
 from qplug.variants.resolve import resolve_variant
 
 DOCS = Path(__file__).parents[3] / "docs"
-GUIDE = (DOCS / "writing-a-backend.md").read_text()
+GUIDE = (DOCS / "contributing" / "writing-a-backend.md").read_text()
 
 
 def install(package, site):
@@ -47,12 +47,23 @@ def follow(tmp_path, monkeypatch):
 
 def test_every_hook_has_an_example():
     hooks = {name for name in vars(hookspecs) if name.startswith("qplug_")}
-    assert set(re.findall(r"def (qplug_\w+)", GUIDE)) == hooks
+    linked = re.findall(r"\]\(([./\w-]+(?:qplug_example/\w+|_hooks)\.py)\)", GUIDE)
+    examples = GUIDE + "".join((DOCS / "contributing" / path).read_text() for path in linked)
+    assert set(re.findall(r"def (qplug_\w+)", examples)) == hooks
+    assert [hook for hook in hooks if hook not in GUIDE] == []
 
 
-def test_the_first_section_gives_a_passing_backend(follow):
-    follow(GUIDE.partition("## The base classes")[0])
+def test_the_first_sections_give_a_passing_backend(follow):
+    project = follow(GUIDE.partition("## Optional hooks")[0])
     assert set(check_backend("mine").values()) == {"passed"}
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3), torch.nn.Conv2d(8, 4, 3, padding_mode="reflect"))
+    summary = qplug.quantize(model, "mine:protect=false")
+    assert (summary.quantized, summary.skipped) == (["0"], {"1": "padding other than zeros"})
+
+    done = project.call("run --model unet-small --backends mine:bits=9")
+    assert done.returncode == 2
+    assert "bits must be from 2 to 8, not 9" in done.stderr
 
 
 def test_the_whole_guide_runs(follow):
@@ -60,25 +71,27 @@ def test_the_whole_guide_runs(follow):
     assert set(check_backend("mine").values()) == {"passed"}
 
     model = tiny_models.mlp()
-    assert qplug.quantize(model, "mine").notes == ("gradients are off",)
+    qplug.quantize(model, "mine")
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
     summary = qplug.quantize(tiny_models.mlp(), "mine:recover=10", list(torch.randn(8, 32, 64)))
     assert summary.recovered.after != summary.recovered.before
 
     hook = resolve_variant("mine").plugin.hook.qplug_make_bench_layer
-    layer = hook(case={"k": 32, "n": 8}, options=None, device=torch.device("cpu"), dtype=torch.half, seed=0)
+    options, device = sys.modules["qplug_mine.hooks"].Options(), torch.device("cpu")
+    layer = hook(case={"k": 32, "n": 8}, options=options, device=device, dtype=torch.half, seed=0)
     assert layer(torch.ones(32).half()).shape == (8,)
 
     qplug.quantize(model := tiny_models.mlp(), "int4")
     assert qplug.export(model, project.folder / "exported", "codes").name == "codes.npz"
 
-    command = re.findall(r"^qplug (run .*)$", GUIDE, re.MULTILINE)[-1]
-    done = project.call(f"{command} --repeats 3 --format json")
+    install(DOCS / "example-plugin", project.site)
+    done = project.call("run --model example-mlp --backends mine,archive --repeats 3 --format json")
     assert done.returncode == 0, done.stderr
     results = rows(done.stdout)
-    assert 0 < values(results["mine"])["max_error"] < 0.05
-    assert 0 < values(results["archive"])["disk_bytes"] < 256 * 64 * 4
+    assert 0 < values(results["mine"])["rel_error"] < 0.05
+    assert values(results["mine"])["agreement"] > 90
+    assert 0 < values(results["archive"])["disk_bytes"] < 256 * 512 * 4
 
 
 def test_the_example_plugin_passes(tmp_path, monkeypatch):

@@ -1,4 +1,8 @@
-"""torch's integer products for a CPU, all of which run on oneDNN, behind one interface."""
+"""torch's integer products for a CPU, all of which run on oneDNN, behind one interface.
+
+With AVX-512 VNNI, linear layers and plain 1x1 convolutions run on `aten::_int_mm`, which reads the stored
+tensor. Others run on `onednn::qlinear_pointwise` and `onednn::qconv_pointwise`, which need packed copies.
+"""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class ConvRunner:
         relu: bool = False,
         **unknown: Any,
     ) -> Callable[..., torch.Tensor] | None:
-        """This layer with the steps around it, as docs/fusion.md describes them."""
+        """This layer with the steps around it, as docs/contributing/writing-a-backend.md describes them."""
         described = (
             Norm.of(norm, dtype, self.device, bool(activation)) if type(norm) is nn.GroupNorm else None
         )

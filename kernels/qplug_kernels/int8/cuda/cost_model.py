@@ -1,4 +1,9 @@
-"""Chooses a tile by estimating its time from the work and the traffic that it causes."""
+"""Chooses a tile by estimating its time from the work and the traffic that it causes.
+
+The constants were fitted on an H100, for sm80 as well, by benchmarks/fit_int8_costs.py. There L2 delivers
+about 28 bytes a clock to each multiprocessor, which bounds the 2:4 kernel. Clusters of four leave
+multiprocessors idle, and gain nothing. There is no split-K.
+"""
 
 from __future__ import annotations
 

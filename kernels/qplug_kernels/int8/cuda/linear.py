@@ -93,7 +93,7 @@ class LinearRunner:
         codes: bool = False,
         **unknown: Any,
     ) -> LinearRunner | CodeProduct | None:
-        """This layer with the steps around it, as docs/fusion.md describes them."""
+        """This layer with the steps around it, as docs/contributing/writing-a-backend.md describes them."""
         described = None if isinstance(norm, nn.GroupNorm) else Norm.of(norm, dtype, self.device)
         if unknown or (norm and not described) or (gate and (gate != "gelu" or others or glu)):
             return None
