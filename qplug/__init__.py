@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from qplug.inputs.batches import model_device, run_batch
     from qplug.inputs.components import Components
     from qplug.inputs.images import holds_images, read_images
+    from qplug.inputs.questions import read_tasks
     from qplug.inputs.sampling import sample_pipeline
     from qplug.inputs.text import text_workload
     from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
     from qplug.layers.runner_cache import Runner
-    from qplug.measure.outputs import output_metrics
+    from qplug.measure.outputs import class_scores, output_metrics
     from qplug.methods.distillation import Trainable
     from qplug.methods.error_feedback import feed_errors_back
     from qplug.methods.hessian import inverse_hessian_factor
@@ -60,11 +61,12 @@ _LAZY = {
     "qplug.inputs.batches": ("model_device", "run_batch"),
     "qplug.inputs.components": ("Components",),
     "qplug.inputs.images": ("holds_images", "read_images"),
+    "qplug.inputs.questions": ("read_tasks",),
     "qplug.inputs.sampling": ("sample_pipeline",),
     "qplug.inputs.text": ("text_workload",),
     "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
     "qplug.layers.runner_cache": ("Runner",),
-    "qplug.measure.outputs": ("output_metrics",),
+    "qplug.measure.outputs": ("class_scores", "output_metrics"),
     "qplug.methods.distillation": ("Trainable",),
     "qplug.methods.error_feedback": ("feed_errors_back",),
     "qplug.methods.hessian": ("inverse_hessian_factor",),
@@ -102,6 +104,7 @@ __all__ = [
     "Trainable",
     "UsageError",
     "Workload",
+    "class_scores",
     "compare",
     "export",
     "feed_errors_back",
@@ -116,6 +119,7 @@ __all__ = [
     "output_metrics",
     "quantize",
     "read_images",
+    "read_tasks",
     "run_batch",
     "sample_pipeline",
     "save",

@@ -206,6 +206,15 @@ def qplug_build_model(
     """
 
 
+@hookspec
+def qplug_check_settings(workload: Workload, settings: Settings) -> None:
+    """For a metric plugin: raise `qplug.UsageError` for a flag that it cannot serve on this workload.
+
+    Runs before the baseline is measured, and ends the command as a wrong call. An error in `qplug_measure`
+    would only leave a column empty, after the user has waited for every variant.
+    """
+
+
 @hookspec(firstresult=True)
 def qplug_measure(
     subject: nn.Module,

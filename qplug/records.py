@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     import torch
 
 StatisticName = Literal["amax", "hessian"]
-Task = Literal["causal-lm", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"]
+Task = Literal[
+    "causal-lm", "classifier", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Settings:
     height, width: in pixels. components: names of a pipeline's models, joined by commas.
     own_dtype: true under `--dtype auto`. A model that has a dtype of its own should then keep it.
     timed: false where the workload's call and its evaluation will not be run, so that they may be left out.
+    tasks: lm-eval's names and files of questions, joined by commas. task_samples: the most questions of each.
     """
 
     batch: int | None = None
@@ -142,6 +145,8 @@ class Settings:
     own_dtype: bool = False
     timed: bool = True
     column: str | None = None
+    tasks: str | None = None
+    task_samples: int | None = None
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,10 @@ class Calibration:
 class Workload:
     """A model and the call that is timed: `model(*args, **kwargs)`.
 
+    task: picks the quality metrics. An output with no names is read as class scores under "classifier", and
+        under "vision" if it is [rows, classes]. Under "encoder" it is read as embeddings.
     evaluation: batches for quality metrics, each a tensor, a tuple of arguments or a dict.
+    labels: for each batch of `evaluation`, the right classes as int64 [rows], negative where unknown.
     calibration: makes the calibration data. It is called only if a backend asks for statistics, and before
         `model` is changed. Without it the core draws inputs like `args` and `kwargs` under another seed.
     companions: what is saved with the model and is not compressed, by role: "tokenizer", "processor", or
@@ -176,6 +184,7 @@ class Workload:
     companions: Mapping[str, Any] = field(default_factory=dict)
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    labels: Sequence[torch.Tensor] = ()
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,18 @@ class LayerCounts:
 
 
 @dataclass(frozen=True)
-class Result:
-    """One row. `case` is set in benchmarks, and `absent` maps an unmeasured metric's name to the reason.
+class Generation:
+    """What a language model wrote after a prompt."""
 
+    prompt: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row. `absent` maps an unmeasured metric's name to the reason.
+
+    `case` is set in benchmarks, and in a run at several shapes. `command` makes the model that was measured.
     `notes` say what a backend settled for itself, such as the way it pruned. `left_bytes` accounts for every
     parameter that was not compressed, by reason. `environment` and `workload` are set, in whole, where they
     differ from the report's.
@@ -55,6 +64,8 @@ class Result:
     left_bytes: Mapping[str, Count] = field(default_factory=dict)
     environment: Mapping[str, Any] | None = None
     workload: Mapping[str, Any] | None = None
+    command: str | None = None
+    generations: tuple[Generation, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ def present():
 @pytest.mark.parametrize("name", RELEASED["callables"])
 def test_a_released_call_still_binds(present, name):
     old, new = RELEASED["callables"][name], present["callables"][name]
+    # A parameter that had to be given may gain a default.
+    new = [bare if (bare := each.partition("=")[0]) in old else each for each in new]
     positional = [each for each in old if not each.startswith("*")]
     assert new[: len(positional)] == positional
     assert set(old) <= set(new)

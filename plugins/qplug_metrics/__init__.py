@@ -1,1 +1,1 @@
-"""The built-in quality measures: of any output, of language models, and of diffusion pipelines."""
+"""The built-in quality measures: of any output, classifiers, encoders, language models and pipelines."""

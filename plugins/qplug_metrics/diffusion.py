@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import qplug
+from qplug_metrics.placement import baseline_in_place
 
 _GAP_PIXELS = 2
 
@@ -27,7 +26,7 @@ def diffusion_metrics(
     denoiser = getattr(pipeline, name) if has_several else baseline
     predictions: list[Any] = []
     with (
-        _in_place_of(subject, baseline),
+        baseline_in_place(subject, baseline),
         denoiser.register_forward_hook(lambda module, args, output: predictions.append(_prediction(output))),
     ):
         expected = qplug.sample_pipeline(pipeline, baseline, settings)
@@ -61,22 +60,6 @@ def _prediction(output: Any) -> Tensor:
 
 def _renamed(metrics: list[qplug.Metric], prefix: str, names: tuple[str, ...]) -> list[qplug.Metric]:
     return [dataclasses.replace(each, name=f"{prefix}_{each.name}") for each in metrics if each.name in names]
-
-
-@contextlib.contextmanager
-def _in_place_of(subject: nn.Module, baseline: nn.Module) -> Iterator[None]:
-    """Where the baseline waits on the CPU, it trades places with the subject for as long as it samples."""
-    busy, waiting = qplug.model_device(subject), qplug.model_device(baseline)
-    if busy == waiting:
-        yield
-        return
-    subject.to(waiting)
-    try:
-        baseline.to(busy)
-        yield
-    finally:
-        baseline.to(waiting)
-        subject.to(busy)
 
 
 def _write_side_by_side(expected: Tensor, actual: Tensor, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""`perplexity`, `kl` and `decode_tokens_per_s` of a causal language model."""
+"""`perplexity`, `kl`, `top1_agreement` and `decode_tokens_per_s` of a causal language model."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import qplug
-
-# Log-probabilities are taken for this many positions at a time: a vocabulary can have 250,000 entries.
-_POSITIONS = 128
-# With fewer windows than this, the standard error comes from this many stretches of the text.
-_LEAST_STRETCHES = 8
+from qplug_metrics.predictions import AT_ONCE, Agreement
 
 
 def tokens_of(batch: Any) -> Tensor:
@@ -26,25 +21,21 @@ def tokens_of(batch: Any) -> Tensor:
 
 
 def likelihood_metrics(subject: nn.Module, baseline: nn.Module, batches: Sequence[Any]) -> list[qplug.Metric]:
-    """Both come from every token but each window's first. KL is KL(baseline || subject), in nats."""
+    """`perplexity`, `kl` and `top1_agreement`, from every token but each window's first."""
     losses: list[Tensor] = []
-    divergences: list[Tensor] = []
+    agreement = Agreement()
     for batch in batches:
         logits = _logits(subject, batch)
         references = logits if subject is baseline else _logits(baseline, batch)
         targets = tokens_of(batch)[:, 1:].flatten().to(logits.device)
-        for positions in _scored_positions(batch).split(_POSITIONS):
+        for positions in _scored_positions(batch).split(AT_ONCE):
             ours = logits[positions].float().log_softmax(-1)
             losses.append(-ours.gather(-1, targets[positions, None]).flatten().cpu())
             if subject is not baseline:
-                theirs = references[positions].to(ours.device).float().log_softmax(-1)
-                # A token that the baseline rules out adds nothing, where the formula would give NaN.
-                terms = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours))
-                divergences.append(terms.sum(-1).cpu())
+                agreement.add(logits[positions], references[positions])
     metrics = [qplug.Metric("perplexity", float(torch.cat(losses).double().mean().exp()))]
-    if divergences:
-        windows = sum(len(tokens_of(batch)) for batch in batches)
-        metrics.append(_mean_divergence(torch.cat(divergences).double(), windows))
+    if subject is not baseline:
+        metrics += agreement.metrics(sum(len(tokens_of(batch)) for batch in batches), "tokens")
     return metrics
 
 
@@ -67,12 +58,3 @@ def _scored_positions(batch: Any) -> Tensor:
     real = (torch.ones_like(tokens_of(batch)) if mask is None else mask).bool().cpu()
     scored = real if labels is None else real & (labels.cpu() >= 0)
     return (scored[:, 1:] & real[:, :-1]).flatten().nonzero().flatten()
-
-
-def _mean_divergence(divergences: Tensor, windows: int) -> qplug.Metric:
-    """Neighbouring tokens are alike, so the standard error comes from the windows' means."""
-    stretches = divergences.tensor_split(min(max(windows, _LEAST_STRETCHES), len(divergences)))
-    means = torch.stack([stretch.mean() for stretch in stretches])
-    stderr = float(means.std()) / math.sqrt(len(means)) if len(means) > 1 else None
-    # Rounding can leave the divergence of nearly equal models just under zero.
-    return qplug.Metric("kl", float(divergences.mean().clamp(min=0)), "nats", stderr=stderr)

@@ -1,4 +1,4 @@
-"""`rel_error`, `psnr_db` and `nonfinite` of the model's output against the baseline's."""
+"""The error of any model's output, and the measures of classifiers and encoders, from the same pass."""
 
 from __future__ import annotations
 
@@ -14,12 +14,8 @@ if TYPE_CHECKING:
 def qplug_measure(
     subject: nn.Module, workload: qplug.Workload, reference: Any, baseline: nn.Module
 ) -> list[qplug.Metric]:
+    from qplug_metrics.outputs import baseline_metrics, variant_metrics
+
     if subject is baseline:
-        return [metric for metric in qplug.output_metrics(reference, reference) if metric.name == "nonfinite"]
-    # Language models and pipelines have measures of their own for their evaluation data.
-    if workload.task in ("causal-lm", "diffusion") or not workload.evaluation:
-        return qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
-    outputs, references = (
-        [qplug.run_batch(model, batch) for batch in workload.evaluation] for model in (subject, baseline)
-    )
-    return qplug.output_metrics(outputs, references)
+        return baseline_metrics(baseline, workload, reference)
+    return variant_metrics(subject, baseline, workload, reference)

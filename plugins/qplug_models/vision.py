@@ -13,6 +13,7 @@ from PIL import Image
 import qplug
 from qplug_models.features import model_call
 from qplug_models.flags import NoInputsError
+from qplug_models.labels import FolderLabels
 from qplug_models.pixels import as_pixels, colour_fields
 
 _CAPTIONS = ["a photograph of a dog", "a drawing of a harbour at night"]
@@ -29,9 +30,12 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
         )
     batch = settings.batch or 1
     call = functools.partial(_call, model, processor, settings)
-    held_out = [picture.image for picture in qplug.read_images(settings)]
+    labels = FolderLabels(model, settings.data)
+    read = functools.partial(qplug.read_images, settings, spread=bool(labels))
+    pictures = read()
+    held_out = [picture.image for picture in pictures]
     calibration = None
-    if images := [picture.image for picture in qplug.read_images(settings, calibration=True)]:
+    if images := [picture.image for picture in read(calibration=True)]:
         source = f"{len(images)} images of {settings.calibration}"
 
         def calibration() -> qplug.Calibration:
@@ -46,6 +50,8 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
         evaluation=[call([image]) for image in held_out],
         calibration=calibration,
         details=details | ({"samples": len(held_out)} if held_out else {}),
+        warnings=labels.warnings(),
+        labels=labels.of([picture.path for picture in pictures]),
     )
 
 

@@ -15,6 +15,7 @@ from qplug.report.markdown import escape
 from qplug.report.spreadsheet import csv_text
 from qplug.run.inspection import BackendFacts, DescribeBackend
 from qplug.variants.options import CoreOptions, OptionHelp, describe_options
+from qplug.variants.syntax import OTHER_NAMES, parse_variant
 from qplug.workers.events import Failure
 from qplug.workers.pool import WorkerPool
 
@@ -65,6 +66,10 @@ def _listing(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
         yield from _wrapped(printable(entry["summary"]), 2)
         yield from _option_lines(entry["options"])
         yield ""
+    others = (
+        f"{other} means {name}" for other in OTHER_NAMES if (name := parse_variant(other).backend) != other
+    )
+    yield f"Other names: {', '.join(others) or 'none'}."
     yield "Every backend that replaces layers also takes:"
     yield from _option_lines(describe_options(CoreOptions))
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from qplug.cli import flags
+from qplug.errors import UsageError
 from qplug.inputs.files import check_data_paths
 from qplug.records import Settings
+from qplug.results import Case
 from qplug.run.jobs import ModelSpec
 
 _MODEL_HELP = (
@@ -25,8 +28,13 @@ class ModelFlags:
     model: Annotated[str | None, Option(metavar="REF", help=_MODEL_HELP)] = None
     device: flags.Device = None
     dtype: flags.Dtype = None
-    batch: Annotated[int | None, flags.count("The batch size of the timed call.")] = None
-    seq_len: Annotated[int | None, flags.count("Tokens in each sequence.")] = None
+    batch: Annotated[
+        str | None,
+        Option(metavar="N", help="The batch size of the timed call. run takes several, as in 1,32."),
+    ] = None
+    seq_len: Annotated[
+        str | None, Option(metavar="N", help="Tokens in each sequence. run takes several, as in 128,2048.")
+    ] = None
     seed: flags.Seed = 0
     data: Annotated[
         str | None, Option(metavar="PATH", help="Evaluation text, chats, a table, a folder or a data set.")
@@ -40,7 +48,9 @@ class ModelFlags:
         str | None, Option(metavar="NAME,...", help="The columns to read of --data and --calibration.")
     ] = None
     steps: Annotated[int | None, flags.count("Sampling steps of a diffusion pipeline.")] = None
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="The prompt of a diffusion pipeline.")] = None
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="What a pipeline draws, or a language model answers.")
+    ] = None
     height: Annotated[int | None, flags.count("The height in pixels of what a diffusion model draws.")] = None
     width: Annotated[int | None, flags.count("The width in pixels of what a diffusion model draws.")] = None
     frames: Annotated[int | None, flags.count("The frames of a video.")] = None
@@ -53,12 +63,29 @@ class ModelFlags:
     ] = False
 
     def spec(self, out: Path | None = None) -> ModelSpec:
-        """Raises `UsageError` if a data file is missing."""
+        """For a command that takes one shape. Raises `UsageError` if a data file is missing."""
+        model, shapes = self.spec_and_shapes(out)
+        if shapes:
+            raise UsageError("only qplug run takes several values of --batch or --seq-len; give one of each")
+        return model
+
+    def spec_and_shapes(self, out: Path | None) -> tuple[ModelSpec, list[Case]]:
+        """The model at its first shape. If there are several, also each one's values of what varies."""
         given = asdict(self)
+        sizes = {
+            name: flags.whole_numbers(flag, given[name])
+            for name, flag in (("batch", "--batch"), ("seq_len", "--seq-len"))
+            if given[name] is not None
+        }
+        given |= {name: values[0] for name, values in sizes.items()}
+        varied = {name: values for name, values in sizes.items() if len(values) > 1}
+        shapes: list[Case] = [
+            dict(zip(varied, each, strict=True)) for each in itertools.product(*varied.values())
+        ]
         ref, device, dtype = (given.pop(name) for name in ("model", "device", "dtype"))
         settings = Settings(**given, out=None if out is None else str(out))
         check_data_paths(settings)
-        return ModelSpec(ref, device, dtype, settings)
+        return ModelSpec(ref, device, dtype, settings), shapes if varied else []
 
 
 @dataclass(frozen=True)

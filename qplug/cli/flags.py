@@ -69,6 +69,9 @@ Timeout = Annotated[float, typer.Option(callback=_seconds, metavar="SECONDS", he
 Format = Annotated[
     FormatName, typer.Option(parser=_format, metavar="|".join(FORMATS), help="The form of the report.")
 ]
+Wide = Annotated[
+    bool, typer.Option("--wide", help="Print every column and note, and not only those that decide.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A folder for the report in every format, and the logs.")
 ]

@@ -24,6 +24,7 @@ def report(
         bool, typer.Option("--wins-only", help="Show only the cases of a grid that the last variant wins.")
     ] = False,
     format: flags.Format = "table",
+    wide: flags.Wide = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder for the report in every format.")
     ] = None,
@@ -39,7 +40,7 @@ def report(
         if out is not None:
             flags.check_writable(out)
             write_reports(stored, out, images=(first if first.is_dir() else first.parent) / "images")
-        sys.stdout.write(render(stored, format, wins_only=wins_only))
+        sys.stdout.write(render(stored, format, wins_only=wins_only, wide=wide))
         return
     if out is not None or wins_only:
         raise UsageError("--out and --wins-only take one report; a comparison goes to standard output")

@@ -32,6 +32,7 @@ def session(
     devices: DeviceChoice = _ONE_POOL,
     *,
     wins_only: bool = False,
+    wide: bool = False,
 ) -> Iterator[tuple[Dispatcher, ReportBuilder]]:
     """However the body ends, the rows that were finished are printed and no worker is left."""
     if out is not None:
@@ -54,7 +55,7 @@ def session(
     finally:
         report = builder.report()
         if report.results:
-            sys.stdout.write(render(report, format, wins_only=wins_only))
+            sys.stdout.write(render(report, format, wins_only=wins_only, wide=wide))
     builder.write()
     raise typer.Exit(status or exit_status(report))
 

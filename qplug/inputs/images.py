@@ -37,10 +37,11 @@ class Picture:
             raise UsageError(f"{file} is not UTF-8 text; save it as UTF-8") from error
 
 
-def read_images(settings: Settings, *, calibration: bool = False) -> list[Picture]:
+def read_images(settings: Settings, *, calibration: bool = False, spread: bool = False) -> list[Picture]:
     """The first `--samples` (16) images of `--data`, or none without it.
 
     With `calibration`, the first `--calibration-samples` (32) of `--calibration`, which must be other ones.
+    With `spread` they come from each subfolder in turn, so that a few images do not all show one class.
     """
     folder, count, default, flag = (
         (settings.calibration, settings.calibration_samples, _CALIBRATION_IMAGES, "--calibration-samples")
@@ -49,13 +50,13 @@ def read_images(settings: Settings, *, calibration: bool = False) -> list[Pictur
     )
     if not folder:
         return []
-    pictures = read_folder(folder, count or default)
+    pictures = read_folder(folder, count or default, spread)
     if count and len(pictures) < count:
         raise UsageError(
             f"{folder} has {len(pictures)} images, but {count} are needed; add some or lower {flag}"
         )
     if calibration:
-        refuse_overlap(settings, pictures)
+        refuse_overlap(settings, pictures, spread)
     return pictures
 
 
@@ -64,19 +65,19 @@ def holds_images(path: str | None) -> bool:
     return bool(path and Path(path).is_dir() and _first_paths(path, 1))
 
 
-def read_folder(folder: str, most: int) -> list[Picture]:
+def read_folder(folder: str, most: int, spread: bool = False) -> list[Picture]:
     """The first images by name, subfolders included."""
     if not Path(folder).is_dir():
         raise UsageError(f"{folder} is not a folder, and this model reads a folder of images")
-    if not (paths := _first_paths(folder, most)):
+    if not (paths := _first_paths(folder, most, spread)):
         raise UsageError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))})")
     return [Picture(_read(path), path) for path in paths]
 
 
-def refuse_overlap(settings: Settings, calibration: Iterable[Picture]) -> None:
+def refuse_overlap(settings: Settings, calibration: Iterable[Picture], spread: bool = False) -> None:
     if not (settings.data and holds_images(settings.data)):
         return
-    evaluation = read_folder(settings.data, settings.samples or _EVALUATION_IMAGES)
+    evaluation = read_folder(settings.data, settings.samples or _EVALUATION_IMAGES, spread)
     ours, theirs = (
         {hashlib.sha256(each.image.tobytes()).digest() for each in side} for side in (evaluation, calibration)
     )
@@ -87,9 +88,14 @@ def refuse_overlap(settings: Settings, calibration: Iterable[Picture]) -> None:
         )
 
 
-def _first_paths(folder: str, most: int) -> list[Path]:
+def _first_paths(folder: str, most: int, spread: bool = False) -> list[Path]:
     try:
-        return list(itertools.islice(_image_paths(Path(folder)), most))
+        paths = _image_paths(Path(folder))
+        if spread:
+            groups = itertools.groupby(paths, lambda path: path.relative_to(folder).parts[:-1][:1])
+            rounds = itertools.zip_longest(*[list(group) for _, group in groups])
+            paths = filter(None, itertools.chain.from_iterable(rounds))
+        return list(itertools.islice(paths, most))
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
 

@@ -49,7 +49,7 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
     files cannot be read. Both files are read now, so that a fault in one shows before any work is done.
     """
     check_data_paths(settings)
-    task = _task_of(model)
+    task = task_of(model)
     batch, length = settings.batch or 1, _window_length(model, tokenizer, task, settings.seq_len)
     evaluation: list[dict[str, Any]] = []
     warnings: tuple[str, ...] = ()
@@ -89,7 +89,7 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
     )
 
 
-def _task_of(model: Any) -> Task:
+def task_of(model: Any) -> Task:
     if model.config.is_encoder_decoder:
         return "encoder-decoder"
     return "causal-lm" if model.can_generate() else "encoder"

@@ -24,8 +24,8 @@ class Runner(Protocol):
 
     A runner that holds copies of the layer's tensors gives their size in an attribute `extra_bytes`. One
     that only decodes its weight and multiplies may set `decodes_on_every_call`, to spare calibration. One
-    that can take on the work around it has a method `fuse`, which docs/fusion.md describes. One whose
-    copy can stand in for the layer's `releasable` buffer has a method `restore`, which rebuilds that buffer.
+    that can take on the work around it has a method `fuse`, which the guide to writing a backend describes.
+    One whose copy can stand in for the layer's `releasable` buffer has a method `restore` to rebuild it.
     """
 
     @property

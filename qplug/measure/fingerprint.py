@@ -8,7 +8,7 @@ import secrets
 import zlib
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qplug.measure.memory import plain_parts
 from qplug.measure.outputs import tensors_in
@@ -19,13 +19,15 @@ _ROW_WORDS = 512
 
 def fingerprint(workload: Workload) -> dict[str, int]:
     """A checksum for each weight, buffer and input, by a name that can go in a message."""
-    model = workload.model
-    weights = [*model.named_parameters(), *model.named_buffers()]
     inputs = [*enumerate(workload.args), *workload.kwargs.items()]
-    return {
-        **{f"the weight {name}": _checksum(tensor) for name, tensor in weights},
-        **{f"the input {name}": _checksum(value) for name, value in inputs},
+    return weights_fingerprint(workload.model) | {
+        f"the input {name}": _checksum(each) for name, each in inputs
     }
+
+
+def weights_fingerprint(model: nn.Module) -> dict[str, int]:
+    weights = [*model.named_parameters(), *model.named_buffers()]
+    return {f"the weight {name}": _checksum(tensor) for name, tensor in weights}
 
 
 def data_checksum(data: object) -> int:

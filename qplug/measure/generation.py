@@ -1,4 +1,4 @@
-"""Times a language model's `generate` by the wall clock, as its tokens reach the host."""
+"""Calls a language model's `generate`: for a sample of its writing, or to time its tokens."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
 
 
 class _Arrivals:
@@ -24,9 +26,27 @@ class _Arrivals:
 
 def generate_exactly(model: Any, prompt: Tensor, count: int, **arguments: Any) -> Any:
     """`count` tokens after each row of a prompt [batch, length]: greedy ones, by default."""
-    settings = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0} | arguments
+    settings = _GREEDY | arguments
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     return model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **lengths, **settings)
+
+
+def write_sample(model: Any, tokenizer: Any, prompt: str, most_tokens: int) -> str:
+    """A chat model's greedy answer to the prompt, or another model's continuation of it."""
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    tokens = inputs["input_ids"].to(model.device)
+    written = model.generate(
+        input_ids=tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=most_tokens,
+        disable_compile=True,
+        **_GREEDY,
+    )
+    return str(tokenizer.decode(written[0, tokens.shape[1] :], skip_special_tokens=True))
 
 
 def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qplug.measure.metrics import CLOCKS, QUALITY, label
+from qplug.measure.metrics import CLOCKS, QUALITY, TASK_QUALITY, label, style
 from qplug.records import Metric
 from qplug.results import BASELINE, Result
 
@@ -19,9 +19,18 @@ LEAST_COVERAGE = 0.5
 NOISY_WIDTH = 0.2
 # A ratio above this is printed as 1.00x, and is not called slower.
 SLOWER_BELOW = 0.995
-# Where output stops being usable. The measure closest to the task comes first, and the first one present
-# decides: a language model's logits can move far without changing its predictions.
-DAMAGE_LIMITS = {"image_psnr_db": 20.0, "kl": 0.5, "rel_error": 0.2, "psnr_db": 20.0}
+# Where output stops being usable. A cosine of 0.98 is a relative error of 0.2.
+DAMAGE_LIMITS = {
+    "image_psnr_db": 20.0,
+    "kl": 0.5,
+    "top1_agreement": 0.9,
+    "cosine": 0.98,
+    "rel_error": 0.2,
+    "psnr_db": 20.0,
+}
+# A next token is often a near tie between good words, so even a faithful 4-bit model changes many.
+LEAST_TOKEN_AGREEMENT = 0.6
+MOST_ACCURACY_LOST = 0.05
 
 
 def judge(result: Result, *, random_weights: bool = False) -> Result:
@@ -38,11 +47,31 @@ def damage(result: Result) -> str | None:
     nonfinite = result.metrics.get("nonfinite")
     if (nonfinite and nonfinite.value > 0) or NOT_FINITE in map(result.absent.get, DAMAGE_LIMITS):
         return "it holds NaN or infinite values"
-    for name, limit in DAMAGE_LIMITS.items():
-        if metric := result.metrics.get(name):
-            if name.endswith("_db"):
-                return f"{label(name)} is below {limit:g}" if metric.value < limit else None
-            return f"{label(name)} is above {limit:g}" if metric.value > limit else None
+    causes = [*map(_broken_limit, deciding_quality(result)), *map(_lost_accuracy, result.metrics.values())]
+    return next(filter(None, causes), None)
+
+
+def deciding_quality(result: Result) -> list[Metric]:
+    """The measures of the user's task, or else the raw error: logits can move far and predict the same."""
+    names = [name for name in TASK_QUALITY if name in result.metrics]
+    names = names or [name for name in QUALITY if name in result.metrics][:1]
+    return [result.metrics[name] for name in names]
+
+
+def _broken_limit(metric: Metric) -> str | None:
+    is_of_tokens = metric.name == "top1_agreement" and metric.unit == "tokens"
+    limit = LEAST_TOKEN_AGREEMENT if is_of_tokens else DAMAGE_LIMITS[metric.name]
+    bound = f"{limit:.0%}" if metric.name == "top1_agreement" else f"{limit:g}"
+    if style(metric.name).better == "higher":
+        return f"{label(metric.name)} is below {bound}" if metric.value < limit else None
+    return f"{label(metric.name)} is above {bound}" if metric.value > limit else None
+
+
+def _lost_accuracy(metric: Metric) -> str | None:
+    """Only a loss that chance does not explain: on a few questions, one answer is worth many points."""
+    is_change = metric.name.partition(":")[0] == "accuracy_change"
+    if is_change and metric.value < -MOST_ACCURACY_LOST and (metric.high or 0) < 0:
+        return f"{label(metric.name)} is below {-100 * MOST_ACCURACY_LOST:g} points"
     return None
 
 

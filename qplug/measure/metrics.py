@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from qplug.records import Metric
@@ -12,11 +12,16 @@ from qplug.records import Metric
 
 @dataclass(frozen=True)
 class Clock:
-    """One way of timing, and the names of its two metrics."""
+    """One way of timing, and the names of its metrics."""
 
     name: str
     time: str
     speedup: str
+
+    @property
+    def baseline_time(self) -> str:
+        """The baseline's time as it was taken in turns with a variant's, which the speed-up is over."""
+        return f"baseline_{self.time}"
 
 
 EAGER = Clock("eager", "latency_ms", "speedup")
@@ -26,6 +31,8 @@ CLOCKS = (EAGER, DEVICE, DECODE)
 
 # Measures of distance from the baseline's output, the one closest to the user's task first.
 QUALITY = ("image_psnr_db", "kl", "rel_error", "psnr_db")
+# The measures of what the user's task gets. Where there is one, the output's raw error matters little.
+TASK_QUALITY = ("image_psnr_db", "kl", "top1_agreement", "cosine")
 
 
 def number(value: float) -> str:
@@ -55,6 +62,14 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if abs(fraction) < 1 else f"{fraction:.0%}"
 
 
+def _share(fraction: float) -> str:
+    return f"{fraction:.1%}"
+
+
+def _points(difference: float) -> str:
+    return f"{100 * difference:+.1f} pt"
+
+
 def _count(value: float) -> str:
     return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else number(value)
 
@@ -67,14 +82,17 @@ class Style:
     group: Literal["speed", "size", "quality", "other"]
     format: Callable[[float], str] = number
     better: Literal["higher", "lower"] | None = "lower"
+    shows_interval: bool = False
 
 
 # In the order of a table's columns.
 STYLES = {
     "latency_ms": Style("latency ms", "speed"),
     "latency_min_ms": Style("min latency ms", "speed"),
+    "baseline_latency_ms": Style("baseline ms", "speed"),
     "speedup": Style("speed-up", "speed", ratio, "higher"),
     "device_ms": Style("device ms", "speed"),
+    "baseline_device_ms": Style("baseline device ms", "speed"),
     "device_speedup": Style("device speed-up", "speed", ratio, "higher"),
     "host_us": Style("host µs", "speed"),
     "host_ratio": Style("host time ratio", "speed", ratio),
@@ -82,6 +100,7 @@ STYLES = {
     "decode_tokens_per_s": Style("decode tokens/s", "speed", better="higher"),
     "graphed_tokens_per_s": Style("graphed tokens/s", "speed", better="higher"),
     "decode_step_ms": Style("decode step ms", "speed"),
+    "baseline_decode_step_ms": Style("baseline step ms", "speed"),
     "decode_speedup": Style("decode speed-up", "speed", ratio, "higher"),
     "first_token_ms": Style("first token ms", "speed"),
     "coverage": Style("coverage", "size", percent, "higher"),
@@ -100,6 +119,10 @@ STYLES = {
         "perplexity", "quality", lambda value: f"{value:.2f}" if value < 1e3 else number(value)
     ),
     "kl": Style("KL", "quality"),
+    "top1_agreement": Style("top-1 agreement", "quality", _share, "higher", shows_interval=True),
+    "cosine": Style("cosine", "quality", "{:.4f}".format, "higher", shows_interval=True),
+    "accuracy": Style("accuracy", "quality", _share, "higher", shows_interval=True),
+    "accuracy_change": Style("accuracy change", "quality", _points, "higher", shows_interval=True),
     "trajectory_rel_error": Style("trajectory rel. error", "quality"),
     "trajectory_psnr_db": Style("trajectory PSNR dB", "quality", "{:.1f}".format, "higher"),
     "image_psnr_db": Style("image PSNR dB", "quality", "{:.1f}".format, "higher"),
@@ -107,8 +130,12 @@ STYLES = {
 
 
 def style(name: str, unit: str = "") -> Style:
-    """A built-in metric's style, or a plain one for a plugin's."""
-    return STYLES.get(name) or Style(f"{name} {unit}".strip(), "other", _count, None)
+    """A built-in metric's style, or a plain one for a plugin's. `accuracy:piqa` is one task's accuracy."""
+    kind, _, task = name.partition(":")
+    # qplug's own shares are fractions, so one in percent is a plugin's.
+    if kind in STYLES and unit != "%":
+        return replace(STYLES[kind], label=f"{STYLES[kind].label} on {task}") if task else STYLES[kind]
+    return Style(f"{name} {unit}".strip(), "other", _count, None, shows_interval=True)
 
 
 def label(name: str) -> str:
@@ -117,13 +144,16 @@ def label(name: str) -> str:
 
 def show(metric: Metric, *, uncertainty: bool = True) -> str:
     """A metric as a cell. A speed-up has the longer side of its interval, which spares times their own."""
-    form = style(metric.name).format
+    appearance = style(metric.name, metric.unit)
+    form = appearance.format
     text = form(metric.value)
-    if uncertainty and metric.stderr:
+    # Near its end a share's interval is lopsided, which a standard error would hide.
+    is_bounded = appearance.shows_interval and appearance.group == "quality"
+    if uncertainty and metric.stderr and not is_bounded:
         text += f" ±{metric.stderr:.2g}"
     elif uncertainty and metric.low is not None and metric.high is not None:
         if form is ratio:
             text += f" ±{max(metric.value - metric.low, metric.high - metric.value):.2f}"
-        elif metric.name not in STYLES:
+        elif appearance.shows_interval:
             text += f" ({form(metric.low)} to {form(metric.high)})"
     return f"{text}*" if metric.simulated else text

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qplug.errors import QplugError
-from qplug.records import Metric
+from qplug.records import Metric, Task
 
 EQUAL_PSNR_DB = 100.0
 # Sums are taken in FP64, a piece at a time, so that an output of gigabytes needs no copy of its own size.
@@ -29,6 +29,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def class_scores(output: Any, task: Task) -> Tensor | None:
+    """The [rows, classes] or [rows, positions, classes] in an output, or `None` if it is no classifier's."""
+    scores = None
+    if isinstance(output, Mapping) and "logits" in output:
+        scores = output["logits"]
+    elif task == "classifier":
+        scores = next((tensor for tensor in tensors_in(output) if tensor.ndim > 1), None)
+    elif task == "vision" and isinstance(output, Tensor) and output.ndim == 2:
+        scores = output
+    # A single score, as from a reranker, predicts no class.
+    return scores if isinstance(scores, Tensor) and scores.ndim in (2, 3) and scores.shape[-1] > 1 else None
 
 
 def output_metrics(output: Any, reference: Any) -> list[Metric]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qplug.errors import printable as printable
+from qplug.results import Case
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """`keys` name the rows, and are repeated in each part of a split table."""
+    """`keys` name the rows, and are repeated in each part of a split table.
+
+    With `spare`, a terminal keeps it in one part, and may leave out the columns of these headers, in order.
+    """
 
     title: str
     keys: Sequence[Column]
     columns: Sequence[Column]
+    spare: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,29 @@ class Notes:
 Section = Table | Notes
 
 
+ANSWER = "The answer"
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A line of the answer. One that recommends a `variant` says for which `goals`, such as "speed".
+
+    `case` and `device` say what it holds for, in a report of several shapes or several kinds of device.
+    """
+
+    text: str
+    goals: tuple[str, ...] = ()
+    variant: str | None = None
+    command: str | None = None
+    case: Case | None = None
+    device: str | None = None
+
+
 @dataclass(frozen=True)
 class Document:
     heading: str
     blocks: Sequence[Section]
+    answer: Sequence[Advice] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +88,11 @@ class Award:
     variant: str
     facts: tuple[str, ...]
     caveats: Sequence[str] = ()
+
+
+def as_typed(text: str) -> str:
+    """`printable`, but with every space kept, as a command or a program needs them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def text_column(header: str, texts: Iterable[str | None], group: str = "") -> Column:

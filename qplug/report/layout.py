@@ -10,10 +10,13 @@ from xml.etree.ElementTree import Element
 from qplug.measure.metrics import label, size
 from qplug.registry import REPORTS, find_entry_point
 from qplug.report.cards import by_card
-from qplug.report.document import Award, Document, Notes, Section, Table, nonempty
+from qplug.report.document import Advice, Award, Document, Notes, Section, Table, nonempty
 from qplug.results import Report, Result
 
 Figures = dict[str, list[Element]]
+
+# Notes say which path a backend took, so they are never hidden.
+_IN_BRIEF = ("Failed or skipped", "Warnings", "Notes")
 
 
 class Layout:
@@ -28,9 +31,20 @@ class Layout:
     def tables(self, wins_only: bool) -> list[Table]:
         raise NotImplementedError
 
+    def page_tables(self) -> list[Table]:
+        return self.tables(wins_only=False)
+
+    def brief_table(self) -> Table | None:
+        """Without `--wide`, it takes the place of a terminal's tables, lesser notes and conclusion."""
+        return None
+
+    def answer(self) -> list[Advice]:
+        """The lines that end the terminal's text, and that open the other forms."""
+        return []
+
     def awards(self) -> Iterable[Award]:
         """The cards that lead the page."""
-        raise NotImplementedError
+        return ()
 
     def wins(self) -> list[Result]:
         """The rows that `--wins-only` keeps."""
@@ -47,20 +61,29 @@ class Layout:
     def heading(self) -> str:
         """One line that says what was measured, and on what."""
         workload, environment = self.report.workload, self.report.environment
+        # What differs from row to row stands in the table.
+        varied = {key for result in self.report.results for key in result.case or {}}
+        shape = [key for key in ("batch", "seq_len") if workload.get(key) and key not in varied]
         facts = [
             self.subject(),
             workload.get("dtype"),
-            *(f"{key} {workload[key]}" for key in ("batch", "seq_len") if workload.get(key)),
+            *(f"{key} {workload[key]}" for key in shape),
             environment.get("device"),
             environment.get("torch") and f"torch {environment['torch']}",
         ]
         return ", ".join(str(fact) for fact in facts if fact)
 
-    def results(self, wins_only: bool = False) -> list[Section]:
-        return nonempty([*self.tables(wins_only), *_notes(self.report)])
+    def page_results(self) -> list[Section]:
+        return nonempty([*self.page_tables(), *_notes(self.report)])
 
-    def document(self, wins_only: bool) -> Document:
-        return Document(self.heading(), [*self.results(wins_only), *nonempty(self.conclusion())])
+    def document(self, wins_only: bool, wide: bool) -> Document:
+        notes = _notes(self.report)
+        blocks: list[Section]
+        if not wide and (table := self.brief_table()):
+            blocks = [table, *(each for each in notes if each.title in _IN_BRIEF)]
+        else:
+            blocks = [*self.tables(wins_only), *notes, *self.conclusion()]
+        return Document(self.heading(), nonempty(blocks), self.answer())
 
 
 def layout_of(report: Report) -> Layout:
@@ -78,14 +101,15 @@ def _layout_class(name: str) -> type[Layout]:
     return kind
 
 
-def _notes(report: Report) -> list[Section]:
+def _notes(report: Report) -> list[Notes]:
     """Everything that a row says in words, with equal sentences gathered."""
     results = report.results
     return [
         Notes("Failed or skipped", _gather(results, _refusal)),
         Notes("Warnings", [*report.warnings, *_gather(results, lambda result: result.warnings)]),
         Notes("Layers left as they were", _gather(results, _skipped_layers)),
-        Notes("Bytes left as they were", _gather(results, _left_bytes)),
+        # A grid's rows are single layers, which leave only a bias.
+        Notes("Bytes left as they were", _gather(results, _left_bytes) if report.kind == "run" else []),
         Notes("Not measured", _gather(results, _absences)),
         Notes("Notes", _gather(results, lambda result: result.notes)),
         Notes("Ran in another environment", _gather(results, lambda result: _differences(result, report))),
@@ -126,8 +150,7 @@ def _skipped_layers(result: Result) -> Iterator[str]:
 
 
 def _left_bytes(result: Result) -> Iterator[str]:
-    # A grid's rows are single layers, which leave only a bias.
-    if result.left_bytes and result.case is None:
+    if result.left_bytes:
         yield "; ".join(f"{reason} ({size(count)})" for reason, count in result.left_bytes.items())
 
 

@@ -6,7 +6,7 @@ import re
 
 from tabulate import tabulate
 
-from qplug.report.document import Document, Notes, Table, printable
+from qplug.report.document import ANSWER, Advice, Document, Notes, Table, as_typed, printable
 
 _MARKUP = re.compile(
     r"""
@@ -22,6 +22,8 @@ _BLOCK_MARKER = re.compile(r"^(\d*)([-+.)])")
 
 def to_markdown(document: Document) -> str:
     parts = [f"## {escape(document.heading)}"]
+    if document.answer:
+        parts += [f"### {ANSWER}", *map(_advice, document.answer)]
     for block in document.blocks:
         if block.title:
             parts.append(f"### {escape(block.title)}")
@@ -32,6 +34,11 @@ def to_markdown(document: Document) -> str:
 def escape(text: str) -> str:
     """Text that renders as itself within a line."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def _advice(advice: Advice) -> str:
+    # Unlike a fence, an indented block cannot be ended by what is in it.
+    return escape(advice.text) + (f"\n\n    {as_typed(advice.command)}" if advice.command else "")
 
 
 def _list(notes: Notes) -> str:

@@ -19,8 +19,11 @@ Format = Literal["table", "markdown", "csv", "json"]
 FORMATS: tuple[Format, ...] = get_args(Format)
 
 
-def render(report: Report, format: Format = "table", *, wins_only: bool = False) -> str:
-    """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins."""
+def render(report: Report, format: Format = "table", *, wins_only: bool = False, wide: bool = False) -> str:
+    """The report as text. `wins_only` keeps the cases of a grid in which the last variant wins.
+
+    A model's table has only the columns that decide, unless `wide`. The other formats always have them all.
+    """
     from qplug.report.layout import layouts_of
     from qplug.report.markdown import to_markdown
     from qplug.report.spreadsheet import to_csv
@@ -29,12 +32,20 @@ def render(report: Report, format: Format = "table", *, wins_only: bool = False)
     if format not in FORMATS:
         raise UsageError(f"unknown format {format!r}; {suggest(format, FORMATS)}")
     report = _finite(report)
+    layouts = layouts_of(report)
     if format in ("table", "markdown"):
         write = to_text if format == "table" else to_markdown
-        return "\n".join(write(layout.document(wins_only)) for layout in layouts_of(report))
+        return "\n".join(write(layout.document(wins_only, wide or format != "table")) for layout in layouts)
     if wins_only:
-        report = replace(report, results=tuple(row for layout in layouts_of(report) for row in layout.wins()))
-    return to_csv(report) if format == "csv" else to_json(report)
+        report = replace(report, results=tuple(row for layout in layouts for row in layout.wins()))
+    if format == "csv":
+        return to_csv(report)
+    answer = [
+        replace(advice, device=layout.report.environment.get("device")) if len(layouts) > 1 else advice
+        for layout in layouts
+        for advice in layout.answer()
+    ]
+    return to_json(report, answer)
 
 
 def write_reports(report: Report, folder: str | os.PathLike[str], *, images: Path | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from qplug.decoding import Count, LimitError, decode_record, encode_record, read_json
 from qplug.errors import UsageError, one_line
 from qplug.measure.judge import without_nonfinite
+from qplug.report.document import Advice
 from qplug.results import Report, Result
 
 SCHEMA = 1
@@ -23,10 +24,12 @@ class _Header:
     schema: Count
 
 
-def to_json(report: Report) -> str:
+def to_json(report: Report, answer: Sequence[Advice] = ()) -> str:
+    """The answer follows from the results, so it is written for scripts and never read back."""
     document = {
         "schema": SCHEMA,
         "kind": report.kind,
+        "answer": [encode_record(advice) for advice in answer] or None,
         "environment": _known(report.environment),
         "workload": _known(report.workload),
         "warnings": list(report.warnings),

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from tabulate import tabulate
 from wcwidth import wcswidth
 
-from qplug.report.document import Column, Document, Notes, Table, printable
+from qplug.report.document import ANSWER, Advice, Column, Document, Notes, Table, as_typed, printable
 
 WIDTH = 120
 # A column's text wraps at the first, and the keys together at the second. Any one column then fits beside
 # the keys, and a wider table is split into parts.
 COLUMN_WIDTH = 46
 KEYS_WIDTH = 70
+READABLE_WIDTH = 20
+LEAST_WIDTH = 16
 GAP = 2
 # tabulate keeps this much space free beside a header.
 HEADER_PADDING = 2
@@ -37,6 +39,8 @@ def to_text(document: Document) -> str:
     for block in document.blocks:
         body = _notes(block) if isinstance(block, Notes) else _table(block)
         parts.append(f"{block.title}\n{body}" if block.title else body)
+    if document.answer:
+        parts.append("\n".join([ANSWER, *map(_advice, document.answer)]))
     return "\n\n".join(parts) + "\n"
 
 
@@ -56,10 +60,23 @@ def _words(text: str, breaks: str) -> list[str]:
 
 
 def _notes(notes: Notes) -> str:
-    return "\n".join("  " + "\n    ".join(wrap(line, WIDTH - 4)) for line in notes.lines)
+    return "\n".join(map(_note, notes.lines))
+
+
+def _note(line: str) -> str:
+    return "  " + "\n    ".join(wrap(line, WIDTH - 4))
+
+
+def _advice(advice: Advice) -> str:
+    """A command stays on one line however long it is, so that it can be copied."""
+    return _note(advice.text) + (f"\n      {as_typed(advice.command)}" if advice.command else "")
 
 
 def _table(table: Table) -> str:
+    if table.spare is not None:
+        for columns in _ever_narrower(table, table.spare):
+            if _width(columns) <= WIDTH:
+                return _tabulate(columns)
     limit = COLUMN_WIDTH
     keys = [_wrap_column(column, limit) for column in table.keys]
     while _width(keys) > KEYS_WIDTH and limit > 2 * HEADER_PADDING:
@@ -67,6 +84,16 @@ def _table(table: Table) -> str:
         keys = [_wrap_column(column, limit) for column in table.keys]
     columns = [_wrap_column(column, COLUMN_WIDTH) for column in table.columns]
     return "\n\n".join(_tabulate([*keys, *part]) for part in _split(columns, WIDTH - _width(keys) - GAP))
+
+
+def _ever_narrower(table: Table, spare: Sequence[str]) -> Iterator[list[_Wrapped]]:
+    """Text wraps as far as it still reads well, then the spare columns go, and then text wraps further."""
+    steps = [(limit, 0) for limit in range(COLUMN_WIDTH, READABLE_WIDTH, -1)]
+    steps += [(READABLE_WIDTH, dropped) for dropped in range(len(spare))]
+    steps += [(limit, len(spare)) for limit in range(READABLE_WIDTH, LEAST_WIDTH - 1, -1)]
+    for limit, dropped in steps:
+        kept = [column for column in table.columns if column.header not in spare[:dropped]]
+        yield [_wrap_column(column, limit) for column in (*table.keys, *kept)]
 
 
 def _wrap_column(column: Column, limit: int) -> _Wrapped:

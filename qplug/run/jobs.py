@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qplug.records import Settings
+from qplug.results import Case
 from qplug.run.inspection import Candidate
 
 
@@ -19,6 +20,9 @@ class ModelSpec:
     dtype: str | None
     settings: Settings
     plugins: tuple[str, ...] = ()
+
+    def with_settings(self, changes: Mapping[str, Any]) -> ModelSpec:
+        return replace(self, settings=replace(self.settings, **changes))
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Measure:
     fingerprint: the baseline's, which the worker's own model must match.
     timed: false for a baseline that only exported variants follow, whose times torch has no part in.
     destination: the folder for an exporting variant's product.
+    shapes: the values of `batch` and `seq_len` for each row, where there are several. `model` has the first.
     """
 
     model: ModelSpec
@@ -54,6 +59,14 @@ class Measure:
     fingerprint: Mapping[str, int] | None = None
     timed: bool = True
     destination: str = ""
+    shapes: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True)
+class NextShape:
+    """The rows that the worker sends from now on are for this one of its job's `shapes`."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -73,9 +86,10 @@ class Quantize:
 
 @dataclass(frozen=True)
 class Facts:
-    """The machine and the model as a worker found them."""
+    """The machine and the model as a worker found them. `cast` is its dtype, unless it kept its own."""
 
     environment: Mapping[str, Any]
     workload: Mapping[str, Any]
     warnings: tuple[str, ...] = ()
     fingerprint: Mapping[str, int] | None = None
+    cast: str | None = None

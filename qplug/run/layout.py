@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
-from qplug.report.columns import implementation_column, layers_column, metric_column, metric_names
-from qplug.report.document import Award, Table, filled, text_column
+from qplug.measure.judge import deciding_quality
+from qplug.measure.metrics import DECODE, EAGER, STYLES
+from qplug.report.columns import (
+    case_columns,
+    implementation_column,
+    layers_column,
+    metric_column,
+    metric_names,
+)
+from qplug.report.document import Advice, Column, Table, filled, text_column
 from qplug.report.layout import Figures, Layout
-from qplug.results import Result
-from qplug.run.awards import run_awards
+from qplug.results import BASELINE, Result
+from qplug.run.recommending import CLOCKS_IN_ORDER, caution, recommend, size_metric
 from qplug.run.tradeoff_charts import tradeoff_charts
+
+_PAGE_TABLES = {"speed": "Speed", "quality": "Quality", "other": "Other figures", "size": "Size and loading"}
 
 
 class RunLayout(Layout):
@@ -17,16 +29,63 @@ class RunLayout(Layout):
         return str(self.report.workload.get("model", "qplug run"))
 
     def tables(self, wins_only: bool) -> list[Table]:
-        return [_run_table(self.report.results)]
+        return [Table("", self._keys(), _all_columns(self.report.results))]
 
-    def awards(self) -> Iterator[Award]:
-        return run_awards([result for result in self.report.results if result.status == "ok"])
+    def page_tables(self) -> list[Table]:
+        columns = _all_columns(self.report.results)
+        return [
+            Table(title, self._keys(), own)
+            for group, title in _PAGE_TABLES.items()
+            if (own := [column for column in columns if column.group == group])
+        ]
+
+    def brief_table(self) -> Table | None:
+        results = self.report.results
+        # `qplug quantize` compares nothing, and all of its few figures matter.
+        if not any(result.variant == BASELINE for result in results):
+            return None
+        names, spare = _deciding_metrics(results)
+        columns = [metric_column(name, results, uncertainty=_shows_doubt(name)) for name in names]
+        headers = [columns[names.index(name)].header for name in spare if name in names]
+        return Table("", self._keys(), filled([implementation_column(results), *columns]), headers)
+
+    def answer(self) -> list[Advice]:
+        """Each shape gets its own verdict. A caution that holds for all of them is given once."""
+        verdicts, cautions = [], defaultdict(list)
+        shapes = self._by_shape()
+        for shape, results in shapes.items():
+            start = f"At {shape}: " if shape else ""
+            verdicts += [
+                replace(advice, text=start + advice.text, case=results[0].case)
+                for advice in recommend(results)
+            ]
+            for text in caution(results, self.report.workload):
+                cautions[text].append(Advice(start + text, case=results[0].case))
+        for text, lines in cautions.items():
+            verdicts += [Advice(text)] if len(lines) == len(shapes) else lines
+        return verdicts
 
     def figures(self) -> tuple[Figures, Figures]:
-        return {}, {"Quality against cost": tradeoff_charts(self.report.results)}
+        return {}, {
+            f"Quality against cost{f', at {shape}' if shape else ''}": tradeoff_charts(results)
+            for shape, results in self._by_shape().items()
+        }
+
+    def _keys(self) -> list[Column]:
+        results = self.report.results
+        shapes = case_columns([result.case or {} for result in results])
+        return [*shapes, text_column("variant", (result.variant for result in results))]
+
+    def _by_shape(self) -> dict[str, list[Result]]:
+        """By a name such as "batch 32, seq_len 128", which is empty where there is one shape."""
+        groups: dict[str, list[Result]] = {}
+        for result in self.report.results:
+            name = ", ".join(f"{key} {size}" for key, size in (result.case or {}).items())
+            groups.setdefault(name, []).append(result)
+        return groups
 
 
-def _run_table(results: Sequence[Result]) -> Table:
+def _all_columns(results: Sequence[Result]) -> list[Column]:
     names = metric_names(results)
     # The minimum earns its width only in a table of exported models, which have no second clock.
     if "disk_ratio" not in names:
@@ -34,5 +93,28 @@ def _run_table(results: Sequence[Result]) -> Table:
     metrics = [metric_column(name, results) for name in names]
     speed = [column for column in metrics if column.group == "speed"]
     rest = [column for column in metrics if column.group != "speed"]
-    columns = [implementation_column(results), *speed, layers_column(results), *rest]
-    return Table("", [text_column("variant", (result.variant for result in results))], filled(columns))
+    return filled([implementation_column(results), *speed, layers_column(results), *rest])
+
+
+def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
+    """The brief table's metrics, and those of them that may go for want of room, the least useful first."""
+    present = metric_names(results)
+    main = next((clock for clock in CLOCKS_IN_ORDER if clock.time in present), EAGER)
+    quality = [metric.name for result in results for metric in deciding_quality(result)]
+    needed = [main.time, main.baseline_time, main.speedup, size_metric(results), *quality, "accuracy_change"]
+    spare = [
+        "coverage",
+        "perplexity",
+        # Those of plugins.
+        *(name for name in reversed(present) if name.partition(":")[0] not in STYLES),
+        *(clock.speedup for clock in reversed(CLOCKS_IN_ORDER) if clock is not main),
+        "disk_ratio",
+        "graphed_tokens_per_s" if main is DECODE else "decode_tokens_per_s",
+        "accuracy",
+    ]
+    return [name for name in present if name in {*needed, *spare}], spare
+
+
+def _shows_doubt(name: str) -> bool:
+    """The answer gives the intervals of the quality, for which the table has no room."""
+    return name not in STYLES or STYLES[name].group == "speed"

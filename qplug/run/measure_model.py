@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from qplug.compress.calibration import calibration_for
-from qplug.compress.summary import implementation_of
+from qplug.compress.summary import Summary, implementation_of
 from qplug.compress.walk import find_layers
 from qplug.errors import QplugError, one_line
 from qplug.inputs.batches import forked_rng, map_tensors
@@ -30,6 +31,7 @@ from qplug.registry import Plugin
 from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, recovery_for, wants_compiling
 from qplug.run.decoding import DecodingMeter, can_decode
+from qplug.run.generations import add_generations, can_write
 from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
 from qplug.run.reloading import measure_reload
@@ -40,6 +42,16 @@ from qplug.workers.events import Send, Stage
 _GPU_SECONDS = 1.5
 _CPU_SECONDS = 5.0
 _APART = "it does not fit on the GPU beside the baseline, so their timings were not interleaved"
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """A variant's model, which is `placement.subject`, and its row so far."""
+
+    candidate: Candidate
+    placement: Placement
+    started_row: Row
+    summary: Summary
 
 
 class ModelMeter:
@@ -57,10 +69,12 @@ class ModelMeter:
         scratch: Path | None = None,
         send: Send = lambda event: None,
         decoding: bool = True,
+        generations: bool = True,
     ) -> None:
         """With a `scratch` folder, rows also get the figures of saving and reloading.
 
         With `decoding`, a language model on a GPU also gets those of writing through `qplug.graphed`.
+        With `generations`, one that has a tokenizer gets samples of its writing.
 
         `send` hears of each stage, and gets a draft of the row before each step that might bring the process
         down when the row is already good.
@@ -73,6 +87,7 @@ class ModelMeter:
         self._scratch = scratch
         self._send = send
         self._decodes = decoding and device.type == "cuda" and can_decode(workload)
+        self._writes = generations and can_write(workload)
         send(Stage("running the baseline"))
         try:
             self._reference = self._output(workload.model)
@@ -80,6 +95,8 @@ class ModelMeter:
             raise QplugError(f"the uncompressed model fails on its inputs: {one_line(error)}") from error
 
     def baseline(self) -> Result:
+        for plugin in self._metric_plugins:
+            plugin.hook.qplug_check_settings(workload=self._workload, settings=self._settings)
         row = Row(BASELINE)
         if compressed := len(list(compressed_layers(self._workload.model))):
             others = len(find_layers(self._workload.model)) - compressed
@@ -90,35 +107,49 @@ class ModelMeter:
             row.warnings.append("the model's output holds no tensor, so errors cannot be measured")
         return self.measure(row, self._workload.model)
 
-    @torch.no_grad()
     def variant(self, candidate: Candidate) -> Result:
         """Compress a copy of the baseline, and measure it."""
-        baseline = self._workload.model
-        call_bytes = self._device.type == "cuda" and call_peak_bytes(self._call(baseline), self._device)
-        placement = Placement(baseline, self._device, call_bytes or 0)
+        with self.compressed(candidate, self.call_bytes()) as model:
+            return self.measure_compressed(model)
+
+    @torch.no_grad()
+    def call_bytes(self) -> int:
+        """What a call needs of a GPU's memory, beside the weights."""
+        if self._device.type != "cuda":
+            return 0
+        return call_peak_bytes(self._call(self._workload.model), self._device) or 0
+
+    @contextlib.contextmanager
+    def compressed(self, candidate: Candidate, call_bytes: int) -> Iterator[Compressed]:
+        """A compressed copy of the baseline. The baseline may be off the device until the block ends."""
+        placement = Placement(self._workload.model, self._device, call_bytes)
 
         def calibration() -> Calibration:
             with placement.baseline_in_place():
                 return calibration_for(self._workload, self._settings)
 
         try:
-            random_weights = self._workload.random_weights
-            row, summary = compress(
-                placement.subject,
-                candidate,
-                calibration,
-                self._send,
-                random_weights=random_weights,
-                recovery=recovery_for(self._workload, self._settings),
-            )
-            if not summary.quantized:
-                return unchanged(candidate.name, summary)
+            with torch.no_grad():
+                row, summary = compress(
+                    placement.subject,
+                    candidate,
+                    calibration,
+                    self._send,
+                    random_weights=self._workload.random_weights,
+                    recovery=recovery_for(self._workload, self._settings),
+                )
             placement.reunite()
-            return self.measure(
-                row, placement.subject, compile=wants_compiling(candidate), placement=placement
-            )
+            yield Compressed(candidate, placement, row, summary)
         finally:
             placement.restore_baseline()
+
+    def measure_compressed(self, model: Compressed) -> Result:
+        if not model.summary.quantized:
+            return unchanged(model.candidate.name, model.summary)
+        row, placement = copy.deepcopy(model.started_row), model.placement
+        return self.measure(
+            row, placement.subject, compile=wants_compiling(model.candidate), placement=placement
+        )
 
     @torch.no_grad()
     def measure(
@@ -140,6 +171,10 @@ class ModelMeter:
         self._add_memory(row, subject, runnable)
         self.add_plugin_metrics(row, runnable)
 
+        if self._writes:
+            self._send(row.result())
+            self._send(Stage("writing samples"))
+            add_generations(row, subject, self._workload, self._settings)
         if self._scratch is not None:
             self._send(row.result())
             self._send(Stage("saving and reloading"))
@@ -171,7 +206,7 @@ class ModelMeter:
                         variant=row.variant,
                         settings=self._settings,
                     )
-                    row.add_foreign(metrics)
+                    row.add_foreign(metrics, built_in=plugin.package == "qplug-quant")
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
                 row.warnings.append(f"the metric plugin {plugin.name!r} failed: {one_line(error)}")

@@ -17,7 +17,10 @@ from qplug.measure.memory import bits_per_weight
 from qplug.measure.metrics import EAGER, Clock
 from qplug.measure.statistics import median_metric, ratios
 from qplug.records import Metric
-from qplug.results import Case, LayerCounts, Result
+from qplug.results import Case, Generation, LayerCounts, Result
+
+# Another package's metric of such a name takes the place of qplug's own.
+_COMMON_NAMES = {"accuracy", "accuracy_change", "cosine", "kl", "top1_agreement"}
 
 
 @dataclass
@@ -33,16 +36,26 @@ class Row:
     notes: list[str] = field(default_factory=list)
     left_bytes: dict[str, int] = field(default_factory=dict)
     original_bytes: int | None = None
+    generations: tuple[Generation, ...] = ()
+    replaceable: set[str] = field(default_factory=set)
 
     def add(self, *metrics: Metric) -> None:
         self.metrics.update((metric.name, metric) for metric in metrics)
 
-    def add_foreign(self, metrics: Metric | Iterable[Metric] | None) -> None:
+    def add_foreign(self, metrics: Metric | Iterable[Metric] | None, *, built_in: bool = False) -> None:
         """Add what a plugin returned, all or nothing. Tensors and NumPy's numbers become plain ones."""
         listed = metrics if isinstance(metrics, Iterable) else [] if metrics is None else [metrics]
         plain = [_plain(metric) for metric in listed]
-        if taken := [metric.name for metric in plain if metric.name in self.metrics]:
+        if built_in:
+            plain = [metric for metric in plain if metric.name not in _COMMON_NAMES & self.metrics.keys()]
+        if taken := [
+            metric.name for metric in plain if metric.name in self.metrics.keys() - self.replaceable
+        ]:
             raise PluginError(f"the row already has a metric {taken[0]!r}; give this one another name")
+        names = {metric.name for metric in plain}
+        self.replaceable = (
+            self.replaceable | (names & _COMMON_NAMES) if built_in else self.replaceable - names
+        )
         self.add(*plain)
 
     def add_times(
@@ -53,6 +66,7 @@ class Row:
         if clock is EAGER:
             self.add(Metric("latency_min_ms", min(times), "ms"))
         if baseline is not None:
+            self.add(median_metric(clock.baseline_time, baseline, "ms"))
             self.add(median_metric(clock.speedup, ratios(baseline, times), "x"))
 
     def name_implementation(self, name: str | None, compiled: bool = False) -> None:
@@ -90,6 +104,7 @@ class Row:
             case=self.case,
             notes=tuple(self.notes),
             left_bytes=dict(self.left_bytes),
+            generations=self.generations,
         )
         return judge(result, random_weights=self.random_weights)
 

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
-from qplug.results import BASELINE, Result
+from qplug.results import BASELINE, Case, Result
 from qplug.run.checks import check_model, loadable_plugins, settle_pools, wrong_call
+from qplug.run.command import quantize_command
 from qplug.run.inspection import Candidate, with_references
-from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare, Quantize
+from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
 from qplug.run.report_builder import ReportBuilder
 from qplug.run.travel import candidate_for, model_for
 from qplug.workers.dispatcher import Dispatcher, Task
 from qplug.workers.events import Failure
 from qplug.workers.interface import Pool
 
+_NO_BASELINE = "the baseline failed"
+_FIRST_SHAPE_ONLY = "exported models are measured at the first shape only"
+
 
 class RowScheduler:
     """Rows go to the builder as they are finished. Only a wrong call raises."""
 
-    def __init__(self, workers: Dispatcher, builder: ReportBuilder) -> None:
+    def __init__(self, workers: Dispatcher, builder: ReportBuilder, shapes: Sequence[Case] = ()) -> None:
+        """With `shapes`, each variant gets a row for each of them."""
         self._workers = workers
         self._builder = builder
+        self._shapes = tuple(shapes)
         # By card, since unlike cards draw unlike random weights.
-        self._fingerprints: dict[str, Mapping[str, int]] = {}
+        self._facts: dict[str, Facts] = {}
         self._proven: dict[str, Measure] = {}
         self._finished: set[tuple[str, str]] = set()
 
@@ -45,17 +51,17 @@ class RowScheduler:
         if needs_model:
             check_model(workers, model)
         settle_pools(workers, self._builder, [candidate.name for candidate in candidates])
-        job = Measure(model, None, metrics, repeats, reload, scratch="")
+        job = Measure(model, None, metrics, repeats, reload, scratch="", shapes=self._shapes)
         workers.expect(lambda pool: {each.name: _preparation(pool, each, model) for each in runnable})
 
         if needs_model:
             timed = not candidates or not all(candidate.exports for candidate in candidates)
-            work = functools.partial(self._baseline, replace(job, timed=timed))
+            work = functools.partial(self._baseline, job if timed else replace(job, timed=False, shapes=()))
             give_up = functools.partial(self._give_up, [BASELINE], None)
             workers.spread(Task(BASELINE, work, give_up, [card]) for card in workers.by_card())
         for candidate in candidates:
             if candidate.status != "ok":
-                self._finish(candidate.refusal(), workers.pools[0])
+                self._finish([candidate.refusal()], workers.pools[0])
         # Exports are compared with their references through the files that those leave in `scratch`.
         exports = [candidate for candidate in runnable if candidate.exports]
         groups = [[candidate] for candidate in runnable if not candidate.exports] + [exports] * bool(exports)
@@ -67,22 +73,22 @@ class RowScheduler:
     ) -> None:
         (pool,) = self._workers.pools
         if candidate.status != "ok":
-            self._finish(candidate.refusal(), pool)
+            self._finish([candidate.refusal()], pool)
             return
         model = replace(model, plugins=loadable_plugins(self._workers, MODELS, self._builder))
         pool.expect({candidate.name: _preparation(pool, candidate, model)})
         job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format)
-        result, failure = self._row(pool, candidate.name, job)
+        results, failure = self._rows(pool, candidate.name, job)
         if failure and failure.usage:
             raise UsageError(failure.reason)
-        self._finish(result, pool)
+        self._finish(results, pool)
 
     def _baseline(self, job: Measure, pool: Pool) -> None:
         """Keeps the job for the card's variants, without the metric plugins that brought its worker down."""
         while True:
             placed = _job_for(pool, job)
             pool.expect({BASELINE: Prepare(model=placed.model)})
-            result, failure = self._row(pool, BASELINE, placed)
+            results, failure = self._rows(pool, BASELINE, placed, job.shapes)
             if failure and failure.usage:
                 raise wrong_call(failure, pool)
             # No backend has run in this worker, so the fault is the plugin's own.
@@ -91,9 +97,12 @@ class RowScheduler:
                 break
             self._builder.warn(f"left out {culprit!r} of {METRICS}: {failure.reason}")
             job = replace(job, metrics=tuple(name for name in job.metrics if name != culprit))
-        if result.status == "ok":
-            self._proven[pool.card] = replace(job, fingerprint=self._fingerprints.get(pool.card))
-        self._finish(result, pool)
+        if results[0].status == "ok":
+            shapes = tuple(result.case for result in results if result.case and result.status == "ok")
+            self._proven[pool.card] = replace(
+                job, fingerprint=self._facts[pool.card].fingerprint, shapes=shapes
+            )
+        self._finish(results, pool)
 
     def _task(self, job: Measure, group: Sequence[Candidate], cards: Sequence[str]) -> Task:
         """A group's rows, one after another in one pool."""
@@ -105,51 +114,72 @@ class RowScheduler:
 
         return Task(", ".join(names), work, functools.partial(self._give_up, names, cards), cards)
 
-    def _variant(self, job: Measure, candidate: Candidate, pool: Pool) -> Result:
+    def _variant(self, job: Measure, candidate: Candidate, pool: Pool) -> list[Result]:
         if candidate.needs_model and pool.card not in self._proven:
-            return Result(candidate.name, "skipped", "the baseline failed")
+            return [Result(candidate.name, "skipped", _NO_BASELINE)]
         product = Path("exports", pool.slug(candidate.name))
         if candidate.exports and pool.out and pool.out != pool.products:
             # The job replaces an earlier run's product, but only on its own machine.
             shutil.rmtree(pool.out / product, ignore_errors=True)
         pool.expect({candidate.name: _preparation(pool, candidate, job.model)})
-        job = replace(
-            _job_for(pool, self._proven.get(pool.card, job)),
+        proven = self._proven.get(pool.card, job)
+        placed = replace(
+            _job_for(pool, proven),
             candidate=candidate_for(pool, candidate),
             destination=str((pool.products or pool.scratch) / product),
+            shapes=() if candidate.exports else proven.shapes,
         )
-        return self._row(pool, candidate.name, job)[0]
+        results, _ = self._rows(pool, candidate.name, placed, placed.shapes)
+        if not candidate.needs_model:
+            return results
+        command = quantize_command(job.model, candidate, self._facts[pool.card].cast)
+        return [replace(result, command=command) if result.status == "ok" else result for result in results]
 
-    def _row(self, pool: Pool, name: str, job: object) -> tuple[Result, Failure | None]:
-        """A worker sends its row as soon as it is good, and again with each figure that it could add."""
-        drafts: list[Result] = []
+    def _rows(
+        self, pool: Pool, name: str, job: object, shapes: Sequence[Case] = ()
+    ) -> tuple[list[Result], Failure | None]:
+        """One for each shape, and the failure if it left no row at all.
+
+        A worker sends a row as soon as it is good, and again with each figure that it could add.
+        """
+        drafts: dict[int, Result] = {}
+        current = 0
 
         def listen(event: object) -> None:
+            nonlocal current
             if isinstance(event, Facts):
                 self._builder.learn(event)
-                if event.fingerprint:
-                    self._fingerprints[pool.card] = event.fingerprint
+                self._facts[pool.card] = event
+            elif isinstance(event, NextShape):
+                current = event.index
             elif isinstance(event, Result):
-                drafts.append(event)
+                drafts[current] = event
 
         failure = pool.run(name, job, listen)
-        if failure is None:
-            return drafts[-1], None
-        if not drafts:
-            return Result(name, "failed", failure.reason), failure
-        warning = f"some figures are missing: {failure.reason}"
-        return replace(drafts[-1], warnings=(*drafts[-1].warnings, warning)), None
+        if failure and (draft := drafts.get(current)):
+            warning = f"some figures are missing: {failure.reason}"
+            drafts[current] = replace(draft, warnings=(*draft.warnings, warning))
+        lost = Result(name, "failed", failure.reason if failure else None)
+        results = [replace(drafts.get(index, lost), case=case) for index, case in enumerate(shapes or [None])]
+        return results, None if drafts else failure
 
     def _give_up(self, names: Sequence[str], cards: Sequence[str] | None, reason: str, pool: Pool) -> None:
         for name in names:
             if not any((card, name) in self._finished for card in cards or [pool.card]):
-                self._finish(Result(name, "failed", reason), pool)
+                self._finish([Result(name, "failed", reason)], pool)
 
-    def _finish(self, result: Result, pool: Pool) -> None:
-        self._finished.add((pool.card, result.variant))
-        self._builder.add(result, environment=pool.environment)
+    def _finish(self, results: Sequence[Result], pool: Pool) -> None:
+        """A variant's rows. Each shape that they leave out gets one that says why."""
+        first = results[0]
+        reason = _NO_BASELINE if first.case else _FIRST_SHAPE_ONLY
+        unmeasured = Result(first.variant, "skipped", reason) if first.status == "ok" else first
+        for index, shape in enumerate(self._shapes or [None]):
+            own = (result for result in results if result.case == shape)
+            result = next(own, first if index == 0 else unmeasured)
+            self._builder.add(replace(result, case=shape), index, pool.environment)
+        self._finished.add((pool.card, first.variant))
         self._builder.write()
-        pool.progress(result.variant, result)
+        pool.progress(first.variant, first)
 
 
 def _job_for(pool: Pool, job: Measure) -> Measure:

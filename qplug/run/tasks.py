@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,17 +19,19 @@ from qplug.measure.fingerprint import fingerprint
 from qplug.measure.memory import held_bytes
 from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
-from qplug.results import BASELINE, Result
+from qplug.results import BASELINE, Case, Result
 from qplug.run.exporting import export
 from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row
+from qplug.run.shapes import ShapeInputs, measure_baseline, measure_variant
 from qplug.run.workloads import (
     build_workload,
     choose_device,
     choose_dtype,
     choose_ref,
     describe_workload,
+    dtype_name,
     model_plugins,
 )
 from qplug.variants.resolve import resolve_variant
@@ -61,12 +64,16 @@ def build(model: ModelSpec, send: Send, *, offload: bool = False) -> tuple[Workl
     description, warnings = describe_workload(ref, workload, settings), workload.warnings
     if own_dtype and device.type == "cuda" and description["dtype"] == "float32":
         warnings += (_WIDE,)
-    return workload, Facts(describe_device(device), description, warnings)
+    return workload, Facts(
+        describe_device(device), description, warnings, cast=None if own_dtype else dtype_name(dtype)
+    )
 
 
 def measure(job: Measure, send: Send) -> None:
     candidate, settings, scratch = job.candidate, job.model.settings, Path(job.scratch)
-    workload = _shared_workload(job, send) if candidate is None or candidate.needs_model else None
+    # Before the model itself, so that two of them are never held at once.
+    further = [_shape_inputs(job.model, shape, send) for shape in job.shapes[1:]]
+    workload = _shared_workload(job, further, send) if candidate is None or candidate.needs_model else None
     if candidate is not None and candidate.exports:
         send(Stage("exporting"))
         send(export(candidate.name, workload, settings, Path(job.destination), scratch, job.repeats))
@@ -75,24 +82,38 @@ def measure(job: Measure, send: Send) -> None:
     if candidate is None and not job.timed:
         send(_untimed_baseline(workload))
         return
-    meter = ModelMeter(
-        workload,
-        settings,
-        choose_device(job.model.device),
-        [load_plugin(METRICS, name) for name in job.metrics],
+    meter = functools.partial(
+        ModelMeter,
+        device=choose_device(job.model.device),
+        metric_plugins=[load_plugin(METRICS, name) for name in job.metrics],
         repeats=job.repeats,
-        scratch=scratch if job.reload else None,
         send=send,
     )
-    send(meter.baseline() if candidate is None else meter.variant(candidate))
+    others = [
+        functools.partial(meter, each.for_model_of(workload), each.settings, generations=False)
+        for each in further
+    ]
+    first = meter(workload, settings, scratch=scratch if job.reload else None)
+    if candidate is None:
+        measure_baseline(first, others, send)
+    else:
+        measure_variant(candidate, [first, *(make() for make in others)], send)
 
 
-def _shared_workload(job: Measure, send: Send) -> Workload:
+def _shape_inputs(model: ModelSpec, shape: Case, send: Send) -> ShapeInputs:
+    model = model.with_settings(shape)
+    inputs = ShapeInputs.of(build(model, send)[0], model.settings)
+    gc.collect()
+    return inputs
+
+
+def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -> Workload:
     """The workload, proven to be the one that the baseline's worker built."""
     workload, facts = build(job.model, send)
     own = fingerprint(workload)
     if job.fingerprint is None:
-        send(replace(facts, fingerprint=own))
+        warnings = (*facts.warnings, *(warning for each in further for warning in each.workload.warnings))
+        send(replace(facts, warnings=warnings, fingerprint=own))
     else:
         _require_same(own, job.fingerprint)
     if workload.calibration is None:

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from qplug.measure.metrics import Clock, label, number, size, style
+from qplug.measure.metrics import QUALITY, Clock, label, style
 from qplug.report.columns import clocks_used, value
+from qplug.report.html.axes import Axis
 from qplug.report.html.elements import tag
 from qplug.results import BASELINE, Result
-from qplug.run.awards import is_reference, quality_metric, size_metric
+from qplug.run.recommending import is_reference, size_metric
 
-WIDTH, HEIGHT = 400, 280
-LEFT, RIGHT, TOP, BOTTOM = 62, 380, 52, 222
+WIDTH, HEIGHT = 560, 330
+LEFT, RIGHT, TOP, BOTTOM = 56, 540, 48, 288
 # Rows with no error have no place on a logarithmic axis, and get a line of their own above it.
-EXACT_Y = 20
-AXIS_Y = BOTTOM + 16
+EXACT_Y = 24
 EQUAL_PSNR = 100
+# The room that a name takes, which only a browser could measure.
+LETTER_WIDTH, LINE_HEIGHT = 6.4, 14
+NAME_GAP = 9
+
+_Box = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class Point:
-    """`mark` is the row's number in the legend. `quality` is higher for better, and infinite for exact."""
+    """`quality` is higher for better, and infinite for exact."""
 
-    mark: int
     variant: str
     cost: float
     quality: float
@@ -42,47 +46,48 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
 
 def tradeoff_charts(all_results: Sequence[Result]) -> list[Element]:
     results = [result for result in all_results if result.status == "ok"]
-    metric = quality_metric(results)
+    compressed = [result for result in results if not is_reference(result)]
+    metric = next((name for name in QUALITY if any(name in result.metrics for result in compressed)), None)
     if metric is None:
         return []
-    bytes_name = size_metric(results)
     axes = [_latency_axis(clock, results) for clock in reversed(clocks_used(results))]
-    axes.append((label(bytes_name), [value(result, bytes_name) for result in results], size))
     charts = []
-    for title, costs, form in axes:
+    for title, costs in [*axes, _size_axis(results)]:
         points = [
-            Point(mark, result.variant, cost, quality)
-            for mark, (result, cost) in enumerate(zip(results, costs, strict=True), start=1)
+            Point(result.variant, cost, quality)
+            for result, cost in zip(results, costs, strict=True)
             if cost and cost > 0 and (quality := _quality(result, metric)) is not None
         ]
         if len(points) > 1:
-            charts.append(_chart(points, title, form, metric))
+            charts.append(_chart(points, title, metric))
     if not charts:
         return []
     return [
         tag("p", "Up and left is better, and the scales are logarithmic."),
         tag("p", "Filled points are the Pareto front: nothing beats them on both axes."),
         tag("div", *charts, class_="charts"),
-        tag("ol", *(tag("li", result.variant) for result in results), class_="legend"),
     ]
 
 
-def _latency_axis(
-    clock: Clock, results: Sequence[Result]
-) -> tuple[str, list[float | None], Callable[[float], str]]:
+def _latency_axis(clock: Clock, results: Sequence[Result]) -> tuple[str, list[float | None]]:
     """Ratios where there are any: rows are timed in different processes, and only ratios cancel drift."""
     speedups = [value(result, clock.speedup) for result in results]
     if not any(speedups):
-        return label(clock.time), [value(result, clock.time) for result in results], number
+        return label(clock.time), [value(result, clock.time) for result in results]
     costs = [
         1.0 if result.variant == BASELINE else speedup and 1 / speedup
         for result, speedup in zip(results, speedups, strict=True)
     ]
-    return f"relative {clock.name} time", costs, number
+    return f"relative {clock.name} time", costs
+
+
+def _size_axis(results: Sequence[Result]) -> tuple[str, list[float | None]]:
+    name = size_metric(results)
+    return f"{label(name)}, MB", [(value(result, name) or 0) / 1e6 for result in results]
 
 
 def _quality(result: Result, metric: str) -> float | None:
-    """Decibels as they are, and an error as its negative logarithm."""
+    """Decibels as they are, and an error as its negative."""
     measured = value(result, metric)
     if is_reference(result):
         return math.inf
@@ -90,45 +95,65 @@ def _quality(result: Result, metric: str) -> float | None:
         return None
     if style(metric).better == "higher":
         return math.inf if measured == EQUAL_PSNR else measured
-    return -math.log10(measured) if measured > 0 else math.inf
+    return -measured if measured > 0 else math.inf
 
 
-def _scale(values: Sequence[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
-    """A map from the values' range to a range of pixels, and the values at which to put ticks."""
-    low, high = min(values), max(values)
-    if low == high:
-        return (lambda _: (start + end) / 2), [low]
-    ticks = [low + (high - low) * step / 3 for step in range(4)]
-    return (lambda value: start + (end - start) * (value - low) / (high - low)), ticks
-
-
-def _chart(points: Sequence[Point], title: str, form: Callable[[float], str], metric: str) -> Element:
-    inexact = [point.quality for point in points if point.quality != math.inf]
-    x_of, x_ticks = _scale([math.log(point.cost) for point in points], LEFT + 20, RIGHT - 12)
-    y_of, y_ticks = _scale(inexact, BOTTOM, TOP) if inexact else (float, [])
-    in_decibels = style(metric).better == "higher"
-
-    def place(point: Point) -> tuple[float, float]:
-        return x_of(math.log(point.cost)), EXACT_Y if point.quality == math.inf else y_of(point.quality)
+def _chart(points: Sequence[Point], title: str, metric: str) -> Element:
+    is_error = style(metric).better != "higher"
+    levels = {
+        point: -point.quality if is_error else point.quality for point in points if point.quality < math.inf
+    }
+    across = Axis([point.cost for point in points], LEFT, RIGHT, logarithmic=True)
+    ends = (TOP, BOTTOM) if is_error else (BOTTOM, TOP)
+    up = Axis([*levels.values()] or [1], *ends, logarithmic=is_error)
+    places = {
+        point: (across.place(point.cost), up.place(levels[point]) if point in levels else EXACT_Y)
+        for point in points
+    }
 
     shapes = [tag("text", title, x=(LEFT + RIGHT) / 2, y=HEIGHT - 6, text_anchor="middle", class_="axis")]
-    levels = [(y_of(tick), number(tick if in_decibels else 10**-tick)) for tick in y_ticks]
-    for y, text in [(EXACT_Y, "exact"), *levels]:
+    for y, text in [(EXACT_Y, "exact"), *((up.place(tick), f"{tick:g}") for tick in up.ticks() if levels)]:
         shapes.append(tag("line", x1=LEFT, x2=RIGHT, y1=y, y2=y))
-        shapes.append(tag("text", text, x=LEFT - 6, y=y + 4, text_anchor="end"))
-    for tick in x_ticks:
-        shapes.append(tag("line", x1=x_of(tick), x2=x_of(tick), y1=EXACT_Y, y2=AXIS_Y))
-        shapes.append(tag("text", form(math.exp(tick)), x=x_of(tick), y=AXIS_Y + 14, text_anchor="middle"))
+        shapes.append(tag("text", text, x=LEFT - 6, y=y + 4, text_anchor="end", class_="tick"))
+    for tick in across.ticks():
+        x = across.place(tick)
+        shapes.append(tag("line", x1=x, x2=x, y1=EXACT_Y, y2=BOTTOM))
+        shapes.append(tag("text", f"{tick:g}", x=x, y=BOTTOM + 16, text_anchor="middle", class_="tick"))
 
     front = pareto_front(points)
-    shapes.append(tag("polyline", points=" ".join("{:.1f},{:.1f}".format(*place(point)) for point in front)))
+    shapes.append(tag("polyline", points=" ".join("{:.1f},{:.1f}".format(*places[point]) for point in front)))
+    taken = [(x - NAME_GAP / 2, x + NAME_GAP / 2, y) for x, y in places.values()]
     # The front is drawn last, so that it stays visible where points overlap.
     for point in sorted(points, key=lambda point: point in front):
-        x, y = place(point)
-        marker = [tag("circle", cx=x, cy=y, r=10), tag("text", str(point.mark), x=x, y=y + 4)]
-        kind = "point front" if point in front else "point"
-        shapes.append(tag("g", tag("title", point.variant), *marker, class_=kind))
+        shapes.append(_named_point(point.variant, *places[point], taken, point in front))
     caption = f"{label(metric)} against {title}"
     described = f"{caption}. On the front: {', '.join(point.variant for point in front)}"
     drawing = tag("svg", *shapes, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=described)
     return tag("figure", tag("figcaption", caption), drawing)
+
+
+def _named_point(name: str, x: float, y: float, taken: list[_Box], is_on_front: bool) -> Element:
+    """The name goes on the nearest line that is free. `taken` gains its left end, right end and height."""
+    width = LETTER_WIDTH * len(name)
+    left = max(LEFT, x + NAME_GAP if x + NAME_GAP + width <= WIDTH else x - NAME_GAP - width)
+    heights = (y + LINE_HEIGHT * step for step in sorted(range(-20, 21), key=abs))
+    free = (
+        height
+        for height in heights
+        if LINE_HEIGHT / 2 < height < BOTTOM
+        and not any(
+            left < end and start < left + width and abs(height - at) < LINE_HEIGHT - 1
+            for start, end, at in taken
+        )
+    )
+    height = next(free, y)
+    taken.append((left, left + width, height))
+    is_before = left + width <= x
+    end = left + width if is_before else left
+    parts = [
+        tag("title", name),
+        tag("circle", cx=x, cy=y, r=5),
+        tag("text", name, x=end, y=height + 4, text_anchor="end" if is_before else "start"),
+    ]
+    pointer = [tag("line", x1=x, y1=y, x2=max(left, min(x, left + width)), y2=height)] if height != y else []
+    return tag("g", *pointer, *parts, class_="point front" if is_on_front else "point")

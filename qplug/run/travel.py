@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from qplug.inputs.questions import is_question_file, task_names
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 from qplug.workers.interface import Pool
@@ -23,6 +24,9 @@ def model_for(pool: Pool, model: ModelSpec) -> ModelSpec:
     data = {
         name: pool.carry(path) for name in _DATA if (path := getattr(model.settings, name)) and _exists(path)
     }
+    if model.settings.tasks:
+        names = task_names(model.settings.tasks)
+        data["tasks"] = ",".join(pool.carry(name) if is_question_file(name) else name for name in names)
     out = model.settings.out and str(pool.products)
     settings = replace(model.settings, out=out, **data)  # type: ignore[arg-type]
     ref = model.ref and _ref_for(pool, model.ref)

@@ -103,21 +103,25 @@ def _ready(
         raise PluginError(
             f"the model plugin {plugin.name!r} built {ref} on {min(places)}; it must move it to `device`"
         )
-    if not (workload.calibration is None or callable(workload.calibration)):
-        raise UsageError(
-            f"the calibration of {ref} must be a function: write lambda: qplug.Calibration(batches, source)"
-        )
     warnings = tuple(workload.warnings)
     if not any("settings" in each.argnames for each in plugin.implementations("qplug_build_model")):
         names = ("batch", "seq_len", "data", "calibration", *_DRAWING_FLAGS)
         warnings += _unused(settings, names, f"the model plugin {plugin.name!r} takes no `settings`")
     elif workload.task not in ("diffusion", "other"):
         warnings += _unused(settings, _DRAWING_FLAGS, "this is no diffusion model")
+    return ready_to_run(replace(workload, warnings=warnings), ref)
+
+
+def ready_to_run(workload: Workload, name: str) -> Workload:
+    if not (workload.calibration is None or callable(workload.calibration)):
+        raise UsageError(
+            f"the calibration of {name} must be a function: write lambda: qplug.Calibration(batches, source)"
+        )
     # Training mode would time dropout, and let each call change the statistics of batch norms.
     workload.model.eval()
     # A bare tensor would be unpacked into its rows.
     args = (workload.args,) if isinstance(workload.args, torch.Tensor) else tuple(workload.args or ())
-    return replace(workload, args=args, kwargs=workload.kwargs or {}, warnings=warnings)
+    return replace(workload, args=args, kwargs=workload.kwargs or {})
 
 
 def _unused(settings: Settings, names: Iterable[str], reason: str) -> tuple[str, ...]:

@@ -38,7 +38,11 @@ def estimate_effects(
     metric: LimitMetric,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, float]:
-    """Each replacement's effect on the scale of `Limit.additive`: infinite if it makes NaN or overflows."""
+    """Each replacement's effect on the scale of `Limit.additive`: infinite if it makes NaN or overflows.
+
+    Agreement has no gradient, so its effects are KL's. `strategy.in_agreement` brings them to its scale.
+    """
+    metric = "kl" if metric == "top1_agreement" else metric
     sites = find_layers(model)
     batches = judged_batches(batches)
     generator = torch.Generator(model_device(model)).manual_seed(0)
@@ -84,7 +88,7 @@ def _outputs(model: nn.Module, batch: Any, metric: LimitMetric) -> list[Tensor]:
         output = run_batch(model, batch)
     floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.numel()]
     if metric == "kl":
-        return [next(tensor for tensor in floats if tensor.ndim == 3)]
+        return [next(tensor for tensor in floats if tensor.ndim in (2, 3))]
     if not floats:
         raise UsageError("the model's output holds no floating-point tensor to judge by; return its scores")
     return floats

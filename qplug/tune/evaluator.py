@@ -68,9 +68,11 @@ class Evaluator:
         self._send = send
         self._subject = BASELINE
         self._built: _Built | None = None
-        self._meter = self._new_meter(*job.metrics, decoding=True)
+        self._meter = self._new_meter(*job.metrics, decoding=True, generations=True)
         # Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes.
-        self._quick_meter = self._new_meter(job.goal.limit.plugin, decoding=job.goal.objective == "decode")
+        self._quick_meter = self._new_meter(
+            *job.goal.limit.plugins, decoding=job.goal.objective == "decode", generations=False
+        )
         self.baseline = self._remembered(BASELINE, self._meter.baseline)
         self.clock = self._choose_clock()
 
@@ -142,7 +144,7 @@ class Evaluator:
     def _progress(self, text: str) -> Callable[[int, int], None]:
         return lambda done, total: self._relay(Stage(text, done, total))
 
-    def _new_meter(self, *metrics: str, decoding: bool) -> ModelMeter:
+    def _new_meter(self, *metrics: str, decoding: bool, generations: bool) -> ModelMeter:
         model, plugins = self._job.model, [load_plugin(METRICS, name) for name in metrics]
         device, repeats = choose_device(model.device), self._job.repeats
         return ModelMeter(
@@ -153,6 +155,7 @@ class Evaluator:
             repeats=repeats,
             send=self._relay,
             decoding=decoding,
+            generations=generations,
         )
 
     def _choose_clock(self) -> Clock | None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from qplug.records import Metric
 
-LimitMetric = Literal["rel_error", "psnr_db", "kl"]
+LimitMetric = Literal["rel_error", "psnr_db", "kl", "top1_agreement"]
 Objective = Literal["latency", "size", "decode"]
 ClockName = Literal["eager", "device"]
 
@@ -18,20 +18,27 @@ MOST_LOAD = 0.9
 
 @dataclass(frozen=True)
 class Limit:
-    """A bound on one metric of the report: a floor for PSNR, and a ceiling for the others."""
+    """A bound on one metric of the report: a floor for PSNR and agreement, and a ceiling for the others."""
 
     metric: LimitMetric
     value: float
 
     @property
-    def plugin(self) -> str:
-        """The built-in metric plugin that measures it."""
-        return "language" if self.metric == "kl" else "output"
+    def is_on_predictions(self) -> bool:
+        return self.metric in ("kl", "top1_agreement")
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        """The built-in metric plugins that measure it, each for its own kinds of model."""
+        return ("language", "output") if self.is_on_predictions else ("output",)
 
     def additive(self, value: float) -> float:
         """A value of the metric on the scale on which independent errors add up."""
         if self.metric == "psnr_db":
             return math.pow(10, -value / 10)
+        if self.metric == "top1_agreement":
+            # The chance that noise overturns a prediction grows with its size, and it is variances that add.
+            return (1 - value) ** 2
         return value * value if self.metric == "rel_error" else value
 
     def load(self, value: float) -> float:
@@ -42,7 +49,7 @@ class Limit:
         """The load with a margin for other inputs: a fixed one, or two standard errors if that is more."""
         if measured is None:
             return math.inf
-        doubt = 2 * (measured.stderr or 0)
+        doubt = 2 * (measured.stderr or 0) * (-1 if self.metric == "top1_agreement" else 1)
         return max(self.load(measured.value) / MOST_LOAD, self.load(measured.value + doubt))
 
 

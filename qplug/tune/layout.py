@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from qplug.measure.judge import damage
 from qplug.measure.metrics import label, percent, style
-from qplug.report.document import Award, Cell, Column, Notes, Section, Table, printable, text_column
-from qplug.report.html.elements import block_elements, scrolling, tag, verbatim
+from qplug.report.document import Advice, Cell, Column, Notes, Section, Table, text_column
+from qplug.report.html.elements import block_elements, preformatted, scrolling, tag
 from qplug.report.layout import Figures
 from qplug.results import BASELINE, Report, Tuning
-from qplug.run.awards import costs_of
 from qplug.run.layout import RunLayout
+from qplug.run.recommending import costs_of
 from qplug.variants.recipe import Recipe
 
 WORST_LAYERS_SHOWN = 5
@@ -23,14 +23,16 @@ class TuneLayout(RunLayout):
         assert report.tuning is not None
         self._tuning = report.tuning
 
-    def awards(self) -> Iterator[Award]:
+    def answer(self) -> list[Advice]:
         results = [result for result in self.report.results if result.status == "ok"]
-        title = f"Tuned for {_describe_goal(self._tuning)}"
-        for result in results:
-            if result.variant == self._tuning.chosen:
-                caveats = ["nothing beats the baseline"] if result.variant == BASELINE else result.warnings
-                yield Award(title, result.variant, costs_of(result, results), caveats)
-        yield from super().awards()
+        purpose = f"For the {_describe_goal(self._tuning)}"
+        chosen = next((result for result in results if result.variant == self._tuning.chosen), None)
+        if chosen is None or chosen.variant == BASELINE:
+            return [Advice(f"{purpose}, nothing beats the baseline.")]
+        if cause := damage(chosen):
+            return [Advice(f"{purpose}, the saved model is badly damaged ({cause}); tighten the limit.")]
+        text = f"{purpose}, ship {chosen.variant}, which is saved in --out: {costs_of(chosen, results)}."
+        return [Advice(text, ("size" if self._tuning.objective == "size" else "speed",), chosen.variant)]
 
     def conclusion(self) -> list[Section]:
         return _conclusion(self._tuning)
@@ -61,14 +63,12 @@ def _conclusion(tuning: Tuning) -> list[Section]:
             text_column("chosen", (layer.chosen for layer in worst)),
         ],
     )
-    answer = "nothing beats the baseline" if tuning.chosen == BASELINE else tuning.chosen
-    return [table, Notes("Tried", tuning.attempts), Notes("Result", [f"{_describe_goal(tuning)}: {answer}"])]
+    return [table, Notes("Tried", tuning.attempts)]
 
 
 def _recipe(tuning: Tuning) -> list[Element]:
-    lines = Recipe(tuning.recipe).to_toml().split("\n")
     tried = block_elements(Notes("Tried", tuning.attempts)) if tuning.attempts else []
-    return [verbatim("pre", "\n".join(map(printable, lines))), *tried]
+    return [preformatted(Recipe(tuning.recipe).to_toml()), *tried]
 
 
 def _worst_layers(tuning: Tuning) -> list[Element]:

@@ -90,7 +90,7 @@ class _Search:
             metric = failure.stage and failure.stage.metric
             if listener.variant and not failure.usage:
                 self._fail(listener.variant, failure.reason, pool)
-            elif metric in job.metrics and metric != job.goal.limit.plugin:
+            elif metric in job.metrics and metric not in job.goal.limit.plugins:
                 self._builder.warn(f"left out {metric!r} of {METRICS}: {failure.reason}")
                 with self._lock:
                     metrics = tuple(name for name in self._job.metrics if name != metric)

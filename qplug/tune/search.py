@@ -18,10 +18,12 @@ from qplug.checkpoint.save_and_load import write_checkpoint
 from qplug.compress.calibration import calibration_for
 from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
+from qplug.inputs.batches import run_batch
 from qplug.layers.label import compressed_layers
 from qplug.measure.environment import describe_software
 from qplug.measure.fingerprint import data_checksum, fingerprint
 from qplug.measure.metrics import Clock, label, show
+from qplug.measure.outputs import class_scores
 from qplug.records import Calibration, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
 from qplug.results import BASELINE, Result, Tuning
@@ -54,8 +56,9 @@ def search(job: Tune, send: Send) -> None:
             )
     workload, facts = build(job.model, send)
     limit = job.goal.limit
-    if limit.metric == "kl" and not (workload.task == "causal-lm" and workload.evaluation):
-        raise UsageError("--max-kl needs a causal language model, and text in --data to measure it on")
+    if limit.is_on_predictions and not _predicts(workload):
+        flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"
+        raise UsageError(f"{flag} needs a causal language model or a classifier, and --data to measure it on")
     send(facts)
     # Otherwise the backward passes would keep every layer's input, for gradients that nobody wants.
     workload.model.requires_grad_(False)
@@ -84,6 +87,8 @@ def search(job: Tune, send: Send) -> None:
     if not any(survey.result.status == "ok" for survey in surveys):
         return
     surveys = [survey for survey in surveys if survey.effects]
+    if limit.metric == "top1_agreement":
+        surveys = strategy.in_agreement(surveys, limit)
 
     with evaluator.layers_shown():
         layers = names_of(find_layers(workload.model))
@@ -113,6 +118,13 @@ def search(job: Tune, send: Send) -> None:
         write_recipe(Path(job.out), recipe)
     write_checkpoint(model, Path(job.out), _companions(workload, model), keep_results=True)
     stored.unlink(missing_ok=True)
+
+
+@torch.no_grad()
+def _predicts(workload: Workload) -> bool:
+    if not workload.evaluation or workload.task == "causal-lm":
+        return bool(workload.evaluation)
+    return class_scores(run_batch(workload.model, workload.evaluation[0]), workload.task) is not None
 
 
 def _attempts(

@@ -70,6 +70,22 @@ def uniform_attempt(
     return Attempt(f"{variant} where the data reaches", recipe, result, holds(limit, result))
 
 
+def in_agreement(surveys: Sequence[Survey], limit: Limit) -> list[Survey]:
+    """The surveys, with their effects on KL turned into effects on the share of changed predictions.
+
+    How many predictions a given KL overturns depends on the model, so the uniform variants' rows tell. Each
+    is weighed by its KL, because a variant that changes few predictions says little.
+    """
+    rows = [survey.result.metrics for survey in surveys]
+    rows = [row for row in rows if {"kl", limit.metric} <= row.keys()]
+    changed = sum(limit.additive(row[limit.metric].value) for row in rows)
+    rate = changed / (sum(row["kl"].value for row in rows) or 1) or 1
+    return [
+        replace(survey, effects={name: rate * effect for name, effect in survey.effects.items()})
+        for survey in surveys
+    ]
+
+
 def milliseconds_gained(result: Result, clock: Clock) -> float:
     """Over the baseline."""
     return result.metrics[clock.time].value * (result.metrics[clock.speedup].value - 1)

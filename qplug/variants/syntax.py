@@ -6,6 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from qplug.errors import UsageError
+from qplug.registry import BACKENDS, plugin_names
+
+# Newcomers take "dense" to mean uncompressed, and "sparse" to mean pruned only.
+OTHER_NAMES = {"int8": "dense", "int8-sparse": "sparse"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ def parse_variant(text: str) -> Variant:
     backend, *pieces = (piece.strip() for piece in text.split(":"))
     if not backend or "=" in backend:
         raise UsageError(f"{text!r} names no backend; write a variant as backend:option=value")
+    # A plugin that has such a name keeps it.
+    if backend in OTHER_NAMES and backend not in plugin_names(BACKENDS):
+        backend = OTHER_NAMES[backend]
     options: dict[str, str] = {}
     name = ""
     for piece in pieces:

@@ -1,10 +1,11 @@
 """Made-up reports of every kind, for the tests of the writers."""
 
+from dataclasses import replace
 from itertools import product
 
 from qplug import Metric, Report, Result
 from qplug.measure.judge import judge
-from qplug.results import LayerCounts, LayerError, Tuning
+from qplug.results import Generation, LayerCounts, LayerError, Tuning
 
 MACHINE = {"device": "Example GPU", "torch": "2.13.0", "qplug": "0.1.0", "git_sha": "abc"}
 MARKUP = "<img src=x onerror=document.title='ran'> | *a* _b_ `c` [d](e) ~~f~~ &amp; $g$ \\ </td></script>"
@@ -76,6 +77,30 @@ def tune_report():
     return Report(MACHINE, uniform.workload, (*uniform.results, tuned), tuning=tuning)
 
 
+def language_report():
+    """All that a language model on a GPU can have, with two tasks."""
+
+    def variant(name, gain, kl):
+        figures = {"kl": within(kl), "top1_agreement": within(0.9), "rel_error": 0.1, "psnr_db": 30.0}
+        for time, speedup in (("latency_ms", ""), ("device_ms", "device_"), ("decode_step_ms", "decode_")):
+            figures |= {time: 20 / gain, f"baseline_{time}": 20.0, f"{speedup}speedup": within(gain)}
+        for task in ("", ":hellaswag", ":arc_challenge"):
+            figures |= {f"accuracy{task}": within(0.5), f"accuracy_change{task}": (-0.11, -0.25, 0.13)}
+        figures |= dict.fromkeys(["graphed_tokens_per_s", "decode_tokens_per_s", "first_token_ms"], 400.0)
+        figures |= dict.fromkeys(["weight_bytes", "disk_bytes", "peak_memory_bytes"], int(16e9 / gain))
+        result = row(name, "sm90", perplexity=9.0, coverage=0.9, load_s=1.0, quantize_s=90.0, **figures)
+        command = f"qplug quantize --model org/name --backend {name} --prompt 'two  spaces' --out {'a' * 90}"
+        return replace(result, command=command, generations=(Generation("Why?", f"{MARKUP}\n  by {name}"),))
+
+    baseline = row("baseline", "torch", latency_ms=20.0, decode_step_ms=20.0, weight_bytes=int(16e9))
+    return report_of(
+        replace(baseline, generations=(Generation("Why?", "Because."),)),
+        variant("dense", 1.5, 0.002),
+        variant("int4:method=nearest:embeddings=true:group=64", 2.6, 0.1),
+        variant("int4:method=nearest:embeddings=true:group=32", 2.55, 0.095),
+    )
+
+
 def cell(variant, implementation, case, baseline_ms, speedup, **figures):
     """One case of a grid, in which eager time gains half as much as device time."""
     clocks = {"latency_ms": 2 * baseline_ms / speedup, "device_ms": baseline_ms / speedup}
@@ -144,6 +169,7 @@ def markup_report():
 
 ALL = [
     run_report,
+    language_report,
     tune_report,
     linear_report,
     bsr_report,

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from qplug.report.document import Cell, Column, Notes, Section, Table, printable
+from qplug.report.document import Cell, Column, Notes, Section, Table, as_typed, printable
+
+# What a window of 1280 pixels takes in a wide font, and where the style sheet wraps a name.
+_LETTERS_IN_WINDOW = 145
+_LETTERS_IN_NAME = 40
 
 
 def tag(name: str, /, *children: Element | str, **attributes: str | float) -> Element:
@@ -40,11 +44,29 @@ def block_elements(block: Section) -> list[Element]:
     title = [tag("h3", block.title)] if block.title else []
     if isinstance(block, Notes):
         return [*title, tag("ul", *(tag("li", line) for line in block.lines))]
-    return [*title, scrolling(_sortable_table(block))]
+    return [*title, *(scrolling(_sortable_table([*block.keys, *part])) for part in _parts(block))]
 
 
-def _sortable_table(table: Table) -> Element:
-    columns = [*table.keys, *table.columns]
+def _parts(table: Table) -> list[list[Column]]:
+    """The columns, in runs that each fit the window beside the keys."""
+    parts: list[list[Column]] = [[]]
+    for column in table.columns:
+        if parts[-1] and sum(map(_letters, [*table.keys, *parts[-1], column])) > _LETTERS_IN_WINDOW:
+            parts.append([])
+        parts[-1].append(column)
+    return parts
+
+
+def _letters(column: Column) -> int:
+    """Its least width, with the padding. A figure stays on one line, and other text wraps."""
+    texts = [cell.text for cell in column.cells]
+    unbroken = (
+        texts if column.numeric else [word[:_LETTERS_IN_NAME] for text in texts for word in text.split()]
+    )
+    return 2 + max(map(len, [*unbroken, *column.header.split()]))
+
+
+def _sortable_table(columns: list[Column]) -> Element:
     kinds = [_kind(column) for column in columns]
     headers = [
         tag("th", tag("button", column.header, type="button"), scope="col", class_=kind)
@@ -64,6 +86,11 @@ def _kind(column: Column) -> str:
 def _cell(cell: Cell, kind: str) -> Element:
     order = {} if cell.value is None else {"data_value": str(cell.value)}
     return tag("td", cell.text, class_=kind, **order)
+
+
+def preformatted(text: str) -> Element:
+    """Foreign text with its lines and spaces as they are."""
+    return verbatim("pre", "\n".join(map(as_typed, text.strip("\n").expandtabs(4).split("\n"))))
 
 
 def verbatim(name: str, text: str) -> Element:

@@ -7,15 +7,14 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from urllib.parse import quote
 from xml.etree.ElementTree import Element, tostring
 
-from qplug.measure.metrics import label, show
 from qplug.report.cards import card_folder
-from qplug.report.document import Award, Table, text_column
+from qplug.report.document import ANSWER, Advice, Award, Table, as_typed, text_column
+from qplug.report.html import samples
 from qplug.report.html.elements import block_elements, section, tag, verbatim
 from qplug.report.layout import Layout, layouts_of
-from qplug.results import Report, Result
+from qplug.results import Report
 
 
 def to_html(report: Report, images: Path) -> str:
@@ -37,13 +36,14 @@ def to_html(report: Report, images: Path) -> str:
 
 def _sections(layout: Layout, images: Path) -> list[Element]:
     above, below = layout.figures()
-    results = [element for block in layout.results() for element in block_elements(block)]
+    results = [element for block in layout.page_results() for element in block_elements(block)]
     return [
-        *section("The answer", _answer_cards(layout.awards())),
+        *section(ANSWER, [*map(_advice, layout.answer()), *_answer_cards(layout.awards())]),
         *(element for titled in above.items() for element in section(*titled)),
         *section("Results", results or [tag("p", "Nothing has been measured yet.")]),
         *(element for titled in below.items() for element in section(*titled)),
-        *section("Images", _images(layout.report.results, images)),
+        *section("Images", samples.images(layout.report.results, images)),
+        *section("Generations", samples.generations(layout.report.results)),
         *section("Workload and machine", _facts(layout.report)),
     ]
 
@@ -66,23 +66,6 @@ def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _images(results: Sequence[Result], folder: Path) -> list[Element]:
-    figures = []
-    for result in results:
-        # The metric shows that the file is this run's, and not left from an earlier one.
-        if psnr := result.metrics.get("image_psnr_db"):
-            try:
-                picture = (folder / f"{quote(result.variant, safe='', errors='replace')}.png").read_bytes()
-            except OSError:
-                continue
-            source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-            image = tag("img", src=source, alt=f"The baseline's images above those of {result.variant}")
-            caption = tag("figcaption", f"{result.variant}: {label(psnr.name)} {show(psnr)}")
-            figures.append(tag("figure", caption, image))
-    note = tag("p", "The baseline's images are on top, and the variant's from the same seeds below.")
-    return [note, tag("div", *figures, class_="charts")] if figures else []
-
-
 def _facts(report: Report) -> list[Element]:
     facts = [
         (key, fact)
@@ -91,6 +74,11 @@ def _facts(report: Report) -> list[Element]:
     ]
     names = text_column("setting", (key for key, _ in facts))
     return block_elements(Table("", [names], [text_column("value", (str(fact) for _, fact in facts))]))
+
+
+def _advice(advice: Advice) -> Element:
+    command = [verbatim("pre", as_typed(advice.command))] if advice.command else []
+    return tag("div", tag("p", advice.text), *command, class_="advice ship" if advice.variant else "advice")
 
 
 def _answer_cards(awards: Iterable[Award]) -> list[Element]:

@@ -25,7 +25,7 @@ MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 def assert_fits(report):
     for line in render(report).split("\n"):
         assert line.isprintable()
-        assert wcswidth(line) <= 120
+        assert wcswidth(line) <= 120 or line.lstrip().startswith("qplug quantize")
 
 
 @pytest.mark.parametrize("make", sample_reports.ALL)
@@ -63,13 +63,27 @@ def test_a_split_table_loses_no_column():
 
 
 def test_a_row_shows_wins_and_losses_alike():
-    text = str(run_report())
+    text = render(run_report(), wide=True)
     assert re.search(r"dense +sm90 +38\.1 +1\.05x ±0\.01 +12\.5 +1\.60x ±0\.02", text)
     assert re.search(r"bnb +bitsandbytes +182 +0\.22x ±0\.00 +- +-", text)
     assert re.search(r"dense +250/282 +900 MB +1\.80 GB +0\.0120 +52\.0 +0", text)
     assert "other: failed: the worker died of SIGSEGV" in text
     assert "dense: protected (26); fewer than 640 input features (6)" in text
     assert text.count("random weights") == 1
+
+
+def test_the_terminal_gets_one_table_and_ends_with_the_answer():
+    text = str(run_report())
+    assert len(re.findall("^-----", text, re.MULTILINE)) == 1
+    assert re.search(r"dense +sm90 +1\.05x ±0\.01 +12\.5 +1\.60x ±0\.02 +900 MB +0\.0120\n", text)
+    assert "peak" not in text and "other: failed" in text
+    assert text.split("\n\n")[-1].startswith("The answer\n  For speed and for size, ship dense: 1.60x")
+
+
+def test_long_names_and_many_figures_leave_it_one_table():
+    text = render(sample_reports.language_report())
+    assert len(re.findall("^-----", text, re.MULTILINE)) == 1
+    assert all(header in text for header in ("speed-up", "weights", "KL", "agreement", "change"))
 
 
 def test_exports_show_ratio_simulation_and_absences():

@@ -1,11 +1,13 @@
 import copy
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 from command_line import Project
 from fake_backends import install_backend
+from pretrained_folders import character_tokenizer, tiny_transformer
 from torch import nn
 
 import qplug
@@ -188,3 +190,37 @@ def test_a_model_that_cannot_be_copied_is_told_why_that_matters():
     workload = qplug.Workload(model, (torch.randn(4, 32),))
     with pytest.raises(qplug.QplugError, match=r"deep copies.*lock"):
         ModelMeter(workload, qplug.Settings(), torch.device("cpu"), []).variant(Candidate("dense"))
+
+
+def test_a_language_model_gets_the_metrics_of_run():
+    model, tokenizer = tiny_transformer("llama"), character_tokenizer()
+    tokens = torch.randint(4, 99, (2, 16))
+    workload = replace(
+        qplug.text_workload(model, tokenizer, qplug.Settings()), evaluation=[{"input_ids": tokens}]
+    )
+    variants = ["int4:method=nearest"]
+    plain = qplug.compare(model, tokens, variants, repeats=1).results[1]
+    baseline, whole = qplug.compare(workload, variants, repeats=1).results
+
+    for name in ("perplexity", "kl", "top1_agreement"):
+        assert plain.metrics[name] == whole.metrics[name]
+    assert "decode_tokens_per_s" in plain.metrics
+    prompt = tokenizer(baseline.generations[0].prompt, return_tensors="pt")["input_ids"]
+    written = model.generate(prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
+    assert baseline.generations[0].text == tokenizer.decode(written, skip_special_tokens=True)
+    assert type(model.model.layers[0].mlp.up_proj) is nn.Linear
+
+
+def test_a_workloads_calibration_is_made_once():
+    made = []
+
+    def calibration():
+        made.append(True)
+        return qplug.Calibration(iter([torch.randn(300, 32)]), "noise")
+
+    workload = qplug.Workload(small_model(), torch.randn(8, 32), calibration=calibration)
+    report = qplug.compare(workload, variants="int8,int8-sparse", repeats=1)
+    assert ["calibrated on noise" in result.notes for result in report.results] == [False, True, True]
+    assert made == [True] and workload.model.training
+    with pytest.raises(qplug.UsageError, match="write qplug"):
+        qplug.compare(workload.model, ["int8"])

@@ -38,6 +38,7 @@ def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
     expected = {
         "first_token_ms": 50,
         "decode_step_ms": 2,
+        "baseline_decode_step_ms": 5,
         "graphed_tokens_per_s": 1500,
         "decode_speedup": 2.5,
     }

@@ -317,3 +317,19 @@ def test_a_search_resumes_only_on_the_same_data(search, towers, change):
 
     assert not resumes()
     assert resumes(**change) == (not change)
+
+
+def test_a_classifier_is_limited_by_its_agreement(search, tmp_path):
+    (tmp_path / "classifier.py").write_text(
+        "import fragile_model, qplug, torch\n"
+        "def build():\n"
+        "    model, (inputs,) = fragile_model.build()\n"
+        "    evaluation = [torch.randn(2000, inputs.shape[-1])]\n"
+        "    return qplug.Workload(model, (inputs,), task='classifier', evaluation=evaluation)\n"
+    )
+    goal = Goal(Limit("top1_agreement", 0.99), "size")
+    rows, tuning, _ = search((DENSE,), goal, f"{tmp_path / 'classifier.py'}:build")
+    uniform, tuned = (rows[name].metrics for name in (DENSE, "tuned"))
+    assert uniform["top1_agreement"].value < 0.99 <= tuned["top1_agreement"].value
+    worst = tuning.worst_layers[0]
+    assert (tuning.metric, worst.layer, worst.chosen) == ("top1_agreement", fragile_model.FRAGILE, "baseline")

@@ -91,3 +91,13 @@ def test_core_and_backend_options_are_told_apart():
 
 def test_every_public_name_resolves():
     assert all(getattr(qplug, name) is not None for name in qplug.__all__)
+
+
+def test_other_names_unless_a_plugin_has_them(monkeypatch):
+    resolved = [resolve_variant(text) for text in ("int8:rotate=false", "int8-sparse")]
+    assert [(each.variant.text, each.plugin.name) for each in resolved] == [
+        ("int8:rotate=false", "dense"),
+        ("int8-sparse", "sparse"),
+    ]
+    monkeypatch.setattr("qplug.variants.syntax.plugin_names", lambda group: ["dense", "int8"])
+    assert parse_variant("int8").backend == "int8"

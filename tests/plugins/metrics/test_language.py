@@ -33,6 +33,11 @@ def test_perplexity_and_kl_match_their_definitions():
     by_window = kl_divergence(*predictions).mean(1)
     assert metrics["kl"].value == pytest.approx(by_window.mean().item(), rel=1e-4)
     assert metrics["kl"].stderr == pytest.approx(by_window.std().item() / 3, rel=1e-4)
+    same = predictions[0].logits.argmax(-1) == predictions[1].logits.argmax(-1)
+    assert metrics["top1_agreement"].value == pytest.approx(same.double().mean().item())
+    assert all(
+        metrics[name].low < metrics[name].value < metrics[name].high for name in ("kl", "top1_agreement")
+    )
 
 
 def test_padding_is_not_scored():

@@ -1,0 +1,57 @@
+"""Runs both models on the evaluation data, and picks the measures that suit what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+import qplug
+from qplug_metrics.embeddings import cosine_metrics
+from qplug_metrics.intervals import accuracies
+from qplug_metrics.predictions import agreement_metrics, right_answers
+
+# These have measures of their own for their evaluation data.
+_MEASURED_ELSEWHERE = ("causal-lm", "diffusion")
+# Under the other tasks, qplug makes up the timed call's inputs, and predictions about those mean nothing.
+_USERS_OWN_INPUTS = ("classifier", "other")
+# Agreement on fewer predictions of a timed call would overrule the output's error, and says less.
+_LEAST_PREDICTIONS = 8
+
+
+def baseline_metrics(baseline: nn.Module, workload: qplug.Workload, reference: Any) -> list[qplug.Metric]:
+    metrics = [metric for metric in qplug.output_metrics(reference, reference) if metric.name == "nonfinite"]
+    if len(workload.labels):
+        outputs = [qplug.run_batch(baseline, batch) for batch in workload.evaluation]
+        metrics += accuracies(right_answers(_scores(outputs, workload), workload.labels), None)
+    return metrics
+
+
+def variant_metrics(
+    subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, reference: Any
+) -> list[qplug.Metric]:
+    if workload.task in _MEASURED_ELSEWHERE:
+        return qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
+    if batches := workload.evaluation:
+        outputs, references = (
+            [qplug.run_batch(model, batch) for batch in batches] for model in (subject, baseline)
+        )
+    else:
+        batches, references = [workload.kwargs], [reference]
+        outputs = [subject(*workload.args, **workload.kwargs)]
+    metrics = qplug.output_metrics(outputs, references)
+    ours, theirs = _scores(outputs, workload), _scores(references, workload)
+    if not theirs:
+        return metrics + cosine_metrics(batches, outputs, references, workload.task)
+    has_enough = workload.task in _USERS_OWN_INPUTS and theirs[0][..., 0].numel() >= _LEAST_PREDICTIONS
+    if workload.evaluation or has_enough:
+        writes = getattr(baseline, "can_generate", lambda: False)()
+        metrics += agreement_metrics(batches, ours, theirs, "tokens" if writes else "classes")
+    if len(workload.labels):
+        metrics += accuracies(right_answers(ours, workload.labels), right_answers(theirs, workload.labels))
+    return metrics
+
+
+def _scores(outputs: Sequence[Any], workload: qplug.Workload) -> list[Tensor]:
+    return [scores for output in outputs if (scores := qplug.class_scores(output, workload.task)) is not None]

@@ -1,0 +1,157 @@
+"""Says which variant to ship for speed and which for size, what each costs, and why others are not named."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from qplug.measure.judge import damage, deciding_quality
+from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock, label, number, percent, show, size
+from qplug.measure.statistics import MIN_SAMPLES
+from qplug.records import Metric
+from qplug.report.columns import value
+from qplug.report.document import Advice
+from qplug.results import BASELINE, Result
+
+# The clock nearest to how a model is served comes first.
+CLOCKS_IN_ORDER = (DECODE, DEVICE, EAGER)
+_HOW_TIMED = {DECODE: " in decoding through qplug.graphed", DEVICE: " under graph replay", EAGER: ""}
+# A model that keeps more of its bytes than this is not worth the change.
+MOST_BYTES_KEPT = 0.9
+# The range of a few timings is no 95% interval, so such a win must be this large in each of them.
+_CLEAR_WIN = 1.1
+
+
+def is_reference(result: Result) -> bool:
+    """Whether the row is the one that others are compared with: the baseline, or an uncompressed export."""
+    return result.variant == BASELINE or value(result, "disk_ratio") == 1
+
+
+def size_metric(results: Sequence[Result]) -> str:
+    """Exported models have a size on disk only, and that is then the one size that all rows share."""
+    return "disk_bytes" if any("disk_ratio" in result.metrics for result in results) else "weight_bytes"
+
+
+def recommend(results: Sequence[Result]) -> list[Advice]:
+    """What to ship, of the rows of one shape."""
+    if not (variants := _compared(results)):
+        return []
+    usable = [result for result in variants if not _objection(result, results)]
+    fastest, smallest = _fastest(usable), _smallest(usable, results)
+    if fastest is None and smallest is None:
+        return [Advice("Nothing beats the baseline, so keep the model as it is.")]
+    if fastest is smallest:
+        return [_ship(("speed", "size"), fastest, results)]
+    return [_ship(("speed",), fastest, results), _ship(("size",), smallest, results)]
+
+
+def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[str]:
+    """Why variants of one shape were passed over, and what the verdict rests on that may not hold."""
+    objections: dict[str | None, list[Result]] = defaultdict(list)
+    for result in _compared(results):
+        objections[_objection(result, results)].append(result)
+    usable = objections.pop(None, [])
+    unsure = [row for row in usable if any((value(row, clock.speedup) or 0) > 1 for clock in CLOCKS_IN_ORDER)]
+    if unsure and not _fastest(usable):
+        yield f"The gain in speed of {_names(unsure, 'and')} is within the noise; raise --repeats."
+    for reason, rows in objections.items():
+        yield f"Do not ship {_names(rows, 'or')}: {reason}."
+    if not (usable or objections):
+        return
+    if workload.get("random_weights"):
+        yield "The weights are random, so judge quality on a trained model."
+    elif "inputs" in workload and "samples" not in workload and workload.get("task") != "speech":
+        yield f"Quality was measured on {workload['inputs']}; give your own as --data."
+
+
+def _compared(results: Sequence[Result]) -> list[Result]:
+    """The variants that ran, if a reference did too."""
+    ran = [result for result in results if result.status == "ok"]
+    return [result for result in ran if not is_reference(result)] if any(map(is_reference, ran)) else []
+
+
+def _names(results: Sequence[Result], conjunction: str) -> str:
+    return f" {conjunction} ".join(result.variant for result in results)
+
+
+def costs_of(result: Result, results: Sequence[Result]) -> str:
+    """Its speed, its size and its quality, as a sentence without an ending."""
+    speeds = [
+        f"{show(speedup)} the baseline's speed{_HOW_TIMED[clock]}"
+        for clock in CLOCKS_IN_ORDER
+        if (speedup := result.metrics.get(clock.speedup))
+    ]
+    rates = [value(row, "decode_tokens_per_s") for row in (result, _reference_of(result, results))]
+    if rates[0] and rates[1] and DECODE.speedup not in result.metrics:
+        speeds.append(f"{number(rates[0])} tokens a second against {number(rates[1])}")
+    name, sizes = size_metric(results), []
+    if held := value(result, name):
+        kept = _bytes_kept(result, results, name)
+        share = f" ({percent(kept)} of the original)" if kept else ""
+        sizes.append(f"{size(held)} {'on disk' if name == 'disk_bytes' else 'of weights'}{share}")
+    quality = [
+        *deciding_quality(result),
+        *filter(None, map(result.metrics.get, ("accuracy", "accuracy_change"))),
+    ]
+    return ", ".join([*speeds, *sizes, *map(_spelled, quality)])
+
+
+def _spelled(metric: Metric) -> str:
+    return f"{label(metric.name)} {show(metric).removesuffix('*')}{' (simulated)' * metric.simulated}"
+
+
+def _ship(goals: tuple[str, ...], winner: Result | None, results: Sequence[Result]) -> Advice:
+    purpose = f"For {' and for '.join(goals)}"
+    if winner is None:
+        is_timed = any(clock.speedup in result.metrics for result in results for clock in CLOCKS_IN_ORDER)
+        is_known = is_timed or goals != ("speed",)
+        return Advice(
+            f"{purpose}, {'nothing beats' if is_known else 'nothing was timed beside'} the baseline."
+        )
+    text = f"{purpose}, ship {winner.variant}: {costs_of(winner, results)}."
+    return Advice(text, goals, winner.variant, winner.command)
+
+
+def _objection(result: Result, results: Sequence[Result]) -> str | None:
+    if cause := damage(result):
+        return f"the output is badly damaged ({cause})"
+    if not deciding_quality(result):
+        return "the quality was not measured"
+    # Either size will do, since a quick variant may hold a second copy of small weights.
+    shares = [_bytes_kept(result, results, name) for name in ("weight_bytes", "disk_bytes")]
+    if min(filter(None, shares), default=0) > MOST_BYTES_KEPT:
+        return "next to nothing was compressed"
+    return None
+
+
+def _fastest(usable: Sequence[Result]) -> Result | None:
+    for clock in CLOCKS_IN_ORDER:
+        if winners := [result for result in usable if _beats_the_noise(result, clock)]:
+            return max(winners, key=lambda result: result.metrics[clock.speedup].value)
+    return None
+
+
+def _beats_the_noise(result: Result, clock: Clock) -> bool:
+    speedup = result.metrics.get(clock.speedup)
+    if speedup is None or speedup.low is None:
+        return False
+    return speedup.low > (_CLEAR_WIN if 0 < len(speedup.samples) < MIN_SAMPLES else 1)
+
+
+def _smallest(usable: Sequence[Result], results: Sequence[Result]) -> Result | None:
+    name = size_metric(results)
+    smaller = [result for result in usable if (_bytes_kept(result, results, name) or 1) <= MOST_BYTES_KEPT]
+    return min(smaller, key=lambda result: result.metrics[name].value, default=None)
+
+
+def _reference_of(result: Result, results: Sequence[Result]) -> Result | None:
+    is_export = "disk_ratio" in result.metrics
+    return next(
+        (row for row in results if is_reference(row) and ("disk_ratio" in row.metrics) == is_export), None
+    )
+
+
+def _bytes_kept(result: Result, results: Sequence[Result], name: str) -> float | None:
+    own, whole = value(result, name), value(_reference_of(result, results), name)
+    return own / whole if own and whole else None

@@ -1,0 +1,120 @@
+import json
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+from sample_reports import coreml_report, language_report, report_of, row, within
+
+from qplug import Metric, Result
+from qplug.report import read_report, render, write_reports
+
+BASELINE = row("baseline", latency_ms=10.0, weight_bytes=1000)
+NOTHING = "Nothing beats the baseline, so keep the model as it is."
+
+
+def variant(name, speedup=1.0, weight_bytes=500, **figures):
+    speedup = speedup if isinstance(speedup, tuple) else within(speedup)
+    return row(name, speedup=speedup, weight_bytes=weight_bytes, **{"rel_error": 0.01} | figures)
+
+
+def answer_of(report):
+    return json.loads(render(report, "json")).get("answer", [])
+
+
+def winners(*results):
+    answer = answer_of(report_of(BASELINE, *results))
+    return {goal: line["variant"] for line in answer for goal in line.get("goals", ())}
+
+
+def texts(*results, **workload):
+    return [line["text"] for line in answer_of(report_of(BASELINE, *results, **workload))]
+
+
+def test_one_variant_for_speed_and_another_for_size():
+    quick, small = variant("quick", 2.0), variant("small", 0.5, 250)
+    assert winners(quick, small, variant("middling", 1.5, 400)) == {"speed": "quick", "size": "small"}
+    assert texts(quick, small)[1] == (
+        "For size, ship small: 0.50x ±0.01 the baseline's speed, 250 B of weights (25% of the original), "
+        "rel. error 0.0100."
+    )
+
+
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [
+        (variant("v", 3.0, 100, top1_agreement=0.8), "the output is badly damaged"),
+        (variant("v", 3.0, 100, nonfinite=1), "the output is badly damaged"),
+        (variant("v", 3.0, 960), "next to nothing was compressed"),
+        (row("v", speedup=within(3.0), weight_bytes=100), "the quality was not measured"),
+    ],
+)
+def test_what_is_never_recommended(result, reason):
+    verdict, caution = texts(result)
+    assert verdict == NOTHING
+    assert caution.startswith(f"Do not ship v: {reason}")
+
+
+@pytest.mark.parametrize(
+    "speedup",
+    [
+        Metric("speedup", 1.2, "x", 0.95, 1.4),
+        Metric("speedup", 1.2, "x", samples=(1.2,)),
+        Metric("speedup", 1.04, "x", 1.02, 1.06, samples=(1.03, 1.05)),
+    ],
+)
+def test_a_win_within_the_noise_is_none(speedup):
+    result = variant("v")
+    result = replace(result, metrics={**result.metrics, "speedup": speedup})
+    assert winners(result) == {"size": "v"}
+    assert texts(result)[0] == "For speed, nothing beats the baseline."
+    assert texts(result)[2] == "The gain in speed of v is within the noise; raise --repeats."
+
+
+def test_decoding_decides_before_the_other_clocks():
+    prefill = variant("prefill", 2.0, decode_speedup=within(1.4))
+    assert winners(prefill, variant("decode", 0.9, decode_speedup=within(2.6)))["speed"] == "decode"
+
+
+def test_an_export_is_weighed_against_its_own_reference():
+    speed, size = answer_of(coreml_report())
+    assert speed == {"text": "For speed, nothing was timed beside the baseline."}
+    assert size["text"].endswith("35.8 MB on disk (25% of the original), PSNR dB 26.8 (simulated).")
+
+
+def test_there_is_no_answer_without_a_comparison():
+    assert texts() == texts(Result("v", "failed", "no")) == answer_of(report_of(variant("v", 2.0))) == []
+
+
+def test_made_up_weights_and_inputs_are_named():
+    assert "weights are random" in texts(variant("v"), random_weights=True)[-1]
+    assert "on random tokens; give your own as --data" in texts(variant("v"), inputs="random tokens")[-1]
+    assert "--data" not in texts(variant("v"), inputs="mine.txt", samples=8)[-1]
+
+
+def test_each_shape_has_a_verdict_and_a_common_caution_comes_once():
+    results = [
+        replace(result, case={"batch": batch})
+        for batch, speedup in ((1, 0.8), (32, 2.0))
+        for result in (BASELINE, variant("v", speedup), variant("bad", rel_error=0.9))
+    ]
+    answer = answer_of(report_of(*results))
+    assert [(line.get("case"), line.get("goals")) for line in answer] == [
+        ({"batch": 1}, None),
+        ({"batch": 1}, ["size"]),
+        ({"batch": 32}, ["speed", "size"]),
+        (None, None),
+    ]
+    assert answer[2]["text"].startswith("At batch 32: For speed and for size, ship v: 2.00x")
+
+
+def test_every_format_has_the_same_lines_and_the_command_whole(tmp_path):
+    report = language_report()
+    (line,) = answer_of(report)
+    tokens = MarkdownIt().parse(render(report, "markdown"))
+    prose = ["".join(child.content for child in token.children) for token in tokens if token.children]
+    assert prose[1:3] == ["The answer", line["text"]]
+    assert [token.content for token in tokens if token.type == "code_block"] == [line["command"] + "\n"]
+    *lines, command = render(report).split("The answer\n")[1].splitlines()
+    assert (" ".join(map(str.strip, lines)), command.strip()) == (line["text"], line["command"])
+    write_reports(report, tmp_path)
+    assert read_report(tmp_path) == report
