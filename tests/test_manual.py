@@ -1,50 +1,81 @@
-"""Runs the commands that the README and the guide's recipes show, and follows the manual's links."""
+"""Runs the commands that the guides show, and follows the manual's links."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def listings(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-
-
-def run(command, folder):
+def follow(page, folder):
+    """Runs a page's `sh` and `python` listings in order, as in a clone. Those for a GPU are `console`."""
+    (folder / "docs").symlink_to(ROOT / "docs")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    text, outputs = (ROOT / page).read_text(), []
+    for language, script in re.findall(r"^```(sh|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if script.startswith("llama-cli") and not shutil.which("llama-cli"):
+            warnings.warn("llama.cpp is not installed, so its command was left out", stacklevel=1)
+            continue
+        command = ["bash", "-ec", script] if language == "sh" else [sys.executable, "-c", script]
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | {"PATH": path},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        outputs.append(done.stdout)
+    return outputs
 
 
+def assert_recommends(report):
+    assert re.search(r"The answer\n.*ship int.*\n +qplug quantize ", report, re.DOTALL), report
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_guide_to_a_chat_model(tmp_path):
+    report, _, in_transformers, _, *in_llama_cpp = follow("docs/guides/chat-model.md", tmp_path)
+    assert_recommends(report)
+    assert all("Paris" in answer for answer in (in_transformers, *in_llama_cpp))
+    assert len(list(tmp_path.glob("chat-gguf/*.gguf"))) == 1
+    config = json.loads((tmp_path / "chat-vllm" / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
+@pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_readme_commands(tmp_path):
-    (script,) = (listing for listing in listings("README.md", "sh") if listing.startswith("qplug"))
-    run(["bash", "-ec", script], tmp_path)
-    assert (tmp_path / "results" / "report.html").is_file()
-    assert (tmp_path / "tuned" / "recipe.toml").is_file()
+def test_the_guide_to_a_diffusion_pipeline(tmp_path):
+    assert_recommends(follow("docs/guides/diffusion-pipeline.md", tmp_path)[0])
+    with Image.open(tmp_path / "sample.png") as image:
+        assert image.size == (32, 32) and len(image.getcolors(32 * 32)) > 100
 
 
-def test_the_readme_python(tmp_path):
-    (script,) = listings("README.md", "python")
-    output = run([sys.executable, "-c", script + "print([row.status for row in report.results])"], tmp_path)
-    assert output.endswith("['ok', 'ok', 'ok']\n")
-    assert (tmp_path / "compressed" / "qplug.json").is_file()
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_guide_to_a_model_of_your_own(tmp_path):
+    _, report, _, printed = follow("docs/guides/own-model.md", tmp_path)
+    assert_recommends(report)
+    assert printed == "The nearer text is about a kitten.\n"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", listings("docs/choosing.md", "sh"), ids=lambda text: text.splitlines()[-1])
-def test_the_recipes(script, tmp_path):
-    assert "baseline" in run(["bash", "-ec", script], tmp_path)
+def test_the_page_on_the_command_line(tmp_path):
+    grid, comparison = follow("docs/reference/cli.md", tmp_path)
+    assert "geomean" in grid and "The answer" in comparison
 
 
 def anchors(page):

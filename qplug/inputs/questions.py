@@ -67,7 +67,7 @@ def _question(place: str, record: Any) -> Question:
     spellings += [(choice, index) for index, choice in enumerate(choices)]
     index = dict(spellings).get(answer) if isinstance(answer, str) else answer
     # A table's writer may have made a float of it.
-    if isinstance(index, bool) or index not in range(len(choices)):
+    if index is None or isinstance(index, bool) or index not in range(len(choices)):
         raise UsageError(
             f"{place}: the answer {answer!r} is none of the choices; give its text, its capital letter, "
             f"or a number from 0 to {len(choices) - 1} without quotes"

@@ -96,7 +96,8 @@ def test_several_shapes_are_compressed_once_and_each_is_measured(project):
     project.write("model.py", SHAPED_MODEL)
     project.install("backends", "counting", COUNTING_BACKEND)
     done = project.call(
-        f"run --model {MODEL} --backends counting --batch 1,32 --seq-len 2,8 --repeats 1 --no-reload --format json"
+        f"run --model {MODEL} --backends counting --batch 1,32 --seq-len 2,8 --repeats 1 --no-reload "
+        "--format json"
     )
     report = json.loads(done.stdout)
     shapes = [(1, 2), (1, 8), (32, 2), (32, 8)]
