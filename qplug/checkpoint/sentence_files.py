@@ -17,7 +17,7 @@ from torch import nn
 from qplug.layers.label import compressed_layers
 
 ROLE = "sentence_transformer"
-_MODULES = "modules.json"
+MODULES = "modules.json"
 
 
 def inner_model(model: nn.Module) -> nn.Module | None:
@@ -43,9 +43,9 @@ def write(folder: Path, companion: Any) -> None:
 
 
 def _copy(source: Path, folder: Path) -> None:
-    subfolders = {module["path"] for module in json.loads((source / _MODULES).read_bytes())}
+    subfolders = {module["path"] for module in json.loads((source / MODULES).read_bytes())}
     for path in source.iterdir():
         if path.is_dir() and path.name in subfolders:
             shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
-        elif path.name == _MODULES or path.match("*sentence_*.json"):
+        elif path.name == MODULES or path.match("*sentence_*.json"):
             shutil.copyfile(path, folder / path.name)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from qplug.checkpoint import sentence_files
 from qplug.checkpoint.libraries import model_class
 from qplug.checkpoint.library_form import METHOD, SavedConfig
 from qplug.checkpoint.manifest import MANIFEST, ModelEntry
@@ -18,7 +19,7 @@ _ROLE_FILES = {
     "pipeline": "model_index.json",
     "tokenizer": "tokenizer_config.json",
     "processor": "*processor_config.json",
-    "sentence_transformer": "modules.json",
+    sentence_files.ROLE: sentence_files.MODULES,
 }
 
 

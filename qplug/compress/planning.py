@@ -27,12 +27,13 @@ _ROWS = "dense:smooth=false"
 
 
 def takes_embeddings(variant: VariantLike) -> bool:
-    variant = _read(variant)
+    variant = read_variant(variant)
     variants = map(resolve_variant, variant.variants) if isinstance(variant, Recipe) else [variant]
     return any(each.core.embeddings for each in variants)
 
 
-def _read(variant: VariantLike) -> ResolvedVariant | Recipe:
+def read_variant(variant: VariantLike) -> ResolvedVariant | Recipe:
+    """Reads a recipe's file or finds a variant's plugin. What it returns passes through it at no cost."""
     if isinstance(variant, os.PathLike) or (isinstance(variant, str) and variant.endswith(".toml")):
         return read_recipe(variant)
     if isinstance(variant, ResolvedVariant | Recipe):
@@ -47,7 +48,7 @@ def _assign(
 ) -> list[tuple[ResolvedVariant, list[str]]]:
     """Each variant with the names of the layers that are meant for it."""
     names = known_as.layers
-    variant = _read(variant)
+    variant = read_variant(variant)
     if isinstance(variant, Recipe):
         chosen = variant.assign(known_as)
         summary.skipped.update({name: "left alone by the recipe" for name in names if name not in chosen})

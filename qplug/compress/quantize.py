@@ -19,7 +19,7 @@ from qplug.compress.coverage import (
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import opened
 from qplug.compress.memory import release_mapped_files
-from qplug.compress.planning import VariantLike, plan_work, takes_embeddings, variants_in
+from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings, variants_in
 from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.session import Session, own_calibration
 from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
@@ -62,6 +62,7 @@ def quantize(
     A wrong call raises `UsageError` and changes nothing. A later fault raises `QuantizeError`.
     """
     require_module(model)
+    variant = read_variant(variant)
     target = None if device is None else torch.device(device)
     summary = Summary(_model=weakref.ref(model))
     # A lazy module has no size yet.

@@ -1,4 +1,4 @@
-"""A row's figures for a language model that writes through `qplug.graphed`."""
+"""A row's figures for a language model that writes: through `qplug.graphed` on a GPU, and else eagerly."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from qplug.run.row import Row
 
 # The steps that are timed, after the token that the prompt gives.
 _STEPS = 32
+# A CPU's step is long enough to time, and every round pays for the prompt again.
+_EAGER_STEPS = 8
 
 
 def can_decode(workload: Workload) -> bool:
@@ -30,21 +32,38 @@ def can_decode(workload: Workload) -> bool:
     )
 
 
+def time_eager_decoding(workload: Workload, models: Sequence[nn.Module], effort: Effort) -> Samples:
+    """Each model's milliseconds for a step of transformers' own loop."""
+    prompt, _ = _prompt_of(workload, _EAGER_STEPS)
+
+    def step_ms(model: nn.Module) -> float:
+        return time_generation(model, prompt, 1 + _EAGER_STEPS)[1] / _EAGER_STEPS
+
+    return time_whole([functools.partial(step_ms, model) for model in models], prompt.device, effort)
+
+
+def _prompt_of(workload: Workload, steps: int) -> tuple[Tensor, bool]:
+    """The timed call's tokens [batch, length], and whether they were cut to leave room for the steps."""
+    tokens: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args)))
+    # An image's placeholders come before the text.
+    tokens = tokens[:, -int(workload.details.get("seq_len", 0)) :]
+    config: Any = workload.model.config
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    prompt = tokens[:, : positions - steps - 1] if positions > steps + 1 else tokens
+    return prompt, prompt.shape != tokens.shape
+
+
 class DecodingMeter:
     """`time` may be called for the subject and the baseline together or apart. `add_to` comes last."""
 
     def __init__(self, workload: Workload, subject: nn.Module, effort: Effort) -> None:
-        tokens: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args)))
-        # An image's placeholders come before the text.
-        tokens = tokens[:, -int(workload.details.get("seq_len", 0)) :]
-        config: Any = workload.model.config
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        self._prompt = tokens[:, : positions - _STEPS - 1] if positions > _STEPS + 1 else tokens
+        self._prompt, is_cut = _prompt_of(workload, _STEPS)
         self._subject, self._effort = subject, effort
         self._first_token_ms: list[float] = []
         self._added_bytes = 0
         self._notes = []
-        if (length := self._prompt.shape[1]) < tokens.shape[1]:
+        if is_cut:
+            length = self._prompt.shape[1]
             self._notes.append(f"decoded after {length} tokens, to stay within the model's positions")
 
     def time(self, models: Sequence[nn.Module]) -> Samples:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qplug.measure.judge import deciding_quality
-from qplug.measure.metrics import DECODE, EAGER, STYLES
+from qplug.measure.metrics import EAGER, STYLES
 from qplug.report.columns import (
     case_columns,
     implementation_column,
@@ -109,7 +109,7 @@ def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
         *(name for name in reversed(present) if name.partition(":")[0] not in STYLES),
         *(clock.speedup for clock in reversed(CLOCKS_IN_ORDER) if clock is not main),
         "disk_ratio",
-        "graphed_tokens_per_s" if main is DECODE else "decode_tokens_per_s",
+        "graphed_tokens_per_s" if "graphed_tokens_per_s" in present else "decode_tokens_per_s",
         "accuracy",
     ]
     return [name for name in present if name in {*needed, *spare}], spare

@@ -24,13 +24,13 @@ from qplug.layers.label import compressed_layers
 from qplug.measure.capture import Call, CaptureError
 from qplug.measure.clocks import Effort, Samples, refuse_slow_replays, synchronize, time_device, time_eager
 from qplug.measure.memory import call_peak_bytes, held_bytes
-from qplug.measure.metrics import DEVICE, EAGER
+from qplug.measure.metrics import DECODE, DEVICE, EAGER
 from qplug.measure.outputs import output_metrics, tensors_in
 from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import Plugin
 from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, recovery_for, wants_compiling
-from qplug.run.decoding import DecodingMeter, can_decode
+from qplug.run.decoding import DecodingMeter, can_decode, time_eager_decoding
 from qplug.run.generations import add_generations, can_write
 from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
@@ -73,7 +73,7 @@ class ModelMeter:
     ) -> None:
         """With a `scratch` folder, rows also get the figures of saving and reloading.
 
-        With `decoding`, a language model on a GPU also gets those of writing through `qplug.graphed`.
+        With `decoding`, a language model also gets those of writing token by token.
         With `generations`, one that has a tokenizer gets samples of its writing.
 
         `send` hears of each stage, and gets a draft of the row before each step that might bring the process
@@ -86,7 +86,7 @@ class ModelMeter:
         self._effort = Effort(repeats, _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS)
         self._scratch = scratch
         self._send = send
-        self._decodes = decoding and device.type == "cuda" and can_decode(workload)
+        self._decodes = decoding and can_decode(workload)
         self._writes = generations and can_write(workload)
         send(Stage("running the baseline"))
         try:
@@ -266,11 +266,18 @@ class ModelMeter:
             row.absent[DEVICE.time] = str(error)
 
     def _add_decoding(self, row: Row, subject: nn.Module, placement: Placement | None) -> None:
+        has_graphs = self._device.type == "cuda"
         try:
-            meter = DecodingMeter(self._workload, subject, self._effort)
-            meter.add_to(row, self._in_turn(meter.time, subject, placement))
+            if has_graphs:
+                meter = DecodingMeter(self._workload, subject, self._effort)
+                meter.add_to(row, self._in_turn(meter.time, subject, placement))
+            else:
+                clock = functools.partial(time_eager_decoding, self._workload, effort=self._effort)
+                row.add_times(DECODE, *self._in_turn(clock, subject, placement))
         except Exception as error:
-            row.absent["graphed_tokens_per_s"] = f"generate() failed: {one_line(error)}"
+            row.absent["graphed_tokens_per_s" if has_graphs else DECODE.time] = (
+                f"generate() failed: {one_line(error)}"
+            )
 
     def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies, since a model may write into its inputs."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from qplug.measure.judge import damage, deciding_quality
-from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock, label, number, percent, show, size
+from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock, label, percent, show, size
 from qplug.measure.statistics import MIN_SAMPLES
 from qplug.records import Metric
 from qplug.report.columns import value
@@ -16,7 +16,6 @@ from qplug.results import BASELINE, Result
 
 # The clock nearest to how a model is served comes first.
 CLOCKS_IN_ORDER = (DECODE, DEVICE, EAGER)
-_HOW_TIMED = {DECODE: " in decoding through qplug.graphed", DEVICE: " under graph replay", EAGER: ""}
 # A model that keeps more of its bytes than this is not worth the change.
 MOST_BYTES_KEPT = 0.9
 # The range of a few timings is no 95% interval, so such a win must be this large in each of them.
@@ -77,14 +76,17 @@ def _names(results: Sequence[Result], conjunction: str) -> str:
 
 def costs_of(result: Result, results: Sequence[Result]) -> str:
     """Its speed, its size and its quality, as a sentence without an ending."""
-    speeds = [
-        f"{show(speedup)} the baseline's speed{_HOW_TIMED[clock]}"
-        for clock in CLOCKS_IN_ORDER
-        if (speedup := result.metrics.get(clock.speedup))
+    loop = " through qplug.graphed" if "graphed_tokens_per_s" in result.metrics else ""
+    ways = {DECODE: f" in decoding{loop}", DEVICE: " under graph replay", EAGER: ""}
+    if DECODE.speedup in result.metrics:
+        ways |= {DEVICE: " on a prompt under graph replay", EAGER: " on a prompt"}
+    timed = [
+        (speedup, ways[clock]) for clock in CLOCKS_IN_ORDER if (speedup := result.metrics.get(clock.speedup))
     ]
-    rates = [value(row, "decode_tokens_per_s") for row in (result, _reference_of(result, results))]
-    if rates[0] and rates[1] and DECODE.speedup not in result.metrics:
-        speeds.append(f"{number(rates[0])} tokens a second against {number(rates[1])}")
+    speeds = [
+        show(speedup) + (way or " in eager mode" if index else f" the baseline's speed{way}")
+        for index, (speedup, way) in enumerate(timed)
+    ]
     name, sizes = size_metric(results), []
     if held := value(result, name):
         kept = _bytes_kept(result, results, name)

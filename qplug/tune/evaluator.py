@@ -154,7 +154,8 @@ class Evaluator:
             plugins,
             repeats=repeats,
             send=self._relay,
-            decoding=decoding,
+            # Layers are credited for a step by their bytes, which holds only on a GPU.
+            decoding=decoding and device.type == "cuda",
             generations=generations,
         )
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import qplug
 from qplug.measure.judge import LOW_COVERAGE, NO_SMALLER
-from qplug.report import read_report, write_reports
+from qplug.report import read_report, render, write_reports
 
 
 def mixtral():
@@ -101,6 +101,6 @@ def test_rows_give_their_coverage_and_what_was_left(tmp_path):
     assert (baseline.metrics["coverage"].value, dense.metrics["coverage"].value) == (0, summary.coverage)
     assert dense.left_bytes == summary.left_bytes
     assert (baseline.warnings.count(LOW_COVERAGE), dense.warnings.count(LOW_COVERAGE)) == (0, 1)
-    assert "not matched by include" in str(report)
+    assert "not matched by include" in render(report, wide=True)
     for form in ("md", "csv", "html"):
         assert "not matched by include" in (tmp_path / f"report.{form}").read_text()

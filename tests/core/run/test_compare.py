@@ -204,7 +204,7 @@ def test_a_language_model_gets_the_metrics_of_run():
 
     for name in ("perplexity", "kl", "top1_agreement"):
         assert plain.metrics[name] == whole.metrics[name]
-    assert "decode_tokens_per_s" in plain.metrics
+    assert {"decode_tokens_per_s", "decode_speedup"} <= plain.metrics.keys()
     prompt = tokenizer(baseline.generations[0].prompt, return_tensors="pt")["input_ids"]
     written = model.generate(prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
     assert baseline.generations[0].text == tokenizer.decode(written, skip_special_tokens=True)

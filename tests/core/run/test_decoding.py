@@ -5,7 +5,7 @@ from language_models import language_model
 import qplug
 from qplug.measure import generation
 from qplug.measure.clocks import Effort
-from qplug.run.decoding import DecodingMeter
+from qplug.run.decoding import DecodingMeter, time_eager_decoding
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row
 
@@ -21,8 +21,7 @@ def measured(workload, subject):
     return row
 
 
-def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
-    workload, subject = workload_of(language_model("llama"), batch=3, seq_len=8), language_model("llama")
+def takes_time(monkeypatch, subject, baseline):
     now = [0.0]
 
     def takes(prompt_s, step_s):
@@ -32,8 +31,13 @@ def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
         return advance
 
     subject.model.embed_tokens.register_forward_pre_hook(takes(0.05, 0.002))
-    workload.model.model.embed_tokens.register_forward_pre_hook(takes(0.07, 0.005))
+    baseline.model.embed_tokens.register_forward_pre_hook(takes(0.07, 0.005))
     monkeypatch.setattr(generation, "perf_counter", lambda: now[0])
+
+
+def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
+    workload, subject = workload_of(language_model("llama"), batch=3, seq_len=8), language_model("llama")
+    takes_time(monkeypatch, subject, workload.model)
     row = measured(workload, subject)
     expected = {
         "first_token_ms": 50,
@@ -45,6 +49,13 @@ def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
     assert {name: metric.value for name, metric in row.metrics.items()} == pytest.approx(expected)
     assert row.metrics["decode_speedup"].low < 2.5 < row.metrics["decode_speedup"].high
     assert row.notes[0].startswith("it decoded by transformers' eager loop: ")
+
+
+def test_a_cpu_times_eager_steps_beside_the_baselines(monkeypatch):
+    workload, subject = workload_of(language_model("llama"), seq_len=8), language_model("llama")
+    takes_time(monkeypatch, subject, workload.model)
+    samples = time_eager_decoding(workload, [subject, workload.model], Effort(repeats=2, seconds=0))
+    assert samples == [pytest.approx([2, 2]), pytest.approx([5, 5])]
 
 
 def test_a_prompt_that_fills_the_positions_is_shortened():

@@ -72,7 +72,7 @@ def test_only_the_answer_is_scored_and_it_shows_damage_to_the_vision_layers(mode
 
     damaged = copy.deepcopy(workload.model)
     damaged.model.vision_tower.apply(lambda part: isinstance(part, torch.nn.Linear) and part.weight.mul_(50))
-    perplexity, kl = likelihood_metrics(damaged, workload.model, [captioned])
+    perplexity, kl, _ = likelihood_metrics(damaged, workload.model, [captioned])
     assert perplexity.value == pytest.approx(damaged(**captioned).loss.exp().item(), rel=1e-5)
     assert kl.value > 1e-3
 
