@@ -56,7 +56,7 @@ def compare(
     """
     if isinstance(model, Workload) and variants is None:
         inputs, variants = None, inputs
-    if variants is None or isinstance(model, Workload) != (inputs is None):
+    if variants is None or (isinstance(model, Workload) and inputs is not None):
         raise UsageError("write qplug.compare(model, inputs, variants) or qplug.compare(workload, variants)")
     given = model if isinstance(model, Workload) else _workload_of(model, inputs)
     model = given.model
@@ -64,11 +64,8 @@ def compare(
     if repeats is not None and repeats < 1:
         raise UsageError(f"repeats must be 1 or more, not {repeats}")
     candidates = with_references(_inspect(variant.text) for variant in parse_variants(variants))
-    device, settings, builder = (
-        model_device(model),
-        Settings(seed=seed, tasks=tasks),
-        ReportBuilder("run", None),
-    )
+    device, settings = model_device(model), Settings(seed=seed, tasks=tasks)
+    builder = ReportBuilder("run", None)
     workload = _with_calibration(ready_to_run(_copied(given), "the workload"), calibration)
     description = describe_workload(type(model).__name__, workload, settings)
     builder.learn(Facts(describe_device(device), description, workload.warnings))

@@ -76,27 +76,27 @@ def _names(results: Sequence[Result], conjunction: str) -> str:
 
 def costs_of(result: Result, results: Sequence[Result]) -> str:
     """Its speed, its size and its quality, as a sentence without an ending."""
-    loop = " through qplug.graphed" if "graphed_tokens_per_s" in result.metrics else ""
-    ways = {DECODE: f" in decoding{loop}", DEVICE: " under graph replay", EAGER: ""}
-    if DECODE.speedup in result.metrics:
-        ways |= {DEVICE: " on a prompt under graph replay", EAGER: " on a prompt"}
-    timed = [
-        (speedup, ways[clock]) for clock in CLOCKS_IN_ORDER if (speedup := result.metrics.get(clock.speedup))
-    ]
-    speeds = [
-        show(speedup) + (way or " in eager mode" if index else f" the baseline's speed{way}")
-        for index, (speedup, way) in enumerate(timed)
-    ]
-    name, sizes = size_metric(results), []
+    facts = _speeds(result)
+    name = size_metric(results)
     if held := value(result, name):
         kept = _bytes_kept(result, results, name)
         share = f" ({percent(kept)} of the original)" if kept else ""
-        sizes.append(f"{size(held)} {'on disk' if name == 'disk_bytes' else 'of weights'}{share}")
-    quality = [
-        *deciding_quality(result),
-        *filter(None, map(result.metrics.get, ("accuracy", "accuracy_change"))),
-    ]
-    return ", ".join([*speeds, *sizes, *map(_spelled, quality)])
+        facts.append(f"{size(held)} {'on disk' if name == 'disk_bytes' else 'of weights'}{share}")
+    accuracies = [result.metrics[name] for name in ("accuracy", "accuracy_change") if name in result.metrics]
+    return ", ".join([*facts, *map(_spelled, [*deciding_quality(result), *accuracies])])
+
+
+def _speeds(result: Result) -> list[str]:
+    """Each clock's speed-up, with what a user must do to get it."""
+    loop = " through qplug.graphed" if "graphed_tokens_per_s" in result.metrics else ""
+    call = " on a prompt" if DECODE.speedup in result.metrics else ""
+    mode = " in eager mode" if DEVICE.speedup in result.metrics else ""
+    ways = {DECODE: f" in decoding{loop}", DEVICE: f"{call} under graph replay", EAGER: call + mode}
+    speeds: list[str] = []
+    for clock in CLOCKS_IN_ORDER:
+        if speedup := result.metrics.get(clock.speedup):
+            speeds.append(show(speedup) + ("" if speeds else " the baseline's speed") + ways[clock])
+    return speeds
 
 
 def _spelled(metric: Metric) -> str:

@@ -48,11 +48,9 @@ class Row:
         plain = [_plain(metric) for metric in listed]
         if built_in:
             plain = [metric for metric in plain if metric.name not in _COMMON_NAMES & self.metrics.keys()]
-        if taken := [
-            metric.name for metric in plain if metric.name in self.metrics.keys() - self.replaceable
-        ]:
-            raise PluginError(f"the row already has a metric {taken[0]!r}; give this one another name")
         names = {metric.name for metric in plain}
+        if taken := (names & self.metrics.keys()) - self.replaceable:
+            raise PluginError(f"the row already has a metric {min(taken)!r}; give this one another name")
         self.replaceable = (
             self.replaceable | (names & _COMMON_NAMES) if built_in else self.replaceable - names
         )
