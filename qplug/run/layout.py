@@ -63,6 +63,10 @@ class RunLayout(Layout):
                 cautions[text].append(Advice(start + text, case=results[0].case))
         for text, lines in cautions.items():
             verdicts += [Advice(text)] if len(lines) == len(shapes) else lines
+        if len(shapes) > 1 and any(advice.command for advice in verdicts):
+            verdicts.append(
+                Advice(f"Each variant was compressed once, at {next(iter(shapes))}, as its command says.")
+            )
         return verdicts
 
     def figures(self) -> tuple[Figures, Figures]:
@@ -109,7 +113,7 @@ def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
         *(name for name in reversed(present) if name.partition(":")[0] not in STYLES),
         *(clock.speedup for clock in reversed(CLOCKS_IN_ORDER) if clock is not main),
         "disk_ratio",
-        "graphed_tokens_per_s" if "graphed_tokens_per_s" in present else "decode_tokens_per_s",
+        "graphed_tokens_per_s",
         "accuracy",
     ]
     return [name for name in present if name in {*needed, *spare}], spare

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ CLOCKS_IN_ORDER = (DECODE, DEVICE, EAGER)
 MOST_BYTES_KEPT = 0.9
 # The range of a few timings is no 95% interval, so such a win must be this large in each of them.
 _CLEAR_WIN = 1.1
+# Of a variant's bytes. A tied table counts as the head.
+_MUCH_IN_TABLES = 0.3
+_LEFT_IN_TABLES = ("embedding tables", "protected output head")
 
 
 def is_reference(result: Result) -> bool:
@@ -56,6 +60,8 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
         yield f"The gain in speed of {_names(unsure, 'and')} is within the noise; raise --repeats."
     for reason, rows in objections.items():
         yield f"Do not ship {_names(rows, 'or')}: {reason}."
+    if usable and all(map(_leaves_much_in_tables, usable)):
+        yield "Much of this model is embedding tables; add :embeddings=true to a variant to shrink them."
     if not (usable or objections):
         return
     if workload.get("random_weights"):
@@ -70,6 +76,11 @@ def _compared(results: Sequence[Result]) -> list[Result]:
     return [result for result in ran if not is_reference(result)] if any(map(is_reference, ran)) else []
 
 
+def _leaves_much_in_tables(result: Result) -> bool:
+    left = sum(result.left_bytes.get(reason, 0) for reason in _LEFT_IN_TABLES)
+    return left > _MUCH_IN_TABLES * (value(result, "weight_bytes") or math.inf)
+
+
 def _names(results: Sequence[Result], conjunction: str) -> str:
     return f" {conjunction} ".join(result.variant for result in results)
 
@@ -82,6 +93,9 @@ def costs_of(result: Result, results: Sequence[Result]) -> str:
         kept = _bytes_kept(result, results, name)
         share = f" ({percent(kept)} of the original)" if kept else ""
         facts.append(f"{size(held)} {'on disk' if name == 'disk_bytes' else 'of weights'}{share}")
+    # A model may hold more to run than it stores.
+    if name != "disk_bytes" and (stored := value(result, "disk_bytes")):
+        facts.append(f"{size(stored)} on disk")
     accuracies = [result.metrics[name] for name in ("accuracy", "accuracy_change") if name in result.metrics]
     return ", ".join([*facts, *map(_spelled, [*deciding_quality(result), *accuracies])])
 
@@ -100,7 +114,8 @@ def _speeds(result: Result) -> list[str]:
 
 
 def _spelled(metric: Metric) -> str:
-    return f"{label(metric.name)} {show(metric).removesuffix('*')}{' (simulated)' * metric.simulated}"
+    name, decibels, _ = label(metric.name).partition(" dB")
+    return f"{name} {show(metric).removesuffix('*')}{decibels}{' (simulated)' * metric.simulated}"
 
 
 def _ship(goals: tuple[str, ...], winner: Result | None, results: Sequence[Result]) -> Advice:

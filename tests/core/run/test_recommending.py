@@ -78,7 +78,7 @@ def test_decoding_decides_before_the_other_clocks():
 def test_an_export_is_weighed_against_its_own_reference():
     speed, size = answer_of(coreml_report())
     assert speed == {"text": "For speed, nothing was timed beside the baseline."}
-    assert size["text"].endswith("35.8 MB on disk (25% of the original), PSNR dB 26.8 (simulated).")
+    assert size["text"].endswith("35.8 MB on disk (25% of the original), PSNR 26.8 dB (simulated).")
 
 
 def test_there_is_no_answer_without_a_comparison():
@@ -89,6 +89,13 @@ def test_made_up_weights_and_inputs_are_named():
     assert "weights are random" in texts(variant("v"), random_weights=True)[-1]
     assert "on random tokens; give your own as --data" in texts(variant("v"), inputs="random tokens")[-1]
     assert "--data" not in texts(variant("v"), inputs="mine.txt", samples=8)[-1]
+
+
+def test_large_tables_are_pointed_out_until_a_variant_takes_them():
+    leaves = replace(variant("v", disk_bytes=400), left_bytes={"embedding tables": 300})
+    assert "500 B of weights (50% of the original), 400 B on disk" in texts(leaves)[1]
+    assert "add :embeddings=true" in texts(leaves)[-1]
+    assert "add :embeddings=true" not in texts(leaves, variant("whole", weight_bytes=250))[-1]
 
 
 def test_each_shape_has_a_verdict_and_a_common_caution_comes_once():
