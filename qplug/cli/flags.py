@@ -26,13 +26,13 @@ _DTYPES = {
 
 def _dtype(text: str) -> str:
     if text.lower() not in _DTYPES:
-        raise UsageError(f"--dtype cannot be {text!r}; {suggest(text, _DTYPES)}")
+        raise typer.BadParameter(f"{text!r} is unknown; {suggest(text, _DTYPES)}")
     return _DTYPES[text.lower()]
 
 
 def _format(text: str) -> str:
     if text not in FORMATS:
-        raise UsageError(f"--format cannot be {text!r}; {suggest(text, FORMATS)}")
+        raise typer.BadParameter(f"{text!r} is unknown; {suggest(text, FORMATS)}")
     return text
 
 
