@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qplug.compress.coverage import measure_coverage
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import holders, opened
-from qplug.compress.planning import VariantLike, plan_work, takes_embeddings
+from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings
 from qplug.compress.quantize import finish, refuse_nonfinite
 from qplug.compress.replace import compress_layer
 from qplug.compress.summary import Summary
@@ -30,11 +30,11 @@ class StreamingQuantizer:
     def __init__(
         self, model: nn.Module, variant: VariantLike, context: Context, tied: Collection[str] = ()
     ) -> None:
-        self._model, self._variant, self._context = model, variant, context
+        self._model, self._variant, self._context = model, read_variant(variant), context
         self.summary = summary = Summary(_model=weakref.ref(model))
-        with opened(model, tables=takes_embeddings(variant), skipped=summary.skipped):
+        with opened(model, tables=takes_embeddings(self._variant), skipped=summary.skipped):
             sites = find_layers(model)
-            work = plan_work(LayerFilter(model, sites, loading=True), variant, context, summary)
+            work = plan_work(LayerFilter(model, sites, loading=True), self._variant, context, summary)
             self._takes_tables = any(sites[name].is_table for name in work)
             work = {name: planned for name, planned in work.items() if not sites[name].is_table}
             summary.skipped.update({name: "tied weights" for name in work if f"{name}.weight" in tied})
