@@ -27,6 +27,15 @@ THREE_BY_THREE = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 POINTWISE = ConvGeometry((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def two_threads():
+    """The suite runs on one thread, and some of oneDNN's faults show only with several."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @contextlib.contextmanager
 def offering(product):
     with (
@@ -109,6 +118,30 @@ def test_convolutions_match_the_reference(product, data, batch, channels_last, d
         assert_same(runner(input[images]), expected[images])
     assert torch.equal(input, given_input)
     assert runner.restore is None or torch.equal(runner.restore(), weights.values)
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize(("kernel", "stride", "channels"), [(3, 2, 320), (4, 4, 32)])
+def test_a_strided_convolution_is_right_on_narrow_images(product, kernel, stride, channels):
+    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, kernel, stride))
+    weights = random_weights(29, channels, sparse=False, taps=kernel**2, device="cpu")
+    runner, reference = runners(product, weights, geometry)
+    # One column of output, and then two. A width that comes twice has the weights packed for it.
+    for width in (kernel, kernel, kernel + stride - 1, kernel + stride, kernel + stride, kernel):
+        input = values(2, channels, 13, width, dtype=torch.float32)
+        assert_same(runner(input), reference(input))
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("outputs", [62, 63])
+@pytest.mark.parametrize(("stride", "padding"), [((2, 2), 0), ((2, 3), 0), ((2, 1), 0), ((3, 2), 1)])
+def test_a_strided_1x1_convolution_is_right_on_every_call(product, outputs, stride, padding):
+    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, 1, stride, padding))
+    runner, reference = runners(product, random_weights(outputs, 216, sparse=False, device="cpu"), geometry)
+    input = values(3, 216, 4, 12, dtype=torch.float32)
+    expected = reference(input)
+    for _ in range(20):
+        assert_same(runner(input), expected)
 
 
 @pytest.mark.parametrize("shape", [(1, 5000), (7, 300), (70, 1000)])

@@ -93,7 +93,12 @@ class PackedFilters:
         (top, left), (bottom, right) = geometry.padding_before, geometry.padding_after
         # oneDNN's own padding beside a zero point gives wrong sums for some narrow images, or crashes.
         self._padding = (0, 0, left, right, top, bottom)
-        self._geometry = (geometry.stride, (0, 0), geometry.dilation, 1)
+        # Its threads race in a strided 1x1 convolution, so that is given only the pixels which it reads.
+        is_1x1 = geometry.kernel_size == (1, 1)
+        self._sampling, stride = (geometry.stride, (1, 1)) if is_1x1 else ((1, 1), geometry.stride)
+        # With VNNI or AMX, a stride that gives one column of output goes wrong. The image is widened for two.
+        self._least_width = geometry.span(1) + stride[1] if stride[1] > 1 else 0
+        self._geometry = (stride, (0, 0), geometry.dilation, 1)
         self._scale, self._zero_point = scale, scale.new_zeros(1, dtype=torch.int64)
         self._convolve = torch.ops.onednn.qconv_pointwise.default
         self._last_shape: torch.Size | None = None
@@ -112,6 +117,14 @@ class PackedFilters:
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
         if any(self._padding):
             codes = functional.pad(codes, self._padding)
+        if self._sampling != (1, 1):
+            codes = codes[:, :: self._sampling[0], :: self._sampling[1]]
+        if (missing := self._least_width - codes.shape[2]) > 0:
+            widened = functional.pad(codes, (0, 0, 0, missing))
+            return self._convolve_codes(widened, step, bias)[:, :, :1].contiguous()
+        return self._convolve_codes(codes, step, bias)
+
+    def _convolve_codes(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
         images = _to_unsigned(codes).permute(0, 3, 1, 2)
         if self._packed_shape != images.shape == self._last_shape:
             self._pack(self._packed.to_dense(), images.shape)
