@@ -133,6 +133,18 @@ def test_a_strided_convolution_is_right_on_narrow_images(product, kernel, stride
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("stride", [3, 4])
+def test_a_vertical_stride_is_right_on_an_image_one_pixel_wide(product, stride):
+    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, (2, 1), (stride, 1)))
+    weights = random_weights(16, 320, sparse=False, taps=2, device="cpu")
+    runner, reference = runners(product, weights, geometry)
+    input = values(3, 320, 14, 1, dtype=torch.float32)
+    expected = reference(input)
+    for _ in range(20):
+        assert_same(runner(input), expected)
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("outputs", [62, 63])
 @pytest.mark.parametrize(("stride", "padding"), [((2, 2), 0), ((2, 3), 0), ((2, 1), 0), ((3, 2), 1)])
 def test_a_strided_1x1_convolution_is_right_on_every_call(product, outputs, stride, padding):

@@ -96,8 +96,9 @@ class PackedFilters:
         # Its threads race in a strided 1x1 convolution, so that is given only the pixels which it reads.
         is_1x1 = geometry.kernel_size == (1, 1)
         self._sampling, stride = (geometry.stride, (1, 1)) if is_1x1 else ((1, 1), geometry.stride)
-        # With VNNI or AMX, a stride that gives one column of output goes wrong. The image is widened for two.
-        self._least_width = geometry.span(1) + stride[1] if stride[1] > 1 else 0
+        # With VNNI or AMX, one column of output goes wrong under a stride along either axis, and can corrupt
+        # memory. The image is widened for two.
+        self._least_width = geometry.span(1) + stride[1] if max(stride) > 1 else 0
         self._geometry = (stride, (0, 0), geometry.dilation, 1)
         self._scale, self._zero_point = scale, scale.new_zeros(1, dtype=torch.int64)
         self._convolve = torch.ops.onednn.qconv_pointwise.default
