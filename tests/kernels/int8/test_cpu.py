@@ -133,24 +133,21 @@ def test_a_strided_convolution_is_right_on_narrow_images(product, kernel, stride
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("stride", [3, 4])
-def test_a_vertical_stride_is_right_on_an_image_one_pixel_wide(product, stride):
-    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, (2, 1), (stride, 1)))
-    weights = random_weights(16, 320, sparse=False, taps=2, device="cpu")
+@pytest.mark.parametrize(
+    ("outputs", "kernel", "stride", "padding", "shape"),
+    # A vertical stride on an image one pixel wide, and then strided 1x1 convolutions.
+    [(16, (2, 1), (stride, 1), 0, (3, 320, 14, 1)) for stride in (3, 4)]
+    + [
+        (outputs, (1, 1), stride, padding, (3, 216, 4, 12))
+        for outputs in (62, 63)
+        for stride, padding in [((2, 2), 0), ((2, 3), 0), ((2, 1), 0), ((3, 2), 1)]
+    ],
+)
+def test_a_strided_convolution_is_right_on_every_call(product, outputs, kernel, stride, padding, shape):
+    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, kernel, stride, padding))
+    weights = random_weights(outputs, shape[1], sparse=False, taps=kernel[0] * kernel[1], device="cpu")
     runner, reference = runners(product, weights, geometry)
-    input = values(3, 320, 14, 1, dtype=torch.float32)
-    expected = reference(input)
-    for _ in range(20):
-        assert_same(runner(input), expected)
-
-
-@pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("outputs", [62, 63])
-@pytest.mark.parametrize(("stride", "padding"), [((2, 2), 0), ((2, 3), 0), ((2, 1), 0), ((3, 2), 1)])
-def test_a_strided_1x1_convolution_is_right_on_every_call(product, outputs, stride, padding):
-    geometry = ConvGeometry.of(torch.nn.Conv2d(1, 1, 1, stride, padding))
-    runner, reference = runners(product, random_weights(outputs, 216, sparse=False, device="cpu"), geometry)
-    input = values(3, 216, 4, 12, dtype=torch.float32)
+    input = values(*shape, dtype=torch.float32)
     expected = reference(input)
     for _ in range(20):
         assert_same(runner(input), expected)
