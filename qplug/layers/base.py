@@ -14,11 +14,10 @@ from torch.compiler import is_compiling
 
 from qplug.layers import operators
 from qplug.layers.released import held_tensors, release_buffer, released_bytes
-from qplug.layers.runner_cache import Decoding, Runner, RunnerCache, WatchedTensors
+from qplug.layers.runner_cache import ALIGNMENT, Decoding, Runner, RunnerCache, WatchedTensors
 from qplug.layers.weight_view import WeightView
 
 RUNNER_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
-ALIGNMENT = 16
 
 
 class QuantizedLayer(nn.Module):

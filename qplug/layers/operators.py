@@ -17,6 +17,7 @@ from torch import Tensor
 
 from qplug.errors import UsageError
 from qplug.layers.joined_readers import join_readers_when_compiling
+from qplug.layers.runner_cache import ALIGNMENT
 
 if TYPE_CHECKING:
     from qplug.layers.base import QuantizedLayer
@@ -73,7 +74,7 @@ def run_layers(input: Tensor, tensors: list[Tensor], counts: list[int], widths: 
     ends = itertools.accumulate(counts)
     first, *others = (_owner(tensors[end - count : end]) for count, end in zip(counts, ends, strict=True))
     is_ready = input.dtype in (torch.float16, torch.bfloat16) and first._is_laid_out(input)
-    if is_ready and input.data_ptr() % 16 == 0 and (fused := first.fused_runner(input, others)):
+    if is_ready and input.data_ptr() % ALIGNMENT == 0 and (fused := first.fused_runner(input, others)):
         return [output.contiguous() for output in fused(input)]
     return [layer._run_checked(input).contiguous() for layer in (first, *others)]
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 Decoding = Literal["once", "on every call"]
+# In bytes, of a runner's input.
+ALIGNMENT = 16
 
 with torch.inference_mode(False):
     _NEVER_CHANGES = torch.empty(0, device="cpu")
