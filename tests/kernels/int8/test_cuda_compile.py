@@ -8,6 +8,7 @@ from compiling import H100, RTX_3060, assert_compiles_cleanly
 
 from qplug_kernels.int8.cuda import Norm
 from qplug_kernels.int8.cuda.cost_model import choose_tile
+from qplug_kernels.int8.cuda.held_images import ImageShare, held_images_spec, image_share
 from qplug_kernels.int8.cuda.images import image_specs
 from qplug_kernels.int8.cuda.linear import quantize_rows_spec
 from qplug_kernels.int8.cuda.problem import Problem
@@ -60,6 +61,31 @@ def test_the_quantize_passes_compile(architecture):
         *image_specs(torch.bfloat16, 64, planar=False, smooth=False, norm=norm, encode=False),
     ):
         assert_compiles_cleanly(spec, architecture)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rotate"), [(torch.half, False), (torch.bfloat16, False), (torch.half, True)]
+)
+def test_the_single_pass_over_images_compiles(dtype, rotate):
+    assert_compiles_cleanly(held_images_spec(dtype, 8, smooth=not rotate, rotate=rotate), "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((64, 64, 56, 56), torch.half, ImageShare(slabs=2, rounds=25)),
+        ((64, 256, 56, 56), torch.half, ImageShare(slabs=8, rounds=25)),
+        ((1, 328, 7, 7), torch.half, ImageShare(slabs=8, rounds=1)),
+        ((1, 256, 56, 56), torch.half, None),
+        ((32, 328, 7, 7), torch.half, None),
+        ((64, 256, 64, 64), torch.half, None),
+        ((64, 12, 8, 8), torch.half, None),
+        ((64, 4104, 1, 2), torch.half, None),
+        ((64, 64, 8, 8), torch.float32, None),
+    ],
+)
+def test_which_images_are_rounded_in_one_pass(shape, dtype, expected):
+    assert image_share(shape, dtype, H100) == expected
 
 
 def random_problems():

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from qplug_kernels.int8.cuda import ConvRunner, Norm, group_norm
 from qplug_kernels.int8.cuda.cost_model import candidate_tiles
+from qplug_kernels.int8.cuda.held_images import image_share
 from qplug_kernels.int8.dispatch import conv_runner
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.runtime import device_info
@@ -96,6 +97,22 @@ def test_an_image_does_not_depend_on_its_batch(kernel):
     together = runner(x)
     assert not together[1].isfinite().any()
     assert torch.equal(together[2:3], runner(x[2:3]))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dtype", "smooth"), [(torch.bfloat16, True), (torch.float16, False)])
+@pytest.mark.parametrize(
+    "shape", [(64, 8, 1, 2), (49, 328, 9, 7), (48, 256, 56, 56), (50, 2048, 7, 7), (9, 4096, 3, 2)], ids=str
+)
+def test_images_that_are_rounded_in_one_pass(shape, dtype, smooth):
+    weights, geometry = convolution(shape[1], 16, smooth=smooth, kernel_size=1)
+    x = images(*shape, dtype=dtype)
+    assert image_share(shape, x.dtype, device_info(x.device))
+    # Each block of a cluster gets to hold a peak that the others must hear of.
+    for index, image in enumerate(x):
+        image.flatten(1)[-1, index * (shape[2] * shape[3] - 1) // (len(x) - 1)] = -50 - index
+    x[1] = 0
+    assert torch.equal(ConvRunner(weights, geometry, "sm90")(x), reference(weights, geometry, x))
 
 
 @kernels

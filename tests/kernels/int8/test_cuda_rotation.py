@@ -64,6 +64,14 @@ def test_images(kernel, memory_format, channels):
     assert_within_one_code(actual, conv_runner(weights, geometry, "reference")(x))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("channels", [8, 136, 1024])
+def test_one_pass_over_images_rounds_as_two_do(channels):
+    weights, geometry = revealing(channels), ConvGeometry.of(nn.Conv2d(1, 1, 1))
+    x = torch.randn(48, 19, 7, channels, device="cuda").half().permute(0, 3, 1, 2)
+    assert torch.equal(*(ConvRunner(weights, geometry, kernel)(x) for kernel in ("sm90", "sm80")))
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("sparse", [False, True])
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import nn
 
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm, tma_can_slide
+from qplug_kernels.int8.cuda.held_images import HeldImagePass, image_share
 from qplug_kernels.int8.cuda.images import ImagePass
 from qplug_kernels.int8.cuda.norms import Norm, with_batch_norm
 from qplug_kernels.int8.cuda.problem import VECTOR, Problem
@@ -152,10 +153,8 @@ class _Plan:
         self._output_shape = (images, problem.channels, *output_size)
         self._output_strides = _strides(problem.channels, *output_size, problem.planar)
 
-        weights = runner.weights
-        self._transposes = weights.rotated and _is_planar(x)
-        planar = _is_planar(x) and not self._transposes
-        self._quantize = ImagePass(x, planar, weights.input_scale, runner.norm, True, weights.rotated)
+        self._transposes = runner.weights.rotated and _is_planar(x)
+        self._quantize = _quantize_pass(runner, x, planar=_is_planar(x) and not self._transposes)
         code_bytes = images * height * width * problem.tap_features
         self._scratch_shape = ((self._quantize.scratch_bytes + code_bytes) // x.dtype.itemsize,)
 
@@ -174,6 +173,14 @@ class _Plan:
             output.addend = output.shared = addend.data_ptr()
         self._gemm.launch()
         return result
+
+
+def _quantize_pass(runner: ConvRunner, x: torch.Tensor, planar: bool) -> ImagePass | HeldImagePass:
+    weights = runner.weights
+    can_hold = runner.implementation == "sm90" and runner.norm is None and not planar
+    if can_hold and (share := image_share(x.shape, x.dtype, device_info(x.device))):
+        return HeldImagePass(x, share, weights.input_scale, weights.rotated)
+    return ImagePass(x, planar, weights.input_scale, runner.norm, True, weights.rotated)
 
 
 _group_norms: PlanCache[ImagePass] = PlanCache()

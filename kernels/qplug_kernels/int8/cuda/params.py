@@ -30,6 +30,11 @@ ImagesParams = structure(
     floats("norm_epsilon"),
     integers("pixels channels groups slabs slab_pixels peak_count"),
 )
+HeldImagesParams = structure(
+    "HeldImagesParams",
+    pointers("data input_scale scales codes"),
+    integers("pixels channels padded_channels rounds"),
+)
 
 
 def _problem(layers: int) -> type[ctypes.Structure]:
