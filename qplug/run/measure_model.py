@@ -188,6 +188,8 @@ class ModelMeter:
             self._send(row.result())
             self._send(Stage("timing generation"))
             self._add_decoding(row, subject, placement)
+            # A language model runs its fused steps only when it decodes.
+            row.name_implementation(implementation_of(subject), compile)
         return row.result()
 
     @torch.no_grad()
