@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import qplug
+from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import AT_ONCE, Agreement
 
 
@@ -22,21 +23,26 @@ def tokens_of(batch: Any) -> Tensor:
 
 def likelihood_metrics(subject: nn.Module, baseline: nn.Module, batches: Sequence[Any]) -> list[qplug.Metric]:
     """`perplexity`, `kl` and `top1_agreement`, from every token but each window's first."""
-    losses: list[Tensor] = []
     agreement = Agreement()
-    for batch in batches:
-        logits = _logits(subject, batch)
-        references = logits if subject is baseline else _logits(baseline, batch)
-        targets = tokens_of(batch)[:, 1:].flatten().to(logits.device)
-        for positions in _scored_positions(batch).split(AT_ONCE):
-            ours = logits[positions].float().log_softmax(-1)
-            losses.append(-ours.gather(-1, targets[positions, None]).flatten().cpu())
-            if subject is not baseline:
-                agreement.add(logits[positions], references[positions])
+    losses = [part for batch in batches for part in _losses(subject, baseline, batch, agreement)]
     metrics = [qplug.Metric("perplexity", float(torch.cat(losses).double().mean().exp()))]
     if subject is not baseline:
         metrics += agreement.metrics(sum(len(tokens_of(batch)) for batch in batches), "tokens")
     return metrics
+
+
+def _losses(subject: nn.Module, baseline: nn.Module, batch: Any, agreement: Agreement) -> Iterator[Tensor]:
+    """Of one batch's tokens, in parts, whose predictions it also adds to `agreement`."""
+    # Models that take turns do so for each batch, since the logits of all batches may not fit anywhere.
+    with baseline_in_place(subject, baseline):
+        references = _logits(baseline, batch)
+    logits = references if subject is baseline else _logits(subject, batch)
+    targets = tokens_of(batch)[:, 1:].flatten().to(logits.device)
+    for positions in _scored_positions(batch).split(AT_ONCE):
+        if subject is not baseline:
+            agreement.add(logits[positions], references[positions])
+        ours = logits[positions].float().log_softmax(-1)
+        yield -ours.gather(-1, targets[positions, None]).flatten().cpu()
 
 
 def _logits(model: nn.Module, batch: Any) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import qplug
 from qplug_metrics.embeddings import cosine_metrics
 from qplug_metrics.intervals import accuracies
+from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import agreement_metrics, right_answers
 
 # These have measures of their own for their evaluation data.
@@ -34,9 +35,9 @@ def variant_metrics(
     if workload.task in _MEASURED_ELSEWHERE:
         return qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
     if batches := workload.evaluation:
-        outputs, references = (
-            [qplug.run_batch(model, batch) for batch in batches] for model in (subject, baseline)
-        )
+        outputs = [qplug.run_batch(subject, batch) for batch in batches]
+        with baseline_in_place(subject, baseline):
+            references = [qplug.run_batch(baseline, batch) for batch in batches]
     else:
         batches, references = [workload.kwargs], [reference]
         outputs = [subject(*workload.args, **workload.kwargs)]

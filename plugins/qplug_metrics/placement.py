@@ -1,4 +1,4 @@
-"""Brings the baseline to the device for a long piece of work, where both models do not fit there."""
+"""Brings the baseline to the device where both models do not fit there. A CPU would round otherwise."""
 
 from __future__ import annotations
 

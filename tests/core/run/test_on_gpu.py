@@ -1,5 +1,12 @@
+import json
+import subprocess
+from dataclasses import replace
+
 import pytest
 import torch
+from command_line import QPLUG, values
+from language_models import language_model
+from pretrained_folders import CHARACTERS, build, character_tokenizer, saved, tiny_transformer
 from torch import nn
 
 import qplug
@@ -49,6 +56,44 @@ def test_models_that_do_not_fit_together_take_turns(monkeypatch):
         assert row.status == "ok", row.reason
         assert {"speedup", "rel_error"} <= row.metrics.keys()
         assert any("not interleaved" in warning for warning in row.warnings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("llama", ["perplexity", "kl", "top1_agreement"]),
+        ("vit", ["kl", "top1_agreement"]),
+        ("albert", ["cosine"]),
+    ],
+)
+def test_quality_is_the_same_when_the_models_take_turns(kind, names, tmp_path, monkeypatch):
+    tokenizer = [] if kind == "vit" else [character_tokenizer()]
+    folder = saved(tmp_path, tiny_transformer(kind), *tokenizer)
+    workload = build(folder, device="cuda", dtype=torch.float16, batch=16)
+    workload = replace(workload, evaluation=[workload.kwargs])
+    together = qplug.compare(workload, "dense:smooth=false", repeats=2).results[1]
+    monkeypatch.setattr(placement, "_SPARE_SHARE", 1.0)
+    apart = qplug.compare(workload, "dense:smooth=false", repeats=2).results[1]
+
+    assert any("not interleaved" in warning for warning in apart.warnings)
+    for name in names:
+        assert apart.metrics[name] == together.metrics[name]
+    assert apart.generations == together.generations
+    assert len(apart.generations) == (3 if kind == "llama" else 0)
+
+
+def test_a_language_model_gets_every_clock_at_each_shape(tmp_path):
+    model = language_model("llama", dtype=torch.bfloat16, vocab_size=len(CHARACTERS))
+    saved(tmp_path, model, character_tokenizer())
+    line = "run --backends int4:method=nearest --batch 1,4 --seq-len 8,24 --repeats 2 --format json --model"
+    report = json.loads(subprocess.check_output([*QPLUG, *line.split(), tmp_path]))
+
+    shapes = [(1, 8), (1, 24), (4, 8), (4, 24)]
+    assert {tuple(line["case"].values()) for line in report["answer"] if "case" in line} == set(shapes)
+    for shape, row in zip(shapes, report["results"][1::2], strict=True):
+        assert (tuple(row["case"].values()), row["status"]) == (shape, "ok")
+        assert {"baseline_latency_ms", "baseline_device_ms", "graphed_tokens_per_s"} <= values(row).keys()
+        assert "fused" in row["implementation"]
 
 
 def test_few_rows_rotate_both_contenders_past_l2(monkeypatch):

@@ -80,6 +80,21 @@ def test_the_accuracy_is_what_lm_eval_gives_by_itself(tmp_path, folder, manager)
     assert baseline.metrics["accuracy"].value == pytest.approx(together)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("takes_turns", [False, True])
+def test_a_gpu_gives_the_accuracies_of_a_cpu(tmp_path, folder, monkeypatch, takes_turns):
+    if takes_turns:
+        monkeypatch.setattr("qplug.run.placement._SPARE_SHARE", 1.0)
+    tasks = str(write_quiz(tmp_path / "quiz.jsonl", 40))
+
+    def scores(device):
+        variant = "int4:method=nearest:embeddings=true:kernel=reference"
+        baseline, row = qplug.compare(build(folder, device=device), variant, repeats=1, tasks=tasks).results
+        return baseline.metrics["accuracy"], row.metrics["accuracy"], row.metrics["accuracy_change"]
+
+    assert scores("cuda") == scores("cpu")
+
+
 def test_wrong_tasks_are_wrong_calls(folder, manager):
     with pytest.raises(qplug.UsageError, match=r"no task 'quizz'.*did you mean 'quiz'"):
         qplug.compare(build(folder), "float", tasks="quizz")
