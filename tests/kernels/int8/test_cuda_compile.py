@@ -77,7 +77,7 @@ def test_the_single_pass_over_images_compiles(dtype, rotate):
         ((64, 256, 56, 56), torch.half, ImageShare(slabs=8, rounds=25)),
         ((1, 328, 7, 7), torch.half, ImageShare(slabs=8, rounds=1)),
         ((1, 256, 56, 56), torch.half, None),
-        ((32, 328, 7, 7), torch.half, None),
+        ((16, 328, 7, 7), torch.half, None),
         ((64, 256, 64, 64), torch.half, None),
         ((64, 12, 8, 8), torch.half, None),
         ((64, 4104, 1, 2), torch.half, None),

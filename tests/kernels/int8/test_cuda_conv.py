@@ -102,7 +102,7 @@ def test_an_image_does_not_depend_on_its_batch(kernel):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "smooth"), [(torch.bfloat16, True), (torch.float16, False)])
 @pytest.mark.parametrize(
-    "shape", [(64, 8, 1, 2), (49, 328, 9, 7), (48, 256, 56, 56), (50, 2048, 7, 7), (9, 4096, 3, 2)], ids=str
+    "shape", [(64, 8, 1, 2), (49, 328, 9, 7), (48, 256, 56, 56), (50, 2048, 7, 7), (8, 4096, 3, 2)], ids=str
 )
 def test_images_that_are_rounded_in_one_pass(shape, dtype, smooth):
     weights, geometry = convolution(shape[1], 16, smooth=smooth, kernel_size=1)

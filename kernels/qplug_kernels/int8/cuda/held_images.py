@@ -20,8 +20,9 @@ _ROUND_BYTES = 16 * _THREADS
 _STATIC_BYTES = 1024
 # The largest cluster that needs no special permission.
 _MOST_SLABS = 8
-# A small batch leaves most of the card idle, and so beats two passes only if its work is short.
-_LARGE_BATCH, _FEW_ROUNDS = 48, 4
+# From this batch on, reading once pays. In a small one with short work, the launch that is saved does.
+_LARGE_BATCH = 48
+_SMALL_BATCH, _FEW_ROUNDS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def image_share(shape: Sequence[int], dtype: torch.dtype, device: DeviceInfo) ->
     if images >= _LARGE_BATCH:
         # A block is slow to start, so each should hold all that it can.
         return next((share for share in (few, many) if share.fits(device)), None)
-    starts_at_once = images * many.slabs <= device.multiprocessors
-    return many if starts_at_once and many.rounds <= _FEW_ROUNDS else None
+    return many if images <= _SMALL_BATCH and many.rounds <= _FEW_ROUNDS else None
 
 
 def held_images_spec(dtype: torch.dtype, slabs: int, smooth: bool, rotate: bool) -> KernelSpec:
