@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from qplug.decoding import Number
+from qplug.json_format import Number
 
 if TYPE_CHECKING:
     import torch

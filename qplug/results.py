@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from qplug.decoding import Count, Number, TextOrNumber
+from qplug.json_format import Count, Number, TextOrNumber
 from qplug.records import Metric
 
 BASELINE = "baseline"

@@ -15,7 +15,7 @@ import qplug
 
 # transformers finds the scheme of the experts by a pattern that names them.
 EXPERTS_TARGET = r"re:.*\.experts\.\d+\..*"
-_SMALLEST_GROUP = 32
+_MIN_GROUP = 32
 _EXPERT = re.compile(r"(?P<block>.*)\.\w+\.experts\.(?P<index>\d+)\.(?P<role>gate_up_proj|down_proj)")
 # The module around the experts, and an expert's gate, up and down projections.
 _NAMES = {
@@ -33,7 +33,7 @@ def expert_options(model: Any, backend: str, options: Any, excluded: str | None)
     if model.config.model_type in _NAMES and backend not in ("dense", "fp8"):
         if backend != "int4":
             return {}
-        if (group := math.gcd(options.group, *features)) >= _SMALLEST_GROUP:
+        if (group := math.gcd(options.group, *features)) >= _MIN_GROUP:
             return {"group": str(group)}
     return {"exclude": "+".join(dict.fromkeys([*(excluded.split("+") if excluded else ()), "*.experts.*"]))}
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 # A scale is an FP16 number of about an eighth of its group's largest weight, and error feedback can raise it.
-_LARGEST_WEIGHT = 2**17
+_MAX_WEIGHT = 2**17
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def qplug_quantize_layer(
 
     if not isinstance(layer, nn.Linear):
         return qplug.Skip("linear layers only")
-    if max(abs(float(end)) for end in layer.weight.aminmax()) > _LARGEST_WEIGHT:
-        return qplug.Skip(f"weights beyond {_LARGEST_WEIGHT}, which 16-bit scales cannot span")
+    if max(abs(float(end)) for end in layer.weight.aminmax()) > _MAX_WEIGHT:
+        return qplug.Skip(f"weights beyond {_MAX_WEIGHT}, which 16-bit scales cannot span")
     weight = quantize_weight(layer.weight, statistics or qplug.Statistics(), options.group)
     return Int4Linear(layer, {"codes": weight.codes, "scales": weight.scales}, options.kernel)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import qplug
-from qplug_kernels.int4.weight import LEAST_CODE, MOST_CODE, Int4Weight, group_of
+from qplug_kernels.int4.weight import MAX_CODE, MIN_CODE, Int4Weight, group_of
 
 _DAMPING = 0.1
 # The shares of a group's largest weight that are tried as the end of its range.
@@ -63,7 +63,7 @@ def _order_and_factor(hessian: Tensor, first: Tensor | None) -> tuple[Tensor, Te
 
 
 def _nearest(values: Tensor, inverses: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.mul(values, inverses, out=out).round_().clamp_(LEAST_CODE, MOST_CODE)
+    return torch.mul(values, inverses, out=out).round_().clamp_(MIN_CODE, MAX_CODE)
 
 
 def _inverses(scales: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _search(groups: Tensor, importance: Tensor) -> Tensor:
     """The best of the clippings for [groups, size, N] with importance [groups, 1, size]."""
     low, high = groups.aminmax(dim=1, keepdim=True)
     # The codes reach further below zero than above, so the sign puts the largest weight there.
-    widest = torch.where(-low >= high, low, high) / LEAST_CODE
+    widest = torch.where(-low >= high, low, high) / MIN_CODE
     candidates = torch.stack([(widest * clipping).half().float() for clipping in _CLIPPINGS])
     costs = [
         importance @ _nearest(groups, _inverses(scale)).mul_(scale).sub_(groups).square_()

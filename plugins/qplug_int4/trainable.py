@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import qplug
-from qplug_kernels.int4.weight import LEAST_CODE, MOST_CODE, Int4Weight
+from qplug_kernels.int4.weight import MAX_CODE, MIN_CODE, Int4Weight
 
-_LARGEST_SCALE = torch.finfo(torch.float16).max
+_MAX_SCALE = torch.finfo(torch.float16).max
 
 
 class TrainableInt4(qplug.Trainable):
@@ -30,11 +30,11 @@ class TrainableInt4(qplug.Trainable):
         self.growth = nn.Parameter(torch.zeros_like(self._scales))
 
     def forward(self) -> Tensor:
-        return self._by_row(self.rounded(self.codes, LEAST_CODE, MOST_CODE) * self._grown_scales())
+        return self._by_row(self.rounded(self.codes, MIN_CODE, MAX_CODE) * self._grown_scales())
 
     def tensors(self) -> dict[str, Tensor]:
-        codes = self._by_row(self.rounded(self.codes, LEAST_CODE, MOST_CODE)).to(torch.int8)
-        scales = self._grown_scales()[:, :, 0].clamp(-_LARGEST_SCALE, _LARGEST_SCALE).half()
+        codes = self._by_row(self.rounded(self.codes, MIN_CODE, MAX_CODE)).to(torch.int8)
+        scales = self._grown_scales()[:, :, 0].clamp(-_MAX_SCALE, _MAX_SCALE).half()
         weight = Int4Weight.pack(codes, scales, self._group)
         return {"codes": weight.codes.contiguous(), "scales": weight.scales}
 

@@ -14,7 +14,7 @@ import qplug
 from qplug_kernels.int8 import dispatch
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights
-from qplug_kernels.int8.weights import K_ALIGNMENT, MOST_FEATURES, Int8Weights
+from qplug_kernels.int8.weights import K_ALIGNMENT, MAX_FEATURES, Int8Weights
 
 _TENSOR_NAMES = ("values", "positions", "scale", "input_scale", "bias")
 
@@ -101,8 +101,8 @@ def unsupported(layer: nn.Linear | nn.Conv2d) -> str | None:
         return "padding other than zeros"
     if layer.weight.numel() == 0:
         return "no weights"
-    if math.prod(layer.weight.shape[1:]) > MOST_FEATURES:
-        return f"more than {MOST_FEATURES} inputs for each output would overflow INT32 sums"
+    if math.prod(layer.weight.shape[1:]) > MAX_FEATURES:
+        return f"more than {MAX_FEATURES} inputs for each output would overflow INT32 sums"
     return None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import qplug
 from qplug_int8.pruning import largest_pairs, pad_to_groups
-from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK
+from qplug_kernels.int8.weights import MAX_CODE, MIN_PEAK
 
 _DAMPING = 0.01
 # A tie goes to the first pattern, which keeps the first two features.
@@ -54,7 +54,7 @@ def _scale_with_headroom(weight: Tensor) -> Tensor:
     magnitude = weight.abs()
     pruned = magnitude.masked_fill(largest_pairs(weight), 0)
     peak = magnitude.amax((1, 2)) + 2 * pruned.amax((1, 2))
-    return peak.clamp_(min=SMALLEST_PEAK) / LARGEST_CODE
+    return peak.clamp_(min=MIN_PEAK) / MAX_CODE
 
 
 def _settle(weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ def _settle(weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
         index, group = first // 4, pending[:4]
         choices[index] = choice = (losses[index] @ group).view(6, 2, -1).square_().sum(1).min(0).indices
         moved = (moves[index] @ group).view(6, 4, -1).gather(0, choice.expand(1, 4, -1))[0]
-        codes[first : first + 4] = moved.round_().clamp_(-LARGEST_CODE, LARGEST_CODE)
+        codes[first : first + 4] = moved.round_().clamp_(-MAX_CODE, MAX_CODE)
         return moved
 
     qplug.feed_errors_back(weight, factor, settle, width=4)

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 import qplug
 from qplug_kernels.int8.packing import dequantize, for_plain_inputs, load_rows
-from qplug_kernels.int8.weights import LARGEST_CODE, Int8Weights, aligned
+from qplug_kernels.int8.weights import MAX_CODE, Int8Weights, aligned
 
 # Bounds a unit in a row of zeros, whose scale is next to nothing.
-_MOST_CODES_A_UNIT = 1000
+_MAX_CODES_A_UNIT = 1000
 
 
 class TrainableInt8(qplug.Trainable):
@@ -30,7 +30,7 @@ class TrainableInt8(qplug.Trainable):
         self._places = _kept_places(weights) if weights.sparse else None
         units = _units(weights).expand(weights.out_features, -1)
         units = units if self._places is None else units.gather(1, self._places)
-        self._codes_a_unit = (units / weights.scale[:, None]).nan_to_num_().clamp_(max=_MOST_CODES_A_UNIT)
+        self._codes_a_unit = (units / weights.scale[:, None]).nan_to_num_().clamp_(max=_MAX_CODES_A_UNIT)
         self.shift = nn.Parameter(torch.zeros_like(weights.values, dtype=torch.float32))
 
     def forward(self) -> Tensor:
@@ -48,7 +48,7 @@ class TrainableInt8(qplug.Trainable):
 
     def _codes(self, exact: bool) -> Tensor:
         codes = self.shift * self._codes_a_unit + self._weights.values
-        return (self.rounded if exact else torch.clamp)(codes, -LARGEST_CODE, LARGEST_CODE)
+        return (self.rounded if exact else torch.clamp)(codes, -MAX_CODE, MAX_CODE)
 
 
 def _kept_places(weights: Int8Weights) -> Tensor:

@@ -13,8 +13,8 @@ import qplug
 
 _PROMPT_TOKENS = 32
 _WARM_UP_STEPS = 3
-_LEAST_STEPS = 5
-_MOST_STEPS = 64
+_MIN_STEPS = 5
+_MAX_STEPS = 64
 _SECONDS = 2.0
 
 
@@ -37,15 +37,15 @@ class _Stopwatch:
 
     def has_enough(self, *_: Any, **__: Any) -> bool:
         steps = self.steps()
-        return len(steps) >= _LEAST_STEPS and sum(steps) >= _SECONDS
+        return len(steps) >= _MIN_STEPS and sum(steps) >= _SECONDS
 
 
 def decoding_speed(model: Any, tokens: Tensor) -> qplug.Metric:
     """The median over greedy steps after a short prompt, counting the tokens of all rows of the batch."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    room = positions if positions > 0 else _PROMPT_TOKENS + 2 * _MOST_STEPS
+    room = positions if positions > 0 else _PROMPT_TOKENS + 2 * _MAX_STEPS
     prompt = tokens[:, : min(_PROMPT_TOKENS, room // 4)].to(qplug.model_device(model))
-    new_tokens = min(1 + _WARM_UP_STEPS + _MOST_STEPS, room - prompt.shape[1])
+    new_tokens = min(1 + _WARM_UP_STEPS + _MAX_STEPS, room - prompt.shape[1])
     stopwatch = _Stopwatch()
     model.generate(
         input_ids=prompt,

@@ -12,7 +12,7 @@ from torch import Tensor
 import qplug
 
 # With fewer sequences than this, their tokens are cut into this many stretches.
-_LEAST_STRETCHES = 8
+_MIN_STRETCHES = 8
 
 
 def mean(
@@ -30,7 +30,7 @@ def mean(
     """
     values = units = values.double()
     if sequences is not None:
-        stretches = values.tensor_split(min(max(sequences, _LEAST_STRETCHES), len(values)))
+        stretches = values.tensor_split(min(max(sequences, _MIN_STRETCHES), len(values)))
         units = torch.stack([stretch.mean() for stretch in stretches])
     centre = values.mean().clamp(*bounds)
     if len(units) < 2:

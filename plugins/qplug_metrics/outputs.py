@@ -18,7 +18,7 @@ _MEASURED_ELSEWHERE = ("causal-lm", "diffusion")
 # Under the other tasks, qplug makes up the timed call's inputs, and predictions about those mean nothing.
 _USERS_OWN_INPUTS = ("classifier", "other")
 # Agreement on fewer predictions of a timed call would overrule the output's error, and says less.
-_LEAST_PREDICTIONS = 8
+_MIN_PREDICTIONS = 8
 
 
 def baseline_metrics(baseline: nn.Module, workload: qplug.Workload, reference: Any) -> list[qplug.Metric]:
@@ -45,7 +45,7 @@ def variant_metrics(
     ours, theirs = _scores(outputs, workload), _scores(references, workload)
     if not theirs:
         return metrics + cosine_metrics(batches, outputs, references, workload.task)
-    has_enough = workload.task in _USERS_OWN_INPUTS and theirs[0][..., 0].numel() >= _LEAST_PREDICTIONS
+    has_enough = workload.task in _USERS_OWN_INPUTS and theirs[0][..., 0].numel() >= _MIN_PREDICTIONS
     if workload.evaluation or has_enough:
         writes = getattr(baseline, "can_generate", lambda: False)()
         metrics += agreement_metrics(batches, ours, theirs, "tokens" if writes else "classes")

@@ -15,11 +15,11 @@ from torch import Tensor
 from qplug_kernels.spqr.packing import MAX_CODE, TILE
 from qplug_kernels.spqr.reference import decode_grids
 
-_SMALLEST_SCALE = 1e-12
-_SMALLEST_HALF = 2.0**-24
+_MIN_SCALE = 1e-12
+_MIN_HALF = 2.0**-24
 # A tile's grid spans at least this share of its largest value. Its zero point then stays small enough for a
 # half to resolve `code - zero point`.
-_LEAST_SPAN = 1 / 16
+_MIN_SPAN = 1 / 16
 # The best scale is usually a little smaller than the one that spans a group, and clips its extremes.
 _SHRINK = 0.92
 # How far from the nearest codes for a scale and a zero point the search goes.
@@ -39,7 +39,7 @@ class Grids:
 
 def encode(values: Tensor, scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest codes, as floats, and what each leaves over of its value."""
-    codes = torch.addcdiv(zeros, values, scales.clamp(min=_SMALLEST_SCALE)).round_().clamp_(0, MAX_CODE)
+    codes = torch.addcdiv(zeros, values, scales.clamp(min=_MIN_SCALE)).round_().clamp_(0, MAX_CODE)
     return codes, torch.addcmul(values, zeros - codes, scales)
 
 
@@ -68,7 +68,7 @@ def _cheapest_pair(
 ) -> tuple[Tensor, Tensor]:
     """Indices [1, R] into the candidates [C, R]. One scale is tried at a time, to stay in a CPU's cache."""
     totals = []
-    for scale in scales.clamp(min=_SMALLEST_SCALE):
+    for scale in scales.clamp(min=_MIN_SCALE):
         positions = groups / scale + zeros[:, None]
         errors = positions.sub_(positions.clamp(0, MAX_CODE).round_())
         totals.append(errors.square_().mul_(importance * scale.square()).clamp_(max=price).sum(1))
@@ -106,6 +106,6 @@ def _fit_tiles(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For values [R] of 0 or more: each tile's FP16 scale and zero point, and the values' codes."""
     tiles = values.view(-1, TILE)
     low, high = tiles.aminmax(dim=1, keepdim=True)
-    scales = (torch.maximum(high - low, high * _LEAST_SPAN) / MAX_CODE).clamp_(min=_SMALLEST_HALF).half()
+    scales = (torch.maximum(high - low, high * _MIN_SPAN) / MAX_CODE).clamp_(min=_MIN_HALF).half()
     zeros = (-low / scales).half()
     return scales.flatten(), zeros.flatten(), encode(tiles, scales.float(), zeros.float())[0].flatten()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 # Scales and outliers are halves, and a group's range or an outlier's residual can be several times a weight.
-_LARGEST_WEIGHT = 8192
+_MAX_WEIGHT = 8192
 
 
 @qplug.hookimpl
@@ -49,8 +49,8 @@ def qplug_quantize_layer(
         return qplug.Skip("no weights")
     if layer.in_features > MAX_COLUMNS:
         return qplug.Skip(f"more than {MAX_COLUMNS} input features")
-    if layer.weight.abs().max() > _LARGEST_WEIGHT:
-        return qplug.Skip(f"weights beyond {_LARGEST_WEIGHT}, which 16-bit scales cannot span")
+    if layer.weight.abs().max() > _MAX_WEIGHT:
+        return qplug.Skip(f"weights beyond {_MAX_WEIGHT}, which 16-bit scales cannot span")
     packed = quantize_weight(layer.weight, statistics.hessian if statistics else None, options)
     return SpqrLinear(layer, packed, options.kernel)
 

@@ -20,8 +20,8 @@ from qplug.checkpoint.manifest import FORMAT_VERSION, LayerEntry, check_version
 from qplug.checkpoint.state import owner_of
 from qplug.compress.holders import holders
 from qplug.compress.walk import find_layers
-from qplug.decoding import Count, decode_record
 from qplug.errors import CheckpointError
+from qplug.json_format import Count, decode_record
 from qplug.layers.label import compressed_layers, label_of
 from qplug.layers.table import ROWS
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from qplug.decoding import Count, LimitError, decode_record, read_json
 from qplug.errors import CheckpointError
+from qplug.json_format import Count, LimitError, decode_record, read_json
 
 MANIFEST = "qplug.json"
 FORMAT = "qplug"

@@ -12,8 +12,8 @@ from qplug.checkpoint import sentence_files
 from qplug.checkpoint.libraries import model_class
 from qplug.checkpoint.library_form import METHOD, SavedConfig
 from qplug.checkpoint.manifest import MANIFEST, ModelEntry
-from qplug.decoding import read_json
 from qplug.errors import CheckpointError
+from qplug.json_format import read_json
 
 _ROLE_FILES = {
     "pipeline": "model_index.json",

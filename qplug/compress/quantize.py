@@ -26,9 +26,9 @@ from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
 from qplug.compress.summary import QuantizeError, Summary
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
-from qplug.measure.judge import LEAST_COVERAGE, LOW_COVERAGE, NO_SMALLER
+from qplug.measure.judge import LOW_COVERAGE, MIN_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
-from qplug.methods.shrinkage import FEWEST_SAMPLES, trusted
+from qplug.methods.shrinkage import MIN_SAMPLES, trusted
 from qplug.records import Calibration, Context, Skip, Statistics
 
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
@@ -177,7 +177,7 @@ def _convert(
                 (starved if gathered else unreached).append(name)
         if progress is not None:
             progress(done, len(work))
-    failings = {"never reached": unreached, f"gave fewer than {FEWEST_SAMPLES} different inputs to": starved}
+    failings = {"never reached": unreached, f"gave fewer than {MIN_SAMPLES} different inputs to": starved}
     summary.warnings += tuple(
         f"the calibration data {failing} {len(names)} of the layers, such as {names[0]!r}, "
         "so they were compressed without statistics"
@@ -236,7 +236,7 @@ def _converted(summary: Summary) -> str:
 def _size_warnings(model: nn.Module, summary: Summary) -> Iterator[str]:
     if ALREADY_QUANTIZED in summary.skipped.values():
         yield "the model is already quantized in part, and only its float layers were compressed"
-    if summary.coverage < LEAST_COVERAGE:
+    if summary.coverage < MIN_COVERAGE:
         yield LOW_COVERAGE
     if summary.original_bytes and stored_bytes(model) >= summary.original_bytes:
         yield NO_SMALLER

@@ -14,7 +14,7 @@ from qplug.layers.experts import has_separate_experts
 from qplug.measure.capture import on_side_stream, record
 
 # Each call pays for a capture, and transformers' attention reads a static cache's empty part too.
-_FEWEST_STEPS, _MOST_TOKENS = 16, 8192
+_MIN_STEPS, _MAX_TOKENS = 16, 8192
 
 
 def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str, Any]) -> Any:
@@ -28,7 +28,7 @@ def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str
         and type(arguments.get(cache_name())) is DynamicCache
         and arguments.get("inputs_embeds") is None
         and not (config.return_dict_in_generate or has_own_cache(config, arguments))
-        and tokens.shape[1] + _FEWEST_STEPS <= config.max_length <= _MOST_TOKENS
+        and tokens.shape[1] + _MIN_STEPS <= config.max_length <= _MAX_TOKENS
         and not has_separate_experts(model)
         and not any(map(_is_hooked, model.modules()))
     )

@@ -16,7 +16,7 @@ from qplug.inputs.conversations import Conversation
 from qplug.inputs.dataset_splits import DatasetName
 from qplug.inputs.json_records import read_records
 from qplug.inputs.tables import Rows, read_csv, read_parquet
-from qplug.inputs.text_files import MOST_CHARACTERS, list_files, read_lines, read_pieces
+from qplug.inputs.text_files import MAX_CHARACTERS, list_files, read_lines, read_pieces
 from qplug.records import Settings
 
 # Far from the seeds that people try, so that one run's calibration is not the next run's evaluation.
@@ -32,7 +32,7 @@ _IN_FOLDERS = (".txt", ".md", ".rst", *_READERS)
 _OTHER_TABLES = (".arrow", ".ods", ".xls", ".xlsx")
 _EVALUATION_SPLITS = ("test", "validation", "train")
 _CALIBRATION_SPLITS = ("train",)
-_MOST_WARNINGS = 8
+_MAX_WARNINGS = 8
 
 
 def check_data_paths(settings: Settings) -> None:
@@ -162,7 +162,7 @@ class TextSource:
 
     def _warn(self, text: str) -> None:
         warning = printable(f"{self.name}: {text}")
-        if len(self.warnings) >= _MOST_WARNINGS and warning not in self.warnings:
+        if len(self.warnings) >= _MAX_WARNINGS and warning not in self.warnings:
             warning = printable(f"{self.name}: still more was left out")
         if warning not in self.warnings:
             self.warnings += (warning,)
@@ -173,7 +173,7 @@ def _with_blank_line(pieces: Iterator[str]) -> Iterator[str]:
     space, has_text = "", False
     for piece in pieces:
         # An endless run of white space must not be held back whole.
-        if (text := piece.rstrip()) or len(space) > MOST_CHARACTERS:
+        if (text := piece.rstrip()) or len(space) > MAX_CHARACTERS:
             yield space + text
             space, has_text = "", True
         space += piece[len(text) :]

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from qplug.decoding import TOO_DEEP, is_too_deep
 from qplug.errors import UsageError
 from qplug.inputs.conversations import is_turn
-from qplug.inputs.text_files import MOST_CHARACTERS, TOO_LONG, read_pieces
+from qplug.inputs.text_files import MAX_CHARACTERS, TOO_LONG, read_pieces
+from qplug.json_format import TOO_DEEP, is_too_deep
 
 # Keeps an endless array of turns from being read whole.
-_MOST_TURNS = 1000
+_MAX_TURNS = 1000
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -28,7 +28,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
         values = _items(scanner) if is_array else iter([scanner.value()])
         for line, value in values:
             if is_array and is_turn(value):
-                value = [value, *(turn for _, turn in itertools.islice(values, _MOST_TURNS - 1))]
+                value = [value, *(turn for _, turn in itertools.islice(values, _MAX_TURNS - 1))]
             yield f"{path}, line {line}", value
 
 
@@ -94,7 +94,7 @@ class _Scanner:
                 self.refuse(f"not valid JSON ({error})")
 
     def _check_length(self, length: int) -> None:
-        if length > MOST_CHARACTERS:
+        if length > MAX_CHARACTERS:
             self.refuse(f"the record {TOO_LONG}; split it")
 
     def _read_more(self) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qplug.errors import UsageError, one_line
-from qplug.inputs.text_files import MOST_CHARACTERS, read_lines
+from qplug.inputs.text_files import MAX_CHARACTERS, read_lines
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -22,7 +22,7 @@ _QUOTING = "put a cell that holds a separator or a quote in quotes, and double t
 
 def read_csv(path: Path) -> Rows:
     """The first row that is not blank names the columns. Cells stay text: "NA" and "007" are not parsed."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     reader = csv.reader(read_lines(path), strict=True, **_dialect(path))
     header: list[str] = []
     start = 1

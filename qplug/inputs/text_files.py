@@ -8,8 +8,8 @@ from pathlib import Path
 
 from qplug.errors import UsageError
 
-MOST_CHARACTERS = 2**24
-TOO_LONG = f"is longer than {MOST_CHARACTERS:,} characters, which is the limit"
+MAX_CHARACTERS = 2**24
+TOO_LONG = f"is longer than {MAX_CHARACTERS:,} characters, which is the limit"
 
 _PIECE = 2**16
 
@@ -38,7 +38,7 @@ def read_lines(path: Path) -> Iterator[str]:
     line, number = "", 1
     for piece in read_pieces(path):
         line += piece
-        if len(line.removesuffix("\n")) > MOST_CHARACTERS:
+        if len(line.removesuffix("\n")) > MAX_CHARACTERS:
             raise UsageError(
                 f"{path}, line {number}: it {TOO_LONG}; give each prompt or row a line of its own"
             )

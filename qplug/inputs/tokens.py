@@ -15,10 +15,10 @@ from qplug.inputs.files import SAME_DATA, TextSource
 
 # Separate texts share boilerplate now and then, but not a tenth of their passages of this many tokens.
 _PASSAGE = 48
-_MOST_SHARED = 0.1
+_MAX_SHARED = 0.1
 # Encoded beyond the last wanted token, so that where the reading stops changes none.
 _SPARE_TOKENS = 64
-_MOST_CHARACTERS_A_TOKEN = 256
+_MAX_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Windows:
         # Separate chats share their template and their system prompt, which recur on one side too.
         recurring = {each for side in (ours, theirs) for each, times in side.items() if chats and times > 1}
         first, second = ours.keys() - recurring, theirs.keys() - recurring
-        if len(first & second) > _MOST_SHARED * min(len(first), len(second)):
+        if len(first & second) > _MAX_SHARED * min(len(first), len(second)):
             raise UsageError(SAME_DATA)
 
     def _passages(self, windows: Tensor, size: int) -> Counter[int]:
@@ -81,7 +81,7 @@ class Windows:
     def _first_tokens(self, source: TextSource, wanted: int) -> list[int]:
         """Reads and encodes no more of a huge file than it must."""
         enough = wanted + _SPARE_TOKENS
-        for text in source.beginnings(8 * enough, _MOST_CHARACTERS_A_TOKEN * enough, self.tokenizer):
+        for text in source.beginnings(8 * enough, _MAX_CHARACTERS_A_TOKEN * enough, self.tokenizer):
             if len(tokens := self._encode(text)) >= enough:
                 break
         return tokens[:wanted]

@@ -13,7 +13,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 from qplug.layers import operators
-from qplug.layers.released import held_tensors, release_buffer, released_bytes
+from qplug.layers.freed_buffers import free_buffer, freed_bytes, held_tensors
 from qplug.layers.runner_cache import ALIGNMENT, Decoding, Runner, RunnerCache, WatchedTensors
 from qplug.layers.weight_view import WeightView
 
@@ -76,7 +76,7 @@ class QuantizedLayer(nn.Module):
                 if cache.is_stale():
                     built = self._new_runner()
                     if self.releasable:
-                        release_buffer(self._buffers, self.releasable, built, cache)
+                        free_buffer(self._buffers, self.releasable, built, cache)
                     cache.fill(built, self._device(), self.bias, held_tensors(self._buffers.values()))
                 runner = cache.runner
         return runner
@@ -114,8 +114,8 @@ class QuantizedLayer(nn.Module):
 
     @property
     def qplug_extra_bytes(self) -> int:
-        """The bytes of the run-time copies that the runner holds, less those of a released buffer."""
-        return getattr(self.runner, "extra_bytes", 0) - released_bytes(self._buffers.values())
+        """The bytes of the run-time copies that the runner holds, less those of a freed buffer."""
+        return getattr(self.runner, "extra_bytes", 0) - freed_bytes(self._buffers.values())
 
     @property
     def weight(self) -> Tensor:
@@ -227,7 +227,7 @@ class QuantizedLayer(nn.Module):
             return self.dequantize().to(dtype)
 
     def _stored(self) -> list[Tensor]:
-        # A compiler must not meet a buffer that may be released, and the others name the layer as well.
+        # A compiler must not meet a buffer that may be freed, and the others name the layer as well.
         tensors = [tensor for name, tensor in self._buffers.items() if name != self.releasable]
         if self.releasable and not any(each is not None and each.is_cpu for each in tensors):
             tensors.append(self._buffers[self.releasable])

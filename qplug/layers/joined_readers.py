@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-_MOST_LAYERS = 4
+_MAX_LAYERS = 4
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def join_readers_when_compiling() -> None:
 
 
 def _join(match: Any, input: Node, *_: Any) -> None:
-    readers = sorted(filter(_is_linear_layer, input.users))[:_MOST_LAYERS]
+    readers = sorted(filter(_is_linear_layer, input.users))[:_MAX_LAYERS]
     if len(readers) < 2 or match.nodes[0] not in readers:
         return
     graph = input.graph

@@ -14,7 +14,7 @@ from qplug.results import BASELINE, Result
 NOT_FINITE = "the value was NaN or infinite"
 LOW_COVERAGE = "coverage is low: most of the model's bytes were left as they were"
 NO_SMALLER = "the result is no smaller than the original"
-LEAST_COVERAGE = 0.5
+MIN_COVERAGE = 0.5
 # The 95% interval's width, as a share of the value, beyond which a timing is called noisy.
 NOISY_WIDTH = 0.2
 # A ratio above this is printed as 1.00x, and is not called slower.
@@ -29,8 +29,8 @@ DAMAGE_LIMITS = {
     "psnr_db": 20.0,
 }
 # A next token is often a near tie between good words, so even a faithful 4-bit model changes many.
-LEAST_TOKEN_AGREEMENT = 0.6
-MOST_ACCURACY_LOST = 0.05
+MIN_TOKEN_AGREEMENT = 0.6
+MAX_ACCURACY_LOST = 0.05
 
 
 def judge(result: Result, *, random_weights: bool = False) -> Result:
@@ -60,7 +60,7 @@ def deciding_quality(result: Result) -> list[Metric]:
 
 def _broken_limit(metric: Metric) -> str | None:
     is_of_tokens = metric.name == "top1_agreement" and metric.unit == "tokens"
-    limit = LEAST_TOKEN_AGREEMENT if is_of_tokens else DAMAGE_LIMITS[metric.name]
+    limit = MIN_TOKEN_AGREEMENT if is_of_tokens else DAMAGE_LIMITS[metric.name]
     bound = f"{limit:.0%}" if metric.name == "top1_agreement" else f"{limit:g}"
     if style(metric.name).better == "higher":
         return f"{label(metric.name)} is below {bound}" if metric.value < limit else None
@@ -70,8 +70,8 @@ def _broken_limit(metric: Metric) -> str | None:
 def _lost_accuracy(metric: Metric) -> str | None:
     """Only a loss that chance does not explain: on a few questions, one answer is worth many points."""
     is_change = metric.name.partition(":")[0] == "accuracy_change"
-    if is_change and metric.value < -MOST_ACCURACY_LOST and (metric.high or 0) < 0:
-        return f"{label(metric.name)} is below {-100 * MOST_ACCURACY_LOST:g} points"
+    if is_change and metric.value < -MAX_ACCURACY_LOST and (metric.high or 0) < 0:
+        return f"{label(metric.name)} is below {-100 * MAX_ACCURACY_LOST:g} points"
     return None
 
 
@@ -95,7 +95,7 @@ def _size_warnings(result: Result) -> Iterator[str]:
     if result.variant == BASELINE or result.layers is None:
         return
     coverage, ratio = result.metrics.get("coverage"), result.metrics.get("disk_ratio")
-    if coverage and coverage.value < LEAST_COVERAGE:
+    if coverage and coverage.value < MIN_COVERAGE:
         yield LOW_COVERAGE
     if ratio and ratio.value >= 1:
         yield NO_SMALLER

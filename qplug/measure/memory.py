@@ -31,13 +31,13 @@ def held_bytes(model: nn.Module) -> int:
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """`held_bytes` without the run-time copies that modules declare. A released buffer counts in full."""
+    """`held_bytes` without the run-time copies that modules declare. A freed buffer counts in full."""
     spans = []
     total = 0
     for block in _reachable_blocks(model):
         if isinstance(block, np.ndarray):
             spans.append(("cpu", block.ctypes.data, block.nbytes))
-        elif _is_released(block) or block.is_mkldnn:
+        elif _is_freed(block) or block.is_mkldnn:
             total += block.numel() * block.element_size()
         elif not block.is_meta:
             storage = block.untyped_storage()
@@ -111,9 +111,9 @@ def _declares(value: object) -> bool:
     return isinstance(value, nn.Module) and (hasattr(type(value), name) or name in vars(value))
 
 
-def _is_released(value: object) -> bool:
+def _is_freed(value: object) -> bool:
     """Whether it stands for a buffer that a runner holds. Asking for its storage would bring that back."""
-    return hasattr(type(value), "qplug_is_released")
+    return hasattr(type(value), "qplug_is_freed")
 
 
 def _reachable_blocks(model: nn.Module) -> Iterator[Tensor | np.ndarray[Any, Any]]:
@@ -126,7 +126,7 @@ def _reachable_blocks(model: nn.Module) -> Iterator[Tensor | np.ndarray[Any, Any
         if id(value) in seen or issubclass(type(value), _NOT_FOLLOWED):
             continue
         seen[id(value)] = value
-        if _is_released(value):
+        if _is_freed(value):
             yield cast(Tensor, value)
             continue
         if isinstance(value, Tensor):

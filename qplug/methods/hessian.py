@@ -7,7 +7,7 @@ import torch
 from qplug.errors import UsageError
 
 # Below this share of the mean diagonal, FP32 rounding would decide the factor of a singular Hessian.
-_LEAST_DAMPING = 1e-6
+_MIN_DAMPING = 1e-6
 
 
 def inverse_hessian_factor(hessian: torch.Tensor, damping: float) -> torch.Tensor:
@@ -29,7 +29,7 @@ def inverse_hessian_factor(hessian: torch.Tensor, damping: float) -> torch.Tenso
 
     # Factoring with rows and columns reversed gives an upper R with R @ R.T = H, so U is R's inverse. That
     # takes one Cholesky factorization, where inverting H first takes two and squares the condition number.
-    damping = max(damping, _LEAST_DAMPING)
+    damping = max(damping, _MIN_DAMPING)
     while True:
         reversed_hessian = hessian.flip(0, 1).float().div_(scale)
         reversed_hessian.diagonal().add_(damping)

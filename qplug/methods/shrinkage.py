@@ -10,11 +10,11 @@ from torch import Tensor
 from qplug.records import Statistics
 
 # With fewer rows, even the range of each feature is mostly chance.
-FEWEST_SAMPLES = 16
+MIN_SAMPLES = 16
 # From this many rows on, a feature that looks quiet is taken to be so.
 _AMPLE_SAMPLES = 256
 # Backends rank features by the diagonal, so one that was active at all is raised by this factor at most.
-_MOST_RAISED = 16
+_MAX_RAISED = 16
 # From this many rows for each feature on, fitting a Hessian's noise costs a few percent at worst.
 _AMPLE_FOR_EACH_FEATURE = 8
 
@@ -24,13 +24,13 @@ def trusted(statistics: Statistics) -> Statistics | None:
     samples, amax, hessian = statistics.samples, statistics.amax, statistics.hessian
     if samples is None:
         return statistics
-    if samples < FEWEST_SAMPLES:
+    if samples < MIN_SAMPLES:
         return None
     if hessian is not None and samples < _AMPLE_FOR_EACH_FEATURE * len(hessian):
         hessian = _shrunk(hessian, samples)
         energy = hessian.diagonal()
         raised = _raised(energy, samples)
-        energy.copy_(raised.where(energy == 0, raised.clamp(max=_MOST_RAISED * energy)))
+        energy.copy_(raised.where(energy == 0, raised.clamp(max=_MAX_RAISED * energy)))
     return replace(statistics, amax=None if amax is None else _raised(amax, samples), hessian=hessian)
 
 

@@ -21,7 +21,7 @@ from qplug.report.terminal import to_text
 from qplug.results import Report, Result
 
 # Even a figure with no spread moves a little with the order of floating-point sums.
-SMALLEST_CHANGE = 0.01
+MIN_CHANGE = 0.01
 # These come from one reading of a clock or of the allocator. With no interval, only a large move counts.
 SINGLE_READINGS = frozenset(
     {
@@ -34,7 +34,7 @@ SINGLE_READINGS = frozenset(
         "peak_memory_bytes",
     }
 )
-SMALLEST_SINGLE_READING_CHANGE = 0.25
+MIN_SINGLE_READING_CHANGE = 0.25
 # These are expected to differ: they are what a comparison is usually about.
 REVISION_KEYS = frozenset({"git_sha", "qplug"})
 
@@ -127,7 +127,7 @@ def _is_single_reading(metric: Metric) -> bool:
 
 def _beyond_noise(before: Metric, after: Metric) -> bool:
     if _is_single_reading(before):
-        return not math.isclose(before.value, after.value, rel_tol=SMALLEST_SINGLE_READING_CHANGE)
+        return not math.isclose(before.value, after.value, rel_tol=MIN_SINGLE_READING_CHANGE)
     return _apart(before, after)
 
 
@@ -136,7 +136,7 @@ def _changes(row: str, old: Result, new: Result) -> Iterator[Change]:
         after = new.metrics.get(name)
         if after is None or not _beyond_noise(before, after):
             continue
-        if not math.isclose(before.value, after.value, rel_tol=SMALLEST_CHANGE):
+        if not math.isclose(before.value, after.value, rel_tol=MIN_CHANGE):
             better = style(name).better
             rose = after.value > before.value
             verdict = "changed" if better is None else "better" if rose == (better == "higher") else "worse"

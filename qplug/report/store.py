@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qplug.decoding import Count, LimitError, decode_record, encode_record, read_json
 from qplug.errors import UsageError, one_line
+from qplug.json_format import Count, LimitError, decode_record, encode_record, read_json
 from qplug.measure.judge import without_nonfinite
 from qplug.report.document import Advice
 from qplug.results import Report, Result

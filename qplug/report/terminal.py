@@ -18,7 +18,7 @@ WIDTH = 120
 COLUMN_WIDTH = 46
 KEYS_WIDTH = 70
 READABLE_WIDTH = 20
-LEAST_WIDTH = 16
+MIN_WIDTH = 16
 GAP = 2
 # tabulate keeps this much space free beside a header.
 HEADER_PADDING = 2
@@ -90,7 +90,7 @@ def _ever_narrower(table: Table, spare: Sequence[str]) -> Iterator[list[_Wrapped
     """Text wraps as far as it still reads well, then the spare columns go, and then text wraps further."""
     steps = [(limit, 0) for limit in range(COLUMN_WIDTH, READABLE_WIDTH, -1)]
     steps += [(READABLE_WIDTH, dropped) for dropped in range(len(spare))]
-    steps += [(limit, len(spare)) for limit in range(READABLE_WIDTH, LEAST_WIDTH - 1, -1)]
+    steps += [(limit, len(spare)) for limit in range(READABLE_WIDTH, MIN_WIDTH - 1, -1)]
     for limit, dropped in steps:
         kept = [column for column in table.columns if column.header not in spare[:dropped]]
         yield [_wrap_column(column, limit) for column in (*table.keys, *kept)]

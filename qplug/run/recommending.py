@@ -18,7 +18,7 @@ from qplug.results import BASELINE, Result
 # The clock nearest to how a model is served comes first.
 CLOCKS_IN_ORDER = (DECODE, DEVICE, EAGER)
 # A model that keeps more of its bytes than this is not worth the change.
-MOST_BYTES_KEPT = 0.9
+MAX_BYTES_KEPT = 0.9
 # The range of a few timings is no 95% interval, so such a win must be this large in each of them.
 _CLEAR_WIN = 1.1
 # Of a variant's bytes. A tied table counts as the head.
@@ -137,7 +137,7 @@ def _objection(result: Result, results: Sequence[Result]) -> str | None:
         return "the quality was not measured"
     # Either size will do, since a quick variant may hold a second copy of small weights.
     shares = [_bytes_kept(result, results, name) for name in ("weight_bytes", "disk_bytes")]
-    if min(filter(None, shares), default=0) > MOST_BYTES_KEPT:
+    if min(filter(None, shares), default=0) > MAX_BYTES_KEPT:
         return "next to nothing was compressed"
     return None
 
@@ -158,7 +158,7 @@ def _beats_the_noise(result: Result, clock: Clock) -> bool:
 
 def _smallest(usable: Sequence[Result], results: Sequence[Result]) -> Result | None:
     name = size_metric(results)
-    smaller = [result for result in usable if (_bytes_kept(result, results, name) or 1) <= MOST_BYTES_KEPT]
+    smaller = [result for result in usable if (_bytes_kept(result, results, name) or 1) <= MAX_BYTES_KEPT]
     return min(smaller, key=lambda result: result.metrics[name].value, default=None)
 
 

@@ -25,7 +25,7 @@ from qplug.inputs.batches import forked_rng, map_tensors, model_device, run_batc
 from qplug.measure.outputs import tensors_in
 from qplug.tune.goal import LimitMetric
 
-MOST_BATCHES = 8
+MAX_BATCHES = 8
 # Each row of each batch gives one draw for each projection. With 32, an effect is known to about 25%, and
 # layers differ by orders of magnitude.
 DRAWS = 32
@@ -68,7 +68,7 @@ def estimate_effects(
 
 def judged_batches(batches: Sequence[Any]) -> list[Any]:
     """Those that effects are estimated on."""
-    return _spread(batches, MOST_BATCHES)
+    return _spread(batches, MAX_BATCHES)
 
 
 def _spread(batches: Sequence[Any], count: int) -> list[Any]:

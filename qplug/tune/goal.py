@@ -13,7 +13,7 @@ Objective = Literal["latency", "size", "decode"]
 ClockName = Literal["eager", "device"]
 
 # A mix is fitted to the limit, so on other inputs it would miss half of the time if it kept no distance.
-MOST_LOAD = 0.9
+MAX_LOAD = 0.9
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Limit:
         if measured is None:
             return math.inf
         doubt = 2 * (measured.stderr or 0) * (-1 if self.metric == "top1_agreement" else 1)
-        return max(self.load(measured.value) / MOST_LOAD, self.load(measured.value + doubt))
+        return max(self.load(measured.value) / MAX_LOAD, self.load(measured.value + doubt))
 
 
 @dataclass(frozen=True)

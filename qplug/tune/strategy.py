@@ -16,9 +16,9 @@ from qplug.variants.recipe import Recipe
 
 # The first mix is planned at this share of the limit, since the solver favours effects estimated too low.
 FIRST_LOAD = 0.8
-MOST_ROUNDS = 6
+MAX_ROUNDS = 6
 # A miss by more than this factor says that the estimate broke down, and not by how much.
-LARGEST_CUT = 16
+MAX_CUT = 16
 WORST_LAYERS = 10
 
 
@@ -127,7 +127,7 @@ def tighten(
     for option in options:
         accepted.setdefault(option.variant, set(unreached)).update(option.layers)
     budget = FIRST_LOAD * limit.additive(limit.value)
-    for index in range(MOST_ROUNDS):
+    for index in range(MAX_ROUNDS):
         taken = solve(options, budget)
         if not taken:
             return
@@ -139,7 +139,7 @@ def tighten(
         if load <= 1:
             return
         # Part of the error may be rounding, which no budget shrinks, so each round cuts deeper.
-        budget = sum(option.effect for option in taken) / min(load, LARGEST_CUT) * 0.9**2**index
+        budget = sum(option.effect for option in taken) / min(load, MAX_CUT) * 0.9**2**index
 
 
 def rank(attempts: Sequence[Attempt], baseline: Result, clock: Clock | None) -> list[Attempt]:

@@ -16,11 +16,11 @@ from qplug.results import BASELINE
 from qplug.variants.globs import LayerNames
 
 VERSION = 1
-MOST_BYTES = 1_000_000
-MOST_LEVELS = 64
+MAX_BYTES = 1_000_000
+MAX_LEVELS = 64
 
 # tomllib's memory grows with the square of a dotted key's length.
-_TOO_DEEP = re.compile(rb"(\.\s*[\w\"'-]+\s*){%d}" % MOST_LEVELS)
+_TOO_DEEP = re.compile(rb"(\.\s*[\w\"'-]+\s*){%d}" % MAX_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
     """Read a recipe and check its form. Its variants are checked when they are resolved."""
     try:
         with Path(path).open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the recipe {path}: {error.strerror}") from error
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_BYTES:
         raise UsageError(
-            f"the recipe {path} is over the limit of {MOST_BYTES:,} bytes; use globs to shorten it"
+            f"the recipe {path} is over the limit of {MAX_BYTES:,} bytes; use globs to shorten it"
         )
     too_deep = UsageError(
-        f"the recipe {path} nests over {MOST_LEVELS} levels deep; write one [layers] table of quoted globs"
+        f"the recipe {path} nests over {MAX_LEVELS} levels deep; write one [layers] table of quoted globs"
     )
     if _TOO_DEEP.search(content):
         raise too_deep

@@ -29,7 +29,7 @@ from qplug.workers.interface import Neighbours, Pool, PoolLost, Progress
 # The resources that a worker may offer, and the device that each stands for.
 RESOURCES = {"GPU": "cuda", "CPU": "cpu"}
 # Everything passes through the scheduler's memory, so nothing larger is sent, and results come in pieces.
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 _CONNECT_S = 6
 _POLL_S = 0.25
 
@@ -44,7 +44,7 @@ def connect(address: str) -> Iterator[Client]:
     """A client under Dask's own configuration, which includes TLS."""
     # Dask, tornado and asyncio would log a traceback for each fault that the report tells of in a line.
     logging.disable()
-    # What a job carries is sent once, and is bounded by MOST_BYTES.
+    # What a job carries is sent once, and is bounded by MAX_BYTES.
     warnings.filterwarnings("ignore", "Sending large graph")
     warnings.filterwarnings("ignore", category=VersionMismatchWarning)
     connected: Future[Client] = Future()
@@ -130,7 +130,7 @@ class ClusterPool(Pool):
             if file.is_file():
                 files.append(file)
                 size += file.stat().st_size
-            if size > MOST_BYTES:
+            if size > MAX_BYTES:
                 return self.locate(path)
         folder = self.scratch / "files" / uuid.uuid5(uuid.NAMESPACE_URL, path).hex
         contents = {
@@ -155,8 +155,8 @@ class ClusterPool(Pool):
             if self._fetched.get(destination / name) != version:
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 with (destination / name).open("wb") as file:
-                    for start in range(0, version[0], MOST_BYTES):
-                        file.write(self._call(cluster_side.read_piece, str(source / name), start, MOST_BYTES))
+                    for start in range(0, version[0], MAX_BYTES):
+                        file.write(self._call(cluster_side.read_piece, str(source / name), start, MAX_BYTES))
                 self._fetched[destination / name] = version
 
     def ask(self, job: object) -> object:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from qplug.decoding import decode_record
+from qplug.json_format import decode_record
 
 
 @dataclass(frozen=True)

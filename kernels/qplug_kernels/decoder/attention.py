@@ -17,11 +17,11 @@ from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, 
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 # 16 must divide a head's features, and those of them that are rotated.
-WIDTH_STEP, MOST_WIDTH = 16, 256
+WIDTH_STEP, MAX_WIDTH = 16, 256
 _PROMPT_THREADS = 256
 # These are attend.cu's.
-_TILE_KEYS, _MOST_QUERIES = 16, 8
-_MOST_SPLITS = 32
+_TILE_KEYS, _MAX_QUERIES = 16, 8
+_MAX_SPLITS = 32
 _NO_WINDOW = 2**30
 
 _Heads = structure(
@@ -79,10 +79,10 @@ def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache:
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
     """Stores one token of each sequence at `cache.slot`, and gives its attention as [batch, 1, features]."""
     batch, warps, group = len(query), _warps(heads), heads.queries // heads.keys
-    queries = min(group, _MOST_QUERIES)
+    queries = min(group, _MAX_QUERIES)
     runs = heads.keys * ceil_div(group, queries)
     multiprocessors = device_info(query.device).multiprocessors
-    splits = max(1, min(multiprocessors // (batch * runs), _MOST_SPLITS))
+    splits = max(1, min(multiprocessors // (batch * runs), _MAX_SPLITS))
     blocks = max(batch * runs * splits, multiprocessors)
     shared_bytes = (warps * 2 * _TILE_KEYS + queries + 2) * (heads.width + VECTOR) * 2
     _, spec = specs(heads, cache.cosines.shape[-1], query.dtype)

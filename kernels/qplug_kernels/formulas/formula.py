@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 
 VECTOR = 8
-MOST_COLUMNS = 32768
+MAX_COLUMNS = 32768
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@
 // ELEMENT: the input's type.  CHUNKS: how many runs of eight elements each thread holds.
 #include "types.cuh"
 
-constexpr float LARGEST_VALUE = 448.0f;
-constexpr float SMALLEST_PEAK = 1e-30f;
+constexpr float MAX_VALUE = 448.0f;
+constexpr float MIN_PEAK = 1e-30f;
 
 struct alignas(16) Chunk { ELEMENT elements[8]; };
 
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
     if (index < params.row_chunks) chunks[held] = params.input[row_start + index];
   }
 
-  u32 peak_bits = magnitude_bits(SMALLEST_PEAK);
+  u32 peak_bits = magnitude_bits(MIN_PEAK);
 #pragma unroll
   for (const Chunk& chunk : chunks) {
 #pragma unroll
@@ -52,8 +52,8 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
   __syncthreads();
   peak_bits = __reduce_max_sync(ALL_LANES, lane < blockDim.x / 32 ? warp_peaks[lane] : 0);
 
-  const float peak = __uint_as_float(peak_bits), factor = LARGEST_VALUE / peak;
-  if (threadIdx.x == 0) params.scales[blockIdx.x] = peak / LARGEST_VALUE;
+  const float peak = __uint_as_float(peak_bits), factor = MAX_VALUE / peak;
+  if (threadIdx.x == 0) params.scales[blockIdx.x] = peak / MAX_VALUE;
 #pragma unroll
   for (int held = 0; held < CHUNKS; ++held) {
     const int index = threadIdx.x + held * blockDim.x;

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
-LARGEST_VALUE = 448
+MAX_VALUE = 448
 # Keeps 448 / peak finite, so that an all-zero row gives the bias.
-SMALLEST_PEAK = 1e-30
+MIN_PEAK = 1e-30
 # `torch._scaled_mm` takes only multiples of this for K and N.
 ALIGNMENT = 16
 
@@ -40,8 +40,8 @@ class Fp8Weights:
 def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Round [M, K] to E4M3 with one scale for each row, float32 [M, 1]."""
     rows = rows.float()
-    peak = rows.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK)
-    largest = torch.full_like(peak, LARGEST_VALUE)
+    peak = rows.abs().amax(1, keepdim=True).clamp_(min=MIN_PEAK)
+    largest = torch.full_like(peak, MAX_VALUE)
     return (rows * (largest / peak)).to(FP8), peak / largest
 
 

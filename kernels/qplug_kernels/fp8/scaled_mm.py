@@ -17,9 +17,9 @@ from qplug_kernels.fp8.reference import FP8, Fp8Weights
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel, nvidia_capability
 
 _CHUNK_ELEMENTS = 8
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 # Four 16-byte loads in flight for each thread fill the memory bus.
-_FEWEST_CHUNKS = 4
+_MIN_CHUNKS = 4
 
 
 class _Params(ctypes.Structure):
@@ -38,7 +38,7 @@ def has_fp8_cores(device: torch.device) -> bool:
     return nvidia_capability(device) >= (8, 9)
 
 
-def kernel_spec(dtype: torch.dtype, chunks: int = _FEWEST_CHUNKS) -> KernelSpec:
+def kernel_spec(dtype: torch.dtype, chunks: int = _MIN_CHUNKS) -> KernelSpec:
     source = Path(__file__).with_name("quantize.cu")
     return KernelSpec.of(source, "quantize", ELEMENT=ELEMENT_TYPES[dtype], CHUNKS=chunks)
 
@@ -57,7 +57,7 @@ def quantize_on_gpu(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _plan(rows: Tensor) -> Launch:
     row_chunks = rows.shape[1] // _CHUNK_ELEMENTS
-    chunks = max(_FEWEST_CHUNKS, -(-row_chunks // _MOST_THREADS))
+    chunks = max(_MIN_CHUNKS, -(-row_chunks // _MAX_THREADS))
     warps = -(-row_chunks // (32 * chunks))
     kernel = load_kernel(kernel_spec(rows.dtype, chunks), rows.device)
     launch = Launch(kernel, _Params, grid=rows.shape[0], block=32 * warps)

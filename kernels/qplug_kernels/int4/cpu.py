@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.cpu_support import cpu_obstacle
-from qplug_kernels.int4.weight import LEAST_CODE, TILE_FEATURES, Int4Weight
+from qplug_kernels.int4.weight import MIN_CODE, TILE_FEATURES, Int4Weight
 
 _OPERATORS = ("aten::_convert_weight_to_int4pack_for_cpu", "aten::_weight_int4pack_mm_for_cpu")
 # A multiple of every layout's block, so that no block is short and packed in another way.
@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
         """From uint8 [n, K / 2] to the codes as int8 [K, n]."""
         blocks = packed.view(len(packed) // self.block, -1, self.block // 2)
         nibbles = [(blocks & 15).transpose(0, 1), (blocks >> 4).transpose(0, 1)]
-        return torch.stack(nibbles, 2 if self.halves else 3).flatten(1).view(torch.int8).add_(LEAST_CODE)
+        return torch.stack(nibbles, 2 if self.halves else 3).flatten(1).view(torch.int8).add_(MIN_CODE)
 
 
 # Those of AVX-512, of AVX2, and of builds without either.
@@ -101,7 +101,7 @@ class CpuRunner:
 
 
 def _pack(codes: Tensor) -> Tensor:
-    return torch._convert_weight_to_int4pack_for_cpu(codes.int().sub_(LEAST_CODE).contiguous(), 1)
+    return torch._convert_weight_to_int4pack_for_cpu(codes.int().sub_(MIN_CODE).contiguous(), 1)
 
 
 def _with_zeros(scales: Tensor) -> Tensor:

@@ -19,16 +19,16 @@ from qplug_kernels.runtime import (
     wgmma_function,
 )
 from qplug_kernels.runtime.params import ceil_div, integers, structure
-from qplug_kernels.weight_only.product import BAND, MOST_LAYERS, Layer, ProductField, ProductLaunch, Shape
+from qplug_kernels.weight_only.product import BAND, MAX_LAYERS, Layer, ProductField, ProductLaunch, Shape
 
 SOURCES = Path(__file__).with_name("cuda")
 _SM80_WARPS, _SM90_WARPS = 4, 8
-_SM80_STAGES, _SM90_MOST_STAGES = 4, 24
+_SM80_STAGES, _SM90_MAX_STAGES = 4, 24
 
 _Sm80Params = structure("Sm80Params", [("product", ProductField)], integers("channel_tiles token_tiles"))
 _Sm90Params = structure(
     "Sm90Params",
-    [(name, TensorMapField * MOST_LAYERS) for name in ("weights", "scales")],
+    [(name, TensorMapField * MAX_LAYERS) for name in ("weights", "scales")],
     [("input", TensorMapField), ("product", ProductField)],
     integers("channel_tiles token_tiles steps"),
 )
@@ -105,7 +105,7 @@ class Sm90Tile:
 
     def stages(self, group: int, device: DeviceInfo) -> int:
         room = device.shared_bytes if self.resident == 1 else device.half_shared_bytes
-        return min(_SM90_MOST_STAGES, (room - self._parts_bytes) // self._stage_bytes(group))
+        return min(_SM90_MAX_STAGES, (room - self._parts_bytes) // self._stage_bytes(group))
 
     def spec(self, shape: Shape, group: int, device: DeviceInfo) -> KernelSpec:
         sizes = {"BLOCKS": self.blocks, "TOKENS": self.tokens, "SPLIT": self.split, "SHARERS": self.sharers}

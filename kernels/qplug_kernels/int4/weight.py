@@ -12,7 +12,7 @@ from qplug_kernels.runtime.params import ceil_div
 from qplug_kernels.weight_only.product import BAND
 
 GROUPS = (128, 64, 32)
-LEAST_CODE, MOST_CODE = -8, 7
+MIN_CODE, MAX_CODE = -8, 7
 TILE_FEATURES = 64
 TILE_BYTES = BAND * TILE_FEATURES // 2
 
@@ -41,7 +41,7 @@ class Int4Weight:
         bands, tiles = ceil_div(outputs, BAND), ceil_div(features, TILE_FEATURES)
         missing_rows, missing_groups = -outputs % BAND, tiles * TILE_FEATURES // group - scales.shape[1]
         padded = functional.pad(codes, (0, -features % TILE_FEATURES, 0, missing_rows))
-        low, high = (padded - LEAST_CODE).to(torch.uint8).unflatten(0, (-1, 2)).unbind(1)
+        low, high = (padded - MIN_CODE).to(torch.uint8).unflatten(0, (-1, 2)).unbind(1)
         # band, g, tile, w, u, t, e -> band, tile, g, t, w, e, u
         pairs = (low | high << 4).reshape(bands, 8, tiles, 4, 2, 4, 2).permute(0, 2, 1, 5, 3, 6, 4)
         by_band = functional.pad(scales, (0, missing_groups, 0, missing_rows)).unflatten(0, (bands, BAND))
@@ -57,7 +57,7 @@ class Int4Weight:
         pairs = (
             self.codes.view(bands, tiles, 8, 4, 4, 2, 2).permute(0, 2, 1, 4, 6, 3, 5).reshape(8 * bands, -1)
         )
-        codes = torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1).view(torch.int8).add_(LEAST_CODE)
+        codes = torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1).view(torch.int8).add_(MIN_CODE)
         rows, groups = slice(self.out_features), slice(ceil_div(self.in_features, self.group))
         return codes[rows, : self.in_features], self.scales.mT.flatten(0, 1)[rows, groups]
 

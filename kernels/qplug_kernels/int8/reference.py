@@ -9,7 +9,7 @@ from torch.nn import functional
 from qplug_kernels.int8.geometry import ConvGeometry, is_channels_last
 from qplug_kernels.int8.packing import load_rows, row_blocks
 from qplug_kernels.int8.rotation import rotate
-from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK, Int8Weights
+from qplug_kernels.int8.weights import MAX_CODE, MIN_PEAK, Int8Weights
 
 # FP32 holds every integer up to 2^24, which is just above 1024 * 127 * 127.
 _EXACT_FEATURES = 1024
@@ -19,9 +19,9 @@ _PATCH_ELEMENTS = 2**23
 
 def quantize_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Round float32 [G, ...] to int8 codes. Also gives the value of one code in each group, [G, 1, ...]."""
-    peak = groups.abs().amax(tuple(range(1, groups.ndim)), keepdim=True).clamp_(min=SMALLEST_PEAK)
+    peak = groups.abs().amax(tuple(range(1, groups.ndim)), keepdim=True).clamp_(min=MIN_PEAK)
     # Beside a Python number torch multiplies by a reciprocal, which rounds differently from a division.
-    largest = torch.full_like(peak, LARGEST_CODE)
+    largest = torch.full_like(peak, MAX_CODE)
     codes = (groups * (largest / peak)).round_().nan_to_num_(0)
     return codes.to(torch.int8), peak / largest
 

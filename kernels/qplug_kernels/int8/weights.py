@@ -5,7 +5,7 @@ layer's input, or one image of a convolution's:
 
     smoothed = input * input_scale                    (if there is one)
     smoothed = rotate(smoothed)                       (if `rotated`; see rotation.py)
-    peak     = max(largest |smoothed| in the group, SMALLEST_PEAK)       (NaN if any is NaN)
+    peak     = max(largest |smoothed| in the group, MIN_PEAK)       (NaN if any is NaN)
     codes    = round_half_even(smoothed * (127 / peak))
     sums     = codes . weights                        (exact, INT32)
     output   = (float(sums) * (peak / 127)) * scale + bias
@@ -23,10 +23,10 @@ import torch
 # One 2:4 tensor-core instruction spans this many input features.
 K_ALIGNMENT = 64
 # Keeps 127 / peak finite, so that an all-zero row gives the bias.
-SMALLEST_PEAK = 1e-30
-LARGEST_CODE = 127
+MIN_PEAK = 1e-30
+MAX_CODE = 127
 # The most products in one INT32 sum. It leaves room for oneDNN, which shifts the codes to 0..255.
-MOST_FEATURES = 65536
+MAX_FEATURES = 65536
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from qplug_kernels.runtime import DeviceInfo, KernelSpec, Launch, load_kernel
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 from qplug_kernels.weight_only.product import BAND, Layer, ProductField, ProductLaunch, Shape
 
-MOST_TOKENS = 8
+MAX_TOKENS = 8
 _WARPS = 16
 # More bands would crowd out the rings with their sums, so a taller layer gets more blocks.
-_MOST_RUNS = 64
-_FEWEST_STAGES, _MOST_STAGES = 2, 4
+_MAX_RUNS = 64
+_MIN_STAGES, _MAX_STAGES = 2, 4
 _STATIC_BYTES = 128
 
 _Params = structure(
@@ -51,13 +51,13 @@ class Matvec:
         """The one with the deepest rings within `shared_bytes`, or `None` if the input leaves no room."""
         runs, multiprocessors = shape.runs(BAND), device.multiprocessors
         # Even an idle block holds its place, so that the next kernel's blocks are spread evenly too.
-        blocks = multiprocessors * ceil_div(runs, _MOST_RUNS * multiprocessors)
+        blocks = multiprocessors * ceil_div(runs, _MAX_RUNS * multiprocessors)
         bare = cls(format, shape, blocks, stages=0)
         stages = (shared_bytes - _STATIC_BYTES - bare.shared_bytes) // (_WARPS * format.step_bytes)
-        if shape.tokens > MOST_TOKENS or stages < _FEWEST_STAGES:
+        if shape.tokens > MAX_TOKENS or stages < _MIN_STAGES:
             return None
         needed = ceil_div(bare.bands * bare.steps, _WARPS)
-        return cls(format, shape, blocks, min(stages, needed, _MOST_STAGES))
+        return cls(format, shape, blocks, min(stages, needed, _MAX_STAGES))
 
     @property
     def bands(self) -> int:

@@ -13,12 +13,12 @@ from qplug_kernels.runtime import ELEMENT_TYPES, Launch
 from qplug_kernels.runtime.params import address_of, ceil_div, integers, pointers, structure
 
 BAND = 16
-MOST_LAYERS = 3
+MAX_LAYERS = 3
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 
 _Layer = structure("Layer", pointers("weights scales bias output"), integers("channels"))
 ProductField: type[ctypes.Structure] = structure(
-    "Product", [("layers", _Layer * MOST_LAYERS)], pointers("input addend"), integers("tokens features")
+    "Product", [("layers", _Layer * MAX_LAYERS)], pointers("input addend"), integers("tokens features")
 )
 
 
@@ -76,7 +76,7 @@ class Shape:
 def arranged(layers: Sequence[Layer], gate: str | None) -> list[Layer] | None:
     """The layers as one launch takes them, with a gate's halves apart, or `None` if it cannot."""
     if not gate:
-        return list(layers) if len(layers) <= MOST_LAYERS else None
+        return list(layers) if len(layers) <= MAX_LAYERS else None
     if len(layers) == 1:
         return None if layers[0].channels % (2 * BAND) else layers[0].halves()
     return list(layers) if [layer.channels for layer in layers] == [layers[0].channels] * 2 else None

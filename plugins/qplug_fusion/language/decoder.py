@@ -47,9 +47,9 @@ def _wrong_place(model: LanguageModel) -> str | None:
 def _wrong_sizes(model: LanguageModel, angles: Angles) -> str | None:
     layer, start = model.layers[0], model.like.new_zeros((1, 1), dtype=torch.int64)
     widths = [layer.heads.width, *(angles.at(start, kind)[0].shape[-1] for kind in angles.kinds)]
-    if any(width % attention.WIDTH_STEP or width > attention.MOST_WIDTH for width in widths):
+    if any(width % attention.WIDTH_STEP or width > attention.MAX_WIDTH for width in widths):
         return (
-            f"its heads are no multiple of {attention.WIDTH_STEP} wide, or wider than {attention.MOST_WIDTH}"
+            f"its heads are no multiple of {attention.WIDTH_STEP} wide, or wider than {attention.MAX_WIDTH}"
         )
     if any(layer.feed_forward.output.in_features % rows.VECTOR for layer in model.layers):
         return f"{rows.VECTOR} does not divide the width of its feed-forward layers"

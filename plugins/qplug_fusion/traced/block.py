@@ -21,9 +21,9 @@ from qplug_fusion.traced.state import BlockState, attention_choice
 from qplug_fusion.traced.steps import StaleError
 
 # Recording takes as long as many calls, so a block whose shapes or settings never settle must give up.
-MOST_RECORDINGS = 64
+MAX_RECORDINGS = 64
 # Fused steps round less often, which moves some codes. A wrong step moves the output by far more.
-_LARGEST_DIFFERENCE = 0.1
+_MAX_DIFFERENCE = 0.1
 
 
 class Programs:
@@ -122,13 +122,13 @@ def _first_call(
     """Records the call, and keeps its program if that gives the same result."""
     name, state = type(block).__name__, programs.state
     assert state is not None
-    if programs.recordings == MOST_RECORDINGS:
+    if programs.recordings == MAX_RECORDINGS:
         warnings.warn(
-            f"{name} has met {MOST_RECORDINGS} shapes or settings; further ones run unfused",
+            f"{name} has met {MAX_RECORDINGS} shapes or settings; further ones run unfused",
             stacklevel=1,
         )
     # The comparison waits for the GPU, which a capture forbids.
-    if programs.recordings == MOST_RECORDINGS or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if programs.recordings == MAX_RECORDINGS or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
         return call()
     programs.recordings += 1
     programs.by_call[key] = None
@@ -141,7 +141,7 @@ def _first_call(
     if None in differences:
         # Nothing can be learned from NaN, so the next call tries again.
         del programs.by_call[key]
-    elif all(each is not None and each <= _LARGEST_DIFFERENCE for each in differences):
+    elif all(each is not None and each <= _MAX_DIFFERENCE for each in differences):
         programs.by_call[key] = program
         return result
     else:

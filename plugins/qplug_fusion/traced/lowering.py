@@ -23,7 +23,7 @@ from qplug_fusion.traced.expressions import (
 from qplug_fusion.traced.graph import Buffer, Layout, View
 from qplug_fusion.traced.indexing import follow
 from qplug_kernels.formulas.formula import (
-    MOST_COLUMNS,
+    MAX_COLUMNS,
     VECTOR,
     Formula,
     Operand,
@@ -36,7 +36,7 @@ from qplug_kernels.formulas.formula import (
 
 _WIDEST_HEAD = 256
 # A launch takes 4 KB of parameters.
-_MOST_OPERANDS = 64
+_MAX_OPERANDS = 64
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ def _walks(view: View, stored: Collection[Buffer], by_rows: bool) -> Iterator[La
         axes = sorted(zip(layout.shape, layout.strides, strict=True), key=lambda axis: -axis[1])
         layout = Layout(tuple(size for size, _ in axes), tuple(stride for _, stride in axes))
     shape, dense = layout.shape, Layout.contiguous(layout.shape)
-    if not shape or shape[-1] % VECTOR or shape[-1] > MOST_COLUMNS:
+    if not shape or shape[-1] % VECTOR or shape[-1] > MAX_COLUMNS:
         return
     columns, walks = shape[-1], []
     if not by_rows and len(shape) == 4 and view.layout.strides[-1] == 1 and columns <= _WIDEST_HEAD:
         for tokens, heads in ((1, 2), (2, 1)):
-            if shape[heads] * columns <= MOST_COLUMNS:
+            if shape[heads] * columns <= MAX_COLUMNS:
                 strides = (dense.strides[0], dense.strides[tokens], dense.strides[heads], 2)
                 walks.append(Layout((shape[0], shape[tokens], shape[heads], columns // 2), strides))
     outer = shape[0] if len(shape) > 2 else 1
@@ -126,7 +126,7 @@ class _Lowering:
             before, after = _split(walk, straddle)
             return [*self.launches(before, first_token), *self.launches(after, first_token + straddle.count)]
         output, place = _describe(self.root, walk) if self.floats else (None, None)
-        if (output and not output.whole_vectors) or not 0 < len(writer.operands) <= _MOST_OPERANDS:
+        if (output and not output.whole_vectors) or not 0 < len(writer.operands) <= _MAX_OPERANDS:
             raise NotInlinedError
         buffers, operands, places = zip(*writer.operands, strict=True)
         formula = Formula(segments, operands, len(writer.constants), output, self.rounding)

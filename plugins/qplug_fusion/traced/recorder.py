@@ -16,7 +16,7 @@ from qplug_fusion.traced.graph import Buffer, Call, Graph, Layout, Pieces, Produ
 
 CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Beyond this a module is no block, and walking its graph would exhaust the stack.
-_MOST_OPERATIONS = 300
+_MAX_OPERATIONS = 300
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -117,7 +117,7 @@ class _Recorder(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in tags and "attention" not in name
         goes_to_host = name == "_to_copy" and result.device != args[0].device
         self._operations += not func.is_view
-        if is_random or goes_to_host or tags & _READS_VALUES or self._operations > _MOST_OPERATIONS:
+        if is_random or goes_to_host or tags & _READS_VALUES or self._operations > _MAX_OPERATIONS:
             raise UnrecordableError(f"it calls {name}")
         if torch.Tag.inplace_view in tags:
             return

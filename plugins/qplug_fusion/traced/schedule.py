@@ -26,7 +26,7 @@ from qplug_fusion.traced.steps import (
 )
 
 # More would only lengthen the product's parameters.
-_MOST_LAYERS = 4
+_MAX_LAYERS = 4
 
 
 class Program:
@@ -109,7 +109,7 @@ class _Scheduler:
         group = {buffer: product}
         if isinstance(product.layer, nn.Linear):
             for other, each in self._readers[product.input].items():
-                is_new = other not in self._made and other is not buffer and len(group) < _MOST_LAYERS
+                is_new = other not in self._made and other is not buffer and len(group) < _MAX_LAYERS
                 if is_new and offer([*group.values(), each], self._like):
                     group[other] = each
         return group

@@ -10,7 +10,7 @@ from torch import nn
 from qplug.layers.holder import Holder
 
 # A module with more layers than any one transformer or resnet block has is divided, list or no list.
-_MOST_LAYERS = 24
+_MAX_LAYERS = 24
 # A list of up to this many layers is a part of a block, such as a gated feed-forward.
 _SHORT_LIST = 3
 
@@ -53,7 +53,7 @@ def _divide(name: str, module: nn.Module, is_root: bool = False) -> Iterator[tup
         is_root and isinstance(module, nn.Sequential)
     )
     if isinstance(module, nn.Linear | nn.Conv2d) or not (
-        is_container or count > _MOST_LAYERS or any(map(_is_stack, module.modules()))
+        is_container or count > _MAX_LAYERS or any(map(_is_stack, module.modules()))
     ):
         yield name, module
         return

@@ -16,7 +16,7 @@ from qplug.layers.experts import Experts, Routing, stack_of
 from qplug.records import StatisticName, Statistics
 
 # Or as many as it has input features. From this many on, statistics are taken as they are.
-_FEWEST_TOKENS = 256
+_MIN_TOKENS = 256
 
 
 class BlockObserver(Observer):
@@ -99,7 +99,7 @@ class _Tokens:
             yield inputs[own]
         is_other = torch.ones_like(inputs[:, 0], dtype=torch.bool).index_fill_(0, own, False)
         others = is_other.nonzero()[:, 0]
-        lacking = min(max(_FEWEST_TOKENS, inputs.shape[1]) - len(own), len(others))
+        lacking = min(max(_MIN_TOKENS, inputs.shape[1]) - len(own), len(others))
         if lacking > 0:
             # Even steps could fall on one position of every sequence.
             order = torch.randperm(len(others), generator=torch.Generator().manual_seed(index), device="cpu")

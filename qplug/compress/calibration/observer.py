@@ -19,7 +19,7 @@ from qplug.records import StatisticName, Statistics
 
 # The Hessian is symmetric, so only its upper panels of this many rows are multiplied out.
 _PANEL = 256
-_MOST_COUNTED = 1 << 16
+_MAX_COUNTED = 1 << 16
 
 
 class Sighting:
@@ -152,7 +152,7 @@ class _Input:
         """`tensor` is the part of the `given` input that counts, and `firsts` its sequences' first rows."""
         if not self.just_saw(given):
             self._last, self._counted = Sighting(given), set()
-            if len(self.signatures) <= _MOST_COUNTED:
+            if len(self.signatures) <= _MAX_COUNTED:
                 new = _signatures(tensor, self.axis).to(self.device)
                 self.signatures = torch.cat([self.signatures, new]).unique()
             largest = _largest(tensor, self.axis).to(self.device)

@@ -31,9 +31,9 @@ _KEPT_FOR_BACKWARD = 2.5
 _HELD_BETWEEN_BLOCKS = 8
 _USABLE_SHARE = 0.8
 # Caps, so that a seed gives the same batches wherever there is plenty of room.
-_MOST_BATCH_BYTES, _MOST_DATA_BYTES = 24 * 2**30, 16 * 2**30
+_MAX_BATCH_BYTES, _MAX_DATA_BYTES = 24 * 2**30, 16 * 2**30
 # Each waits on two threads, and a thread has a cuBLAS workspace of its own.
-_MOST_BATCHES_HELD = 64
+_MAX_BATCHES_HELD = 64
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ class Estimate:
         weights, sample = (
             (self.block_weights, self.block_sample) if self.by_block else (self.weights, self.sample)
         )
-        return max(1, min(_MOST_BATCH_BYTES, (self.free - weights) // 2) // max(sample, 1))
+        return max(1, min(_MAX_BATCH_BYTES, (self.free - weights) // 2) // max(sample, 1))
 
     def batches_held(self, samples: int) -> int:
         """How many batches of so many samples can wait between blocks."""
-        room = min(_MOST_DATA_BYTES, self.free // 4)
-        return max(1, min(_MOST_BATCHES_HELD, room // max(samples * self.held_sample, 1)))
+        room = min(_MAX_DATA_BYTES, self.free // 4)
+        return max(1, min(_MAX_BATCHES_HELD, room // max(samples * self.held_sample, 1)))
 
     def __str__(self) -> str:
         whole, block = size(self.weights + self.sample), size(self.block_weights + self.block_sample)

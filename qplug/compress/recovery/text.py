@@ -19,9 +19,9 @@ from qplug.records import Context
 # The windows of a step, and their length.
 _GPU_STEP, _CPU_STEP = (48, 256), (4, 128)
 _EPOCHS = 4
-_MOST_WINDOWS = 6144
+_MAX_WINDOWS = 6144
 _OPENING_TOKENS = 16
-_MOST_SAMPLING_BYTES = 14 * 2**30
+_MAX_SAMPLING_BYTES = 14 * 2**30
 # Drawing a token holds about this many FP32 copies of the logits.
 _LOGIT_COPIES = 8
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "logits_to_keep"}
@@ -48,7 +48,7 @@ def text_data(
     """Draws from torch's generators. The windows are on the CPU."""
     rows, length = _step_shape(model, context.device)
     per_step, rows = split_step(rows, memory.samples_at_once())
-    needed = min(steps * per_step // _EPOCHS, _MOST_WINDOWS // rows)
+    needed = min(steps * per_step // _EPOCHS, _MAX_WINDOWS // rows)
     if memory.by_block:
         needed = min(needed, memory.batches_held(rows))
     # One step's worth more, to be held out.
@@ -98,7 +98,7 @@ def _sample(model: Any, text: Tensor, count: int, length: int, progress: Progres
     writer = copy_modules(model, quick_dtype(model.device, model.dtype))
     # A cache that grows would leave the allocator with blocks of every size, until the card is full.
     cache = {"cache_implementation": "static"} if getattr(model, "_can_compile_fullgraph", False) else {}
-    room = min(_MOST_SAMPLING_BYTES, free_bytes(model.device) // 3)
+    room = min(_MAX_SAMPLING_BYTES, free_bytes(model.device) // 3)
     at_once = max(1, room // _bytes_to_sample(writer, length))
     windows = torch.empty(0, length, dtype=torch.int64)
     for part in (part for group in starts if len(group) for part in group.chunk(-(-len(group) // at_once))):

@@ -24,7 +24,7 @@ from qplug.records import Context
 
 _GPU_IMAGES, _CPU_IMAGES = 128, 4
 # A large denoiser gets fewer images in a step, rather than many more batches.
-_MOST_BATCHES_A_STEP = 4
+_MAX_BATCHES_A_STEP = 4
 _EPOCHS = 2
 _HELD_OUT_BATCHES = 8
 _SUBJECTS = (
@@ -65,7 +65,7 @@ def trajectory_data(
     """Draws from torch's generator. The batches are on the CPU, and the held-out ones are of other images."""
     most = memory.samples_at_once()
     wanted = _CPU_IMAGES if context.device.type == "cpu" else _GPU_IMAGES
-    per_step, images = split_step(min(wanted, _MOST_BATCHES_A_STEP * most), most)
+    per_step, images = split_step(min(wanted, _MAX_BATCHES_A_STEP * most), most)
     needed = steps * per_step // _EPOCHS
     if memory.by_block:
         needed = min(needed, memory.batches_held(images))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-_MOST_TICKS = 7
+_MAX_TICKS = 7
 # Keeps the outermost points off the frame.
 _MARGIN = 0.1
 
@@ -34,9 +34,9 @@ class Axis:
         ticks = [
             tick for power in powers for digit in (1, 2, 5) if low <= (tick := digit * 10.0**power) <= high
         ]
-        if len(ticks) > _MOST_TICKS:
+        if len(ticks) > _MAX_TICKS:
             ticks = [tick for power in powers if low <= (tick := 10.0**power) <= high]
-        return ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
+        return ticks[:: math.ceil(len(ticks) / _MAX_TICKS)]
 
     def _linear(self, value: float) -> float:
         return math.log10(value) if self._logarithmic else value
@@ -44,7 +44,7 @@ class Axis:
 
 def _even_steps(low: float, high: float) -> list[float]:
     """The multiples of the least step of 1, 2 or 5 times a power of ten that gives no more than enough."""
-    least = (high - low) / (_MOST_TICKS - 1)
+    least = (high - low) / (_MAX_TICKS - 1)
     power = 10.0 ** math.floor(math.log10(least))
     step = next(digit * power for digit in (1, 2, 5, 10) if digit * power >= least)
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

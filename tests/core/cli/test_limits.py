@@ -8,20 +8,20 @@ import tiny_models
 from command_line import MODEL
 
 import qplug
-from qplug.decoding import MOST_LEVELS, MOST_MEBIBYTES
 from qplug.errors import one_line
+from qplug.json_format import MAX_LEVELS, MAX_MEBIBYTES
 
 
 @pytest.mark.parametrize(
     ("name", "line"),
     [("qplug.json", f"quantize --model {MODEL} --backend dense --out out"), ("report.json", "report out")],
 )
-@pytest.mark.parametrize("levels", [MOST_LEVELS + 1, 100_000, None])
+@pytest.mark.parametrize("levels", [MAX_LEVELS + 1, 100_000, None])
 def test_a_file_past_a_limit_gets_one_line(project, name, line, levels):
     (project.folder / "out").mkdir()
     project.write(f"out/{name}", "[" * levels + "]" * levels if levels else "")
     if not levels:
-        os.truncate(project.folder / "out" / name, MOST_MEBIBYTES * 2**20 + 1)
+        os.truncate(project.folder / "out" / name, MAX_MEBIBYTES * 2**20 + 1)
     done = project.call(line)
     (message,) = done.stderr.splitlines()
     assert done.returncode == 2
@@ -30,7 +30,7 @@ def test_a_file_past_a_limit_gets_one_line(project, name, line, levels):
 
 def test_a_report_at_the_limit_is_read(project):
     report = {"schema": 1, "environment": {}, "workload": {}, "results": []}
-    later = json.loads("[" * (MOST_LEVELS - 1) + "]" * (MOST_LEVELS - 1))
+    later = json.loads("[" * (MAX_LEVELS - 1) + "]" * (MAX_LEVELS - 1))
     project.write("report.json", json.dumps(report | {"later": later}))
     assert project.call("report report.json --format json").returncode == 0
 

@@ -286,7 +286,7 @@ def test_a_language_model_samples_its_own_text(dtype, by_block, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("kind", "variant"), [("gpt2", "int4"), ("llama", BSR)])
 def test_given_text_is_trained_on_without_its_padding_and_is_continued(kind, variant, device, monkeypatch):
-    monkeypatch.setattr(memory, "_MOST_BATCH_BYTES", 500_000)
+    monkeypatch.setattr(memory, "_MAX_BATCH_BYTES", 500_000)
     model, windows = tiny_transformer(kind).to(device), []
     model.register_forward_pre_hook(
         lambda _, args, kwargs: windows.extend(

@@ -7,7 +7,7 @@ from pretrained_folders import character_tokenizer, spelled
 import qplug
 from qplug.inputs import text_files
 from qplug.inputs.files import TextSource, check_data_paths
-from qplug.inputs.text_files import MOST_CHARACTERS
+from qplug.inputs.text_files import MAX_CHARACTERS
 from qplug.inputs.tokens import Windows
 
 TEXT = "Café au lait\n\n 東京 \nlast line\n"
@@ -131,7 +131,7 @@ def test_beginnings_double_up_to_a_limit(tmp_path):
 
 @pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.jsonl", '"{}"'), ("a.jsonl", '"{}')])
 def test_an_endless_prompt_is_refused(tmp_path, name, form):
-    (tmp_path / name).write_text('"a"\n' + form.format("a" * (MOST_CHARACTERS + 1)))
+    (tmp_path / name).write_text('"a"\n' + form.format("a" * (MAX_CHARACTERS + 1)))
     with pytest.raises(qplug.UsageError, match=r"line 2: .* longer than 16,777,216 characters"):
         TextSource(tmp_path / name).prompts(2)
 

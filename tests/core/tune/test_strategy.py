@@ -101,7 +101,7 @@ def test_the_budget_shrinks_until_the_limit_really_holds(truth, rounds):
 
 def test_a_limit_that_nothing_meets_ends_the_search():
     attempts = tightened(lambda n: 1.5)
-    assert 1 < len(attempts) <= strategy.MOST_ROUNDS
+    assert 1 < len(attempts) <= strategy.MAX_ROUNDS
     assert not any(attempt.within_limit for attempt in attempts)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from qplug import UsageError
 from qplug.variants.globs import LayerNames
-from qplug.variants.recipe import MOST_BYTES, Recipe, read_recipe
+from qplug.variants.recipe import MAX_BYTES, Recipe, read_recipe
 
 LAYERS = LayerNames(["blocks.0.up", "blocks.0.down", "blocks.1.up", "head"])
 
@@ -38,7 +38,7 @@ def test_a_recipe_survives_the_disk_in_order(encoding, tmp_path):
         pytest.param("a = " + "[" * 5000 + "]" * 5000, "over 64 levels deep", id="arrays"),
         pytest.param("a = " + "{b=" * 5000 + "1" + "}" * 5000, "over 64 levels deep", id="tables"),
         pytest.param("a." * 100_000 + "a = 1", "over 64 levels deep", id="dotted"),
-        pytest.param("#" * (MOST_BYTES + 1), "over the limit of 1,000,000 bytes", id="large"),
+        pytest.param("#" * (MAX_BYTES + 1), "over the limit of 1,000,000 bytes", id="large"),
     ],
 )
 def test_a_wrong_recipe_is_refused(text, message, tmp_path):

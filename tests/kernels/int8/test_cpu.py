@@ -16,7 +16,7 @@ from qplug_kernels.int8.cpu import choice, inputs
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import load_rows
 from qplug_kernels.int8.reference import TorchConv, TorchLinear, quantize_groups
-from qplug_kernels.int8.weights import MOST_FEATURES
+from qplug_kernels.int8.weights import MAX_FEATURES
 
 pytestmark = pytest.mark.skipif(cpu.obstacle(True) is not None, reason="needs oneDNN's INT8 kernels")
 
@@ -178,7 +178,7 @@ def test_zeros_give_the_bias_and_what_is_not_finite_gives_nan_in_its_own_group(p
 
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("rows", [1, 2, 100])
-@pytest.mark.parametrize("features", [64, MOST_FEATURES])
+@pytest.mark.parametrize("features", [64, MAX_FEATURES])
 def test_the_worst_case_does_not_saturate(product, rows, features):
     weights = random_weights(2, features, sparse=False, device="cpu")
     weights.values[0], weights.values[1] = 127, -127

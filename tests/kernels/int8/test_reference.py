@@ -10,7 +10,7 @@ from qplug_kernels.int8 import packing, reference
 from qplug_kernels.int8.dispatch import conv_runner, linear_runner
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import load_rows
-from qplug_kernels.int8.weights import MOST_FEATURES
+from qplug_kernels.int8.weights import MAX_FEATURES
 
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 
@@ -84,11 +84,11 @@ def test_working_in_pieces_changes_nothing(monkeypatch, patch_elements):
 
 
 def test_sums_stay_exact_at_the_largest_size():
-    weights = random_weights(2, MOST_FEATURES, sparse=False, device="cpu")
+    weights = random_weights(2, MAX_FEATURES, sparse=False, device="cpu")
     weights.values.fill_(127)[1, ::2] = -127
     weights.values[1, -1] = 126
-    sums = reference.ExactProduct(weights)(torch.full((1, MOST_FEATURES), 127, dtype=torch.int8))
-    assert sums.tolist() == [[127 * 127 * MOST_FEATURES, -127]]
+    sums = reference.ExactProduct(weights)(torch.full((1, MAX_FEATURES), 127, dtype=torch.int8))
+    assert sums.tolist() == [[127 * 127 * MAX_FEATURES, -127]]
 
 
 @pytest.mark.parametrize("kernel", ["reference", "auto"])

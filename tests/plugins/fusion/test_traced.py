@@ -268,7 +268,7 @@ def test_a_wrong_program_is_dropped_with_a_warning(place, monkeypatch):
 
 
 def test_a_block_gives_up_on_ever_new_shapes(place, monkeypatch):
-    monkeypatch.setattr(block, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(block, "MAX_RECORDINGS", 2)
     lone, call = lone_block(lambda block, y: y.tanh(), place)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

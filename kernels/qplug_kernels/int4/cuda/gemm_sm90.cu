@@ -30,8 +30,8 @@ constexpr int OWN_WARPS = ceil_div(WARPS, SPLIT);
 constexpr int SUM_VECTORS = BLOCKS * TOKENS / 8;
 
 struct Params {
-  TensorMap weights[MOST_LAYERS];
-  TensorMap scales[MOST_LAYERS];
+  TensorMap weights[MAX_LAYERS];
+  TensorMap scales[MAX_LAYERS];
   TensorMap input;
   Product product;
   int channel_tiles, token_tiles;  // of whole clusters

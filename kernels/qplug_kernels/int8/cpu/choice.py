@@ -12,11 +12,11 @@ from torch.nn import functional
 from qplug_kernels.cpu_support import cpu_obstacle
 from qplug_kernels.int8.cpu.products import PlainMatrix, Product, pack
 from qplug_kernels.int8.geometry import ConvGeometry
-from qplug_kernels.int8.weights import LARGEST_CODE
+from qplug_kernels.int8.weights import MAX_CODE
 
 _LINEAR_OPERATORS = ("onednn::qlinear_prepack", "onednn::qlinear_pointwise", "mkldnn::_nbytes")
 _CONV_OPERATORS = ("onednn::qconv_prepack", "onednn::qconv_pointwise", "mkldnn::_nbytes")
-_LARGEST_7_BIT = 63
+_MAX_7_BIT = 63
 _TRIAL_GEOMETRY = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 
 
@@ -25,12 +25,12 @@ def obstacle(convolution: bool = False) -> str | None:
     operators = _CONV_OPERATORS if convolution else _LINEAR_OPERATORS
     if reason := cpu_obstacle(operators):
         return reason
-    return None if _packed_is_right(convolution, _LARGEST_7_BIT) else f"{operators[1]} failed its check"
+    return None if _packed_is_right(convolution, _MAX_7_BIT) else f"{operators[1]} failed its check"
 
 
 def sums_are_exact(convolution: bool = False) -> bool:
     """Whether packed weights may have all 8 bits. The processor's flags would miss ONEDNN_MAX_CPU_ISA."""
-    return _packed_is_right(convolution, LARGEST_CODE)
+    return _packed_is_right(convolution, MAX_CODE)
 
 
 def reads_plain_matrices() -> bool:
@@ -41,7 +41,7 @@ def reads_plain_matrices() -> bool:
 
 @functools.cache
 def _plain_is_right() -> bool:
-    return _is_right(PlainMatrix, False, LARGEST_CODE)
+    return _is_right(PlainMatrix, False, MAX_CODE)
 
 
 @functools.cache
@@ -59,12 +59,12 @@ def _is_right(build: Callable[[Tensor, Tensor], Product], convolution: bool, lar
 
     channels, taps = (32, 9) if convolution else (256, 1)
     matrix = draw(largest, 64, taps * channels)
-    matrix[0], matrix[1] = largest, max(-largest - 1, -LARGEST_CODE)
+    matrix[0], matrix[1] = largest, max(-largest - 1, -MAX_CODE)
     scale, bias = draw(1, 64).float().exp2(), draw(9, 64).float()
     # oneDNN has other kernels for one row than for many.
     for shape in [(1, 1, 1), (2, 6, 6)] if convolution else [(1,), (64,)]:
-        codes = draw(LARGEST_CODE, *shape, channels)
-        codes[0] = LARGEST_CODE
+        codes = draw(MAX_CODE, *shape, channels)
+        codes[0] = MAX_CODE
         try:
             output = build(matrix, scale)(codes, 0.5, bias)
         except RuntimeError:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from qplug_kernels.int8.rotation import rotate, rotate_channels, rotate_rows
-from qplug_kernels.int8.weights import LARGEST_CODE, SMALLEST_PEAK
+from qplug_kernels.int8.weights import MAX_CODE, MIN_PEAK
 
 # int8 codes, and the codes to one unit of input: a number for a single group, or else float32 [groups, 1].
 Quantized = tuple[Tensor, Tensor | float]
 
-_SMALLEST_PEAK = float(np.float32(SMALLEST_PEAK))
+_MIN_PEAK = float(np.float32(MIN_PEAK))
 # Beside a Python number torch multiplies by a reciprocal, which rounds differently from a division.
-_LARGEST_CODE = torch.tensor(LARGEST_CODE, dtype=torch.float32, device="cpu")
+_MAX_CODE = torch.tensor(MAX_CODE, dtype=torch.float32, device="cpu")
 # Beyond this many values a second reduction costs less than a temporary.
 _CACHED_VALUES = 2**16
 
@@ -81,12 +81,12 @@ def _round(groups: Tensor, in_place: bool) -> Quantized:
     if count == 1:
         least, most = groups.aminmax()
         # Both ends are NaN if any value is, and `max` keeps a NaN that comes first.
-        factor = LARGEST_CODE / max(most.item(), -least.item(), _SMALLEST_PEAK)
+        factor = MAX_CODE / max(most.item(), -least.item(), _MIN_PEAK)
     else:
         if count * size <= _CACHED_VALUES:
             peaks = groups.abs().amax(1, True)
         else:
             peaks = torch.maximum(groups.amax(1, True), groups.amin(1, True).neg_())
-        factor = torch.div(_LARGEST_CODE, peaks.clamp_min_(SMALLEST_PEAK))
+        factor = torch.div(_MAX_CODE, peaks.clamp_min_(MIN_PEAK))
     scaled = groups.mul_(factor) if in_place else groups * factor
     return scaled.round_().char(), factor

@@ -100,7 +100,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void held_images(const __grid_c
   peaks.prepare();
   wait_for_copies<0>();
 
-  float peak = SMALLEST_PEAK;
+  float peak = MIN_PEAK;
   if constexpr (ROTATE) {
     for (int round = 0; round < params.rounds; round++) peak = raise_peak(peak, transformed(held(round), factors));
   } else {

@@ -19,7 +19,7 @@ _ROUND_BYTES = 16 * _THREADS
 # For the kernel's peaks and barrier.
 _STATIC_BYTES = 1024
 # The largest cluster that needs no special permission.
-_MOST_SLABS = 8
+_MAX_SLABS = 8
 # From this batch on, reading once pays. In a small one with short work, the launch that is saved does.
 _LARGE_BATCH = 48
 _SMALL_BATCH, _FEW_ROUNDS = 8, 4
@@ -46,7 +46,7 @@ def image_share(shape: Sequence[int], dtype: torch.dtype, device: DeviceInfo) ->
     images, channels, height, width = shape
     if dtype.itemsize != 2 or channels % VECTOR or channels > _THREADS * VECTOR:
         return None
-    few, many = (ImageShare.among(slabs, height * width, channels) for slabs in (2, _MOST_SLABS))
+    few, many = (ImageShare.among(slabs, height * width, channels) for slabs in (2, _MAX_SLABS))
     if images >= _LARGE_BATCH:
         # A block is slow to start, so each should hold all that it can.
         return next((share for share in (few, many) if share.fits(device)), None)

@@ -212,7 +212,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_images(const __grid_
   wait_for_previous_kernel();
 
   const Transform transform(params, share);
-  float peak = SMALLEST_PEAK;
+  float peak = MIN_PEAK;
   if constexpr (ENCODE) {
     for (int i = threadIdx.x; i < params.peak_count; i += THREADS)
       peak = max_keeping_nan(peak, params.peaks[i64(share.image) * params.peak_count + i]);

@@ -2,7 +2,7 @@
 #pragma once
 #include "vectors.cuh"
 
-constexpr float SMALLEST_PEAK = 1e-30f;
+constexpr float MIN_PEAK = 1e-30f;
 
 // Unlike fmaxf this keeps a NaN, which must reach the scale and so the output.
 DEVICE float max_keeping_nan(float a, float b) {
@@ -75,7 +75,7 @@ DEVICE float round_row(const Rounding& rounding, float (&values)[VECTORS][VECTOR
                        Store store) {
   static_assert(!ROTATED || WIDTH % 8 == 0);
   // Two running maxima halve the chain of dependent instructions, which a short kernel has to wait for.
-  float peaks[2] = {SMALLEST_PEAK, SMALLEST_PEAK};
+  float peaks[2] = {MIN_PEAK, MIN_PEAK};
 #pragma unroll
   for (int v = 0; v < VECTORS; v++) {
     if constexpr (SMOOTHED) {

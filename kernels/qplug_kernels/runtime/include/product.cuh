@@ -11,7 +11,7 @@
 using Element = ELEMENT;
 
 constexpr int BAND = 16;
-constexpr int MOST_LAYERS = 3;
+constexpr int MAX_LAYERS = 3;
 // The layers that make one output.
 constexpr int SOURCES = GATE == NO_GATE ? 1 : 2;
 
@@ -24,7 +24,7 @@ struct Layer {
 };
 
 struct Product {
-  Layer layers[MOST_LAYERS];
+  Layer layers[MAX_LAYERS];
   const Element* input;   // [tokens, features], where 8 divides the features
   const Element* addend;  // like the output, or null
   int tokens;

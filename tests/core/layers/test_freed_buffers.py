@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import qplug
-from qplug.layers.released import ReleasedTensor
+from qplug.layers.freed_buffers import FreedTensor
 from qplug.measure.memory import held_bytes, stored_bytes
 from qplug_kernels.int8.cpu import choice
 
@@ -48,15 +48,15 @@ def new_layer():
     return Layer(nn.Linear(16, 8, bias=False), {"values": VALUES.clone(), "scale": torch.ones(8)})
 
 
-def is_released(layer):
-    return isinstance(layer._buffers[layer.releasable], ReleasedTensor)
+def is_freed(layer):
+    return isinstance(layer._buffers[layer.releasable], FreedTensor)
 
 
 @pytest.fixture
 def layer():
     built = new_layer()
     built(INPUT)
-    assert is_released(built)
+    assert is_freed(built)
     return built
 
 
@@ -64,7 +64,7 @@ def test_the_memory_is_freed_and_the_weights_count_once():
     layer = new_layer()
     storage, stored = weakref.ref(layer.values.untyped_storage()), stored_bytes(layer)
     assert held_bytes(layer) == stored == stored_bytes(layer)
-    assert is_released(layer) and storage() is None
+    assert is_freed(layer) and storage() is None
 
 
 def test_questions_about_shapes_and_devices_keep_the_runner(layer):
@@ -72,7 +72,7 @@ def test_questions_about_shapes_and_devices_keep_the_runner(layer):
     values, _ = layer.buffers()
     assert (values.shape, values.dtype, values.device.type) == ((8, 16), torch.int8, "cpu")
     assert layer.weight.dtype == torch.float32 and torch.equal(layer(INPUT.T.contiguous().T), OUTPUT)
-    assert layer.runner is runner and is_released(layer)
+    assert layer.runner is runner and is_freed(layer)
 
 
 def saved(value):
@@ -100,7 +100,7 @@ def test_any_use_gives_the_stored_tensor_and_drops_the_copy(layer, read, mode):
         values = read(layer)
     assert type(values) is torch.Tensor and not vars(values) and torch.equal(values, VALUES)
     assert runner() is None and not layer.values.is_inference()
-    assert torch.equal(layer(INPUT), OUTPUT) and is_released(layer)
+    assert torch.equal(layer(INPUT), OUTPUT) and is_freed(layer)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_state_dict_goes_on_sharing_the_buffer(layer):
 def test_a_buffer_that_would_not_come_back_whole_is_kept(monkeypatch):
     monkeypatch.setattr(Negated, "restore", lambda self: self.copy)
     layer = new_layer()
-    assert held_bytes(layer) == stored_bytes(layer) + VALUES.nbytes and not is_released(layer)
+    assert held_bytes(layer) == stored_bytes(layer) + VALUES.nbytes and not is_freed(layer)
 
 
 def test_a_table_that_is_a_head_too_keeps_its_runner(layer):
@@ -155,7 +155,7 @@ def test_one_compiled_graph_serves_layers_released_or_not(layer):
     )
     expected = layer(OUTPUT.repeat(1, 2))
     for each in (layer, new_layer(), layer):
-        assert torch.equal(call(each), expected) and is_released(each)
+        assert torch.equal(call(each), expected) and is_freed(each)
     assert len(graphs) == 1
 
 

@@ -14,9 +14,9 @@ from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 Record = TypeVar("Record")
 
 # Far beyond any real file. Without them, a wrong one would exhaust the stack or the memory.
-MOST_LEVELS = 64
-MOST_MEBIBYTES = 128
-TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep, which is the limit"
+MAX_LEVELS = 64
+MAX_MEBIBYTES = 128
+TOO_DEEP = f"is nested more than {MAX_LEVELS} levels deep, which is the limit"
 
 _FAULTS = {
     "missing": "is missing",
@@ -34,8 +34,8 @@ class LimitError(ValueError):
 
 def read_json(path: Path, **options: Any) -> Any:
     """Takes the options of `json.loads`. Raises `OSError`, `LimitError`, or another `ValueError`."""
-    if path.stat().st_size > MOST_MEBIBYTES * 2**20:
-        raise LimitError(f"is larger than {MOST_MEBIBYTES} MiB, which is the limit")
+    if path.stat().st_size > MAX_MEBIBYTES * 2**20:
+        raise LimitError(f"is larger than {MAX_MEBIBYTES} MiB, which is the limit")
     try:
         # Given bytes, the parser detects UTF-16 and byte-order marks, which PowerShell's `>` writes.
         value = json.loads(path.read_bytes(), **options)
@@ -47,9 +47,9 @@ def read_json(path: Path, **options: Any) -> Any:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether its lists and dictionaries are nested more than `MOST_LEVELS` deep."""
+    """Whether its lists and dictionaries are nested more than `MAX_LEVELS` deep."""
     level = [value]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         containers = [each for each in level if isinstance(each, list | dict)]
         if not containers:
             return False
