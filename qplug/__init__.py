@@ -2,137 +2,86 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from qplug.errors import CheckpointError, FormatError, PluginError, QplugError, UsageError
-from qplug.hookspecs import hookimpl
-from qplug.records import (
-    Backend,
-    Calibration,
-    Codes,
-    Context,
-    Export,
-    ExportPlan,
-    Metric,
-    Plan,
-    Requirement,
-    Settings,
-    Skip,
-    Statistics,
-    Workload,
-)
-from qplug.results import Report, Result
-
-if TYPE_CHECKING:
-    from qplug.checkpoint.exporting import export
-    from qplug.checkpoint.folder import is_saved
-    from qplug.checkpoint.save_and_load import load, load_companions, save
-    from qplug.compress.quantize import quantize
-    from qplug.compress.recovery.request import Recovery
-    from qplug.compress.summary import QuantizeError, Summary
-    from qplug.graphs.decoder import Capture, Decoder
-    from qplug.graphs.handle import graphed
-    from qplug.inputs.batches import model_device, run_batch
-    from qplug.inputs.components import Components
-    from qplug.inputs.images import holds_images, read_images
-    from qplug.inputs.questions import read_tasks
-    from qplug.inputs.sampling import sample_pipeline
-    from qplug.inputs.text import text_workload
-    from qplug.layers.linear_and_conv import QuantizedConv2d, QuantizedLinear
-    from qplug.layers.runner_cache import Runner
-    from qplug.measure.outputs import class_scores, output_metrics
-    from qplug.methods.distillation import Trainable
-    from qplug.methods.error_feedback import feed_errors_back
-    from qplug.methods.hessian import inverse_hessian_factor
-    from qplug.run.compare import compare
-
+from qplug.errors import CheckpointError as CheckpointError
+from qplug.errors import FormatError as FormatError
+from qplug.errors import PluginError as PluginError
+from qplug.errors import QplugError as QplugError
+from qplug.errors import UsageError as UsageError
+from qplug.hookspecs import hookimpl as hookimpl
+from qplug.records import Backend as Backend
+from qplug.records import Calibration as Calibration
+from qplug.records import Codes as Codes
+from qplug.records import Context as Context
+from qplug.records import Export as Export
+from qplug.records import ExportPlan as ExportPlan
+from qplug.records import Metric as Metric
+from qplug.records import Plan as Plan
+from qplug.records import Requirement as Requirement
+from qplug.records import Settings as Settings
+from qplug.records import Skip as Skip
+from qplug.records import Statistics as Statistics
+from qplug.records import Workload as Workload
+from qplug.results import Report as Report
+from qplug.results import Result as Result
 
 # These need torch, which takes seconds to import, so they load on first use.
-_LAZY = {
-    "qplug.checkpoint.exporting": ("export",),
-    "qplug.checkpoint.folder": ("is_saved",),
-    "qplug.checkpoint.save_and_load": ("load", "load_companions", "save"),
-    "qplug.compress.quantize": ("quantize",),
-    "qplug.compress.recovery.request": ("Recovery",),
-    "qplug.compress.summary": ("QuantizeError", "Summary"),
-    "qplug.graphs.decoder": ("Capture", "Decoder"),
-    "qplug.graphs.handle": ("graphed",),
-    "qplug.inputs.batches": ("model_device", "run_batch"),
-    "qplug.inputs.components": ("Components",),
-    "qplug.inputs.images": ("holds_images", "read_images"),
-    "qplug.inputs.questions": ("read_tasks",),
-    "qplug.inputs.sampling": ("sample_pipeline",),
-    "qplug.inputs.text": ("text_workload",),
-    "qplug.layers.linear_and_conv": ("QuantizedConv2d", "QuantizedLinear"),
-    "qplug.layers.runner_cache": ("Runner",),
-    "qplug.measure.outputs": ("class_scores", "output_metrics"),
-    "qplug.methods.distillation": ("Trainable",),
-    "qplug.methods.error_feedback": ("feed_errors_back",),
-    "qplug.methods.hessian": ("inverse_hessian_factor",),
-    "qplug.run.compare": ("compare",),
-}
+if TYPE_CHECKING:
+    from qplug.checkpoint.exporting import export as export
+    from qplug.checkpoint.folder import is_saved as is_saved
+    from qplug.checkpoint.save_and_load import load as load
+    from qplug.checkpoint.save_and_load import load_companions as load_companions
+    from qplug.checkpoint.save_and_load import save as save
+    from qplug.compress.quantize import quantize as quantize
+    from qplug.compress.recovery.request import Recovery as Recovery
+    from qplug.compress.summary import QuantizeError as QuantizeError
+    from qplug.compress.summary import Summary as Summary
+    from qplug.graphs.decoder import Capture as Capture
+    from qplug.graphs.decoder import Decoder as Decoder
+    from qplug.graphs.handle import graphed as graphed
+    from qplug.inputs.batches import model_device as model_device
+    from qplug.inputs.batches import run_batch as run_batch
+    from qplug.inputs.components import Components as Components
+    from qplug.inputs.images import holds_images as holds_images
+    from qplug.inputs.images import read_images as read_images
+    from qplug.inputs.questions import read_tasks as read_tasks
+    from qplug.inputs.sampling import sample_pipeline as sample_pipeline
+    from qplug.inputs.text import text_workload as text_workload
+    from qplug.layers.interception import is_intercepted as is_intercepted
+    from qplug.layers.linear_and_conv import QuantizedConv2d as QuantizedConv2d
+    from qplug.layers.linear_and_conv import QuantizedLinear as QuantizedLinear
+    from qplug.layers.mixin import Mixin as Mixin
+    from qplug.layers.runner_cache import Runner as Runner
+    from qplug.layers.snapshot import Snapshot as Snapshot
+    from qplug.measure.outputs import class_scores as class_scores
+    from qplug.measure.outputs import output_metrics as output_metrics
+    from qplug.methods.distillation import Trainable as Trainable
+    from qplug.methods.error_feedback import feed_errors_back as feed_errors_back
+    from qplug.methods.hessian import inverse_hessian_factor as inverse_hessian_factor
+    from qplug.run.compare import compare as compare
 
-__all__ = [
-    "Backend",
-    "Calibration",
-    "Capture",
-    "CheckpointError",
-    "Codes",
-    "Components",
-    "Context",
-    "Decoder",
-    "Export",
-    "ExportPlan",
-    "FormatError",
-    "Metric",
-    "Plan",
-    "PluginError",
-    "QplugError",
-    "QuantizeError",
-    "QuantizedConv2d",
-    "QuantizedLinear",
-    "Recovery",
-    "Report",
-    "Requirement",
-    "Result",
-    "Runner",
-    "Settings",
-    "Skip",
-    "Statistics",
-    "Summary",
-    "Trainable",
-    "UsageError",
-    "Workload",
-    "class_scores",
-    "compare",
-    "export",
-    "feed_errors_back",
-    "graphed",
-    "holds_images",
-    "hookimpl",
-    "inverse_hessian_factor",
-    "is_saved",
-    "load",
-    "load_companions",
-    "model_device",
-    "output_metrics",
-    "quantize",
-    "read_images",
-    "read_tasks",
-    "run_batch",
-    "sample_pipeline",
-    "save",
-    "text_workload",
-]
+# An import above of the form `name as name` is all that it takes to export a name. Type checkers read it
+# so, and this reads the same lines, as the lazy_loader package does with a stub.
+_MODULE_OF = {
+    alias.asname: str(node.module)
+    for node in ast.walk(ast.parse(pkgutil.get_data(__name__, "__init__.py") or b""))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname
+}
+if not TYPE_CHECKING:  # A type checker would take a computed list for an empty one.
+    __all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("hf", "testing"):
         return importlib.import_module(f"qplug.{name}")
-    for module, names in _LAZY.items():
-        if name in names:
-            # Whoever can make a compressed layer must get a `save_pretrained` that knows it.
-            importlib.import_module("qplug.hf")
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(f"module 'qplug' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'qplug' has no attribute {name!r}")
+    # Whoever can make a compressed layer must get a `save_pretrained` that knows it.
+    importlib.import_module("qplug.hf")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

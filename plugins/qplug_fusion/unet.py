@@ -22,7 +22,8 @@ from diffusers.models.transformers import transformer_2d
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qplug_fusion.conditions import can_fuse, is_intercepted
+from qplug import is_intercepted
+from qplug_fusion.conditions import can_fuse
 from qplug_fusion.steps import channels_last, convolve, normalize, project, project_all
 from qplug_fusion.traced.block import run_block
 

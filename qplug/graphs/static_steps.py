@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qplug.graphs.decode_loop import cache_name, has_own_cache
 from qplug.layers.experts import has_separate_experts
+from qplug.layers.interception import is_intercepted
 from qplug.measure.capture import on_side_stream, record
 
 # Each call pays for a capture, and transformers' attention reads a static cache's empty part too.
@@ -30,15 +31,11 @@ def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str
         and not (config.return_dict_in_generate or has_own_cache(config, arguments))
         and tokens.shape[1] + _MIN_STEPS <= config.max_length <= _MAX_TOKENS
         and not has_separate_experts(model)
-        and not any(map(_is_hooked, model.modules()))
+        and not any(map(is_intercepted, model.modules()))
     )
     cache = StaticCache(model.config, config.max_length) if suited else None
     # Sliding windows and recurrent layers count in Python, which a replay would leave out.
     return cache if cache is not None and all(type(layer) is StaticLayer for layer in cache.layers) else None
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
 
 
 class ReplayedSteps:

@@ -68,7 +68,7 @@ def _run(block: nn.Module, programs: Programs, call: functools.partial[Any], lik
     except TypeError:
         return call()
     tensors += programs.state.tensors()
-    if not (programs.state.is_plain and (layouts := _describe(tensors, like.device))):
+    if not (programs.state.is_plain() and (layouts := _describe(tensors, like.device))):
         return call()
     key = (arguments, layouts, attention_choice())
     if key not in programs.by_call:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug_fusion.conditions import is_intercepted
+from qplug import is_intercepted
 
 _TENSOR_TABLES = ("_parameters", "_buffers")
 # torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
@@ -20,8 +20,7 @@ class BlockState:
     """A snapshot of the settings within a block. It holds neither the block nor its weights."""
 
     def __init__(self, block: nn.Module) -> None:
-        inner = list(_inner_modules(block))
-        self.is_plain = not any(map(is_intercepted, inner))
+        self._inner = inner = list(_inner_modules(block))
         self.whole_modules = list(filter(_runs_whole, inner))
         opened = [module for module in inner if not _runs_whole(module)]
         self._tensor_tables = [vars(module)[name] for module in (block, *opened) for name in _TENSOR_TABLES]
@@ -44,6 +43,10 @@ class BlockState:
         except (RuntimeError, ValueError):
             # Only a tensor or an array that has been replaced gets as far as `==`.
             return False
+
+    def is_plain(self) -> bool:
+        """Return whether this call may bypass the inner modules. A dormant hook can wake for any call."""
+        return not any(map(is_intercepted, self._inner))
 
     def tensors(self) -> list[Tensor]:
         """Those of the block that its own code can read, as they are now."""
