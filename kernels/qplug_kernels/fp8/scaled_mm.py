@@ -6,7 +6,6 @@ for Ada, Blackwell and CUDA before 12.9 was read from torch's source, and has no
 
 from __future__ import annotations
 
-import ctypes
 from pathlib import Path
 
 import torch
@@ -15,22 +14,14 @@ from torch.nn import functional
 
 from qplug_kernels.fp8.reference import FP8, Fp8Weights
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel, nvidia_capability
+from qplug_kernels.runtime.params import ceil_div, integers, pointers, structure
 
 _CHUNK_ELEMENTS = 8
 _MAX_THREADS = 1024
 # Four 16-byte loads in flight for each thread fill the memory bus.
 _MIN_CHUNKS = 4
 
-
-class _Params(ctypes.Structure):
-    _fields_ = (
-        ("input", ctypes.c_void_p),
-        ("values", ctypes.c_void_p),
-        ("scales", ctypes.c_void_p),
-        ("row_chunks", ctypes.c_int),
-    )
-
-
+_Params = structure("Params", pointers("input values scales"), integers("row_chunks"))
 _launches: PlanCache[Launch] = PlanCache()
 
 
@@ -44,7 +35,7 @@ def kernel_spec(dtype: torch.dtype, chunks: int = _MIN_CHUNKS) -> KernelSpec:
 
 
 def quantize_on_gpu(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`quantize_rows` for a contiguous, 16-byte aligned [M, K], with K a multiple of 8."""
+    """Do what `quantize_rows` does, for a contiguous, 16-byte aligned [M, K] with K a multiple of 8."""
     key = (rows.shape, rows.dtype, rows.device)
     launch = _launches.plans.get(key) or _launches.add(key, _plan(rows))
     values = torch.empty_like(rows, dtype=FP8)
@@ -57,8 +48,8 @@ def quantize_on_gpu(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _plan(rows: Tensor) -> Launch:
     row_chunks = rows.shape[1] // _CHUNK_ELEMENTS
-    chunks = max(_MIN_CHUNKS, -(-row_chunks // _MAX_THREADS))
-    warps = -(-row_chunks // (32 * chunks))
+    chunks = max(_MIN_CHUNKS, ceil_div(row_chunks, _MAX_THREADS))
+    warps = ceil_div(row_chunks, 32 * chunks)
     kernel = load_kernel(kernel_spec(rows.dtype, chunks), rows.device)
     launch = Launch(kernel, _Params, grid=rows.shape[0], block=32 * warps)
     launch.params.row_chunks = row_chunks

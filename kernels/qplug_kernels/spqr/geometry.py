@@ -1,10 +1,11 @@
-"""How the fused matvec divides a layer among blocks and warps, and when a GEMM is the better choice."""
+"""Decides how the fused matvec divides a layer among blocks and warps, and when to use a GEMM."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from qplug_kernels.runtime import DeviceInfo
+from qplug_kernels.runtime.params import ceil_div
 from qplug_kernels.spqr.packing import TILE
 
 BLOCK_ROWS = (1, 2, 4, 8)
@@ -31,13 +32,13 @@ class MatvecGeometry:
 
 
 def choose_geometry(rows: int, columns: int, input_rows: int, device: DeviceInfo) -> MatvecGeometry | None:
-    """The launch for a padded [rows, columns] weight, or `None` if it should be decoded for a GEMM."""
+    """Plan the launch for a padded [rows, columns] weight, or return `None` to have it decoded for a GEMM."""
     bands, tiles = rows // TILE, columns // TILE
-    waves = _ceil_div(bands, device.multiprocessors * _MAX_WARPS)
+    waves = ceil_div(bands, device.multiprocessors * _MAX_WARPS)
     blocks = min(bands, waves * device.multiprocessors)
-    block_bands = _ceil_div(bands, blocks)
-    slice_tiles = _ceil_div(tiles, _MAX_WARPS // block_bands * _STEP_TILES) * _STEP_TILES
-    slices = _ceil_div(tiles, slice_tiles)
+    block_bands = ceil_div(bands, blocks)
+    slice_tiles = ceil_div(tiles, _MAX_WARPS // block_bands * _STEP_TILES) * _STEP_TILES
+    slices = ceil_div(tiles, slice_tiles)
 
     # Half a group further on, two input rows fall in different banks of shared memory.
     stride = columns + TILE // 2
@@ -48,9 +49,5 @@ def choose_geometry(rows: int, columns: int, input_rows: int, device: DeviceInfo
     if not fitting or input_rows > _MAX_PASSES * fitting[-1]:
         return None
     block_rows = next((count for count in fitting if count >= input_rows), fitting[-1])
-    grid, block = (blocks, _ceil_div(input_rows, block_rows), 1), (32, slices, block_bands)
+    grid, block = (blocks, ceil_div(input_rows, block_rows), 1), (32, slices, block_bands)
     return MatvecGeometry(block_rows, grid, block, slice_tiles, stride, fixed_bytes + 2 * stride * block_rows)
-
-
-def _ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)

@@ -6,7 +6,6 @@ the same from run to run.
 
 from __future__ import annotations
 
-import ctypes
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, device_info, load_kernel
+from qplug_kernels.runtime.params import integers, pointers, structure
 from qplug_kernels.spqr.geometry import MatvecGeometry, choose_geometry
 from qplug_kernels.spqr.packing import TILE, Layout, PackedWeight
 
@@ -26,40 +26,16 @@ _ALIGNMENT = 16
 # The input elements in one 16-byte load.
 _CHUNK = 8
 
-
-class _Input(ctypes.Structure):
-    _fields_ = (
-        ("values", ctypes.c_void_p),
-        ("slots", ctypes.c_void_p),
-        ("rows", ctypes.c_int),
-        ("chunks", ctypes.c_int),
-        ("staged_stride", ctypes.c_int),
-    )
-
-
-class _MatvecParams(ctypes.Structure):
-    _fields_ = (
-        ("dense_weights", ctypes.c_void_p),
-        ("row_offsets", ctypes.c_void_p),
-        ("col_vals", ctypes.c_void_p),
-        ("bias", ctypes.c_void_p),
-        ("output", ctypes.c_void_p),
-        ("input", _Input),
-        ("out_features", ctypes.c_int),
-        ("bands", ctypes.c_int),
-        ("band_tiles", ctypes.c_int),
-        ("slice_tiles", ctypes.c_int),
-    )
-
-
-class _DecodeParams(ctypes.Structure):
-    _fields_ = (
-        ("dense_weights", ctypes.c_void_p),
-        ("row_offsets", ctypes.c_void_p),
-        ("col_vals", ctypes.c_void_p),
-        ("weight", ctypes.c_void_p),
-        ("band_tiles", ctypes.c_int),
-    )
+_Input = structure("Input", pointers("values slots"), integers("rows chunks staged_stride"))
+_MatvecParams = structure(
+    "MatvecParams",
+    pointers("dense_weights row_offsets col_vals bias output"),
+    [("input", _Input)],
+    integers("out_features bands band_tiles slice_tiles"),
+)
+_DecodeParams = structure(
+    "DecodeParams", pointers("dense_weights row_offsets col_vals weight"), integers("band_tiles")
+)
 
 
 def matvec_spec(dtype: torch.dtype, block_rows: int, layout: Layout) -> KernelSpec:
@@ -80,7 +56,7 @@ def decode_spec(dtype: torch.dtype, layout: Layout) -> KernelSpec:
 
 
 class CudaRunner:
-    """One fused launch for a few rows of FP16 or BF16. More rows, and FP32, decode the weight for a GEMM.
+    """A few rows of FP16 or BF16 take one fused launch. More rows, and FP32, decode the weight for a GEMM.
 
     The kernels trust the indices in `packed`: check tensors from a file with `check_packed` first.
     """
@@ -131,7 +107,7 @@ class CudaRunner:
         return output
 
     def decode_stored(self, dtype: torch.dtype) -> Tensor:
-        """[rows, columns] in stored column order."""
+        """Decode the weight to [rows, columns], with its columns in stored order."""
         packed = self._packed
         launch = self._decoders.plans.get(dtype) or self._decoders.add(dtype, self._plan_decode(dtype))
         weight = torch.empty(packed.rows, packed.columns, dtype=dtype, device=packed.device)
