@@ -1,8 +1,8 @@
-"""`--model llama-8b`, `flux`, `vit-large` and `vit-base`: well-known shapes, with seeded random weights."""
+"""Builds `--model llama-8b`, `flux`, `vit-large` and `vit-base`, all with seeded random weights."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,18 +12,18 @@ import qplug
 if TYPE_CHECKING:
     import torch
 
-MODULES = {
-    "llama-8b": "qplug_models.llama",
-    "flux": "qplug_models.flux",
-    "vit-large": "qplug_models.vit",
-    "vit-base": "qplug_models.vit_base",
+_BUILDERS = {
+    "llama-8b": "qplug_models.llama:workload",
+    "flux": "qplug_models.flux:workload",
+    "vit-large": "qplug_models.vit:large_workload",
+    "vit-base": "qplug_models.vit:base_workload",
 }
 
 
 @qplug.hookimpl
 def qplug_prepare_model(ref: str) -> None:
-    if module := MODULES.get(ref.partition(":")[0]):
-        importlib.import_module(module)
+    if builder := _BUILDERS.get(ref.partition(":")[0]):
+        pkgutil.resolve_name(builder)
 
 
 @qplug.hookimpl
@@ -32,7 +32,8 @@ def qplug_build_model(
 ) -> qplug.Workload | None:
     name, has_option, option = ref.partition(":")
     # People keep real models in folders of these very names.
-    if name not in MODULES or any(Path(ref, file).is_file() for file in ("config.json", "model_index.json")):
+    is_real = any(Path(ref, file).is_file() for file in ("config.json", "model_index.json"))
+    if name not in _BUILDERS or is_real:
         return None
     layers = re.fullmatch(r"layers=([1-9][0-9]*)", option)
     if has_option and layers is None:
@@ -40,6 +41,6 @@ def qplug_build_model(
     import torch
 
     dtype = torch.bfloat16 if settings.own_dtype else dtype
-    build = importlib.import_module(MODULES[name]).workload
+    build = pkgutil.resolve_name(_BUILDERS[name])
     workload: qplug.Workload = build(int(layers[1]) if layers else None, device, dtype, seed, settings)
     return workload

@@ -72,7 +72,8 @@ def test_a_model_in_a_folder_called_flux_is_not_taken_for_the_random_one(tmp_pat
 
 
 def test_the_random_vit(monkeypatch):
-    monkeypatch.setattr(vit, "_SIZES", {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1})
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    monkeypatch.setattr(vit, "_LARGE_SIZES", sizes)
     workload = build("vit-large:layers=1", own_dtype=True)
     output = output_of(workload)
     assert (output.shape, output.dtype, workload.random_weights) == ((64, 197, 8), torch.bfloat16, True)
