@@ -1,4 +1,4 @@
-"""The workers of a Dask cluster as pools. Dask moves the jobs, guards the devices and notices losses."""
+"""Makes pools of a Dask cluster's workers. Dask moves the jobs, guards the devices and notices losses."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class _Client(Client):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Client]:
-    """A client under Dask's own configuration, which includes TLS."""
+    """Open a client under Dask's own configuration, which includes TLS."""
     # Dask, tornado and asyncio would log a traceback for each fault that the report tells of in a line.
     logging.disable()
     # What a job carries is sent once, and is bounded by MAX_BYTES.
@@ -72,7 +72,7 @@ def connect(address: str) -> Iterator[Client]:
 
 
 def cluster_pools(client: Client, out: Path | None, progress: Progress) -> list[ClusterPool]:
-    """A pool for each worker that the cluster has now. None is open yet."""
+    """Make a pool for each worker that the cluster has now. None is open yet."""
     workers = client.scheduler_info(n_workers=-1).get("workers", {})
     pools = [ClusterPool(client, address, facts, out, progress) for address, facts in workers.items()]
     if not pools:
@@ -86,7 +86,7 @@ def cluster_pools(client: Client, out: Path | None, progress: Progress) -> list[
 
 
 class ClusterPool(Pool):
-    """One Dask worker. `facts` are what its scheduler says of it."""
+    """Runs jobs on one Dask worker. `facts` are what its scheduler says of it."""
 
     def __init__(
         self, client: Client, address: str, facts: Mapping[str, Any], out: Path | None, progress: Progress
@@ -166,23 +166,17 @@ class ClusterPool(Pool):
         self._preparations |= preparations
 
     def run(self, name: str, job: object, listen: Send) -> Failure | None:
-        def hear(event: object) -> None:
-            if isinstance(event, Stage):
-                self.progress(name, event)
-            else:
-                listen(event)
-
         self.progress(name, Stage(f"waiting for {self.name}"))
         preparation = self._preparations.pop(name, None)
         texts = (self.slug(name), encode(job), preparation and encode(preparation))
         future = self._submit(cluster_side.run, self._key, *texts, resources=self._claim)
-        failure = self._result(future, hear)
+        failure = self._result(future, self._showing_stages(name, listen))
         if self.out and self.products:
             self.fetch(self.products, self.out)
         return None if failure is None else self._decode(failure)
 
     def _require_same_version(self) -> None:
-        """By a function of Python's own, which a worker can run whatever it has installed."""
+        """Ask through a function of Python's own, which a worker can run whatever it has installed."""
         own, version = importlib.metadata.version(DISTRIBUTION), importlib.metadata.version
         try:
             found = self._client.run(version, DISTRIBUTION, workers=[self._address])[self._address]

@@ -1,4 +1,4 @@
-"""What the commands know of a place that runs jobs: one device, of this machine or of another."""
+"""Defines what the commands know of a place that runs jobs: one device, of this machine or of another."""
 
 from __future__ import annotations
 
@@ -62,28 +62,32 @@ class Pool(abc.ABC):
 
     @property
     def card(self) -> str:
-        """The kind of device. Timings can be compared only within one."""
+        """This names the kind of device. Timings can be compared only within one."""
         return str(self.environment.get("device", ""))
 
     @property
     def products(self) -> Path | None:
-        """`out`, as its jobs know it."""
+        """This is `out`, as its jobs know it."""
         return self.out
 
     def cancel(self) -> None:
-        """From any thread: make the job that is running, and every later one, raise `PoolLost`."""
+        """Make the running job, and every later one, raise `PoolLost`. Any thread may call this."""
         self._cancelled.set()
 
     def _check_alive(self) -> None:
         if self._cancelled.is_set():
             raise PoolLost(f"{self.name} was stopped")
 
+    def _showing_stages(self, name: str, listen: Send) -> Send:
+        """Make a listener that shows stages as the row's progress, and passes other events to `listen`."""
+        return lambda event: self.progress(name, event) if isinstance(event, Stage) else listen(event)
+
     def carry(self, path: str, neighbours: Neighbours | None = None) -> str:
-        """Where its jobs find a file or folder of this machine."""
+        """Return where its jobs find a file or folder of this machine."""
         return path
 
     def locate(self, path: str) -> str:
-        """As `carry`, for what is too large to send. Raises `UsageError` if its machine lacks the path."""
+        """Find what is too large for `carry` to send. Raises `UsageError` if its machine lacks the path."""
         return path
 
     @abc.abstractmethod
@@ -92,7 +96,7 @@ class Pool(abc.ABC):
 
     @abc.abstractmethod
     def ask(self, job: object) -> object:
-        """The last event, or the `Failure`, of a quick job. Such jobs share a worker as long as it lives."""
+        """Return a quick job's last event, or its `Failure`. Such jobs share a worker while it lives."""
 
     @abc.abstractmethod
     def expect(self, preparations: Mapping[str, object]) -> None:

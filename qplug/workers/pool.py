@@ -1,4 +1,4 @@
-"""The worker processes of one device: started ahead in waves, run one at a time, and never left behind."""
+"""Starts one device's worker processes ahead in waves, runs one at a time, and leaves none behind."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _QUESTION_LIMITS_S = (20.0, 120.0)
 
 
 class WorkerPool(Pool):
-    """A context manager. `program` is the module that workers run, which calls `serve`.
+    """Use it as a context manager. `program` is the module that workers run, which calls `serve`.
 
     Logs go to `out`, or are thrown away with `scratch` if that is `None`.
     """
@@ -80,15 +80,8 @@ class WorkerPool(Pool):
         if name in self._expected:
             self._prepare_wave(name)
         worker = self._prepared.pop(name, None) or self._spawn(self._log(name))
-
-        def hear(event: object) -> None:
-            if isinstance(event, Stage):
-                self.progress(name, event)
-            else:
-                listen(event)
-
         worker.start(job)
-        failure = worker.finish(self._timeout, hear)
+        failure = worker.finish(self._timeout, self._showing_stages(name, listen))
         self._stop(worker)
         return failure
 
@@ -141,6 +134,6 @@ class WorkerPool(Pool):
 
 
 def _wave_size() -> int:
-    """Two to a core, which is then busy while one waits for the disk, in a quarter of the free memory."""
+    """Allow two to a core, so that it is busy while one waits for the disk, in a quarter of free memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(2 * cores, psutil.virtual_memory().available // (4 * _IDLE_WORKER_BYTES)))
