@@ -1,4 +1,4 @@
-"""The layers that benchmarks time."""
+"""Makes the layers that benchmarks time."""
 
 from __future__ import annotations
 
@@ -9,27 +9,24 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from qplug.records import Metric
 from qplug.results import Case
 from qplug.variants.resolve import ResolvedVariant, resolve_variant
 
 
 @dataclass(frozen=True)
 class BenchLayer:
-    """One layer of a grid.
+    """Holds one layer of a grid.
 
     baseline: the float layer.
     subject: the variant's layer, if the maker has it. Otherwise the variant compresses a copy of `baseline`.
     exact: whether the variant holds the very weights of `baseline`. More than rounding error fails the row.
     case: what only the layer itself could tell, added to the case of each of its rows.
-    metrics: added to each of the variant's rows.
     """
 
     baseline: nn.Linear
     subject: nn.Module | None = None
     exact: bool = False
     case: Case = field(default_factory=dict)
-    metrics: tuple[Metric, ...] = ()
 
 
 # A backend that makes no layers of its own compresses the decoded weights of this one's.
@@ -40,7 +37,7 @@ Maker = Callable[[Case, ResolvedVariant, torch.device, torch.dtype, int], BenchL
 
 
 def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    """An `nn.Linear` that holds `weight` [N, K] and `bias` [N] themselves."""
+    """Make an `nn.Linear` that holds `weight` [N, K] and `bias` [N] themselves."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
@@ -48,16 +45,14 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     return layer.eval()
 
 
-def random_linear(
-    k: int, n: int, device: torch.device, dtype: torch.dtype, seed: int, *, bias: bool = True
-) -> nn.Linear:
-    """A layer from K to N features, with normal weights that keep the scale of its input."""
+def random_linear(k: int, n: int, device: torch.device, dtype: torch.dtype, seed: int) -> nn.Linear:
+    """Make a layer from K to N features, with normal weights that keep the scale of its input."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device).mul_(k**-0.5).to(dtype)
 
-    return linear_from(draw(n, k), draw(n) if bias else None)
+    return linear_from(draw(n, k), draw(n))
 
 
 def make_linear(
@@ -69,7 +64,7 @@ def make_linear(
 def make_block_sparse(
     layer: Case, variant: ResolvedVariant, device: torch.device, dtype: torch.dtype, seed: int
 ) -> BenchLayer:
-    """A square layer in which the share `sparsity` of the blocks, chosen at random, is zero."""
+    """Make a square layer in which the share `sparsity` of the blocks, chosen at random, is zero."""
     size, block = int(layer["size"]), int(layer["block"])
     side = math.ceil(size / block)
     ranks = torch.randperm(side * side, generator=torch.Generator().manual_seed(seed)).view(side, side)
@@ -83,7 +78,7 @@ def make_block_sparse(
 def make_matvec(
     layer: Case, variant: ResolvedVariant, device: torch.device, dtype: torch.dtype, seed: int
 ) -> BenchLayer:
-    """A random layer for `k`, `n` and `outliers`, or the one that is stored at `path`."""
+    """Make a random layer for `k`, `n` and `outliers`, or read the one that is stored at `path`."""
     for maker in (variant, resolve_variant(_SOURCE)):
         hook = maker.plugin.hook.qplug_make_bench_layer
         made = hook(case=layer, options=maker.options, device=device, dtype=dtype, seed=seed)

@@ -39,7 +39,7 @@ _EXACT_ROUNDINGS = 4
 
 @dataclass
 class _Contender:
-    """A layer, and the copies of it that have been needed so far."""
+    """Holds a layer, and the copies of it that have been needed so far."""
 
     layer: nn.Module
     compile: bool = False
@@ -57,7 +57,7 @@ class _Contender:
 
 
 class Pair:
-    """A float layer and the variant's form of it, which serve all cells that differ only in their rows."""
+    """A float layer and the variant's form of it serve all cells that differ only in their rows."""
 
     def __init__(self, name: str, variant: ResolvedVariant, layer: BenchLayer) -> None:
         self.layer = layer
@@ -85,7 +85,7 @@ class Pair:
         if self._summary:
             row.add_summary(self._summary)
         calls = [functools.partial(each.runnables[0], input) for each in (self._subject, self._baseline)]
-        row.add(*output_metrics(calls[0](), calls[1]()), *self.layer.metrics)
+        row.add(*output_metrics(calls[0](), calls[1]()))
         implementation = getattr(self._subject.layer, "qplug_implementation", self._backend)
         row.name_implementation(str(implementation), self._subject.compile)
         if self.layer.exact and not _is_rounding(row, input.dtype):

@@ -29,22 +29,18 @@ class Share:
 
     @property
     def rows(self) -> int:
-        """In a block."""
+        """A block takes this many rows."""
         return max(_BLOCK_THREADS // self.threads, 1)
 
 
 @functools.cache
 def row_share(formula: Formula) -> Share:
-    """Wastes few lanes, and keeps each head within a warp."""
+    """Choose a share that wastes few lanes and keeps each head within a warp."""
     widths = [aligned(each.width) if formula.rounding else each.width for each in formula.segments]
-    least = max(
-        (
-            each.head_width // VECTOR
-            for each in formula.segments
-            if "head_mean" in map(_operation, each.terms)
-        ),
-        default=0,
-    )
+    averaged = [
+        each for each in formula.segments if any(term.operation == "head_mean" for term in each.terms)
+    ]
+    least = max((each.head_width // VECTOR for each in averaged), default=0)
     shares = [
         Share(threads, tuple(ceil_div(width, VECTOR * threads) for width in widths))
         for threads in _ROW_THREADS
@@ -76,10 +72,6 @@ def formula_spec(formula: Formula) -> KernelSpec:
         SMOOTH=rounding is not None and rounding.smooth,
         ROTATE=rounding is not None and rounding.rotate,
     )
-
-
-def _operation(term: Term) -> str:
-    return term.operation
 
 
 def _source(formula: Formula, share: Share) -> str:

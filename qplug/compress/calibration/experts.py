@@ -20,7 +20,7 @@ _MIN_TOKENS = 256
 
 
 class BlockObserver(Observer):
-    """An `Observer` for layers that may be experts'. Take an expert's layers one after the other."""
+    """Observes layers that may belong to experts. Take an expert's layers one after the other."""
 
     def __init__(
         self,
@@ -29,7 +29,6 @@ class BlockObserver(Observer):
         wanted: Collection[StatisticName],
         device: torch.device | None,
     ) -> None:
-        self._model = model
         self._tokens: dict[str, _Tokens] = {}
         self._expert: Observer | None = None
         self._unobserved: set[str] = set()
@@ -77,7 +76,7 @@ class BlockObserver(Observer):
 
 
 class _Tokens:
-    """Each input of a module of experts once, and which experts it went to."""
+    """Keeps each input of a module of experts once, and notes which experts it went to."""
 
     def __init__(self, experts: Experts) -> None:
         self.experts = experts
@@ -90,7 +89,7 @@ class _Tokens:
         self._count += len(used)
 
     def of_expert(self, index: int) -> Iterator[Tensor]:
-        """Its own tokens [rows, features]. If those are few, others' follow, from all over the data."""
+        """Yield its tokens [rows, features]. If those are few, others' follow, from all over the data."""
         if not self._parts:
             return
         inputs, rows, experts = self._joined
