@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from qplug.codes import Codes as Codes
 from qplug.errors import CheckpointError as CheckpointError
 from qplug.errors import FormatError as FormatError
 from qplug.errors import PluginError as PluginError
@@ -15,7 +16,6 @@ from qplug.errors import UsageError as UsageError
 from qplug.hookspecs import hookimpl as hookimpl
 from qplug.records import Backend as Backend
 from qplug.records import Calibration as Calibration
-from qplug.records import Codes as Codes
 from qplug.records import Context as Context
 from qplug.records import Export as Export
 from qplug.records import ExportPlan as ExportPlan
@@ -28,6 +28,8 @@ from qplug.records import Statistics as Statistics
 from qplug.records import Workload as Workload
 from qplug.results import Report as Report
 from qplug.results import Result as Result
+from qplug.weight_format import E4M3 as E4M3
+from qplug.weight_format import WeightFormat as WeightFormat
 
 # These need torch, which takes seconds to import, so they load on first use.
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
     from qplug.measure.outputs import output_metrics as output_metrics
     from qplug.methods.distillation import Trainable as Trainable
     from qplug.methods.error_feedback import feed_errors_back as feed_errors_back
+    from qplug.methods.gptq import round_weight as round_weight
     from qplug.methods.hessian import inverse_hessian_factor as inverse_hessian_factor
     from qplug.run.compare import compare as compare
 

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from qplug.codes import Codes
 from qplug.records import (
     Backend,
-    Codes,
     Context,
     Export,
     ExportPlan,

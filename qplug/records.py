@@ -99,25 +99,6 @@ class Statistics:
 
 
 @dataclass(frozen=True)
-class Codes:
-    """A linear layer as export formats take it. A layer offers these through `export_codes()`.
-
-    values: [N, K], int8 (from -8 to 7 with 4 bits) or float8_e4m3fn.
-    scales: [N, groups], of any float dtype. A weight is its value times its scale.
-    group: how many neighbouring features share a scale, or `None` if a whole row does.
-    rounds_inputs: whether each row of the input is rounded to the values' number format too.
-    input_scale: float32 [K], which the input is multiplied by first, or `None`.
-    """
-
-    values: torch.Tensor
-    scales: torch.Tensor
-    bits: Literal[4, 8]
-    group: int | None = None
-    rounds_inputs: bool = False
-    input_scale: torch.Tensor | None = None
-
-
-@dataclass(frozen=True)
 class Settings:
     """The user's flags that concern models, data and metrics. `None` leaves the choice to the plugin.
 

@@ -30,6 +30,13 @@ from qplug_export.smoothing import unsmoothed_parts
 FORMAT = "compressed-tensors"
 # vLLM runs each of these as one layer, with one scheme.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
+# Each format that has a scheme, by its levels and whether it rounds its inputs: the storage and the type.
+_SCHEMES = {
+    (range(-8, 8), False): ("pack-quantized", "int"),
+    (range(-128, 128), False): ("pack-quantized", "int"),
+    (range(-128, 128), True): ("int-quantized", "int"),
+    (qplug.E4M3, True): ("float-quantized", "float"),
+}
 
 
 def check_architecture(model: Any) -> None:
@@ -97,29 +104,25 @@ def _linear_layers(model: nn.Module) -> list[str]:
 
 
 def _scheme(name: str, codes: qplug.Codes) -> dict[str, Any]:
-    kind = "float" if codes.values.is_floating_point() else "int"
-    numbers = {"num_bits": codes.bits, "type": kind, "symmetric": True}
-    if codes.bits == 8 and codes.rounds_inputs and codes.group is None:
-        return {
-            "format": f"{kind}-quantized",
-            "weights": numbers | {"strategy": "channel", "dynamic": False},
-            "input_activations": numbers | {"strategy": "token", "dynamic": True},
-        }
-    if kind == "float" or codes.rounds_inputs:
+    known = _SCHEMES.get((codes.format.levels, codes.rounds_inputs))
+    if known is None or codes.format.zero_point or (codes.rounds_inputs and codes.group):
         raise qplug.FormatError(f"it has no scheme for the number format of {name!r}")
-    if codes.values.shape[1] % (codes.group or 8):
+    if not codes.rounds_inputs and codes.values.shape[1] % (codes.group or 8):
         raise qplug.FormatError(
             f"its groups do not divide the features of {name!r}, so leave it out with exclude="
         )
+    numbers = {"num_bits": codes.bits, "type": known[1], "symmetric": True}
     strategy = {"strategy": "group", "group_size": codes.group} if codes.group else {"strategy": "channel"}
-    return {"format": "pack-quantized", "weights": numbers | strategy | {"dynamic": False}}
+    inputs = {"input_activations": numbers | {"strategy": "token", "dynamic": True}}
+    scheme = {"format": known[0], "weights": numbers | strategy | {"dynamic": False}}
+    return scheme | inputs if codes.rounds_inputs else scheme
 
 
 def _tensors(codes: qplug.Codes) -> dict[str, Tensor]:
     if codes.rounds_inputs:
         return {"weight": codes.values, "weight_scale": codes.scales}
-    # Unsigned, with the first column in the lowest bits of an int32.
-    unsigned = codes.values.view(torch.uint8) + 2 ** (codes.bits - 1)
+    # The first column goes in the lowest bits of an int32.
+    unsigned = codes.indices()
     in_bytes = unsigned if codes.bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
     return {
         "weight_packed": in_bytes.contiguous().view(torch.int32),

@@ -17,6 +17,8 @@ from qplug_export.gguf_tokenizer import add_tokenizer
 from qplug_export.smoothing import unsmoothed_parts
 
 BLOCK = 32
+# The type for each format's levels. A file is named for the first of them that it has.
+_TYPES: dict[object, Any] = {range(-8, 8): Kind.Q4_0, range(-128, 128): Kind.Q8_0}
 _FLOATS = {torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
 
 
@@ -42,7 +44,7 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
             raise qplug.FormatError(f"llama.cpp has no place for {key!r}")
         writer.add_tensor(name, rows.contiguous().view(torch.uint8).numpy(), raw_dtype=kind)
         kinds.add(kind)
-    main = "Q4_0" if Kind.Q4_0 in kinds else "Q8_0"
+    main = next(kind.name for kind in _TYPES.values() if kind in kinds)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{main}"])
     try:
         writer.write_header_to_file(folder / f"{Path(model.name_or_path).name or 'model'}-{main}.gguf")
@@ -59,20 +61,21 @@ def _floats(tensor: Tensor) -> tuple[Tensor, Any]:
 
 
 def _blocks(key: str, codes: qplug.Codes) -> tuple[Tensor, Any]:
-    """uint8 [N, bytes of a row]. A block is an FP16 scale and 32 codes, so a group repeats its scale."""
+    """Give uint8 [N, bytes of a row]. A block is an FP16 scale and 32 codes, so a group repeats its scale."""
     features = codes.values.shape[1]
     group = codes.group or features
-    if codes.values.is_floating_point():
-        raise qplug.FormatError(f"it has no type for the 8-bit floats of {key!r}")
+    if (kind := _TYPES.get(codes.format.levels)) is None or codes.format.zero_point:
+        numbers = "8-bit floats" if codes.format.levels == qplug.E4M3 else "number format"
+        raise qplug.FormatError(f"it has no type for the {numbers} of {key!r}")
     if features % BLOCK or group % BLOCK:
         raise qplug.FormatError(f"blocks of {BLOCK} do not divide {key!r}, so leave it out with exclude=")
     scales = codes.scales.half().repeat_interleave(group // BLOCK, 1)[:, : features // BLOCK]
     if not scales.isfinite().all():
         raise qplug.FormatError(f"the scales of {key!r} lie beyond FP16, so leave it out with exclude=")
     values = codes.values.unflatten(1, (-1, BLOCK)).view(torch.uint8)
-    if codes.bits == 4:
+    if kind == Kind.Q4_0:
         # Byte j holds the codes j and j + 16, each plus 8.
         low, high = (values + 8).chunk(2, dim=2)
         values = low | high << 4
     blocks = torch.cat([scales[..., None].contiguous().view(torch.uint8), values], dim=2)
-    return blocks.flatten(1), Kind.Q4_0 if codes.bits == 4 else Kind.Q8_0
+    return blocks.flatten(1), kind

@@ -1,7 +1,8 @@
-"""The entry point that gives the decode loop Llama and its kin."""
+"""The entry point that gives the decode loop the built-in families."""
 
 from __future__ import annotations
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 import qplug
@@ -12,8 +13,11 @@ if TYPE_CHECKING:
 
 @qplug.hookimpl
 def qplug_build_decoder(model: nn.Module, capture: qplug.Capture) -> qplug.Decoder | qplug.Skip | None:
-    from qplug_fusion.language.decoder import build_decoder
-    from qplug_fusion.language.families import read_model
+    from qplug_fusion.language.family import Family
 
-    parts = read_model(model)
-    return parts if parts is None or isinstance(parts, qplug.Skip) else build_decoder(parts, capture)
+    name = type(model).__module__.rpartition(".modeling_")[2]
+    description = f"qplug_fusion.language.families.{name}"
+    if not name.isidentifier() or importlib.util.find_spec(description) is None:
+        return None
+    module = f"transformers.models.{name}.modeling_{name}"
+    return Family(module, importlib.import_module(description).describe).qplug_build_decoder(model, capture)

@@ -7,15 +7,14 @@ hooks them, and that the input is a 16-bit CUDA tensor that needs no gradient.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import qplug
 from qplug_kernels.int8.cuda import Norm, group_norm
+from qplug_kernels.steps import Steps
 
 
 def project(
@@ -26,10 +25,11 @@ def project(
     addend: Tensor | None = None,
 ) -> Tensor:
     """`layer(norm(x))` for [..., K]; then `values * gelu(gates)` of its halves; then plus `addend`."""
-    fused = _fused(layer, x, norm=norm, gate="gelu" if geglu else None)
+    fused = Steps(norm, gate="gelu" if geglu else None).ask(layer, x)
     if fused and x.shape[-1] == layer.in_features and (addend is None or _is_like_output(addend, x, layer)):
-        return fused(_rows(x), None if addend is None else _rows(addend))
-    output: Tensor = layer(x if norm is None else norm(x))
+        output: Tensor = fused(_rows(x), None if addend is None else _rows(addend))
+        return output
+    output = layer(x if norm is None else norm(x))
     if geglu:
         values, gates = output.chunk(2, dim=-1)
         output = values * functional.gelu(gates)
@@ -38,7 +38,7 @@ def project(
 
 def project_all(layers: Sequence[nn.Module], x: Tensor, norm: nn.LayerNorm | None = None) -> Sequence[Tensor]:
     """`layer(norm(x))` for each of several layers, as one quantize pass and one GEMM."""
-    fused = _fused(layers[0], x, others=layers[1:], norm=norm)
+    fused = Steps(norm, others=layers[1:]).ask(layers[0], x)
     if fused and x.shape[-1] == layers[0].in_features:
         return list(fused(_rows(x)))
     x = x if norm is None else norm(x)
@@ -54,11 +54,12 @@ def convolve(
 ) -> Tensor:
     """`layer(silu(norm(x))) + addend` for [B, C, H, W], where `addend` is like the output or is [B, N]."""
     x = channels_last(x)
-    if fused := _fused(layer, x, norm=norm, activation="silu" if silu else None):
+    if fused := Steps(norm, "silu" if silu else None).ask(layer, x):
         if addend is not None:
             addend = _rows(addend) if addend.ndim == 2 else channels_last(addend)
-        return fused(x, addend)
-    output: Tensor = layer(x if norm is None else normalize(norm, x, silu))
+        output: Tensor = fused(x, addend)
+        return output
+    output = layer(x if norm is None else normalize(norm, x, silu))
     if addend is None:
         return output
     return output + (addend[:, :, None, None] if addend.ndim == 2 else addend)
@@ -87,9 +88,3 @@ def _rows(x: Tensor) -> Tensor:
 def _is_like_output(addend: Tensor, x: Tensor, layer: nn.Module) -> bool:
     same_kind = addend.dtype == x.dtype and addend.device == x.device
     return same_kind and addend.shape == (*x.shape[:-1], layer.out_features)
-
-
-def _fused(layer: nn.Module, x: Tensor, **steps: Any) -> Callable[..., Tensor] | None:
-    if isinstance(layer, qplug.QuantizedLinear | qplug.QuantizedConv2d):
-        return layer.fused_runner(x, **steps)
-    return None

@@ -1,1 +1,1 @@
-"""The `int4` backend: symmetric 4-bit weights in groups, and 16-bit activations."""
+"""Holds the name by which models that were pickled whole with release 0.1 find their `int4` layers."""

@@ -14,10 +14,11 @@ from torch import nn
 
 from qplug.checkpoint.ownership import check_empty
 from qplug.checkpoint.state import check_storable
+from qplug.codes import Codes
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
 from qplug.layers.label import compressed_layers, label_of, spell_options
-from qplug.records import Codes, Skip
+from qplug.records import Skip
 from qplug.registry import FORMATS, Plugin, load_plugin
 from qplug.variants.options import spell_value
 from qplug.variants.resolve import resolve_variant

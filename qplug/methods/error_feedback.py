@@ -27,27 +27,37 @@ def feed_errors_back(
     factor: [K, K], from `inverse_hessian_factor` of the Hessian in that order.
     settle: `pending` holds the columns from `first` up to the next multiple of 16, with all earlier errors
         fed in. It must leave them unchanged, and return the [width, N] values that replace the first ones.
+
+    For stacked experts, all of these tensors have one more axis in front.
     """
-    if width < 1 or _STRIP % width or len(columns) % width:
-        raise UsageError(f"width must divide both {_STRIP} and the {len(columns)} columns, and is {width}")
-    for start in range(0, len(columns), _BLOCK):
-        block = columns[start : start + _BLOCK]
-        feedback = _feedback(factor[start : start + _BLOCK, start:], width)
-        for strip in range(0, len(block), _STRIP):
-            end = min(strip + _STRIP, len(block))
+    count = columns.shape[-2]
+    if width < 1 or _STRIP % width or count % width:
+        raise UsageError(f"width must divide both {_STRIP} and the {count} columns, and is {width}")
+    for start in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - start)
+        rest = columns[..., start:, :]
+        shares = _shares(factor[..., start : start + size, start:], width).mT
+        for strip in range(0, size, _STRIP):
+            end = min(strip + _STRIP, size)
             for first in range(strip, end, width):
-                last = first + width
                 # Settled columns hold their errors from here on.
-                errors = block[first:last].sub_(settle(start + first, block[first:end]))
-                block[last:end].addmm_(feedback[first:last, last:end].T, errors, alpha=-1)
-            block[end:].addmm_(feedback[strip:end, end : len(block)].T, block[strip:end], alpha=-1)
-        columns[start + _BLOCK :].addmm_(feedback[:, len(block) :].T, block, alpha=-1)
+                rest[..., first : first + width, :].sub_(settle(start + first, rest[..., first:end, :]))
+                _feed(rest, shares, first, first + width, end)
+            _feed(rest, shares, strip, end, size)
+        _feed(rest, shares, 0, size, count)
 
 
-def _feedback(rows: Tensor, width: int) -> Tensor:
-    """[B, K'] rows of the factor, from their diagonal on -> each later column's share of each error."""
-    steps = len(rows) // width
-    diagonal = rows[:, : len(rows)].reshape(steps, width, steps, width).diagonal(dim1=0, dim2=2)
-    by_step = rows.reshape(steps, width, -1)
-    solved: Tensor = torch.linalg.solve_triangular(diagonal.permute(2, 0, 1), by_step, upper=True)
-    return solved.flatten(0, 1)
+def _feed(columns: Tensor, shares: Tensor, first: int, last: int, end: int) -> None:
+    """Move the errors that the columns from `first` to `last` hold onto those from there to `end`."""
+    add_product = Tensor.addmm_ if columns.ndim == 2 else Tensor.baddbmm_
+    errors = columns[..., first:last, :]
+    add_product(columns[..., last:end, :], shares[..., last:end, first:last], errors, alpha=-1)
+
+
+def _shares(rows: Tensor, width: int) -> Tensor:
+    """Each later column's share of each error, from the factor's rows [..., B, K'] from their diagonal on."""
+    by_step = rows.unflatten(-2, (-1, width))
+    squares = by_step[..., : rows.shape[-2]].unflatten(-1, (-1, width))
+    diagonal = squares.diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+    solved: Tensor = torch.linalg.solve_triangular(diagonal, by_step, upper=True)
+    return solved.flatten(-3, -2)

@@ -18,14 +18,21 @@ def install_backend(monkeypatch, name, **hooks):
     module = types.ModuleType(f"fake_backend_{next(_serial)}")
     for hook, function in hooks.items():
         setattr(module, f"qplug_{hook}", qplug.hookimpl(function))
+    install_plugin(monkeypatch, "qplug.backends", name, module)
+
+
+def install_plugin(monkeypatch, group, name, plugin):
+    """Give an object with hooks an entry point."""
+    module = types.ModuleType(f"fake_plugin_{next(_serial)}")
+    module.plugin = plugin
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    entry = importlib.metadata.EntryPoint(name, module.__name__, "qplug.backends")
-    installed = [*importlib.metadata.entry_points(group="qplug.backends"), entry]
+    entry = importlib.metadata.EntryPoint(name, f"{module.__name__}:plugin", group)
+    installed = [*importlib.metadata.entry_points(group=group), entry]
     real = importlib.metadata.entry_points
 
     def entry_points(**query):
-        is_backends = query.get("group") == "qplug.backends"
-        return importlib.metadata.EntryPoints(installed).select(**query) if is_backends else real(**query)
+        is_ours = query.get("group") == group
+        return importlib.metadata.EntryPoints(installed).select(**query) if is_ours else real(**query)
 
     monkeypatch.setattr(importlib.metadata, "entry_points", entry_points)
 

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from qplug_fusion.language import decoder
+from qplug_fusion.language import family
 from qplug_kernels.decoder import attention, reference, rows
 
 SIZES = {
@@ -49,8 +49,8 @@ FAMILIES = {
 }
 
 
-def language_model(family, device="cpu", dtype=torch.float32, **changes):
-    name, own = FAMILIES.get(family, (family, {}))
+def language_model(kind, device="cpu", dtype=torch.float32, **changes):
+    name, own = FAMILIES.get(kind, (kind, {}))
     config = getattr(transformers, f"{name}Config")(**SIZES | own | changes)
     return varied(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)).to(device)
 
@@ -74,5 +74,5 @@ def decode_with_references(monkeypatch):
     for module, names in ((rows, ("rms_norm", "apply_gate")), (attention, ("store_prompt", "attend"))):
         for name in names:
             monkeypatch.setattr(module, name, getattr(reference, name))
-    monkeypatch.setattr(decoder, "_wrong_place", lambda model: None)
+    monkeypatch.setattr(family, "_wrong_place", lambda model, like: None)
     monkeypatch.setattr("qplug.graphs.generation._capture", lambda step: step)

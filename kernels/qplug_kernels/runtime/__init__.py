@@ -13,7 +13,6 @@ A `Launch` is mutable, so keep one for each thread (`PlanCache` does).
 from qplug_kernels.runtime.compiler import CompiledKernel, KernelError, KernelSpec, compile_kernel
 from qplug_kernels.runtime.device import (
     ELEMENT_TYPES,
-    GATES,
     DeviceInfo,
     device_info,
     kernel_obstacle,
@@ -25,7 +24,6 @@ from qplug_kernels.runtime.wgmma import wgmma_function
 
 __all__ = [
     "ELEMENT_TYPES",
-    "GATES",
     "CompiledKernel",
     "DeviceInfo",
     "Kernel",

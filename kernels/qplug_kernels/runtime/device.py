@@ -10,8 +10,6 @@ import torch
 
 # The names that `types.cuh` gives to torch's floating-point types.
 ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
-# The members of `Gate` in `activations.cuh`, in lower case.
-GATES = ("gelu", "gelu_tanh", "silu")
 
 
 @dataclass(frozen=True)

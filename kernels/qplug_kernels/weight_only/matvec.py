@@ -9,7 +9,8 @@ from pathlib import Path
 from qplug_kernels.decoder.terms import RmsNorm
 from qplug_kernels.runtime import DeviceInfo, KernelSpec, Launch, load_kernel
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
-from qplug_kernels.weight_only.product import BAND, Layer, ProductField, ProductLaunch, Shape
+from qplug_kernels.weight_only.layout import BAND
+from qplug_kernels.weight_only.product import Layer, ProductField, ProductLaunch, Shape
 
 MAX_TOKENS = 8
 _WARPS = 16
@@ -35,7 +36,7 @@ class Format:
     entry: str
     step_features: int
     step_bytes: int
-    macros: tuple[tuple[str, int], ...] = ()
+    macros: tuple[tuple[str, str | int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qplug_kernels.runtime import ELEMENT_TYPES, Launch
 from qplug_kernels.runtime.params import address_of, ceil_div, integers, pointers, structure
+from qplug_kernels.weight_only.layout import BAND
 
-BAND = 16
+SOURCES = Path(__file__).with_name("cuda")
 MAX_LAYERS = 3
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 

@@ -1,1 +1,1 @@
-"""Llama and its kin as fused steps over a static cache."""
+"""The decode loop's language models. A family says which modules are which parts, and the parts run them."""

@@ -6,34 +6,29 @@ Each takes the most that its layers can fuse, and leaves the rest to the decoder
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import qplug
+from qplug_fusion.language.parts import Residual, like_of
 from qplug_kernels.decoder import rows
-from qplug_kernels.decoder.float_product import FloatProduct
 from qplug_kernels.decoder.terms import RmsNorm
-
-
-class Residual(NamedTuple):
-    """`settled + pending`, each [batch, tokens, features]. The addition waits for the next norm's kernel."""
-
-    settled: Tensor
-    pending: Tensor | None = None
+from qplug_kernels.steps import Steps
+from qplug_kernels.weight_only.float_product import FloatProduct
 
 
 class Reading:
     """Layers that read the normalized residual. With a `gate` they give one output."""
 
-    def __init__(self, layers: Sequence[nn.Linear], norm: RmsNorm, gate: str | None, like: Tensor) -> None:
+    def __init__(self, norm: RmsNorm, layers: Sequence[nn.Linear], gate: str | None = None) -> None:
         self._layers, self._norm, self._gate = layers, norm, gate
-        self._with_norm = None if norm.offset else _fused(layers, like, norm, gate)
-        self._without_norm = None if self._with_norm else _fused(layers, like, None, gate)
+        self._with_norm = None if norm.offset else _fused(layers, norm, gate)
+        self._without_norm = None if self._with_norm else _fused(layers, None, gate)
 
     def __call__(self, residual: Residual) -> tuple[Tensor, list[Tensor]]:
-        """The whole residual, and the outputs."""
+        """Give the whole residual, and the outputs."""
         x, pending = residual
         if self._with_norm and _takes(self._with_norm, x):
             x = x if pending is None else x + pending
@@ -51,26 +46,24 @@ class Reading:
 class Writing:
     """A layer whose output joins the residual, perhaps after a norm."""
 
-    def __init__(self, layer: nn.Linear, after: RmsNorm | None, like: Tensor) -> None:
-        self._layer, self._after = layer, after
-        self._fused = _fused([layer], like, None, None)
+    def __init__(self, layer: nn.Linear, after: RmsNorm | None = None) -> None:
+        self.layer, self._after = layer, after
+        self._fused = _fused([layer], None, None)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Residual:
         fused = self._fused if self._fused and _takes(self._fused, x) else None
         if fused and self._after is None:
             return Residual(fused(x, residual))
-        output = fused(x) if fused else _call(self._layer, x)
+        output = fused(x) if fused else _call(self.layer, x)
         return Residual(residual, output if self._after is None else rows.rms_norm(output, self._after)[1])
 
 
-def _fused(
-    layers: Sequence[nn.Linear], like: Tensor, norm: RmsNorm | None, gate: str | None
-) -> Callable[..., Any] | None:
+def _fused(layers: Sequence[nn.Linear], norm: RmsNorm | None, gate: str | None) -> Callable[..., Any] | None:
     first, *others = layers
     if isinstance(first, qplug.QuantizedLinear):
-        return first.fused_runner(like, others, norm=norm and _as_module(norm), glu=gate)
-    is_float = like.is_cuda and all(type(layer) is nn.Linear for layer in layers)
-    return FloatProduct.of(layers, like, norm, gate) if is_float else None
+        return Steps(norm and _as_module(norm), others=others, glu=gate).ask(first, like_of(first))
+    is_float = all(type(layer) is nn.Linear and layer.weight.is_cuda for layer in layers)
+    return FloatProduct.of(layers, like_of(first), norm, gate) if is_float else None
 
 
 def _as_module(norm: RmsNorm) -> nn.RMSNorm:

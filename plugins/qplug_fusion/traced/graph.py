@@ -113,7 +113,7 @@ class Product:
 
     layer: Any
     input: View
-    batch_norm: nn.Module | None = None
+    batch_norm: nn.BatchNorm2d | None = None
     gain: View | None = None
     addend: View | None = None
     relu: bool = False
@@ -121,11 +121,6 @@ class Product:
     @property
     def reads(self) -> list[View]:
         return [view for view in (self.input, self.gain, self.addend) if view is not None]
-
-    @property
-    def steps(self) -> dict[str, Any]:
-        """What its layer's runner is asked for."""
-        return {"batch_norm": self.batch_norm, "gain": self.gain is not None, "relu": self.relu}
 
     @property
     def is_bare(self) -> bool:

@@ -13,6 +13,7 @@ from qplug_fusion.traced.lowering import Launch
 from qplug_kernels.formulas.formula import VECTOR, Codes, Rounding
 from qplug_kernels.formulas.launch import FormulaKernel
 from qplug_kernels.int8.weights import aligned
+from qplug_kernels.steps import Steps
 
 Tensors = dict[Buffer, Tensor]
 
@@ -129,10 +130,9 @@ def offer(products: Sequence[Product], like: Tensor, codes: bool = False) -> Cal
     is_unbatched = isinstance(first.layer, nn.Conv2d) and len(shape) != 4
     if first.input.buffer.dtype != like.dtype or 0 in shape or is_unbatched:
         return None
-    fused: Callable[..., Any] | None = first.layer.fused_runner(
-        like, [each.layer for each in others], codes=codes, **first.steps
-    )
-    return fused
+    layers, gain = [each.layer for each in others], first.gain is not None
+    steps = Steps(others=layers, gain=gain, codes=codes, batch_norm=first.batch_norm, relu=first.relu)
+    return steps.ask(first.layer, like)
 
 
 def is_laid_out(product: Product) -> bool:

@@ -126,7 +126,7 @@ def test_a_stop_string_ends_the_stream_at_its_token():
 def test_the_cache_grows_and_serves_later_calls(monkeypatch):
     monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
     monkeypatch.setattr("qplug_fusion.language.decoder._CAPACITY_STEP", 4)
-    monkeypatch.setattr("qplug_fusion.language.prompt._MASKED_QUERIES", 16)
+    monkeypatch.setattr("qplug_fusion.language.prompt_attention._MASKED_QUERIES", 16)
     model = language_model("gemma3")
     fast = qplug.graphed(model)
     for lengths, new_tokens in [((3, 2), 30), ((50, 7), 4), ((2, 5), 6), ((4,), 6)]:

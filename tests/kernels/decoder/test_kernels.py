@@ -8,8 +8,8 @@ from compiling import H100, assert_compiles_cleanly
 from torch import nn
 
 from qplug_kernels.decoder import attention, reference, rows
-from qplug_kernels.decoder.float_product import FLOAT_FORMAT, FloatProduct
 from qplug_kernels.decoder.terms import Heads, LayerCache, RmsNorm
+from qplug_kernels.weight_only.float_product import FLOAT_FORMAT, FloatProduct
 from qplug_kernels.weight_only.matvec import Matvec
 from qplug_kernels.weight_only.product import Shape
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +18,7 @@ from qplug_kernels.int8.cuda.tiles import Tile
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.weights import Int8Weights
 from qplug_kernels.runtime import PlanCache, device_info
+from qplug_kernels.steps import FusingRunner, Steps
 
 
 def _is_planar(x: torch.Tensor) -> bool:
@@ -34,7 +34,7 @@ def _strides(channels: int, height: int, width: int, planar: bool) -> tuple[int,
     return (image, height * width, width, 1) if planar else (image, 1, width * channels, channels)
 
 
-class ConvRunner:
+class ConvRunner(FusingRunner):
     """Maps 16-byte aligned [images, C, H, W] to [images, N, H', W'], in the same dtype and memory format.
 
     A window that TMA cannot describe (a stride over 8, a reach over 127 pixels) runs on "sm80", and
@@ -49,6 +49,8 @@ class ConvRunner:
 
     `tile` overrides the cost model.
     """
+
+    known_steps = frozenset({"norm", "activation", "batch_norm", "relu"})
 
     def __init__(
         self,
@@ -75,25 +77,17 @@ class ConvRunner:
             norm is None or len(norm.weight) == weights.in_features
         )
 
-    def fuse(
-        self,
-        dtype: torch.dtype,
-        norm: nn.Module | None = None,
-        activation: str | None = None,
-        batch_norm: nn.BatchNorm2d | None = None,
-        relu: bool = False,
-        **unknown: Any,
-    ) -> Callable[..., torch.Tensor] | None:
-        """This layer with the steps around it, as docs/contributing/writing-a-backend.md describes them."""
+    def fuse_steps(self, dtype: torch.dtype, steps: Steps) -> Callable[..., torch.Tensor] | None:
+        norm, activation, batch_norm = steps.norm, steps.activation, steps.batch_norm
         described = (
             Norm.of(norm, dtype, self.device, bool(activation)) if type(norm) is nn.GroupNorm else None
         )
-        if unknown or ((norm or activation) and not described) or activation not in (None, "silu"):
+        if ((norm or activation) and not described) or activation not in (None, "silu"):
             return None
         if not self.can_fuse(self.weights, described):
             return None
         weights = self.weights if batch_norm is None else with_batch_norm(self.weights, batch_norm)
-        return ConvRunner(weights, self.geometry, self.implementation, described, relu=relu).run_and_add
+        return ConvRunner(weights, self.geometry, self.implementation, described, relu=steps.relu).run_and_add
 
     def run_and_add(self, x: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
         """Like a call, but an addend that must be broadcast or cast is added afterwards."""

@@ -17,8 +17,9 @@ from qplug_kernels.int8.cuda.params import QuantizeRowsParams
 from qplug_kernels.int8.cuda.problem import VECTOR, Problem, RowShare
 from qplug_kernels.int8.cuda.tiles import Tile
 from qplug_kernels.int8.weights import Int8Weights, aligned
-from qplug_kernels.runtime import GATES, KernelSpec, Launch, PlanCache, device_info, load_kernel
+from qplug_kernels.runtime import KernelSpec, Launch, PlanCache, device_info, load_kernel
 from qplug_kernels.runtime.params import address_of, ceil_div, next_power_of_two
+from qplug_kernels.steps import FusingRunner, Steps
 
 _MAX_ROW_THREADS = 512
 _MIN_BLOCK_THREADS = 128
@@ -37,7 +38,7 @@ def quantize_rows_spec(problem: Problem) -> KernelSpec:
     return KernelSpec(Path(__file__).with_name("quantize_rows.cu"), "quantize_rows", tuple(macros.items()))
 
 
-class LinearRunner:
+class LinearRunner(FusingRunner):
     """Maps a contiguous, 16-byte aligned [..., K] tensor with at least one row to [..., N] of its dtype.
 
     The rest is for fused blocks in a 16-bit dtype; see `can_fuse`:
@@ -51,6 +52,8 @@ class LinearRunner:
 
     `tile` overrides the cost model.
     """
+
+    known_steps = frozenset({"others", "norm", "gate", "glu", "gain", "codes"})
 
     def __init__(
         self,
@@ -82,28 +85,18 @@ class LinearRunner:
             return False
         return all(_kind(other) == _kind(first) and _smooth_alike(other, first) for other in layers[1:])
 
-    def fuse(
-        self,
-        dtype: torch.dtype,
-        others: Sequence[Any] = (),
-        norm: nn.Module | None = None,
-        gate: str | None = None,
-        glu: str | None = None,
-        gain: bool = False,
-        codes: bool = False,
-        **unknown: Any,
-    ) -> LinearRunner | CodeProduct | None:
-        """This layer with the steps around it, as docs/contributing/writing-a-backend.md describes them."""
+    def fuse_steps(self, dtype: torch.dtype, steps: Steps) -> LinearRunner | CodeProduct | None:
+        norm, gate, glu, others = steps.norm, steps.gate, steps.glu, steps.others
         described = None if isinstance(norm, nn.GroupNorm) else Norm.of(norm, dtype, self.device)
-        if unknown or (norm and not described) or (gate and (gate != "gelu" or others or glu)):
+        if (norm and (steps.codes or not described)) or (gate and (gate != "gelu" or others or glu)):
             return None
-        if glu not in (None, *GATES) or not all(isinstance(other, LinearRunner) for other in others):
+        if not all(isinstance(other, LinearRunner) for other in others):
             return None
         layers = [runner.layers[0] for runner in (self, *others)]
-        if not self.can_fuse(layers, described, bool(gate or glu)) or (codes and norm):
+        if not self.can_fuse(layers, described, bool(gate or glu)):
             return None
         runner = LinearRunner(layers, self.implementation, described, bool(gate), glu=glu)
-        return CodeProduct(runner, dtype) if codes else runner
+        return CodeProduct(runner, dtype) if steps.codes else runner
 
     def __call__(
         self, x: torch.Tensor, addend: torch.Tensor | None = None, gain: torch.Tensor | None = None

@@ -1,0 +1,12 @@
+"""Mistral is Llama with one window for all layers."""
+
+from typing import Any
+
+from qplug_fusion.language.attention import heads_of
+from qplug_fusion.language.families.llama import layer_of, model_of
+from qplug_fusion.language.parts import LanguageModel
+
+
+def describe(model: Any) -> LanguageModel:
+    window = model.config.sliding_window
+    return model_of(model, lambda block: layer_of(block, heads_of(block.self_attn, window)))

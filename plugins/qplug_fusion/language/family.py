@@ -1,0 +1,90 @@
+"""A family of language models: a description, and the check that a model computes only what it describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+import qplug
+from qplug_fusion.language.decoder import LanguageDecoder
+from qplug_fusion.language.feed_forward import GATES
+from qplug_fusion.language.parts import LanguageModel, Unsupported
+from qplug_kernels.runtime import nvidia_capability
+from qplug_kernels.runtime.params import is_vector_of
+from qplug_kernels.weight_only.product import KERNEL_DTYPES
+
+_STOCK_MODULES = (nn.Embedding, nn.ModuleList, nn.Dropout)
+
+
+@dataclass(frozen=True)
+class Family:
+    """The models whose classes the Python module of this name defines. An entry point may name one.
+
+    `describe` says which of a model's modules are which parts. A subclass from elsewhere is no member, since
+    it may compute anything.
+    """
+
+    module: str
+    describe: Callable[[Any], LanguageModel]
+
+    @qplug.hookimpl
+    def qplug_build_decoder(
+        self, model: nn.Module, capture: qplug.Capture
+    ) -> qplug.Decoder | qplug.Skip | None:
+        kind = type(model)
+        if kind.__module__ != self.module or not kind.__name__.endswith(
+            ("ForCausalLM", "ForConditionalGeneration")
+        ):
+            return None
+        if reason := next(self._obstacles(model), None):
+            return qplug.Skip(reason)
+        try:
+            described = self.describe(model)
+            reason = _wrong_place(model, described.like)
+            return qplug.Skip(reason) if reason else LanguageDecoder(described, capture)
+        except Unsupported as error:
+            return qplug.Skip(str(error))
+
+    def _obstacles(self, model: Any) -> Iterator[str]:
+        """The decoder calls the linear layers and the embeddings, and goes around every other module."""
+        body = model.get_decoder()
+        head = model.get_output_embeddings() or body
+        used = {model, model.base_model, *head.modules(), *body.modules()}
+        for name, module in model.named_modules():
+            if module not in used:
+                continue
+            if name and qplug.is_intercepted(module):
+                yield f"{name or 'the model'} has a hook or a patched forward"
+            if hasattr(type(module), "adapter_layer_names"):
+                yield f"{name} has an adapter; merge it before quantizing"
+            share = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
+            if module.training and share:
+                yield "dropout is on; call model.eval()"
+        for name, module in _outside_linears(body, "model"):
+            # A compressed table has a subclass of the class that it had.
+            kind = getattr(type(module), "own_class", type(module))
+            if not (kind.__module__ == self.module or kind in _STOCK_MODULES or kind.__name__ in GATES):
+                yield f"{name} is a {type(module).__name__}"
+        if not (isinstance(head, nn.Linear) or head is body):
+            yield f"the head is a {type(head).__name__}"
+
+
+def _wrong_place(model: Any, like: Tensor) -> str | None:
+    if nvidia_capability(like.device) < (8, 0):
+        return "the model is not on an NVIDIA GPU of compute capability 8.0 or more"
+    if like.dtype not in KERNEL_DTYPES:
+        return f"the model is in {like.dtype}; load it in bfloat16 or float16"
+    norms = [module for module in model.get_decoder().modules() if "Norm" in type(module).__name__]
+    if not all(is_vector_of(each, like.dtype, like.device) for norm in norms for each in norm.parameters()):
+        return "its norms differ from its embedding in dtype or device, or 8 does not divide their width"
+    return None
+
+
+def _outside_linears(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    if not isinstance(module, nn.Linear):
+        yield name, module
+        for attribute, child in module.named_children():
+            yield from _outside_linears(child, f"{name}.{attribute}")

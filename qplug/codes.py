@@ -1,0 +1,89 @@
+"""A rounded weight as it passes between methods, layers and other runtimes. This imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from qplug.errors import UsageError
+from qplug.weight_format import E4M3, WeightFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(init=False)
+class Codes:
+    """A linear layer's weight in a `WeightFormat`. Each weight is its value times its group's scale.
+
+    values: [N, K], the levels less their zero points. They are integers for a range, and floats for a table.
+    scales: [N, groups], of any float dtype. The last group may be short.
+    format: for signed integers or float8_e4m3fn, `bits` and `group` may be given in its place.
+    rounds_inputs: whether each row of the input is rounded to the values' number format too.
+    input_scale: FP32 [K], which the input is multiplied by first, or `None`.
+    zero_points: [N, groups], the levels that were subtracted, if the format has them.
+    outer_scales: [N, blocks], the units that the scales are stored in, if the format has them.
+
+    The codes of stacked experts have one more axis in front.
+    """
+
+    values: Tensor
+    scales: Tensor
+    format: WeightFormat
+    rounds_inputs: bool
+    input_scale: Tensor | None
+    zero_points: Tensor | None
+    outer_scales: Tensor | None
+
+    def __init__(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        bits: int | None = None,
+        group: int | None = None,
+        rounds_inputs: bool = False,
+        input_scale: Tensor | None = None,
+        *,
+        format: WeightFormat | None = None,
+        zero_points: Tensor | None = None,
+        outer_scales: Tensor | None = None,
+    ) -> None:
+        if format is None:
+            if bits is None:
+                raise UsageError("give the codes their format, or else their bits")
+            levels = E4M3 if values.is_floating_point() else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
+            format = WeightFormat(levels, group, "fp16" if str(scales.dtype) == "torch.float16" else "fp32")
+        self.values, self.scales, self.format = values, scales, format
+        self.rounds_inputs, self.input_scale = rounds_inputs, input_scale
+        self.zero_points, self.outer_scales = zero_points, outer_scales
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def group(self) -> int | None:
+        return self.format.group
+
+    def for_each_feature(self, by_group: Tensor) -> Tensor:
+        """Repeat [..., N, groups] to [..., N, K]."""
+        features = self.values.shape[-1]
+        return by_group.repeat_interleave(self.group or features, -1)[..., :features]
+
+    def indices(self) -> Tensor:
+        """The place of each weight's level among the format's, as uint8 [..., N, K]."""
+        shift = self.zero_points
+        return self.format.indices_of(
+            self.values if shift is None else self.values + self.for_each_feature(shift)
+        )
+
+    def dequantize(self) -> Tensor:
+        """The FP32 weight [..., N, K], without `input_scale`."""
+        return self.for_each_feature(self.scales.float()) * self.values.float()
+
+    def map_rows(self, function: Callable[[Tensor], Tensor]) -> Codes:
+        """Apply a function to each tensor that has the axis N, as to pick an expert or some of the rows."""
+        tensors = {name: getattr(self, name) for name in ("values", "scales", "zero_points", "outer_scales")}
+        changes: dict[str, Any] = {name: function(each) for name, each in tensors.items() if each is not None}
+        return replace(self, **changes)

@@ -1,0 +1,95 @@
+"""Rounds a weight to any format: to the nearest levels, or by GPTQ (arXiv 2210.17323).
+
+Tensors here are transposed, so that a column of the layer is contiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qplug.codes import Codes
+from qplug.methods.error_feedback import feed_errors_back
+from qplug.methods.hessian import inverse_hessian_factor
+from qplug.methods.scale_search import Grid, search_scales
+from qplug.records import Statistics
+from qplug.weight_format import WeightFormat
+
+_DAMPING = 0.1
+# The scales of this many columns are looked up at a time, which spares each column a kernel launch.
+_RUN = 128
+
+
+def round_weight(weight: Tensor, format: WeightFormat, statistics: Statistics | None = None) -> Codes:
+    """Choose the scales and then the levels of a weight [N, K], by GPTQ if the statistics have a Hessian.
+
+    Stacked experts [E, N, K] are rounded side by side, and their statistics have that axis in front too.
+    No argument is changed.
+    """
+    columns = weight.detach().mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    features = weight.shape[-1]
+    group = format.group or features
+    if statistics is None or statistics.hessian is None:
+        grid, outer = search_scales(columns, columns.new_ones(columns.shape[:-1]), format)
+        each = _of_columns(
+            grid, torch.arange(features, device=weight.device).expand(columns.shape[:-1]), group
+        )
+        values = format.round_(columns.mul_(each.inverses()), each.zero_points)
+    else:
+        # The scales are fixed before the columns are reordered, so that the groups stay contiguous.
+        energy = statistics.hessian.diagonal(dim1=-2, dim2=-1)
+        importance = (energy / energy.mean(-1, keepdim=True)).nan_to_num() + _DAMPING
+        grid, outer = search_scales(columns, importance, format)
+        values = _sweep(columns, grid, format, *_order_and_factor(statistics.hessian, statistics.first))
+
+    dtype = format.levels_at(columns.new_empty(0, dtype=torch.uint8)).dtype
+    return Codes(
+        values.mT.to(dtype),
+        format.load_scales(format.store_scales(grid.scales.mT, outer), outer),
+        format=format,
+        zero_points=None if grid.zero_points is None else grid.zero_points.mT.to(dtype),
+        outer_scales=outer,
+    )
+
+
+def _of_columns(grid: Grid, columns: Tensor, group: int) -> Grid:
+    """The grid with a row for each of the columns [..., count]."""
+    return grid.pick((columns // group)[..., None], -2)
+
+
+def _sweep(columns: Tensor, grid: Grid, format: WeightFormat, order: Tensor, factor: Tensor) -> Tensor:
+    """Overwrite the columns [..., K, N] with their levels, which are chosen in the given order."""
+    ordered = columns.take_along_dim(order[..., None], -2)
+
+    @functools.lru_cache(maxsize=1)
+    def run_from(start: int) -> list[tuple[Tensor, ...]]:
+        run = _of_columns(grid, order[..., start : start + _RUN], format.group or order.shape[-1])
+        parts = (columns[..., start : start + _RUN, :], run.scales, run.inverses(), run.zero_points)
+        return list(zip(*(each.split(1, -2) for each in parts if each is not None), strict=True))
+
+    def settle(index: int, pending: Tensor) -> Tensor:
+        levels, scales, inverses, *zero_points = run_from(index - index % _RUN)[index % _RUN]
+        return format.round_(torch.mul(pending[..., :1, :], inverses, out=levels), *zero_points) * scales
+
+    feed_errors_back(ordered, factor, settle)
+    return ordered.scatter_(-2, order[..., None].expand_as(columns), columns)
+
+
+def _order_and_factor(hessian: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The columns [..., K], strongest input first, and the factor that feeds errors back in that order.
+
+    Most attention goes to a sequence's first token, so an error in its value reaches every other token. It
+    therefore counts as much as all other rows together, which costs them only one direction of K.
+    """
+    energy = hessian.diagonal(dim1=-2, dim2=-1)
+    order = energy.argsort(descending=True, stable=True)
+    weighted = hessian.take_along_dim(order[..., None], -2).take_along_dim(order[..., None, :], -1)
+    if first is None or not (first.any() and energy.any()):
+        return order, inverse_hessian_factor(weighted, _DAMPING)
+    total = energy.double().sum(-1, keepdim=True).float()
+    sink = (functional.normalize(first, dim=-1) * total.sqrt()).take_along_dim(order, -1)
+    # The damping is a share of the mean diagonal, which the first token has doubled.
+    return order, inverse_hessian_factor(weighted.addcmul_(sink[..., None], sink[..., None, :]), _DAMPING / 2)
