@@ -12,6 +12,7 @@ from qplug import hookspecs
 from qplug.errors import PluginError, UsageError, one_line, suggest
 
 BACKENDS = "qplug.backends"
+BACKEND_ALIASES = "qplug.backend_aliases"
 MODELS = "qplug.models"
 METRICS = "qplug.metrics"
 FUSIONS = "qplug.fusions"
@@ -30,7 +31,7 @@ _NOUNS = {
 
 @dataclass(frozen=True)
 class Plugin:
-    """One loaded entry point, in a plugin manager that holds nothing else."""
+    """A plugin is one loaded entry point, in a plugin manager that holds nothing else."""
 
     name: str
     package: str
@@ -50,12 +51,29 @@ class Plugin:
 
 
 def plugin_names(group: str) -> list[str]:
-    """The installed plugins of a group, in alphabetical order. Imports none of them."""
+    """List the installed plugins of a group in alphabetical order, without importing them."""
     return sorted(importlib.metadata.entry_points(group=group).names)
 
 
+# Reading every package's metadata takes about 20 ms, and a benchmark parses a variant for each of its cells.
+@functools.cache
+def backend_aliases() -> dict[str, str]:
+    """Map each other name of a backend to the backend's own name, without importing any plugin.
+
+    An alias is an entry point with the same target as its backend's. A backend's own name wins over an alias.
+    """
+    installed = importlib.metadata.entry_points()
+    backends = installed.select(group=BACKENDS)
+    by_target = {backend.value: backend.name for backend in backends}
+    return {
+        alias.name: by_target[alias.value]
+        for alias in installed.select(group=BACKEND_ALIASES)
+        if alias.value in by_target and alias.name not in backends.names
+    }
+
+
 def find_entry_point(group: str, name: str) -> importlib.metadata.EntryPoint:
-    """The one entry point with this name. Imports nothing."""
+    """Find the one entry point with this name, without importing it."""
     matches = list(importlib.metadata.entry_points(group=group, name=name))
     if not matches:
         raise UsageError(f"unknown {_NOUNS[group]} {name!r}; {suggest(name, plugin_names(group))}")
@@ -66,7 +84,7 @@ def find_entry_point(group: str, name: str) -> importlib.metadata.EntryPoint:
 
 
 def package_of(entry_point: importlib.metadata.EntryPoint) -> tuple[str, str]:
-    """The name and version of the distribution that declares an entry point."""
+    """Return the name and version of the distribution that declares an entry point."""
     distribution = entry_point.dist
     return (distribution.name, distribution.version) if distribution else ("unknown", "unknown")
 

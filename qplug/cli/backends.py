@@ -1,4 +1,4 @@
-"""`qplug backends`."""
+"""`qplug backends` lists the installed backends, each of which describes itself in a worker."""
 
 import dataclasses
 import json
@@ -10,12 +10,11 @@ from tabulate import tabulate
 
 from qplug.cli import WORKER_PROGRAM, flags
 from qplug.errors import PluginError, printable
-from qplug.registry import BACKENDS, find_entry_point, package_of, plugin_names
+from qplug.registry import BACKENDS, backend_aliases, find_entry_point, package_of, plugin_names
 from qplug.report.markdown import escape
 from qplug.report.spreadsheet import csv_text
 from qplug.run.inspection import BackendFacts, DescribeBackend
 from qplug.variants.options import CoreOptions, OptionHelp, describe_options
-from qplug.variants.syntax import OTHER_NAMES, parse_variant
 from qplug.workers.events import Failure
 from qplug.workers.pool import WorkerPool
 
@@ -66,9 +65,7 @@ def _listing(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
         yield from _wrapped(printable(entry["summary"]), 2)
         yield from _option_lines(entry["options"])
         yield ""
-    others = (
-        f"{other} means {name}" for other in OTHER_NAMES if (name := parse_variant(other).backend) != other
-    )
+    others = (f"{alias} means {name}" for alias, name in sorted(backend_aliases().items()))
     yield f"Other names: {', '.join(others) or 'none'}."
     yield "Every backend that replaces layers also takes:"
     yield from _option_lines(describe_options(CoreOptions))

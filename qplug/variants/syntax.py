@@ -1,4 +1,4 @@
-"""The syntax of a variant: `backend[:option=value]...`."""
+"""Parses a variant, which is written `backend[:option=value]...`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from qplug.errors import UsageError
-from qplug.registry import BACKENDS, plugin_names
-
-# Newcomers take "dense" to mean uncompressed, and "sparse" to mean pruned only.
-OTHER_NAMES = {"int8": "dense", "int8-sparse": "sparse"}
+from qplug.registry import backend_aliases
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A backend and its options, unchecked. `text` is the whole, spelled as the user gave it."""
+    """A variant names a backend and its options, not yet checked. `text` is the user's own spelling."""
 
     text: str
     backend: str
@@ -27,9 +24,6 @@ def parse_variant(text: str) -> Variant:
     backend, *pieces = (piece.strip() for piece in text.split(":"))
     if not backend or "=" in backend:
         raise UsageError(f"{text!r} names no backend; write a variant as backend:option=value")
-    # A plugin that has such a name keeps it.
-    if backend in OTHER_NAMES and backend not in plugin_names(BACKENDS):
-        backend = OTHER_NAMES[backend]
     options: dict[str, str] = {}
     name = ""
     for piece in pieces:
@@ -42,7 +36,7 @@ def parse_variant(text: str) -> Variant:
             options[name] += f":{piece}"
         else:
             raise UsageError(f"{piece!r} in {text!r} has no value; write an option as name=value")
-    return Variant(text, backend, options)
+    return Variant(text, backend_aliases().get(backend, backend), options)
 
 
 def parse_variants(texts: str | Iterable[str]) -> list[Variant]:

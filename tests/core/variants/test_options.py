@@ -5,6 +5,7 @@ from typing import Literal
 import pytest
 
 import qplug
+from qplug.registry import backend_aliases
 from qplug.variants.options import build_options, describe_options
 from qplug.variants.resolve import resolve_variant
 from qplug.variants.syntax import parse_variant, parse_variants
@@ -93,11 +94,20 @@ def test_every_public_name_resolves():
     assert all(getattr(qplug, name) is not None for name in qplug.__all__)
 
 
-def test_other_names_unless_a_plugin_has_them(monkeypatch):
+def test_other_names_unless_a_plugin_has_them(monkeypatch, tmp_path):
     resolved = [resolve_variant(text) for text in ("int8:rotate=false", "int8-sparse")]
     assert [(each.variant.text, each.plugin.name) for each in resolved] == [
         ("int8:rotate=false", "dense"),
         ("int8-sparse", "sparse"),
     ]
-    monkeypatch.setattr("qplug.variants.syntax.plugin_names", lambda group: ["dense", "int8"])
+    (package := tmp_path / "theirs-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(
+        "[qplug.backends]\nint8 = not_importable\n"
+        "[qplug.backend_aliases]\nbyte = not_importable\nstray = no_backend\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("qplug.variants.syntax.backend_aliases", backend_aliases.__wrapped__)
+    assert parse_variant("byte:a=1").backend == "int8"
+    assert parse_variant("stray").backend == "stray"
     assert parse_variant("int8").backend == "int8"
