@@ -1,9 +1,8 @@
-"""`recipe.toml`: a map from layer globs to variants. Importing this imports no torch."""
+"""Reads and writes `recipe.toml`, which maps layer globs to variants. Importing this imports no torch."""
 
 from __future__ import annotations
 
 import difflib
-import json
 import os
 import re
 import tomllib
@@ -25,35 +24,31 @@ _TOO_DEEP = re.compile(rb"(\.\s*[\w\"'-]+\s*){%d}" % MAX_LEVELS)
 
 @dataclass(frozen=True)
 class Recipe:
-    """Variants by layer glob. The last glob that matches a layer decides, and `baseline` leaves it alone."""
+    """A recipe maps globs to variants. A layer's last match decides, and `baseline` leaves it alone."""
 
     layers: Mapping[str, str]
 
     @property
     def variants(self) -> list[str]:
-        """The distinct variants that compress something, in order of appearance."""
+        """List the distinct variants that compress something, in order of appearance."""
         return [variant for variant in dict.fromkeys(self.layers.values()) if variant != BASELINE]
 
     def assign(self, names: LayerNames) -> dict[str, str]:
-        """The variant for each of a model's layers. Layers that are left alone are absent."""
+        """Choose the variant for each of a model's layers. Layers that are left alone are absent."""
         chosen = {name: self.layers[glob] for name, glob in self._deciding_globs(names).items()}
         return {name: variant for name, variant in chosen.items() if variant != BASELINE}
 
     def overridden(self, names: LayerNames) -> list[str]:
-        """The globs that decide nothing, because later ones match all of their layers."""
+        """List the globs that decide nothing, because later ones match all of their layers."""
         deciding = set(self._deciding_globs(names).values())
         return [glob for glob in self.layers if glob not in deciding]
 
     def to_toml(self) -> str:
-        """The text of a file that `read_recipe` turns back into this recipe."""
-        lines = [
-            f"version = {VERSION}",
-            "",
-            f'# The last line that matches a layer decides. "{BASELINE}" leaves a layer as it is.',
-            "[layers]",
-            *(f"{_quoted(glob)} = {_quoted(variant)}" for glob, variant in self.layers.items()),
-        ]
-        return "\n".join(lines) + "\n"
+        """Return the text of a file that `read_recipe` turns back into this recipe."""
+        import tomli_w
+
+        comment = f'# The last line that matches a layer decides. "{BASELINE}" leaves a layer as it is.\n'
+        return comment + tomli_w.dumps({"version": VERSION, "layers": dict(self.layers)})
 
     def _deciding_globs(self, names: LayerNames) -> dict[str, str]:
         layers = names.layers
@@ -104,11 +99,6 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
                 'quote both sides, as in "blocks.0.*" = "dense"'
             )
     return Recipe({glob: variant.strip() for glob, variant in layers.items()})
-
-
-def _quoted(text: str) -> str:
-    # TOML's basic strings take JSON's escapes, except for surrogate pairs.
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _hint(glob: str, layers: list[str]) -> str:

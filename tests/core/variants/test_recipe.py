@@ -21,7 +21,13 @@ def test_a_line_that_matches_nothing_is_an_error():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_recipe_survives_the_disk_in_order(encoding, tmp_path):
-    lines = [("z*", "bnb:kind=nf4"), ('a"\\层😀\n', "dense"), ("*", "baseline")]
+    lines = [
+        ("z*", "bnb:kind=nf4"),
+        ('a"\\层😀\n', "dense"),
+        ("head", "bnb"),
+        ("\x7f", "bnb"),
+        ("*", "baseline"),
+    ]
     (tmp_path / "recipe.toml").write_text(Recipe(dict(lines)).to_toml(), encoding, newline="\r\n")
     assert list(read_recipe(tmp_path / "recipe.toml").layers.items()) == lines
 
