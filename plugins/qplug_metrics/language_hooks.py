@@ -1,4 +1,4 @@
-"""`perplexity`, `kl`, `top1_agreement` and `decode_tokens_per_s` of a causal language model."""
+"""Measures `perplexity`, `kl` and `top1_agreement` of a causal language model."""
 
 from __future__ import annotations
 
@@ -10,17 +10,13 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@qplug.hookimpl
+# `trylast` lets another plugin's metric of a common name, such as `kl`, take the place of this one's.
+@qplug.hookimpl(trylast=True)
 def qplug_measure(
     subject: nn.Module, workload: qplug.Workload, baseline: nn.Module
 ) -> list[qplug.Metric] | None:
-    if workload.task != "causal-lm":
+    if workload.task != "causal-lm" or not workload.evaluation:
         return None
-    from qplug_metrics.decoding import decoding_speed
-    from qplug_metrics.likelihood import likelihood_metrics, tokens_of
+    from qplug_metrics.likelihood import likelihood_metrics
 
-    metrics = likelihood_metrics(subject, baseline, workload.evaluation) if workload.evaluation else []
-    # A model of the user's own need not have the key-value cache of transformers.
-    if hasattr(subject, "generate") and hasattr(subject, "config"):
-        metrics.append(decoding_speed(subject, tokens_of(workload.args or workload.kwargs)))
-    return metrics
+    return likelihood_metrics(subject, baseline, workload.evaluation)

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@qplug.hookimpl
+# `trylast` lets another plugin's metric of a common name, such as `kl`, take the place of this one's.
+@qplug.hookimpl(trylast=True)
 def qplug_measure(
     subject: nn.Module, workload: qplug.Workload, reference: Any, baseline: nn.Module
 ) -> list[qplug.Metric]:

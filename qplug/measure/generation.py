@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -11,8 +12,11 @@ from torch import Tensor
 _GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
 
 
-class _Arrivals:
-    """A streamer. It is handed the prompt and then each token, on the CPU and so after the device is done."""
+class TokenClock:
+    """Times each token when it is given to `generate` as the streamer.
+
+    A streamer is handed the prompt and then each token, on the CPU and so after the device is done.
+    """
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -23,16 +27,20 @@ class _Arrivals:
     def end(self) -> None:
         pass
 
+    def steps_ms(self) -> list[float]:
+        """Return the milliseconds of each step so far. The first token is the prompt's work, and no step."""
+        return [1e3 * (after - before) for before, after in pairwise(self.times[1:])]
+
 
 def generate_exactly(model: Any, prompt: Tensor, count: int, **arguments: Any) -> Any:
-    """`count` tokens after each row of a prompt [batch, length]: greedy ones, by default."""
+    """Generate `count` tokens after each row of a prompt [batch, length]. They are greedy by default."""
     settings = _GREEDY | arguments
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     return model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **lengths, **settings)
 
 
-def write_sample(model: Any, tokenizer: Any, prompt: str, most_tokens: int) -> str:
-    """A chat model's greedy answer to the prompt, or another model's continuation of it."""
+def write_sample(model: Any, tokenizer: Any, prompt: str, max_tokens: int) -> str:
+    """Return a chat model's greedy answer to the prompt, or another model's continuation of it."""
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
@@ -42,7 +50,7 @@ def write_sample(model: Any, tokenizer: Any, prompt: str, most_tokens: int) -> s
     written = model.generate(
         input_ids=tokens,
         attention_mask=torch.ones_like(tokens),
-        max_new_tokens=most_tokens,
+        max_new_tokens=max_tokens,
         disable_compile=True,
         **_GREEDY,
     )
@@ -50,8 +58,8 @@ def write_sample(model: Any, tokenizer: Any, prompt: str, most_tokens: int) -> s
 
 
 def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:
-    """The milliseconds until the first of `count` tokens, and from there until the last."""
-    arrivals, start = _Arrivals(), perf_counter()
+    """Return the milliseconds until the first of `count` tokens, and from there until the last."""
+    arrivals, start = TokenClock(), perf_counter()
     generate_exactly(model, prompt, count, streamer=arrivals, **arguments)
     _, first, *_, last = arrivals.times
     return 1e3 * (first - start), 1e3 * (last - first)

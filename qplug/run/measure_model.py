@@ -30,12 +30,12 @@ from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import Plugin
 from qplug.results import BASELINE, LayerCounts, Result
 from qplug.run.compressing import compiled, compress, recovery_for, wants_compiling
-from qplug.run.decoding import DecodingMeter, can_decode, time_eager_decoding
-from qplug.run.generations import add_generations, can_write
+from qplug.run.decode_timing import DecodingMeter, can_decode, eager_rate
 from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
 from qplug.run.reloading import measure_reload
 from qplug.run.row import Row, unchanged
+from qplug.run.writing_samples import write_samples
 from qplug.workers.events import Send, Stage
 
 # How long a clock may go on to narrow its interval. A GPU is the quieter machine.
@@ -46,7 +46,7 @@ _APART = "it does not fit on the GPU beside the baseline, so their timings were 
 
 @dataclass(frozen=True)
 class Compressed:
-    """A variant's model, which is `placement.subject`, and its row so far."""
+    """Holds a variant's model, which is `placement.subject`, and its row so far."""
 
     candidate: Candidate
     placement: Placement
@@ -55,7 +55,7 @@ class Compressed:
 
 
 class ModelMeter:
-    """A workload, and how to measure it. No method changes the workload's weights or inputs."""
+    """Measures models on one workload. No method changes the workload's weights or inputs."""
 
     @torch.no_grad()
     def __init__(
@@ -73,8 +73,8 @@ class ModelMeter:
     ) -> None:
         """With a `scratch` folder, rows also get the figures of saving and reloading.
 
-        With `decoding`, a language model also gets those of writing token by token.
-        With `generations`, one that has a tokenizer gets samples of its writing.
+        With `decoding`, a language model's steps are timed in turn with the baseline's. With `generations`,
+        it also writes alone, which gives `decode_tokens_per_s` and, with a tokenizer, samples of text.
 
         `send` hears of each stage, and gets a draft of the row before each step that might bring the process
         down when the row is already good.
@@ -87,7 +87,7 @@ class ModelMeter:
         self._scratch = scratch
         self._send = send
         self._decodes = decoding and can_decode(workload)
-        self._writes = generations and can_write(workload)
+        self._writes = generations and can_decode(workload)
         send(Stage("running the baseline"))
         try:
             self._reference = self._output(workload.model)
@@ -114,14 +114,14 @@ class ModelMeter:
 
     @torch.no_grad()
     def call_bytes(self) -> int:
-        """What a call needs of a GPU's memory, beside the weights."""
+        """Return what a call needs of a GPU's memory, beside the weights."""
         if self._device.type != "cuda":
             return 0
         return call_peak_bytes(self._call(self._workload.model), self._device) or 0
 
     @contextlib.contextmanager
     def compressed(self, candidate: Candidate, call_bytes: int) -> Iterator[Compressed]:
-        """A compressed copy of the baseline. The baseline may be off the device until the block ends."""
+        """Yield a compressed copy of the baseline. The baseline may be off the device meanwhile."""
         placement = Placement(self._workload.model, self._device, call_bytes)
 
         def calibration() -> Calibration:
@@ -174,7 +174,11 @@ class ModelMeter:
         if self._writes:
             self._send(row.result())
             self._send(Stage("writing samples"))
-            add_generations(row, subject, self._workload, self._settings)
+            with _absent_on_failure(row, "decode_tokens_per_s"):
+                row.add(eager_rate(self._workload, subject))
+            if "tokenizer" in self._workload.companions:
+                with _absent_on_failure(row, "generations"):
+                    row.generations = write_samples(subject, self._workload, self._settings)
         if self._scratch is not None:
             self._send(row.result())
             self._send(Stage("saving and reloading"))
@@ -194,7 +198,7 @@ class ModelMeter:
 
     @torch.no_grad()
     def add_plugin_metrics(self, row: Row, subject: nn.Module) -> None:
-        """One plugin at a time, so that a fault costs only that plugin's metrics."""
+        """Run one plugin at a time, so that a fault costs only that plugin's metrics."""
         for plugin in self._metric_plugins:
             self._send(Stage(f"running the metric plugin {plugin.name!r}", metric=plugin.name))
             args, kwargs = self._inputs()
@@ -208,7 +212,8 @@ class ModelMeter:
                         variant=row.variant,
                         settings=self._settings,
                     )
-                    row.add_foreign(metrics, built_in=plugin.package == "qplug-quant")
+                    gives_way = any(each.trylast for each in plugin.implementations("qplug_measure"))
+                    row.add_foreign(metrics, gives_way=gives_way)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
                 row.warnings.append(f"the metric plugin {plugin.name!r} failed: {one_line(error)}")
@@ -232,7 +237,7 @@ class ModelMeter:
     def _in_turn(
         self, clock: Callable[[Sequence[nn.Module]], Samples], subject: nn.Module, placement: Placement | None
     ) -> Samples:
-        """The subject's samples, and then the baseline's unless they are one and the same."""
+        """Return the subject's samples, and then the baseline's unless they are one and the same."""
         baseline = self._workload.model
         if subject is baseline:
             return clock([baseline])
@@ -268,21 +273,13 @@ class ModelMeter:
             row.absent[DEVICE.time] = str(error)
 
     def _add_decoding(self, row: Row, subject: nn.Module, placement: Placement | None) -> None:
-        has_graphs = self._device.type == "cuda"
-        try:
-            if has_graphs:
-                meter = DecodingMeter(self._workload, subject, self._effort)
-                meter.add_to(row, self._in_turn(meter.time, subject, placement))
-            else:
-                clock = functools.partial(time_eager_decoding, self._workload, effort=self._effort)
-                row.add_times(DECODE, *self._in_turn(clock, subject, placement))
-        except Exception as error:
-            row.absent["graphed_tokens_per_s" if has_graphs else DECODE.time] = (
-                f"generate() failed: {one_line(error)}"
-            )
+        graphs = self._device.type == "cuda"
+        with _absent_on_failure(row, "graphed_tokens_per_s" if graphs else DECODE.time):
+            meter = DecodingMeter(self._workload, subject, self._effort, graphs=graphs)
+            meter.add_to(row, self._in_turn(meter.time, subject, placement))
 
     def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Copies, since a model may write into its inputs."""
+        """Copy the inputs, since a model may write into them."""
         args, kwargs = map_tensors(torch.clone, (self._workload.args, dict(self._workload.kwargs)))
         return args, kwargs
 
@@ -304,3 +301,13 @@ class ModelMeter:
             if self._device.type == "cuda":
                 torch.cuda.default_generators[self._device.index].manual_seed(self._settings.seed)
             yield
+
+
+@contextlib.contextmanager
+def _absent_on_failure(row: Row, name: str) -> Iterator[None]:
+    """A model that cannot generate keeps its row, which says why it lacks the figure `name`."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        row.absent[name] = f"generate() failed: {one_line(error)}"

@@ -1,4 +1,4 @@
-"""A row while it is being measured."""
+"""Collects the figures of one row of the report while it is being measured."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from qplug.measure.statistics import median_metric, ratios
 from qplug.records import Metric
 from qplug.results import Case, Generation, LayerCounts, Result
 
-# Another package's metric of such a name takes the place of qplug's own.
+# Many plugins might give a metric such a name, so one that gives way can be replaced here without a fault.
 _COMMON_NAMES = {"accuracy", "accuracy_change", "cosine", "kl", "top1_agreement"}
 
 
@@ -42,17 +42,17 @@ class Row:
     def add(self, *metrics: Metric) -> None:
         self.metrics.update((metric.name, metric) for metric in metrics)
 
-    def add_foreign(self, metrics: Metric | Iterable[Metric] | None, *, built_in: bool = False) -> None:
+    def add_foreign(self, metrics: Metric | Iterable[Metric] | None, *, gives_way: bool = False) -> None:
         """Add what a plugin returned, all or nothing. Tensors and NumPy's numbers become plain ones."""
         listed = metrics if isinstance(metrics, Iterable) else [] if metrics is None else [metrics]
         plain = [_plain(metric) for metric in listed]
-        if built_in:
+        if gives_way:
             plain = [metric for metric in plain if metric.name not in _COMMON_NAMES & self.metrics.keys()]
         names = {metric.name for metric in plain}
         if taken := (names & self.metrics.keys()) - self.replaceable:
             raise PluginError(f"the row already has a metric {min(taken)!r}; give this one another name")
         self.replaceable = (
-            self.replaceable | (names & _COMMON_NAMES) if built_in else self.replaceable - names
+            self.replaceable | (names & _COMMON_NAMES) if gives_way else self.replaceable - names
         )
         self.add(*plain)
 
@@ -81,7 +81,7 @@ class Row:
             self.notes.append(f"calibrated on {summary.calibration_source}")
 
     def add_bits_per_weight(self, model: nn.Module) -> None:
-        """With the coverage, which says how much of the model those bits hold for."""
+        """Add the bits for each weight and the coverage, which says how much of the model they hold for."""
         self.add(Metric("coverage", measure_coverage(model, {}).share))
         layers = list(compressed_layers(model))
         if weights := sum(math.prod(label.shape) for _, _, label in layers):
@@ -108,7 +108,7 @@ class Row:
 
 
 def unchanged(variant: str, summary: Summary, case: Case | None = None) -> Result:
-    """The row of a variant that changed no layer. Timing it would only give a false 1.00x."""
+    """Make the row of a variant that changed no layer. Timing it would only give a false 1.00x."""
     *others, reason = summary.warnings
     return Result(
         variant,

@@ -48,15 +48,6 @@ def test_padding_is_not_scored():
     assert "kl" not in plain
 
 
-def test_decoding_feeds_one_token_at_a_time():
-    model, lengths = tiny_transformer("gpt2"), []
-    model.transformer.wte.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
-    workload = qplug.Workload(model, (torch.randint(99, (2, 64)),), task="causal-lm")
-    (speed,) = language_hooks.qplug_measure(model, workload, model)
-    assert speed.name == "decode_tokens_per_s" and speed.value > 0
-    assert lengths == [16] + [1] * (3 + len(speed.samples))
-
-
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_perplexity_of_smollm2_on_wikitext(shared_data):

@@ -5,7 +5,7 @@ from language_models import language_model
 import qplug
 from qplug.measure import generation
 from qplug.measure.clocks import Effort
-from qplug.run.decoding import DecodingMeter, time_eager_decoding
+from qplug.run.decode_timing import DecodingMeter, eager_rate
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row
 
@@ -15,13 +15,14 @@ def workload_of(model, **settings):
 
 
 @torch.no_grad()
-def measured(workload, subject):
-    meter, row = DecodingMeter(workload, subject, Effort(repeats=2, seconds=0)), Row("subject")
+def measured(workload, subject, graphs=True):
+    meter = DecodingMeter(workload, subject, Effort(repeats=2, seconds=0), graphs=graphs)
+    row = Row("subject")
     meter.add_to(row, meter.time([subject, workload.model]))
     return row
 
 
-def takes_time(monkeypatch, subject, baseline):
+def takes_time(monkeypatch, subject, baseline, step_s=0.002):
     now = [0.0]
 
     def takes(prompt_s, step_s):
@@ -30,7 +31,7 @@ def takes_time(monkeypatch, subject, baseline):
 
         return advance
 
-    subject.model.embed_tokens.register_forward_pre_hook(takes(0.05, 0.002))
+    subject.model.embed_tokens.register_forward_pre_hook(takes(0.05, step_s))
     baseline.model.embed_tokens.register_forward_pre_hook(takes(0.07, 0.005))
     monkeypatch.setattr(generation, "perf_counter", lambda: now[0])
 
@@ -54,8 +55,43 @@ def test_the_figures_follow_from_when_the_tokens_arrive(monkeypatch):
 def test_a_cpu_times_eager_steps_beside_the_baselines(monkeypatch):
     workload, subject = workload_of(language_model("llama"), seq_len=8), language_model("llama")
     takes_time(monkeypatch, subject, workload.model)
-    samples = time_eager_decoding(workload, [subject, workload.model], Effort(repeats=2, seconds=0))
-    assert samples == [pytest.approx([2, 2]), pytest.approx([5, 5])]
+    row = measured(workload, subject, graphs=False)
+    assert {name: metric.samples for name, metric in row.metrics.items()} == {
+        "decode_step_ms": pytest.approx((2, 2)),
+        "baseline_decode_step_ms": pytest.approx((5, 5)),
+        "decode_speedup": pytest.approx((2.5, 2.5)),
+    }
+
+
+# transformers asks whether to stop before it hands over the newest token, so one more step is timed.
+@pytest.mark.parametrize(("step_s", "steps"), [(0.002, 64), (0.3, 7 + 1), (10, 5 + 1)])
+def test_the_eager_rate_counts_the_batch_and_stops_after_two_seconds(monkeypatch, step_s, steps):
+    workload = workload_of(language_model("llama"), batch=3, seq_len=8)
+    subject = language_model("llama")
+    takes_time(monkeypatch, subject, workload.model, step_s)
+    rate = eager_rate(workload, subject)
+    assert rate.value == pytest.approx(3 / step_s)
+    assert len(rate.samples) == steps
+
+
+@pytest.mark.parametrize(("positions", "prompt", "steps"), [(64, 16, 47), (256, 32, 67)])
+def test_the_eager_rate_feeds_single_tokens_after_a_short_prompt(monkeypatch, positions, prompt, steps):
+    model, lengths = language_model("GPT2", max_position_embeddings=positions), []
+    model.transformer.wte.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    monkeypatch.setattr(generation, "perf_counter", lambda: 1e-3 * len(lengths))
+    eager_rate(
+        qplug.Workload(model, (torch.randint(model.config.vocab_size, (2, 64)),), task="causal-lm"), model
+    )
+    assert lengths == [prompt] + [1] * steps
+
+
+def test_a_model_that_cannot_generate_keeps_its_row(monkeypatch):
+    model = language_model("llama")
+    monkeypatch.setattr(model, "generate", lambda **_: 1 / 0)
+    meter = ModelMeter(workload_of(model, seq_len=8), qplug.Settings(), model.device, [], repeats=1)
+    row = meter.baseline()
+    assert row.status == "ok"
+    assert all("generate() failed" in row.absent[name] for name in ("decode_tokens_per_s", "decode_step_ms"))
 
 
 def test_a_prompt_that_fills_the_positions_is_shortened():
@@ -68,7 +104,7 @@ def test_a_row_has_the_figures_and_its_peak_counts_the_cache():
     model = language_model("llama", "cuda", torch.bfloat16, num_hidden_layers=8)
     workload, device = workload_of(model, batch=4, seq_len=8), model.device
     row = ModelMeter(workload, qplug.Settings(), device, [], repeats=2).baseline()
-    assert {"graphed_tokens_per_s", "first_token_ms"} <= row.metrics.keys()
+    assert {"graphed_tokens_per_s", "first_token_ms", "decode_tokens_per_s"} <= row.metrics.keys()
     assert not row.notes
     # Keys and values, of 8 layers, 4 rows, 256 slots and 64 features.
     cache_bytes = 2 * 8 * 4 * 256 * 64 * 2
