@@ -1,4 +1,4 @@
-"""The name by which models that release 0.1 pickled find their fused blocks. Only unpickling imports this."""
+"""Old pickles hold the name `qplug_int8.fusion.blocks` for fused blocks. Only unpickling imports this."""
 
 import importlib
 import sys

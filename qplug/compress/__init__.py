@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from qplug.layers import foreign_linear, label
 
-# The names by which models that release 0.1 pickled, as `torch.save(model)` does, find their classes.
+# Old pickles hold these names, whose modules are gone.
 _PICKLED_NAMES = {
     "adoption": SimpleNamespace(_new_adopted=foreign_linear._new_drop_in),
     "origin": SimpleNamespace(Origin=label.LayerLabel),

@@ -1,6 +1,3 @@
 """Replays a model's calls from CUDA graphs."""
 
-from qplug.graphs.forward import GraphedForward
-from qplug.graphs.handle import graphed
-
-__all__ = ["GraphedForward", "graphed"]
+from qplug.graphs.forward import GraphedForward as GraphedForward  # Old pickles hold this name.

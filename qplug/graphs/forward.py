@@ -18,48 +18,34 @@ from torch.utils import _pytree as pytree
 
 from qplug.errors import UsageError, one_line
 from qplug.layers.base import QuantizedLayer
+from qplug.layers.snapshot import Snapshot
 from qplug.measure.attention_masks import MaskReads, mask_reads
 from qplug.measure.capture import CaptureError, record, side_stream
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
-# torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 
 
-class ModelState:
-    """What a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
+class ModelState(Snapshot):
+    """Remembers what a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
 
     It keeps the objects alive, so the graph stays safe to replay after one of them has been replaced.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self.tables: list[dict[Any, Any] | list[Any]] = [vars(module) for module in modules]
-        # Dictionaries and lists change in place, and hold settings such as an adapter's scale.
-        self.tables += [
-            value
-            for module in modules
-            for name, value in vars(module).items()
-            if isinstance(value, list) or (isinstance(value, dict) and (value or name in _TABLES))
-        ]
-        self.contents = [dict(table) if isinstance(table, dict) else list(table) for table in self.tables]
+        super().__init__(map(vars, modules))
         self.tensors = [*model.parameters(), *model.buffers()]
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.layers = [module for module in modules if isinstance(module, QuantizedLayer)]
         self.runners = [layer.runner for layer in self.layers]
 
     def same_memory(self) -> bool:
-        """Whether the graph can be replayed without touching memory that has been freed."""
+        """Return whether the graph can be replayed without touching memory that has been freed."""
         return self.addresses == [tensor.data_ptr() for tensor in self.tensors]
 
-    def same_settings(self) -> bool:
-        try:
-            same_tables = self.tables == self.contents
-        except (RuntimeError, ValueError):
-            # Only a tensor or an array that has been replaced gets as far as `==`.
-            return False
+    def holds(self) -> bool:
         runners = zip(self.layers, self.runners, strict=True)
-        return same_tables and all(layer.runner is runner for layer, runner in runners)
+        return super().holds() and all(layer.runner is runner for layer, runner in runners)
 
 
 @dataclass(frozen=True)
@@ -114,7 +100,7 @@ class GraphedForward:
                     continue
                 output = _replay(capture, leaves)
                 # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
-                if capture.state.same_settings():
+                if capture.state.holds():
                     self.captures[place] = capture
                     if capture.masks.were_right():
                         return output
@@ -168,7 +154,7 @@ class GraphedForward:
 
 
 def _describe(leaf: Any) -> tuple[object, ...]:
-    """What must be the same about an argument for a graph to be replayed."""
+    """Give what must be the same about an argument for a graph to be replayed."""
     if isinstance(leaf, Tensor):
         if leaf.requires_grad and torch.is_grad_enabled():
             raise UsageError("a graphed model gives no gradients; detach its inputs, or use the model itself")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 import warnings
@@ -18,6 +17,7 @@ from qplug.graphs.decoder import Decoder
 from qplug.graphs.forward import ModelState
 from qplug.graphs.static_steps import ReplayedSteps, static_cache
 from qplug.layers.experts import NOT_CAPTURED, has_separate_experts
+from qplug.layers.mixin import Mixin
 from qplug.measure.capture import CaptureError, on_side_stream, record
 from qplug.records import Skip
 from qplug.registry import FUSIONS, load_plugin, plugin_names
@@ -63,17 +63,18 @@ class GraphedGenerate:
             return output
 
     def _eager_handle(self) -> Any:
-        """The model, but with its greedy and sampled decoding sent to `sample`.
+        """Give a twin of the model whose greedy and sampled decoding is sent to `_sample`.
 
         transformers then prepares every argument as it always does. Its `custom_generate` would drop some.
         """
         kind: type = type(self.model)
         if not hasattr(kind, "_sample") or "generate" in self.own:
             self.reason = f"{kind.__name__} has a generate() of its own, as under an adapter"
-        handle: Any = object.__new__(_redirected(kind))
+        handle: Any = object.__new__(kind)
         taken = ("forward", "generate", "_apply")
         vars(handle).update({name: value for name, value in vars(self.model).items() if name not in taken})
         vars(handle).update(self.own, _qplug_sample=self._sample)
+        _Redirected.mix_into(handle)
         return handle
 
     def _sample(self, handle: Any, tokens: Tensor, **arguments: Any) -> Any:
@@ -105,21 +106,18 @@ class GraphedGenerate:
         return output
 
     def _decoder(self) -> Decoder | Skip:
-        if self._built is None or not (self._built[1].same_memory() and self._built[1].same_settings()):
+        if self._built is None or not (self._built[1].same_memory() and self._built[1].holds()):
             self.release()
             with torch.inference_mode(False), torch.no_grad():
                 self._built = (_build_decoder(self.model, bool(self.own)), ModelState(self.model))
         return self._built[0]
 
 
-@functools.cache
-def _redirected(kind: type) -> type:
+class _Redirected(Mixin):
+    """transformers looks its decoding method up on the model's class, so an attribute would not do."""
+
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._qplug_sample(self, *args, **kwargs)
-
-    # transformers looks a model's class up by these names.
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind.__name__, (kind,), {**names, "_sample": _sample})
 
 
 def _unsupported_mode(model: Any, tokens: Tensor) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from torch.compiler import is_compiling
 
 from qplug.layers import operators
 from qplug.layers.freed_buffers import free_buffer, freed_bytes, held_tensors
+from qplug.layers.label import label_of
+from qplug.layers.pickles import reduce_to_saved_form
 from qplug.layers.runner_cache import ALIGNMENT, Decoding, Runner, RunnerCache, WatchedTensors
 from qplug.layers.weight_view import WeightView
 
@@ -266,6 +269,24 @@ class QuantizedLayer(nn.Module):
         replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
         replica._watch_tensors()
         return replica
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        label = label_of(self)
+        # A subclass that restores its state by itself may need the whole of it.
+        if label is None or type(self).__setstate__ is not QuantizedLayer.__setstate__:
+            return super().__reduce_ex__(protocol)
+        return reduce_to_saved_form(self, label) or super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Self:
+        # Copies would otherwise go through `__reduce_ex__`, and have the backend check every tensor.
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

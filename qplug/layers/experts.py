@@ -25,6 +25,7 @@ class Routing(NamedTuple):
 class Experts(Holder):
     """For the classes under `use_experts_implementation`. Expert 3 is the child "3"."""
 
+    pickled_as = "experts"
     num_experts: int
 
     @classmethod
@@ -85,6 +86,8 @@ class Experts(Holder):
 
 class ScaledExperts(Experts):
     """Llama 4's. Each expert is given every token times its score, which is zero unless it was picked."""
+
+    pickled_as = "scaled experts"
 
     def routing(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Routing:
         _refuse_capture(hidden_states)

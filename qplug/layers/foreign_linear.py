@@ -1,8 +1,4 @@
-"""Makes a backend's own `nn.Module` a better stand-in for the `nn.Linear` that it replaces.
-
-The module's class becomes a subclass of itself and of `nn.Linear`, as `torch.nn.utils.parametrize` does it.
-Unlike a wrapper, that leaves its attributes, its `state_dict()` keys and `isinstance` as they were.
-"""
+"""Makes a backend's own `nn.Module` a better stand-in for the `nn.Linear` that it replaces."""
 
 from __future__ import annotations
 
@@ -16,17 +12,23 @@ from torch import Tensor, nn
 
 from qplug.layers.base import map_nested
 from qplug.layers.linear_and_conv import linear_output_shape
+from qplug.layers.mixin import Mixin
+from qplug.layers.pickles import new_mixed_module
 from qplug.layers.weight_view import WeightView
 
 
-class ForeignLinear(nn.Module):
+class ForeignLinear(Mixin):
     """Checks inputs, keeps the graph whole, and supplies `weight` and `bias` where the module has none."""
 
+    pickled_as = "linear"
     in_features: int
     out_features: int
-    _own_class: type[nn.Module]
     _weight_dtype: torch.dtype
     _has_bias: bool
+
+    @classmethod
+    def _mixed_bases(cls, own: type) -> tuple[type, ...]:
+        return cls, own, nn.Linear
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if input.is_nested:
@@ -51,7 +53,7 @@ class ForeignLinear(nn.Module):
             raise
 
     def extra_repr(self) -> str:
-        return self._own_class.extra_repr(self)
+        return self.own_class.extra_repr(self)
 
     def _probe(self, rows: int) -> Tensor:
         held = next(chain(self.buffers(), self.parameters()), None)
@@ -64,7 +66,7 @@ class ForeignLinear(nn.Module):
         return output
 
     def _measure_weight(self) -> Tensor:
-        """[N, K], from the module's response to each unit vector."""
+        """Work out the weight [N, K] from the module's response to each unit vector."""
         units = self._probe(self.in_features).fill_diagonal_(1)
         return (self._respond(units) - self._respond(self._probe(1))).T.to(self._weight_dtype)
 
@@ -72,10 +74,6 @@ class ForeignLinear(nn.Module):
         self._weight_dtype = fn(self._probe(0)).dtype
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # pickle finds classes by name, and the subclass has none of its own.
-        return _new_drop_in, (self._own_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 class _MeasuredGradient(torch.autograd.Function):
@@ -92,7 +90,7 @@ class _MeasuredGradient(torch.autograd.Function):
 
 
 def make_drop_in(module: nn.Module, layer: nn.Linear) -> None:
-    """Does nothing to a module that already is an `nn.Linear`, or that TorchScript has frozen."""
+    """Make the module an `nn.Linear` like `layer`, unless it is one already or TorchScript has frozen it."""
     if isinstance(module, nn.Linear | torch.jit.ScriptModule):
         return
     vars(module).update(
@@ -101,15 +99,7 @@ def make_drop_in(module: nn.Module, layer: nn.Linear) -> None:
         _weight_dtype=layer.weight.dtype,
         _has_bias=layer.bias is not None,
     )
-    own: type = type(module)
-    module.__class__ = _drop_in_class(own)
+    ForeignLinear.mix_into(module)
 
 
-@functools.cache
-def _drop_in_class(own: type) -> type[nn.Module]:
-    namespace = {"_own_class": own, "__module__": own.__module__}
-    return type(own.__name__, (ForeignLinear, own, nn.Linear), namespace)
-
-
-def _new_drop_in(own: type) -> nn.Module:
-    return object.__new__(_drop_in_class(own))
+_new_drop_in = functools.partial(new_mixed_module, ForeignLinear)  # Old pickles hold this name.

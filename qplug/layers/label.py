@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from qplug.layers.linear_and_conv import CONV_GEOMETRY
 from qplug.variants.options import option_names, spell_value
 
-_ATTRIBUTE = "_qplug_origin"  # Pickled models hold this name.
+CONV_GEOMETRY = (
+    *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
+    *("padding_mode", "transposed", "output_padding", "_reversed_padding_repeated_twice"),
+)
+_ATTRIBUTE = "_qplug_origin"  # Pickled models hold this name, and those of the label's fields.
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,15 @@ def spell_options(options: Any) -> dict[str, str]:
 
 
 def set_label(module: nn.Module, label: LayerLabel) -> None:
-    vars(module)[_ATTRIBUTE] = label
+    """The module holds the label as plain data, so that its pickle names no class for it."""
+    vars(module)[_ATTRIBUTE] = dict(vars(label))
 
 
 def label_of(module: nn.Module) -> LayerLabel | None:
-    """`None` unless qplug put this module in a layer's place."""
-    label: LayerLabel | None = vars(module).get(_ATTRIBUTE)
-    return label
+    """Give the module's label, which is `None` unless qplug put the module in a layer's place."""
+    held = vars(module).get(_ATTRIBUTE)
+    # Old pickles hold the label itself.
+    return LayerLabel(**held) if isinstance(held, dict) else held
 
 
 def compressed_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, LayerLabel]]:

@@ -17,11 +17,7 @@ from torch import Tensor, nn
 
 from qplug.layers import operators
 from qplug.layers.base import QuantizedLayer
-
-CONV_GEOMETRY = (
-    *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
-    *("padding_mode", "transposed", "output_padding", "_reversed_padding_repeated_twice"),
-)
+from qplug.layers.label import CONV_GEOMETRY
 
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override]

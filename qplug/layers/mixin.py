@@ -11,14 +11,24 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from qplug.layers.pickles import MIXINS, new_mixed_module
+
 
 class Mixin(nn.Module):
     """Subclass this with the methods to override, and call `mix_into(module)` on the subclass.
 
     own_class: the class that the module had before.
+    pickled_as: a name that pickles hold in place of the mixin's path. A fusion gives its entry point's name.
     """
 
     own_class: ClassVar[type[nn.Module]]
+    pickled_as: ClassVar[str]
+    _mixin: ClassVar[type[Mixin]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "pickled_as" in vars(cls):
+            MIXINS[cls.pickled_as] = cls
 
     @classmethod
     def mix_into(cls, module: nn.Module) -> None:
@@ -34,4 +44,9 @@ class Mixin(nn.Module):
     @functools.cache
     def _mixed_class(cls, own: type) -> type[Any]:
         names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-        return type(own.__name__, cls._mixed_bases(own), {**names, "own_class": own})
+        return type(own.__name__, cls._mixed_bases(own), {**names, "own_class": own, "_mixin": cls})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle finds classes by name, and the subclass has none of its own.
+        mixin = vars(self._mixin).get("pickled_as", self._mixin)
+        return new_mixed_module, (mixin, self.own_class), self.__getstate__()  # type: ignore[no-untyped-call]

@@ -13,10 +13,11 @@ ROWS = "rows"
 
 
 class Table(Holder, nn.Embedding):
+    pickled_as = "table"
     rows: nn.Linear
 
     @classmethod
-    def bases(cls, own: type) -> tuple[type, ...]:
+    def _mixed_bases(cls, own: type) -> tuple[type, ...]:
         """A subclass comes first, so that its `super().forward` arrives here."""
         return (cls,) if own is nn.Embedding else (own, cls)
 

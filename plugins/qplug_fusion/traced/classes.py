@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+import qplug
 from qplug_fusion.traced.block import run_block
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -18,14 +19,13 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def fuse_blocks(model: nn.Module) -> None:
     for block in list(_blocks(model)):
-        is_fused = hasattr(block, "_unfused_class") or _has_own_fusion(block)
+        is_fused = isinstance(block, TracedBlock) or _has_own_fusion(block)
         if not is_fused and any(getattr(layer, "fusable", False) for layer in block.modules()):
-            own: type = type(block)
-            block.__class__ = _fused_class(own)
+            TracedBlock.mix_into(block)
 
 
 def _has_own_fusion(block: nn.Module) -> bool:
-    """Whether the code for a UNet's blocks takes it on, which gains more."""
+    """Return whether the code for a UNet's blocks takes it on, which gains more."""
     if "diffusers.models" not in sys.modules:
         return False
     from qplug_fusion.unet import FUSED_CLASSES
@@ -34,7 +34,7 @@ def _has_own_fusion(block: nn.Module) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The innermost members of lists that hold several layers. The decode loop fuses language models."""
+    """Yield the innermost members of lists that hold several layers. Language models have the decode loop."""
     if getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder:  # type: ignore[union-attr]
         return
     for child in module.children():
@@ -44,32 +44,28 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from inner or ([child] if is_member and layers > 1 else [])
 
 
-@functools.cache
-def _fused_class(own: Any) -> Any:
-    """It keeps the name, by which accelerate and others recognize blocks."""
+class TracedBlock(qplug.Mixin):
+    """Runs the block's `forward` through `run_block`, and keeps its signature for libraries that read it."""
 
-    @functools.wraps(own.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return run_block(self, super(fused, self).forward, args, kwargs)
+    pickled_as = "traced"
 
-    def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
-        # pickle finds classes by name, and the subclass has none of its own.
-        return _new_block, (own,), self.__getstate__()
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if TracedBlock not in cls.__bases__:
+            return
 
-    namespace = {
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        "_unfused_class": own,
-        "__module__": own.__module__,
-    }
-    fused: Any = type(own.__name__, (own,), namespace)
-    if "diffusers.models" in sys.modules:
-        _register_for_caches(fused, own)
-    return fused
+        @functools.wraps(cls.own_class.forward)
+        def forward(self: TracedBlock, *args: Any, **kwargs: Any) -> Any:
+            return run_block(self, super().forward, args, kwargs)
+
+        cls.forward = forward
+        if "diffusers.models" in sys.modules:
+            _register_for_caches(cls, cls.own_class)
 
 
 def _new_block(own: type) -> Any:
-    return object.__new__(_fused_class(own))
+    """Old pickles hold this name."""
+    return object.__new__(TracedBlock._mixed_class(own))
 
 
 def _register_for_caches(fused: type, own: type) -> None:

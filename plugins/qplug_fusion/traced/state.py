@@ -1,4 +1,4 @@
-"""All that a block's `forward` may depend on besides its arguments."""
+"""Watches all that a block's `forward` may depend on besides its arguments."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug import is_intercepted
+from qplug import Snapshot, is_intercepted
 
 _TENSOR_TABLES = ("_parameters", "_buffers")
-# torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
-_TABLES = ("_modules", "_forward_pre_hooks", "_forward_hooks")
 
 
 class BlockState:
@@ -31,31 +29,34 @@ class BlockState:
             if isinstance(value, Tensor)
         ]
         self._own = _own_settings(block)
-        self._tables: list[Any] = [*map(vars, inner), block._modules]
-        for settings in (self._own, *map(vars, opened)):
-            self._tables += _nested_tables(settings)
-        self._tables += [vars(module)[name] for module in self.whole_modules for name in _TABLES[1:]]
-        self._contents = [table.copy() for table in self._tables]
+        # Objects such as an attention processor hold settings too.
+        helpers = [
+            vars(value)
+            for settings in (self._own, *map(vars, opened))
+            for value in settings.values()
+            if isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, Tensor | dict)
+        ]
+        # The weights are inputs of a program, so they may be replaced.
+        self._settings = Snapshot([self._own, *map(vars, inner), *helpers], shallow=_TENSOR_TABLES)
 
     def holds(self, block: nn.Module) -> bool:
-        try:
-            return self._tables == self._contents and _own_settings(block) == self._own
-        except (RuntimeError, ValueError):
-            # Only a tensor or an array that has been replaced gets as far as `==`.
-            return False
+        """Return whether the block still has the settings that it had."""
+        self._own.clear()
+        self._own.update(_own_settings(block))
+        return self._settings.holds()
 
     def is_plain(self) -> bool:
         """Return whether this call may bypass the inner modules. A dormant hook can wake for any call."""
         return not any(map(is_intercepted, self._inner))
 
     def tensors(self) -> list[Tensor]:
-        """Those of the block that its own code can read, as they are now."""
+        """List the tensors that the block's own code can read, as they are now."""
         found = (tensor for table in self._tensor_tables for tensor in table.values() if tensor is not None)
         return [*found, *self._plain_tensors]
 
 
 def attention_choice() -> tuple[object, ...]:
-    """The global switches that pick an attention kernel."""
+    """Read the global switches that pick an attention kernel."""
     cuda = torch.backends.cuda
     dispatch = sys.modules.get("diffusers.models.attention_dispatch")
     return (
@@ -79,18 +80,9 @@ def _inner_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _own_settings(block: nn.Module) -> dict[str, Any]:
-    """Without what wraps the block from outside, which runs in any case."""
+    """Give the block's attributes without what wraps it from outside, which runs in any case."""
     return {name: value for name, value in vars(block).items() if not _is_wrapping(name)}
 
 
 def _is_wrapping(name: str) -> bool:
     return "hook" in name or name.endswith("forward") or name == "_qplug_programs"
-
-
-def _nested_tables(settings: dict[str, Any]) -> Iterator[Any]:
-    """What can change in place, such as an adapter's scales or an attention processor's attributes."""
-    for name, value in settings.items():
-        if isinstance(value, list | set) or (isinstance(value, dict) and (value or name in _TABLES)):
-            yield from [] if name in _TENSOR_TABLES else [value]
-        elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, Tensor | dict):
-            yield vars(value)

@@ -52,7 +52,7 @@ def model():
 
 
 def holds(state):
-    return state.same_memory() and state.same_settings()
+    return state.same_memory() and state.holds()
 
 
 def sample(rows=4):
