@@ -60,7 +60,7 @@ def reduce_to_saved_form(layer: nn.Module, label: LayerLabel) -> tuple[Any, ...]
         return None
     if type(trial) is not type(layer) or trial._buffers.keys() != layer._buffers.keys():
         return None
-    state: dict[str, Any] = layer.__getstate__()  # type: ignore[no-untyped-call]
+    state: dict[str, Any] = layer.__getstate__()
     added = {name: value for name, value in state.items() if not _has_equal(trial, name, value)}
     # The bias goes in as the object that it is, since another module or an optimizer may hold it too.
     added["_parameters"] = state["_parameters"]

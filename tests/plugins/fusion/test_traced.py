@@ -297,3 +297,21 @@ def test_the_kernels_compile(monkeypatch, architecture):
     output(fused_and_unfused(model, call)[0], call)
     for formula in formulas:
         assert_compiles_cleanly(formula_spec(formula), architecture)
+
+
+def test_attentions_are_collected_when_asked_for_and_blocks_fuse_in_between(place, monkeypatch):
+    model, call = build("bert", *place)
+    model.set_attn_implementation("eager")
+    fused, unfused = fused_and_unfused(model, call)
+    runs, run = [], block.Program.__call__
+    monkeypatch.setattr(block.Program, "__call__", lambda *args: runs.append(1) or run(*args))
+    for asked in (True, False, True, False):
+        runs.clear()
+        with torch.no_grad():
+            result = fused(**call, output_attentions=asked, output_hidden_states=asked)
+            expected = unfused(**call, output_attentions=asked, output_hidden_states=asked)
+        assert bool(runs) is not asked
+        if asked:
+            assert (len(result.attentions), len(result.hidden_states)) == (2, 3)
+            torch.testing.assert_close(result.attentions, expected.attentions)
+            torch.testing.assert_close(result.hidden_states, expected.hidden_states)
