@@ -156,6 +156,7 @@ class Imitation:
 def fuse_on_the_cpu(monkeypatch):
     def fused_runner(layer, like, others=(), **wanted):
         layers = [layer, *others]
+        wanted = {name: step for name, step in wanted.items() if step}
         if not all(hasattr(each, "int8_weights") for each in layers):
             return None
         smoothings = {str(each.int8_weights().input_scale) for each in layers}
