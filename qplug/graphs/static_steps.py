@@ -19,7 +19,7 @@ _MIN_STEPS, _MAX_TOKENS = 16, 8192
 
 
 def static_cache(model: Any, tokens: Tensor, config: Any, arguments: Mapping[str, Any]) -> Any:
-    """A cache whose steps can be replayed, or `None` where that would be wrong or no quicker."""
+    """Make a cache whose steps can be replayed, or `None` where that would be wrong or no quicker."""
     from transformers import DynamicCache, StaticCache, StaticLayer
 
     suited = (

@@ -1,4 +1,4 @@
-"""What makes a compressed layer a drop-in, whether it is linear or a convolution."""
+"""Holds what makes a compressed layer a drop-in, whether it is linear or a convolution."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ RUNNER_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 
 
 class QuantizedLayer(nn.Module):
-    """What `QuantizedLinear` and `QuantizedConv2d` share."""
+    """This is the base that `QuantizedLinear` and `QuantizedConv2d` share."""
 
     bias: Tensor | None
     # Whether fusion plugins should take on the blocks around this layer, and may ask its runner to fuse.
@@ -61,7 +61,7 @@ class QuantizedLayer(nn.Module):
         self._watch_tensors()
 
     def dequantize(self) -> Tensor:
-        """The FP32 weight that the layer stands for, in the shape of the original, smoothing undone."""
+        """Give the FP32 weight that the layer stands for, in the original's shape, with smoothing undone."""
         raise NotImplementedError(f"{type(self).__name__} must implement dequantize()")
 
     def build_runner(self) -> Runner:
@@ -87,7 +87,7 @@ class QuantizedLayer(nn.Module):
     def fused_runner(
         self, input: Tensor, others: Sequence[nn.Module] = (), **steps: Any
     ) -> Callable[..., Any] | None:
-        """What the runner's `fuse` gives for this input's dtype, these steps and these layers, or `None`.
+        """Ask the runner to `fuse` these steps and layers for this input's dtype. `None` means it will not.
 
         The answer is kept until the request, a layer's tensors or a norm's tensors change.
         """
@@ -112,7 +112,7 @@ class QuantizedLayer(nn.Module):
 
     @property
     def qplug_implementation(self) -> str:
-        """The runner's, followed by "fused" once this layer has led a fused step."""
+        """Name the runner's implementation, and add "fused" once this layer has led a fused step."""
         return self.runner.implementation + (" fused" if self._cache.fusion[1] else "")
 
     @property
@@ -168,18 +168,18 @@ class QuantizedLayer(nn.Module):
         return _Decoding(self, "once") if wasteful else runner
 
     def _is_laid_out(self, input: Tensor) -> bool:
-        """Whether a runner can take this shape and these strides as they are."""
+        """Return whether a runner can take this shape and these strides as they are."""
         raise NotImplementedError
 
     def _output_shape(self, shape: Sequence[int]) -> list[int]:
-        """The shape of the output. Raises `RuntimeError`, as torch does, if the input does not fit."""
+        """Give the output's shape, or raise `RuntimeError`, as torch does, if the input does not fit."""
         raise NotImplementedError
 
     def _float_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def _gradients(self, gradient: Tensor, input_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The gradients of the input and of the bias, from that of the output."""
+        """Compute the gradients of the input and of the bias, from that of the output."""
         raise NotImplementedError
 
     def _is_channels_last(self, input: Tensor) -> bool:
@@ -192,7 +192,7 @@ class QuantizedLayer(nn.Module):
         return self.runner(input)
 
     def _run_checked(self, input: Tensor) -> Tensor:
-        """The output for any input that the float layer would take, without a gradient."""
+        """Compute the output for any input that the float layer would take, without a gradient."""
         shape = self._output_shape(input.shape)
         if not input.is_floating_point():
             raise RuntimeError(f"{type(self).__name__} needs a floating-point input, but got {input.dtype}")
@@ -345,7 +345,7 @@ class _WithGradient(torch.autograd.Function):
 
 
 def map_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """For nested tensors, which `nn.TransformerEncoder` makes of a padded batch."""
+    """Run `forward` on each part of a nested tensor, as `nn.TransformerEncoder` makes of a batch."""
     return torch.nested.as_nested_tensor([forward(part) for part in input.unbind()], layout=input.layout)
 
 
@@ -359,7 +359,7 @@ def _norm_identity(norm: nn.Module | None) -> list[object]:
 
 
 def _autocast(input: Tensor) -> Tensor:
-    """The input in the dtype that autocast would give it on its way into a float layer."""
+    """Cast the input to the dtype that autocast would give it on its way into a float layer."""
     kind = input.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype in RUNNER_DTYPES:
         return input.to(torch.get_autocast_dtype(kind))

@@ -1,4 +1,4 @@
-"""transformers' stacked experts as separate linear layers, of which only the picked ones run."""
+"""Turns transformers' stacked experts into separate linear layers, of which only the picked ones run."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class Routing(NamedTuple):
 
 
 class Experts(Holder):
-    """For the classes under `use_experts_implementation`. Expert 3 is the child "3"."""
+    """Serves the classes under transformers' `use_experts_implementation`. Expert 3 is the child "3"."""
 
     pickled_as = "experts"
     num_experts: int
 
     @classmethod
     def unstack(cls, module: Any) -> None:
-        """The new layers are views of the stacks."""
+        """Give the module a linear layer for each expert's projection, as a view of its stack."""
         names, stacks = tuple(module._parameters), module._parameters
         experts: dict[str, nn.Module] = {}
         for index in range(module.num_experts):
@@ -53,14 +53,14 @@ class Experts(Holder):
         return output
 
     def routing(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Routing:
-        """For the arguments of `forward`."""
+        """Say which expert gets which row, given the arguments of `forward`."""
         picks, _ = _picks_and_weights(args, kwargs)
         inputs = hidden_states.flatten(0, -2)
         rows = torch.arange(picks.numel(), device=picks.device) // picks.shape[-1]
         return Routing(inputs, rows, picks.flatten(), len(inputs))
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """[tokens, features], then the experts that each token picks and their weights, both [tokens, k]."""
+        """Take [tokens, features], then each token's picks of experts and their weights, both [tokens, k]."""
         _, weights = _picks_and_weights(args, kwargs)
         outputs = self._run_picked(self.routing(hidden_states, *args, **kwargs))
         weighted = outputs.view(*weights.shape, hidden_states.shape[-1]) * weights[..., None]
@@ -72,7 +72,7 @@ class Experts(Holder):
         return activated
 
     def _run_picked(self, routing: Routing) -> Tensor:
-        """[picks, features]. A pick past the last expert, as transformers masks one, gives zeros."""
+        """Give [picks, features]. A pick past the last expert, as transformers masks one, gives zeros."""
         _refuse_capture(routing.inputs)
         experts, order = routing.experts.sort(stable=True)
         picked, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
@@ -85,7 +85,7 @@ class Experts(Holder):
 
 
 class ScaledExperts(Experts):
-    """Llama 4's. Each expert is given every token times its score, which is zero unless it was picked."""
+    """In Llama 4 each expert is given every token times its score, which is zero unless it was picked."""
 
     pickled_as = "scaled experts"
 
@@ -96,7 +96,7 @@ class ScaledExperts(Experts):
         return Routing(inputs, rows, rows // tokens, tokens)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """[experts * tokens, features]."""
+        """The input and the output are both [experts * tokens, features]."""
         routing = self.routing(hidden_states)
         outputs = self._run_picked(routing)
         return outputs.new_zeros(routing.inputs.shape).index_copy_(0, routing.rows, outputs)
@@ -108,7 +108,7 @@ class ScaledExperts(Experts):
 
 
 def kind_of_experts(module: nn.Module) -> type[Experts] | None:
-    """The class that can take this module's place, if it holds stacked experts and does nothing more."""
+    """Find the class that can take this module's place, if it holds stacked experts and does nothing more."""
     own = vars(module)
     is_scaled = type(module).__name__ == "Llama4TextExperts"
     is_standard = {"has_gate", "has_bias", "is_transposed"} <= own.keys() and hasattr(module, "_apply_gate")
@@ -124,7 +124,7 @@ def kind_of_experts(module: nn.Module) -> type[Experts] | None:
 
 
 def stack_of(layer: str) -> str:
-    """The name of the module of experts, if this is the name of an expert's layer."""
+    """Give the name of the module of experts, if `layer` is the name of an expert's layer."""
     return ".".join(layer.split(".")[:-2])
 
 

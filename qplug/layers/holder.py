@@ -1,4 +1,4 @@
-"""A module whose own weights have become linear layers inside it, which any backend can then replace."""
+"""A holder is a module whose own weights have become linear layers inside it, which backends can replace."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The label on a compressed layer that says what made it, so that it can be saved and rebuilt."""
+"""The label on a compressed layer says what made it, so that it can be saved and rebuilt."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ATTRIBUTE = "_qplug_origin"  # Pickled models hold this name, and those of the 
 
 @dataclass(frozen=True)
 class LayerLabel:
-    """A backend, its settled options as a user would type them, and the float layer that it was given."""
+    """Names a backend and its settled options, as a user would type them, and describes the float layer."""
 
     backend: str
     options: Mapping[str, str]
@@ -38,14 +38,14 @@ class LayerLabel:
         )
 
     def meta_layer(self) -> nn.Linear | nn.Conv2d:
-        """The float layer, without its values."""
+        """Make the float layer, without its values."""
         weight = torch.empty(self.shape, dtype=self.dtype, device="meta")
         bias = nn.Parameter(weight.new_empty(self.shape[0])) if self.has_bias else None
         return make_layer(nn.Parameter(weight), bias, self.geometry)
 
 
 def geometry_of(layer: nn.Module) -> dict[str, Any]:
-    """A convolution's stride, padding and so on. The weight's shape says all about any other layer."""
+    """Give a convolution's stride, padding and so on. The weight's shape says all about other layers."""
     return {name: getattr(layer, name) for name in CONV_GEOMETRY} if isinstance(layer, nn.Conv2d) else {}
 
 
@@ -60,7 +60,7 @@ def make_layer(
 
 
 def spell_options(options: Any) -> dict[str, str]:
-    """A backend's options as text. An empty string cannot be typed, so it is left to the default."""
+    """Spell a backend's options as text. An empty string cannot be typed, so it is left to the default."""
     names = [] if options is None else option_names(type(options))
     return {name: text for name in names if (text := spell_value(getattr(options, name)))}
 

@@ -26,11 +26,11 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override
     _geometry = ("in_features", "out_features")
 
     def dequantize_rows(self, rows: Tensor) -> Tensor:
-        """FP32 [n, K] for the indices [n]. Only a layer that serves as an embedding table needs it quick."""
+        """Decode the rows at the indices [n] to FP32 [n, K]. Only an embedding table needs it quick."""
         return self.dequantize().index_select(0, rows)
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        """The rows [..., K] of `weight` at the indices [...]."""
+        """Give the rows [..., K] of `weight` at the indices [...]."""
         if torch.compiler.is_compiling():
             rows: Tensor = operators.look_up(tokens, self._stored(), self.in_features, self._weight_dtype)
             return rows

@@ -1,4 +1,4 @@
-"""An embedding table that looks tokens up in the rows of a linear layer, which a tied head is too."""
+"""Lets an embedding table look tokens up in the rows of a linear layer, which a tied head is too."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Table(Holder, nn.Embedding):
 
 
 def is_plain_table(module: nn.Module) -> bool:
-    """Whether it only looks rows up. A subclass may work on the tokens or the result, as Gemma's does."""
+    """Return whether it only looks rows up. A subclass, as Gemma's, may work on the tokens or the result."""
     if not isinstance(module, nn.Embedding) or module.max_norm is not None or hasattr(module, ROWS):
         return False
     forward = inspect.unwrap(type(module).forward)
