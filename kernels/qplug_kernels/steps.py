@@ -27,7 +27,7 @@ class Steps:
     batch_norm: nn.BatchNorm2d | None = None
     relu: bool = False
 
-    def ask(self, layer: Any, like: torch.Tensor) -> Callable[..., Any] | None:
+    def ask(self, layer: Any, like: torch.Tensor) -> Callable[..., torch.Tensor] | None:
         """The function that a layer offers for these steps and for inputs like this one, if it offers any."""
         return layer.fused_runner(like, **vars(self)) if hasattr(layer, "fused_runner") else None
 

@@ -27,9 +27,8 @@ def project(
     """`layer(norm(x))` for [..., K]; then `values * gelu(gates)` of its halves; then plus `addend`."""
     fused = Steps(norm, gate="gelu" if geglu else None).ask(layer, x)
     if fused and x.shape[-1] == layer.in_features and (addend is None or _is_like_output(addend, x, layer)):
-        output: Tensor = fused(_rows(x), None if addend is None else _rows(addend))
-        return output
-    output = layer(x if norm is None else norm(x))
+        return fused(_rows(x), None if addend is None else _rows(addend))
+    output: Tensor = layer(x if norm is None else norm(x))
     if geglu:
         values, gates = output.chunk(2, dim=-1)
         output = values * functional.gelu(gates)
@@ -57,9 +56,8 @@ def convolve(
     if fused := Steps(norm, "silu" if silu else None).ask(layer, x):
         if addend is not None:
             addend = _rows(addend) if addend.ndim == 2 else channels_last(addend)
-        output: Tensor = fused(x, addend)
-        return output
-    output = layer(x if norm is None else normalize(norm, x, silu))
+        return fused(x, addend)
+    output: Tensor = layer(x if norm is None else normalize(norm, x, silu))
     if addend is None:
         return output
     return output + (addend[:, :, None, None] if addend.ndim == 2 else addend)

@@ -13,8 +13,7 @@ from qplug.compress.walk import Site, plain_layer, weight_shape
 from qplug.errors import CheckpointError, one_line
 from qplug.layers.base import RUNNER_DTYPES
 from qplug.layers.label import LayerLabel, label_of
-from qplug.layers.loader import Loader as Loader
-from qplug.layers.loader import find_loader
+from qplug.layers.loader import Loader, find_loader
 
 
 def describe_layer(module: nn.Module, label: LayerLabel) -> LayerEntry:

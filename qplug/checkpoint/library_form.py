@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.checkpoint.layers import Loader, check_rebuilds, describe_layer, find_loaders
+from qplug.checkpoint.layers import check_rebuilds, describe_layer, find_loaders
 from qplug.checkpoint.manifest import FORMAT_VERSION, LayerEntry, check_version
 from qplug.checkpoint.state import owner_of
 from qplug.compress.holders import holders
@@ -23,6 +23,7 @@ from qplug.compress.walk import find_layers
 from qplug.errors import CheckpointError
 from qplug.json_format import Count, decode_record
 from qplug.layers.label import compressed_layers, label_of
+from qplug.layers.loader import Loader
 from qplug.layers.table import ROWS
 
 METHOD = "qplug"

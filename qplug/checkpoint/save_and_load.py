@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from qplug.checkpoint import libraries, sentence_files
 from qplug.checkpoint.folder import latest_save, replacing
 from qplug.checkpoint.layers import (
-    Loader,
     finalize_loaded,
     find_loaders,
     rebuild_layer,
@@ -38,6 +37,7 @@ from qplug.compress.holders import opened_as_saved
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, QplugError, one_line
 from qplug.inputs.components import Components, with_model
+from qplug.layers.loader import Loader
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -10,8 +10,8 @@ import typer
 
 from qplug.checkpoint.folder import check_destination
 from qplug.errors import CheckpointError, UsageError, suggest
-from qplug.report import FORMATS
-from qplug.report import Format as FormatName
+from qplug.report.output import FORMATS
+from qplug.report.output import Format as FormatName
 
 TIMEOUT = 3600.0
 DEFAULT_BACKENDS = "sparse,dense,bnb"

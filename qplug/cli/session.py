@@ -14,7 +14,7 @@ from qplug.cli.flags import check_writable
 from qplug.cli.pools import open_pools
 from qplug.cli.progress import say, show_progress
 from qplug.errors import UsageError
-from qplug.report import Format, render
+from qplug.report.output import Format, render
 from qplug.results import BASELINE, Report, ReportKind
 from qplug.run.report_builder import ReportBuilder
 from qplug.workers.dispatcher import Dispatcher

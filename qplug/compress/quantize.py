@@ -146,7 +146,7 @@ def _statistics(
     yield from ((name, None) for name, planned in work.items() if not planned.plan.statistics)
     calibrated = [name for name, planned in work.items() if planned.plan.statistics]
     if calibrated:
-        from qplug.compress.calibration import gather_statistics
+        from qplug.compress.calibration.gather import gather_statistics
 
         wanted = tuple(dict.fromkeys(kind for name in calibrated for kind in work[name].plan.statistics))
         # Weak, so that each float layer is freed when it has been replaced.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qplug.compress.calibration import calibration_for
+from qplug.compress.calibration.source import calibration_for
 from qplug.compress.summary import Summary, implementation_of
 from qplug.compress.walk import find_layers
 from qplug.errors import QplugError, one_line

@@ -15,7 +15,7 @@ from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.checkpoint.save_and_load import write_checkpoint
-from qplug.compress.calibration import calibration_for
+from qplug.compress.calibration.source import calibration_for
 from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch

@@ -78,7 +78,7 @@ def unpack_codes(packed: Tensor, outputs: int, features: int) -> Tensor:
         plane = packed.narrow(2, lowest * _BYTES_A_BIT, width * _BYTES_A_BIT).unflatten(2, (-1, 2, 2)).mT
         fields = torch.stack([plane >> shift & 2**width - 1 for shift in range(0, 8, width)], -2)
         pairs.append(fields.view(bands, tiles, 8, 4, 4, 2, 2, 2) << lowest)
-    codes = sum(pairs[1:], pairs[0]).permute(0, 2, 6, 1, 4, 5, 3, 7)
+    codes: Tensor = sum(pairs[1:], pairs[0]).permute(0, 2, 6, 1, 4, 5, 3, 7)
     return codes.reshape(bands * BAND, -1)[:outputs, :features]
 
 

@@ -18,7 +18,8 @@ class Angles:
     def __init__(self, model: LanguageModel) -> None:
         # A copy, since some kinds rewrite their buffers as they go, which would count as a changed model.
         self._rotary: Any = copy.deepcopy(model.rotary)
-        self._like, config = model.like, self._rotary.config
+        self._like = model.like
+        config: Any = self._rotary.config
         given = config.rope_parameters
         scalings = [given] if "rope_type" in given else [each for each in given.values() if each]
         self.is_dynamic = any("dynamic" in scaling["rope_type"] for scaling in scalings)

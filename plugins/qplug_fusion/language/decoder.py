@@ -19,6 +19,10 @@ _CAPACITY_STEP = 256
 class LanguageDecoder:
     """A `qplug.Decoder`. It keeps the states and the graph of the last batch size."""
 
+    _batch: Batch
+    _states: list[State]
+    _replay: Callable[[], Tensor] | None
+
     def __init__(self, model: LanguageModel, capture: qplug.Capture) -> None:
         self._model, self._angles, self._capture = model, Angles(model), capture
         # A part refuses sizes that it cannot take when it makes its state.
@@ -68,8 +72,7 @@ class LanguageDecoder:
 
     def _allocate(self, size: int, capacity: int) -> None:
         # The old ones are freed first.
-        self._replay: Callable[[], Tensor] | None = None
-        self._states: list[State] = []
+        self._replay, self._states = None, []
         self._batch = Batch(self._model.like, self._angles, size, capacity)
         self._states = [layer.mixer.new_state(self._batch) for layer in self._model.layers]
 

@@ -61,7 +61,9 @@ class Writing:
 def _fused(layers: Sequence[nn.Linear], norm: RmsNorm | None, gate: str | None) -> Callable[..., Any] | None:
     first, *others = layers
     if isinstance(first, qplug.QuantizedLinear):
-        return Steps(norm and _as_module(norm), others=others, glu=gate).ask(first, like_of(first))
+        return Steps(None if norm is None else _as_module(norm), others=others, glu=gate).ask(
+            first, like_of(first)
+        )
     is_float = all(type(layer) is nn.Linear and layer.weight.is_cuda for layer in layers)
     return FloatProduct.of(layers, like_of(first), norm, gate) if is_float else None
 

@@ -10,8 +10,8 @@ from pretrained_folders import build, tiny_transformer
 from torch import nn
 
 import qplug
-from qplug.compress.calibration import gather_statistics
 from qplug.compress.calibration.blocks import find_blocks
+from qplug.compress.calibration.gather import gather_statistics
 
 BOTH = ("amax", "hessian")
 

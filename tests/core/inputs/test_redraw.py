@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 import qplug
-from qplug.compress.calibration import calibration_for
+from qplug.compress.calibration.source import calibration_for
 
 
 class Model(nn.Module):
