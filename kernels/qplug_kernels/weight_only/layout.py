@@ -79,7 +79,7 @@ def unpack_codes(packed: Tensor, outputs: int, features: int) -> Tensor:
         fields = torch.stack([plane >> shift & 2**width - 1 for shift in range(0, 8, width)], -2)
         pairs.append(fields.view(bands, tiles, 8, 4, 4, 2, 2, 2) << lowest)
     codes: Tensor = sum(pairs[1:], pairs[0]).permute(0, 2, 6, 1, 4, 5, 3, 7)
-    return codes.reshape(bands * BAND, -1)[:outputs, :features]
+    return codes.flatten(3).flatten(0, 2)[:outputs, :features]
 
 
 def by_band(values: Tensor, count: int) -> Tensor:
