@@ -1,7 +1,8 @@
-"""Builds `--model llama-8b`, `flux`, `vit-large` and `vit-base`, all with seeded random weights."""
+"""Builds the built-in language models, `flux`, `vit-large` and `vit-base`, all with seeded random weights."""
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 import re
 from pathlib import Path
@@ -12,8 +13,18 @@ import qplug
 if TYPE_CHECKING:
     import torch
 
+# These are the keys of `language_shapes.SHAPES`, which takes seconds to import.
+LANGUAGE_MODELS = (
+    "llama-8b",
+    "qwen3-30b-a3b",
+    "qwen3.5-35b-a3b",
+    "qwen3.5-27b",
+    "gpt-oss-20b",
+    "gemma4-31b",
+    "gemma4-26b-a4b",
+)
 _BUILDERS = {
-    "llama-8b": "qplug_models.llama:workload",
+    **dict.fromkeys(LANGUAGE_MODELS, "qplug_models.language_shapes:workload"),
     "flux": "qplug_models.flux:workload",
     "vit-large": "qplug_models.vit:large_workload",
     "vit-base": "qplug_models.vit:base_workload",
@@ -42,5 +53,7 @@ def qplug_build_model(
 
     dtype = torch.bfloat16 if settings.own_dtype else dtype
     build = pkgutil.resolve_name(_BUILDERS[name])
+    if name in LANGUAGE_MODELS:
+        build = functools.partial(build, name)
     workload: qplug.Workload = build(int(layers[1]) if layers else None, device, dtype, seed, settings)
     return workload
