@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_kernels.fp8.reference import FP8, Fp8Weights, ReferenceRunner, pack_weight
-from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, has_fp8_cores
+from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, runs_kernels
 
 # E4M3 has no inf, and these bits, with either sign, are its only NaN.
 _NAN_BITS = 0x7F
@@ -42,7 +42,7 @@ class Fp8Linear(qplug.QuantizedLinear):
         return qplug.Codes(values, self.scale[: self.out_features, None], bits=8, rounds_inputs=True)
 
     def build_runner(self) -> ScaledMmRunner | ReferenceRunner:
-        return (ScaledMmRunner if has_fp8_cores(self.values.device) else ReferenceRunner)(self._weights())
+        return (ScaledMmRunner if runs_kernels(self.values.device) else ReferenceRunner)(self._weights())
 
     def _weights(self) -> Fp8Weights:
         return Fp8Weights(self.values, self.scale, self.bias, self.in_features, self.out_features)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qplug_kernels.runtime import gpu_obstacle
+
 
 def can_fuse(x: Tensor) -> bool:
     """Return whether the fused kernels can take this input, in the modes that torch is in now."""
@@ -14,4 +16,5 @@ def can_fuse(x: Tensor) -> bool:
         and x.dtype in (torch.float16, torch.bfloat16)
         and x.numel() > 0
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
+        and gpu_obstacle(x.device) is None
     )

@@ -23,10 +23,10 @@ def qplug_describe_backend() -> qplug.Backend:
 
 @qplug.hookimpl
 def qplug_plan_backend(options: SpqrOptions, context: qplug.Context) -> qplug.Plan | qplug.Skip:
-    from qplug_spqr.layer import runs_kernels
+    from qplug_kernels.runtime import kernel_obstacle
 
-    if options.kernel == "sm80" and not runs_kernels(context.device):
-        return qplug.Skip("kernel=sm80 needs an NVIDIA GPU of compute capability 8.0 or later")
+    if reason := kernel_obstacle(options.kernel, context.device):
+        return qplug.Skip(reason)
     if context.calibrated and not context.random_weights:
         return qplug.Plan(options, ("hessian",))
     cause = "the weights are random" if context.random_weights else "there is no calibration data"

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import qplug
-from qplug_kernels.runtime import nvidia_capability
+from qplug_kernels.runtime import gpu_obstacle
 from qplug_kernels.spqr.launch import CudaRunner
 from qplug_kernels.spqr.packing import TENSOR_DTYPES, PackedWeight
 from qplug_kernels.spqr.reference import ReferenceRunner, decode
 from qplug_kernels.spqr.validation import check_packed
-
-
-def runs_kernels(device: torch.device) -> bool:
-    return nvidia_capability(device) >= (8, 0)
 
 
 class SpqrLinear(qplug.QuantizedLinear):
@@ -44,7 +39,7 @@ class SpqrLinear(qplug.QuantizedLinear):
 
     def build_runner(self) -> qplug.Runner:
         packed = self.packed
-        if self.kernel != "reference" and runs_kernels(packed.device):
+        if self.kernel != "reference" and gpu_obstacle(packed.device) is None:
             return CudaRunner(packed, self.bias)
         return ReferenceRunner(packed, self.bias)
 

@@ -16,7 +16,7 @@ from qplug_kernels.bsr import cost
 from qplug_kernels.bsr.launcher import KERNEL_DTYPES, Launcher
 from qplug_kernels.bsr.reference import reference_linear, torch_linear
 from qplug_kernels.bsr.weight import BsrWeight
-from qplug_kernels.runtime import PlanCache, nvidia_capability
+from qplug_kernels.runtime import PlanCache, fallback_name, kernel_obstacle
 
 # Before its first call, a runner names what it would run for this many tokens.
 _TYPICAL_TOKENS = 16384
@@ -30,18 +30,15 @@ class _Plan(NamedTuple):
 
 def obstacle(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a value of the option `kernel` cannot be honoured, or `None` if it can."""
-    if kernel == "sm90" and _best_family(device) != "sm90":
-        return f"kernel=sm90 needs a Hopper GPU; use kernel=sparse on {device}"
-    if kernel == "sm80" and _best_family(device) is None:
-        return f"kernel=sm80 needs a GPU of compute capability 8.0 or more; use kernel=sparse on {device}"
+    if reason := kernel_obstacle(kernel, device, instead="sparse"):
+        return reason
     if kernel in ("sm90", "sm80") and dtype not in KERNEL_DTYPES:
         return f"kernel={kernel} needs a model in float16 or bfloat16, not {dtype}"
     return None
 
 
 def _best_family(device: torch.device) -> str | None:
-    capability = nvidia_capability(device)
-    return "sm90" if capability == (9, 0) else "sm80" if capability >= (8, 0) else None
+    return next((family for family in ("sm90", "sm80") if kernel_obstacle(family, device) is None), None)
 
 
 class BsrRunner:
@@ -49,6 +46,7 @@ class BsrRunner:
 
     `implementation` names what ran last: "sm90", "sm80", "dense", "torch" or "reference". Only kernel="auto"
     ever runs dense. Where the device or the input's dtype has no kernel, the sparse path is the reference.
+    On a GPU that the kernels cannot use, the reason follows the name.
     """
 
     def __init__(self, weight: BsrWeight, bias: Tensor | None, kernel: str = "auto") -> None:
@@ -59,7 +57,7 @@ class BsrRunner:
         self._launcher = Launcher(weight, bias, "sm80" if kernel == "sm80" else family) if family else None
         self._copies: dict[tuple[str, torch.dtype], Tensor] = {}
         self._cache = PlanCache[_Plan]()
-        self.implementation = self._choose(_TYPICAL_TOKENS, weight.values.dtype)
+        self.implementation = self._named(self._choose(_TYPICAL_TOKENS, weight.values.dtype))
 
     @property
     def extra_bytes(self) -> int:
@@ -80,14 +78,19 @@ class BsrRunner:
             return "dense" if may_run_dense and cost.dense_beats_reference(self._weight) else "reference"
         return "dense" if may_run_dense and self._launcher.loses_to_dense(tokens) else self._launcher.family
 
+    def _named(self, choice: str) -> str:
+        return choice if choice == self._kernel else fallback_name(self._weight.values.device, choice)
+
     def _plan(self, shape: torch.Size, dtype: torch.dtype) -> _Plan:
         name = self._choose(math.prod(shape[:-1]), dtype)
         if name == "reference":
-            return _Plan(name, functools.partial(reference_linear, weight=self._weight, bias=self._bias))
+            return _Plan(
+                self._named(name), functools.partial(reference_linear, weight=self._weight, bias=self._bias)
+            )
         if name == "dense":
             dense = self._copy("dense", dtype, lambda: self._weight.to_dense().to(dtype))
             bias = self._bias_as(dtype)
-            return _Plan(name, lambda input: functional.linear(input, dense, bias))
+            return _Plan(self._named(name), lambda input: functional.linear(input, dense, bias))
         if name == "torch":
             # On the CPU, torch multiplies BSR tensors in FP32 and FP64 only.
             wide = dtype if self._weight.values.is_cuda else torch.float32

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qplug_kernels.runtime import fallback_name
+
 FP8 = torch.float8_e4m3fn
 MAX_VALUE = 448
+# The first cards with FP8 tensor cores.
+MIN_CAPABILITY = (8, 9)
 # Keeps 448 / peak finite, so that an all-zero row gives the bias.
 MIN_PEAK = 1e-30
 # `torch._scaled_mm` takes only multiples of this for K and N.
@@ -53,10 +57,9 @@ def pack_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ReferenceRunner:
-    implementation = "reference"
-
     def __init__(self, weights: Fp8Weights) -> None:
         self.weights = weights
+        self.implementation = fallback_name(weights.values.device, min_capability=MIN_CAPABILITY)
 
     def __call__(self, input: Tensor) -> Tensor:
         values, scale = quantize_rows(input.reshape(-1, input.shape[-1]))

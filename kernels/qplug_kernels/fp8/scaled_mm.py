@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qplug_kernels.fp8.reference import FP8, Fp8Weights
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel, nvidia_capability
+from qplug_kernels.fp8.reference import FP8, MIN_CAPABILITY, Fp8Weights
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, gpu_obstacle, load_kernel
 from qplug_kernels.runtime.params import ceil_div, integers, pointers, structure
 
 _CHUNK_ELEMENTS = 8
@@ -25,8 +25,8 @@ _Params = structure("Params", pointers("input values scales"), integers("row_chu
 _launches: PlanCache[Launch] = PlanCache()
 
 
-def has_fp8_cores(device: torch.device) -> bool:
-    return nvidia_capability(device) >= (8, 9)
+def runs_kernels(device: torch.device) -> bool:
+    return gpu_obstacle(device, MIN_CAPABILITY) is None
 
 
 def kernel_spec(dtype: torch.dtype, chunks: int = _MIN_CHUNKS) -> KernelSpec:

@@ -10,6 +10,7 @@ from qplug_kernels.int8.geometry import ConvGeometry, is_channels_last
 from qplug_kernels.int8.packing import load_rows, row_blocks
 from qplug_kernels.int8.rotation import rotate
 from qplug_kernels.int8.weights import MAX_CODE, MIN_PEAK, Int8Weights
+from qplug_kernels.runtime import fallback_name
 
 # FP32 holds every integer up to 2^24, which is just above 1024 * 127 * 127.
 _EXACT_FEATURES = 1024
@@ -58,7 +59,7 @@ class TorchRunner:
     def __init__(self, weights: Int8Weights, reason: str | None = None) -> None:
         self.weights = weights
         self.product = ExactProduct(weights)
-        self.implementation = f"reference ({reason})" if reason else "reference"
+        self.implementation = f"reference ({reason})" if reason else fallback_name(weights.values.device)
 
     def _quantize(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """`groups` has its features or channels last."""

@@ -11,14 +11,9 @@ A `Launch` is mutable, so keep one for each thread (`PlanCache` does).
 """
 
 from qplug_kernels.runtime.compiler import CompiledKernel, KernelError, KernelSpec, compile_kernel
-from qplug_kernels.runtime.device import (
-    ELEMENT_TYPES,
-    DeviceInfo,
-    device_info,
-    kernel_obstacle,
-    nvidia_capability,
-)
+from qplug_kernels.runtime.device import ELEMENT_TYPES, DeviceInfo, device_info, nvidia_capability
 from qplug_kernels.runtime.launch import Kernel, Launch, PlanCache, load_kernel
+from qplug_kernels.runtime.support import fallback_name, gpu_obstacle, kernel_obstacle
 from qplug_kernels.runtime.tensor_map import TensorMap, TensorMapField
 from qplug_kernels.runtime.wgmma import wgmma_function
 
@@ -35,6 +30,8 @@ __all__ = [
     "TensorMapField",
     "compile_kernel",
     "device_info",
+    "fallback_name",
+    "gpu_obstacle",
     "kernel_obstacle",
     "load_kernel",
     "nvidia_capability",

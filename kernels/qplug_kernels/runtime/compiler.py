@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -41,7 +42,7 @@ class KernelSpec:
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """Machine code, and the assembler's report of registers and spills."""
+    """Machine code, or PTX for a virtual architecture, and the assembler's report of registers and spills."""
 
     cubin: bytes
     log: str
@@ -51,6 +52,39 @@ class CompiledKernel:
         return sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", self.log))
 
 
+@dataclass(frozen=True)
+class CompilerInfo:
+    """NVRTC's version, and the compute capabilities that it compiles for."""
+
+    version: tuple[int, int]
+    capabilities: frozenset[tuple[int, int]]
+
+    def architecture_for(self, capability: tuple[int, int]) -> str | None:
+        """The best target whose code runs on a card, or `None` if there is none."""
+        if capability in self.capabilities:
+            # `wgmma` and `setmaxnreg` exist only in the architecture-specific target.
+            return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+        # A family runs the machine code of its first member. Later members can be embedded chips, whose code
+        # runs nowhere else.
+        families = [major for major, minor in self.capabilities if minor == 0 and major <= capability[0]]
+        if capability[0] in families:
+            return f"sm_{capability[0]}0"
+        # The driver compiles PTX for a card of a later family. Hopper itself needs its own target.
+        return f"compute_{max(families)}0" if families and capability > (9, 0) else None
+
+
+@functools.cache
+def compiler_info() -> CompilerInfo | None:
+    """Describe the NVRTC that is installed, or return `None` if none can be loaded."""
+    try:
+        nvrtc = _import_nvrtc()
+    except KernelError:
+        return None
+    _, major, minor = nvrtc.nvrtcVersion()
+    _, known = nvrtc.nvrtcGetSupportedArchs()
+    return CompilerInfo((major, minor), frozenset(divmod(int(each), 10) for each in known))
+
+
 def cache_folder() -> Path:
     if folder := os.environ.get("QPLUG_CACHE"):
         return Path(folder)
@@ -58,7 +92,7 @@ def cache_folder() -> Path:
 
 
 def compile_kernel(spec: KernelSpec, architecture: str) -> CompiledKernel:
-    """Compile for an architecture such as "sm_80" or "sm_90a", or fetch the result from the cache."""
+    """Compile for an architecture such as "sm_90a" or "compute_120", or fetch the result from the cache."""
     nvrtc = _import_nvrtc()
     source = spec.source.read_text(encoding="utf-8")
     headers = _gather_headers(source, spec)
@@ -112,8 +146,10 @@ def _run_nvrtc(
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise KernelError(f"NVRTC could not compile {name} ({' '.join(flags)}):\n{log}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
+        if size := nvrtc.nvrtcGetCUBINSize(program)[1]:
+            nvrtc.nvrtcGetCUBIN(program, cubin := bytearray(size))
+        else:
+            nvrtc.nvrtcGetPTX(program, cubin := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
         return CompiledKernel(bytes(cubin), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

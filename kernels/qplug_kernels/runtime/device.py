@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from qplug_kernels.runtime.compiler import KernelError, compiler_info
+
 # The names that `types.cuh` gives to torch's floating-point types.
 ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 
@@ -32,25 +34,16 @@ class DeviceInfo:
 
     @property
     def architecture(self) -> str:
-        # `wgmma` and `setmaxnreg` exist only in the architecture-specific target.
-        return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
+        compiler = compiler_info()
+        if compiler and (architecture := compiler.architecture_for(self.capability)):
+            return architecture
+        raise KernelError("no NVRTC for compute capability {}.{} is installed".format(*self.capability))
 
 
 def nvidia_capability(device: torch.device) -> tuple[int, int]:
     """(0, 0) for any other device, AMD's included, which torch also calls "cuda"."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
-
-
-def kernel_obstacle(kernel: str, device: torch.device) -> str | None:
-    """Why the option `kernel`, if it is "sm90" or "sm80", cannot be honoured on a device."""
-    if kernel == "sm90" and nvidia_capability(device) != (9, 0):
-        return f"kernel=sm90 needs a Hopper GPU; use kernel=auto on {device}"
-    if kernel == "sm80" and nvidia_capability(device) < (8, 0):
-        return (
-            f"kernel=sm80 needs an NVIDIA GPU of compute capability 8.0 or more; use kernel=auto on {device}"
-        )
-    return None
 
 
 def device_info(device: torch.device) -> DeviceInfo:

@@ -29,6 +29,14 @@ def call(function: str, *arguments: Any) -> None:
         )
 
 
+@functools.cache
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    number = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
 def bind_thread(device_index: int) -> None:
     """Give a new thread the context of its current device, as torch would on first needing one."""
     current = ctypes.c_void_p()

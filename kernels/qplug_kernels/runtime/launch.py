@@ -46,12 +46,12 @@ class _LaunchConfig(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel that is loaded on one device. `params_bytes` is the size of its argument."""
+    """A kernel that is loaded on one device. `params_bytes` is its argument's size, if the driver tells."""
 
     name: str
     function: ctypes.c_void_p
     device: DeviceInfo
-    params_bytes: int
+    params_bytes: int | None
 
 
 def load_kernel(spec: KernelSpec, device: torch.device, *, shares: bool = False) -> Kernel:
@@ -76,6 +76,9 @@ def _load_kernel(spec: KernelSpec, device: DeviceInfo, shares: bool) -> Kernel:
         driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, dynamic_bytes)
         if shares:
             driver.call("cuFuncSetAttribute", function, _SHARED_PERCENT, 100)
+        # Drivers before CUDA 12.4 lack this call, which only serves to check the host's copy of `Params`.
+        if not hasattr(driver.library(), "cuFuncGetParamInfo"):
+            return Kernel(spec.entry, function, device, None)
         driver.call(
             "cuFuncGetParamInfo", function, ctypes.c_size_t(0), ctypes.byref(offset), ctypes.byref(size)
         )
@@ -101,11 +104,12 @@ class Launch:
         overlap: bool = False,
     ) -> None:
         host_bytes = ctypes.sizeof(params_type)
-        if not 0 <= kernel.params_bytes - host_bytes < _PARAMS_ALIGNMENT:
+        if kernel.params_bytes is not None and not 0 <= kernel.params_bytes - host_bytes < _PARAMS_ALIGNMENT:
             raise KernelError(
                 f"{kernel.name} takes {kernel.params_bytes} bytes of parameters, not {host_bytes}"
             )
-        storage = ctypes.create_string_buffer(kernel.params_bytes + _PARAMS_ALIGNMENT)
+        # There is room to align the start, and for the padding at the end of the device's structure.
+        storage = ctypes.create_string_buffer(host_bytes + 2 * _PARAMS_ALIGNMENT)
         self.params: Any = params_type.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
         self.kernel = kernel
         driver.bind_thread(kernel.device.index)

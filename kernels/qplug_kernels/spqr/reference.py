@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qplug_kernels.runtime import fallback_name
 from qplug_kernels.spqr.packing import TILE, DenseCodes, PackedWeight
 
 
@@ -46,12 +47,12 @@ def decode(packed: PackedWeight) -> Tensor:
 class ReferenceRunner:
     """Decodes the weight for each call, so that only the packed tensors stay in memory."""
 
-    implementation = "reference"
     decodes_on_every_call = True
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None) -> None:
         self.packed = packed
         self.bias = bias
+        self.implementation = fallback_name(packed.device)
 
     def __call__(self, input: Tensor) -> Tensor:
         packed, bias = self.packed, None if self.bias is None else self.bias.float()

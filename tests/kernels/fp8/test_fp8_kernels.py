@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from qplug_kernels.fp8.reference import Fp8Weights, ReferenceRunner, pack_weight, quantize_rows
-from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, has_fp8_cores, kernel_spec, quantize_on_gpu
+from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, kernel_spec, quantize_on_gpu, runs_kernels
 from qplug_kernels.runtime import compile_kernel
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 needs_fp8 = pytest.mark.skipif(
-    not (torch.cuda.is_available() and has_fp8_cores(torch.device("cuda"))), reason="needs FP8 tensor cores"
+    not (torch.cuda.is_available() and runs_kernels(torch.device("cuda"))), reason="needs FP8 tensor cores"
 )
 
 
