@@ -17,35 +17,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qplug.errors import UsageError, one_line
-from qplug.layers.base import QuantizedLayer
-from qplug.layers.snapshot import Snapshot
+from qplug.graphs.model_state import ModelState
 from qplug.measure.attention_masks import MaskReads, mask_reads
 from qplug.measure.capture import CaptureError, record, side_stream
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
-
-
-class ModelState(Snapshot):
-    """Remembers what a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
-
-    It keeps the objects alive, so the graph stays safe to replay after one of them has been replaced.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        super().__init__(map(vars, modules))
-        self.tensors = [*model.parameters(), *model.buffers()]
-        self.addresses = [tensor.data_ptr() for tensor in self.tensors]
-        self.layers = [module for module in modules if isinstance(module, QuantizedLayer)]
-        self.runners = [layer.runner for layer in self.layers]
-
-    def same_memory(self) -> bool:
-        """Return whether the graph can be replayed without touching memory that has been freed."""
-        return self.addresses == [tensor.data_ptr() for tensor in self.tensors]
-
-    def holds(self) -> bool:
-        runners = zip(self.layers, self.runners, strict=True)
-        return super().holds() and all(layer.runner is runner for layer, runner in runners)
 
 
 @dataclass(frozen=True)

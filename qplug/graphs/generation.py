@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import threading
 import warnings
@@ -11,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.errors import one_line
+from qplug.errors import QplugError, one_line
 from qplug.graphs.decode_loop import cache_name, decode, unsupported_argument
 from qplug.graphs.decoder import Decoder
-from qplug.graphs.forward import ModelState
+from qplug.graphs.model_state import ModelState
 from qplug.graphs.static_steps import ReplayedSteps, static_cache
-from qplug.layers.experts import NOT_CAPTURED, has_separate_experts
+from qplug.layers.interception import is_intercepted
 from qplug.layers.mixin import Mixin
 from qplug.measure.capture import CaptureError, on_side_stream, record
 from qplug.records import Skip
@@ -24,6 +25,10 @@ from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 DECODE_LOOP = "qplug's decode loop"
 _REPLAYED, _EAGER = "transformers' loop with replayed steps", "transformers' eager loop"
+
+
+class GenerationMemoryError(QplugError, torch.OutOfMemoryError):
+    """`generate` has run out of GPU memory. Code that catches torch's own error catches this one too."""
 
 
 class GraphedGenerate:
@@ -38,7 +43,8 @@ class GraphedGenerate:
         self.model, self.own = model, own
         self.implementation: str | None = None
         self.reason: str | None = None
-        self._built: tuple[Decoder | Skip, ModelState] | None = None
+        self._built: Decoder | Skip | None = None
+        self._state: ModelState | None = None
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
@@ -51,16 +57,43 @@ class GraphedGenerate:
 
     def release(self) -> None:
         """Free the cache and the graph."""
-        self._built = None
+        self._built = self._state = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             self.implementation, self.reason = _EAGER, "only greedy and sampled decoding are replayed"
-            output = self._eager_handle().generate(*args, **kwargs)
+            output = self._generate(args, kwargs)
             if self.reason is not None and self.reason not in self._warned:
                 self._warned.add(self.reason)
                 warnings.warn(f"qplug.graphed used {self.implementation}: {self.reason}", stacklevel=2)
             return output
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            output = self._eager_handle().generate(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            # The error's frames hold the cache, so it must be gone before another is raised.
+            cause = ". ".join(str(error).split(". ")[:2])
+        else:
+            # A first call builds runners and stacks experts, which must not count as changes.
+            if self._built is not None and self._state is None:
+                self._state = ModelState(self.model)
+            return output
+        self.release()
+        gc.collect()
+        torch.cuda.empty_cache()
+        raise GenerationMemoryError(
+            f"generate() does not fit in the GPU's memory, and has freed its cache; give it fewer sequences, "
+            f"a shorter prompt or a smaller max_new_tokens ({cause})"
+        )
+
+    def _plain_model(self) -> Any:
+        """Give a twin of the model whose `forward` and `generate` are its own."""
+        plain: Any = object.__new__(type(self.model))
+        taken = ("forward", "generate", "_apply")
+        vars(plain).update({name: value for name, value in vars(self.model).items() if name not in taken})
+        vars(plain).update(self.own)
+        return plain
 
     def _eager_handle(self) -> Any:
         """Give a twin of the model whose greedy and sampled decoding is sent to `_sample`.
@@ -70,10 +103,8 @@ class GraphedGenerate:
         kind: type = type(self.model)
         if not hasattr(kind, "_sample") or "generate" in self.own:
             self.reason = f"{kind.__name__} has a generate() of its own, as under an adapter"
-        handle: Any = object.__new__(kind)
-        taken = ("forward", "generate", "_apply")
-        vars(handle).update({name: value for name, value in vars(self.model).items() if name not in taken})
-        vars(handle).update(self.own, _qplug_sample=self._sample)
+        handle = self._plain_model()
+        vars(handle).update(_qplug_sample=self._sample)
         _Redirected.mix_into(handle)
         return handle
 
@@ -81,7 +112,7 @@ class GraphedGenerate:
         config = arguments["generation_config"]
         loop = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer")
         given = {name: value for name, value in arguments.items() if name not in loop}
-        reason = unsupported_argument(config, given) or _unsupported_mode(self.model, tokens)
+        reason = unsupported_argument(config, given) or _unsupported_mode(handle, tokens)
         decoder = Skip(reason) if reason else self._decoder()
         if not isinstance(decoder, Skip):
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.device_of(tokens):
@@ -89,7 +120,7 @@ class GraphedGenerate:
                     output = decode(decoder, self.model, tokens, **arguments)
                 except CaptureError as error:
                     # The first capture comes before the first token, and later ones repeat it.
-                    self._built = (decoder := Skip(str(error)), ModelState(self.model))
+                    self._built = decoder = Skip(str(error))
                 else:
                     self.implementation, self.reason = DECODE_LOOP, None
                     return output
@@ -106,11 +137,12 @@ class GraphedGenerate:
         return output
 
     def _decoder(self) -> Decoder | Skip:
-        if self._built is None or not (self._built[1].same_memory() and self._built[1].holds()):
+        if self._state is None or not (self._state.same_memory() and self._state.holds()):
             self.release()
+        if self._built is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._built = (_build_decoder(self.model, bool(self.own)), ModelState(self.model))
-        return self._built[0]
+                self._built = _build_decoder(self._plain_model())
+        return self._built
 
 
 class _Redirected(Mixin):
@@ -121,16 +153,14 @@ class _Redirected(Mixin):
 
 
 def _unsupported_mode(model: Any, tokens: Tensor) -> str | None:
+    if is_intercepted(model):
+        return "the model has a hook or a patched forward, as under offloading"
     if tokens.device != model.device:
         return "the tokens are not on the model's device"
     return "autocast is on" if torch.is_autocast_enabled(tokens.device.type) else None
 
 
-def _build_decoder(model: nn.Module, is_patched: bool) -> Decoder | Skip:
-    if is_patched:
-        return Skip("the model's forward is patched, as by offloading")
-    if has_separate_experts(model):
-        return Skip(NOT_CAPTURED)
+def _build_decoder(model: nn.Module) -> Decoder | Skip:
     for name in plugin_names(FUSIONS):
         decoder: Decoder | Skip | None = load_plugin(FUSIONS, name).hook.qplug_build_decoder(
             model=model, capture=_capture

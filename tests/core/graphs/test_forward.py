@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from language_models import language_model
 from torch import nn
 
 import qplug
-from qplug.graphs.forward import ModelState
+from qplug.graphs.model_state import ModelState
 
 
 @dataclass
@@ -100,9 +101,32 @@ def test_a_change_of_the_model_is_noticed(change):
 def test_a_new_runner_is_noticed():
     model = Denoiser()
     qplug.quantize(model, "dense")
+    before_use = ModelState(model)
+    model(torch.randn(2, 64))
     state = ModelState(model)
+    assert holds(before_use)
     assert holds(state)
     model.load_state_dict(model.state_dict())
+    assert not holds(state)
+
+
+EXPERT_CHANGES = {
+    "hook": lambda expert: expert.down_proj.register_forward_hook(print),
+    "forward": lambda expert: setattr(expert.down_proj, "forward", print),
+    "layer": lambda expert: setattr(expert, "down_proj", nn.Identity()),
+    "tensor": lambda expert: expert.down_proj._apply(torch.clone),
+    "data": lambda expert: setattr(next(expert.buffers()), "data", next(expert.buffers()).clone()),
+}
+
+
+@pytest.mark.parametrize("change", EXPERT_CHANGES)
+def test_experts_are_watched_without_building_their_runners(change):
+    model = language_model("Olmoe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    qplug.quantize(model, "int4:method=nearest")
+    state, expert = ModelState(model), model.model.layers[0].mlp.experts.expert(1)
+    assert holds(state)
+    assert expert.down_proj._cache.runner is None
+    EXPERT_CHANGES[change](expert)
     assert not holds(state)
 
 

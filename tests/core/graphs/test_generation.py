@@ -4,6 +4,8 @@ import copy
 import inspect
 import pickle
 import warnings
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import qplug
 from qplug.graphs.generation import DECODE_LOOP
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -165,6 +168,11 @@ def with_hook(model):
     return model
 
 
+def with_outer_hook(model):
+    model.register_forward_hook(lambda module, args, output: replace(output, logits=-output.logits))
+    return model
+
+
 def wrapped(model):
     return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
 
@@ -184,7 +192,8 @@ def wrapped(model):
         (lambda: with_adapter(language_model("llama")), {}, "q_proj has an adapter"),
         (lambda: wrapped(language_model("llama")), {}, "as under an adapter"),
         (lambda: with_hook(language_model("llama")), {}, "layers.0.mlp has a hook"),
-        (lambda: language_model("Mixtral", num_local_experts=2), {}, "knows MixtralForCausalLM"),
+        (lambda: with_outer_hook(language_model("llama")), {}, "the model has a hook"),
+        (lambda: language_model("Olmoe", **EXPERTS), {}, "knows OlmoeForCausalLM"),
     ],
 )
 def test_anything_else_is_right_and_warns_once(make, arguments, reason):
@@ -196,6 +205,22 @@ def test_anything_else_is_right_and_warns_once(make, arguments, reason):
     (warning,) = (str(each.message) for each in caught if "qplug" in str(each.message))
     assert reason in warning
     assert all(torch.equal(output, model.generate(**arguments)) for output in outputs)
+
+
+def test_running_out_of_memory_frees_the_cache_and_names_the_fix():
+    model, arguments = language_model("llama"), prompts(4) | {"max_new_tokens": 3}
+    fast = qplug.graphed(model)
+    expected = fast.generate(**arguments)
+    decoder = weakref.ref(fast.generate._built)
+
+    def exhaust(tokens, scores):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total")
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"fewer sequences.*2\.00 GiB\)$") as caught:
+        fast.generate(**arguments, logits_processor=[exhaust])
+    assert isinstance(caught.value, qplug.QplugError)
+    assert decoder() is None
+    assert torch.equal(fast.generate(**arguments), expected)
 
 
 def test_off_the_gpu_it_says_so(monkeypatch):
@@ -269,7 +294,7 @@ def test_long_prompts(family, lengths):
     [
         lambda: with_adapter(language_model("llama")),
         lambda: language_model("GPT2", num_key_value_heads=4),
-        lambda: language_model("Mixtral", num_local_experts=2, sliding_window=None),
+        lambda: language_model("Olmoe", **EXPERTS),
     ],
     ids=["adapter", "gpt2", "experts"],
 )

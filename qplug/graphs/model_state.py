@@ -1,0 +1,65 @@
+"""Notices when a model has changed in a way that its captured graphs would miss."""
+
+from __future__ import annotations
+
+from itertools import repeat
+from operator import attrgetter, contains, is_
+
+from torch import Tensor, nn
+
+from qplug.layers.base import QuantizedLayer
+from qplug.layers.experts import Experts
+from qplug.layers.runner_cache import RunnerCache
+from qplug.layers.snapshot import Snapshot
+
+
+class ModelState(Snapshot):
+    """Remembers what a graph has fixed: a model's attributes, its layers' runners and its tensors' addresses.
+
+    It keeps the objects alive, so the graph stays safe to replay after one of them has been replaced. A
+    runner that has not been built is in no graph, so building it later is no change.
+
+    Every call pays for the check, and a model can have ten thousand layers in its experts. Those have no
+    settings, so only their children, their tensors and whatever could intercept their calls are watched.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        in_experts = {part for each in modules if isinstance(each, Experts) for part in each.modules()}
+        bare = dict.fromkeys(each for each in modules if each in in_experts and _is_bare(each))
+        super().__init__(vars(each) for each in modules if each not in bare)
+        tables = [each._buffers if isinstance(each, QuantizedLayer) else each._modules for each in bare]
+        tables += [
+            each._parameters for each in bare if any(one is not None for one in each._parameters.values())
+        ]
+        self._tables += tables
+        self._contents += map(dict, tables)
+        layers = [each for each in bare if isinstance(each, QuantizedLayer)]
+        self._attributes = list(map(vars, layers))
+        self._hooks = [hooks for each in layers for hooks in (each._forward_pre_hooks, each._forward_hooks)]
+
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        caches = (vars(each).get("_cache") for each in modules)
+        self._caches = [each for each in caches if isinstance(each, RunnerCache) and not each.is_stale()]
+        self._runners = [cache.runner for cache in self._caches]
+        self._versions = [cache.bias_version for cache in self._caches]
+
+    def same_memory(self) -> bool:
+        """Return whether the graph can be replayed without touching memory that has been freed."""
+        return self._addresses == list(map(Tensor.data_ptr, self._tensors))
+
+    def holds(self) -> bool:
+        return (
+            super().holds()
+            and not any(self._hooks)
+            and not any(map(contains, self._attributes, repeat("forward")))
+            and all(map(is_, map(attrgetter("runner"), self._caches), self._runners))
+            and self._versions == list(map(attrgetter("bias._version"), self._caches))
+        )
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Return whether this is a compressed layer or a mere container, and nothing intercepts it."""
+    is_watched = module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module)
+    return (isinstance(module, QuantizedLayer) or type(module) is nn.Module) and not is_watched
