@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from qplug.graphs.decoder import Decoder
-
-_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache, read_prompt, unsupported_prompt, with_unnamed
 
 
 def cache_name() -> str:
@@ -20,26 +19,27 @@ def cache_name() -> str:
     return str(ALL_CACHE_NAMES[0])
 
 
-def unsupported_argument(config: Any, arguments: Mapping[str, Any]) -> str | None:
-    """Why the loop cannot serve a call, given the model's arguments as `generate` has prepared them."""
+def unsupported_argument(
+    config: Any, arguments: Mapping[str, Any], model: Any = None, decoder: Decoder | None = None
+) -> str | None:
+    """Say why the loop cannot serve a call, given the model's arguments as `generate` has prepared them.
+
+    Without the model and its decoder, the answer is that for a decoder which takes only plain text.
+    """
     if config.output_attentions or config.output_hidden_states:
         return "attentions or hidden states are asked for"
-    for name, value in arguments.items():
-        # Gemma 3's processor marks image tokens with ones.
-        is_text = name == "token_type_ids" and value is not None and not value.any()
-        is_empty = value is None or value is False or (isinstance(value, dict) and not value)
-        if not (name in (*_KNOWN_ARGUMENTS, cache_name()) or is_empty or is_text):
-            return f"{name} is given"
     if has_own_cache(config, arguments):
         return "the call asks for a cache of its own"
-    mask = arguments.get("attention_mask")
-    if mask is not None and not ((mask[:, 1:] >= mask[:, :-1]).all() & mask[:, -1].all()):
-        return "the batch is not padded on the left"
-    return None
+    if model is not None and not config.use_cache:
+        # The model then reads the whole sequence at each step, which dynamic rotary scaling turns anew.
+        return "use_cache is False"
+    if config.is_assistant:
+        return "the model drafts tokens for another"
+    return unsupported_prompt(decoder, model, config, arguments)
 
 
 def has_own_cache(config: Any, arguments: Mapping[str, Any]) -> bool:
-    given = getattr(arguments.get(cache_name()), "_is_user_defined", False)
+    given = any(getattr(arguments.get(name), "_is_user_defined", False) for name in CACHE_ARGUMENTS)
     return given or config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window")
 
 
@@ -54,6 +54,8 @@ def decode(
     **arguments: Any,
 ) -> Any:
     """What `generate` returns. Each step is queued before the host looks at the token of the one before."""
+    from transformers.generation.utils import GenerateDecoderOnlyOutput
+
     config, max_length = generation_config, stopping_criteria.max_length
     scores: tuple[Tensor, ...] | None = (
         () if config.return_dict_in_generate and config.output_scores else None
@@ -62,7 +64,10 @@ def decode(
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     finished = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
 
-    logits = decoder.prefill(tokens, *_padding_and_positions(tokens, arguments), max_length)
+    # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
+    runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
+
+    logits, unnamed = read_prompt(decoder, model, tokens, config, arguments, max_length)
     while True:
         logits = logits.to(torch.float32, copy=True)
         processed = logits_processor(tokens, logits)
@@ -77,34 +82,31 @@ def decode(
 
         host_chosen, host_finished = (each.to("cpu", non_blocking=True) for each in (chosen, finished))
         copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        if tokens.shape[1] < max_length:
-            logits = decoder.step(tokens)
+        if runs_ahead and tokens.shape[1] < max_length:
+            logits = decoder.step(with_unnamed(tokens, unnamed))
         if copied is not None:
             copied.synchronize()
         if streamer is not None:
             streamer.put(host_chosen)
         if host_finished.all():
             break
+        if not runs_ahead:
+            logits = decoder.step(with_unnamed(tokens, unnamed))
     if streamer is not None:
         streamer.end()
-    return _output(decoder, model, tokens, scores, kept) if config.return_dict_in_generate else tokens
-
-
-def _padding_and_positions(tokens: Tensor, arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    padding = tokens.new_zeros(len(tokens)) if mask is None else (mask == 0).sum(1)
-    if positions is None:
-        positions = (torch.arange(tokens.shape[1], device=tokens.device) - padding[:, None]).clamp(min=0)
-    return padding.to(tokens.device), positions.to(tokens.device).expand_as(tokens)
-
-
-def _output(decoder: Decoder, model: Any, tokens: Tensor, scores: Any, logits: Any) -> Any:
-    from transformers import DynamicCache
-    from transformers.generation.utils import GenerateDecoderOnlyOutput
-
-    # A copy in transformers' own form, with which a later call can go on.
-    cache, length = DynamicCache(config=model.config.get_text_config(decoder=True)), tokens.shape[1] - 1
-    for index, (keys, values) in enumerate(decoder.keys_and_values()):
-        cache.update(keys[:, :, :length], values[:, :, :length], index)
-    fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": logits, cache_name(): cache}
+    if not config.return_dict_in_generate:
+        return tokens
+    cache = _copied_cache(decoder, model, unnamed + tokens.shape[1] - 1)
+    fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": kept, cache_name(): cache}
     return GenerateDecoderOnlyOutput(**fields)
+
+
+def _copied_cache(decoder: Decoder, model: Any, length: int) -> Any:
+    """Copy the state of the first tokens into transformers' own form, with which a later call can go on."""
+    cache = empty_cache(model)
+    if hasattr(decoder, "fill_cache"):
+        decoder.fill_cache(cache, length)
+    else:
+        for index, (keys, values) in enumerate(decoder.keys_and_values()):
+            cache.update(keys[:, :, :length], values[:, :, :length], index)
+    return cache

@@ -15,6 +15,17 @@ class Decoder(Protocol):
     """A language model with a cache of its own, for one batch at a time. No gradient is wanted.
 
     Logits are [batch, vocabulary] for each sequence's last token, and the next call may overwrite them.
+
+    The loop also uses these members, if a decoder has them:
+
+    - `resume(cache, tokens, padding, positions, max_length) -> None` stands in for `prefill` when the model
+      itself has read the prompt into `cache`, a `DynamicCache`. It does so for images, sound,
+      `inputs_embeds` and `prefill_chunk_size`. The next token's position is `positions[:, -1] + 1`. The
+      tokens only count the slots, since those of images and embeddings do not say what the model read.
+    - `fill_cache(cache, length) -> None` copies the state of the first `length` tokens into an empty
+      `DynamicCache`, and replaces `keys_and_values`. The decoder may have been given one token more.
+    - `is_recurrent: bool` says that the state cannot take back a step. Such a decoder has been given exactly
+      `length` tokens when `fill_cache` is called.
     """
 
     def prefill(self, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> Tensor:
