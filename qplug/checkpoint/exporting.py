@@ -14,6 +14,9 @@ from torch import nn
 
 from qplug.checkpoint.ownership import check_empty
 from qplug.checkpoint.state import check_storable
+from qplug.checkpoint.ties import true_ties
+from qplug.checkpoint.unused_tensors import ROLE as UNUSED
+from qplug.checkpoint.unused_tensors import unused_tensors
 from qplug.codes import Codes
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
@@ -37,20 +40,30 @@ def export(
     format: "compressed-tensors", "gguf", or a plugin's.
     companions: as `qplug.save` takes them.
 
+    A format's hooks get one more companion if the model's checkpoint has tensors that its class does not
+    load, such as heads that draft tokens: `companions["unused_tensors"]` maps the checkpoint's own names to
+    those tensors, on the CPU and as they were. The format writes them or refuses. A caller who wants them
+    left out passes `{}` in that role. If a head was tuned apart from the table that it was tied to, the hooks
+    see `tie_word_embeddings=False` in the model's configuration.
+
     Returns the one file, or else the folder. Raises `FormatError` for layers that the format cannot hold.
     """
     require_module(model)
     model, path = getattr(model, "_orig_mod", model), Path(path)  # What torch.compile wraps.
     plugin = load_plugin(FORMATS, format)
-    companions = {role: value for role, value in (companions or {}).items() if value is not None}
     if not any(compressed_layers(model)):
         raise UsageError("the model has no compressed layer to export; call qplug.quantize first")
     check_storable(model.state_dict())
+    companions = _with_unused(model, companions or {})
     try:
         check_empty(path)
         # Beside or in the destination, so that a rename can finish the work.
         home = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
-        with tempfile.TemporaryDirectory(prefix=".qplug-exporting", dir=home) as staging, torch.no_grad():
+        with (
+            tempfile.TemporaryDirectory(prefix=".qplug-exporting", dir=home) as staging,
+            torch.no_grad(),
+            true_ties(model),
+        ):
             plugin.hook.qplug_write_format(
                 model=model, layers=_LayerCodes(model), companions=companions, destination=Path(staging)
             )
@@ -69,13 +82,21 @@ def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: M
     resolved = resolve_variant(variant)
     backend = resolved.variant.backend
     core = {name: spell_value(value) for name, value in vars(resolved.core).items() if value is not None}
-    needed = plugin.hook.qplug_plan_format(
-        model=model, companions=companions, backend=backend, options=resolved.options, core_options=core
-    )
+    companions = _with_unused(model, companions)
+    with true_ties(model):
+        needed = plugin.hook.qplug_plan_format(
+            model=model, companions=companions, backend=backend, options=resolved.options, core_options=core
+        )
     present = spell_options(resolved.core) | spell_options(resolved.options)
     changes = {name: value for name, value in (needed or {}).items() if present.get(name) != value}
     options = {**resolved.variant.options, **changes}
     return ":".join([backend, *map("=".join, options.items())]) if changes else variant
+
+
+def _with_unused(model: nn.Module, companions: Mapping[str, Any]) -> dict[str, Any]:
+    given = {role: value for role, value in companions.items() if value is not None}
+    unused = given.pop(UNUSED) if UNUSED in given else unused_tensors(model)
+    return given | {UNUSED: unused} if unused else given
 
 
 class _LayerCodes(Mapping[str, Codes]):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.checkpoint import libraries, sentence_files
+from qplug.checkpoint import libraries, sentence_files, unused_tensors
 from qplug.checkpoint.folder import latest_save, replacing
 from qplug.checkpoint.layers import (
     finalize_loaded,
@@ -69,11 +69,15 @@ def write_checkpoint(
     if isinstance(model, Components) and "pipeline" in companions:
         model, companions["pipeline"] = next(model.children()), with_model(companions["pipeline"], model)
     with _explained(f"cannot save to {folder}"), replacing(folder, keep_results=keep_results) as staging:
+        given = companions.pop(unused_tensors.ROLE, None)
+        unused = unused_tensors.unused_tensors(model) if given is None else given
         state, transient = collect_state(model)
         saved = describe_model(model)
         entry = libraries.write_model_config(staging, model, companions.get("pipeline"), saved)
         libraries.write_companions(staging, model, companions)
         tensor_files, ties = _write_state(staging, entry.config_folder, model, state, transient)
+        if unused:
+            write_tensors(staging / entry.config_folder, unused_tensors.STEM, unused)
         paths = sorted(path for path in staging.rglob("*") if path.is_file())
         writers = ["qplug-quant", "torch", *filter(None, [entry.library])]
         manifest = Manifest(
@@ -140,11 +144,12 @@ def load(
             model = libraries.build_skeleton(path, manifest.model)
         require_module(model)
         target = _device_of(model) if device is None else torch.device(device)
-        tensors = read_tensors(path, manifest.tensor_files, target)
+        tensors = read_tensors((path / name for name in manifest.tensor_files), target)
         tensors |= {alias: tensors[first] for alias, first in manifest.ties.items()}
         inner = sentence_files.inner_model(model) if sentence_files.ROLE in manifest.companions else None
         with opened_as_saved(inner or model, manifest.layers, manifest.aliases):
             _restore(inner or model, manifest, loaders, tensors, target)
+        unused_tensors.keep_unused(inner or model, (path / name for name in _own_files(manifest)))
         finalize_loaded(model.eval(), loaders.values())
     return model
 
@@ -175,7 +180,9 @@ def _local(folder: str | os.PathLike[str]) -> Path:
 def _own_files(manifest: Manifest) -> list[str]:
     """The model's files, as against its companions'."""
     configs = (Path(manifest.model.config_folder, name).as_posix() for name in libraries.CONFIGS)
-    return [*(name for name in configs if name in manifest.files), *manifest.tensor_files]
+    stem = Path(manifest.model.config_folder, unused_tensors.STEM).as_posix()
+    unused = (name for name in manifest.files if name.startswith(stem))
+    return [*(name for name in configs if name in manifest.files), *manifest.tensor_files, *unused]
 
 
 def _device_of(model: nn.Module) -> torch.device:

@@ -48,17 +48,21 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> lis
     return paths
 
 
-def read_tensors(folder: Path, names: Iterable[str], device: torch.device) -> dict[str, Tensor]:
+def map_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
+    """Map the files' tensors, whose values are read only when they are used."""
     tensors = {}
-    for name in names:
+    for path in paths:
         try:
-            with safe_open(folder / name, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    # A copy, because a mapped tensor is not aligned for kernels and changes with its file.
-                    tensors[key] = file.get_tensor(key).to(device, copy=True)
+            with safe_open(path, framework="pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not iterable)
         except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"{folder / name} is not a valid safetensors file: {error}") from error
+            raise CheckpointError(f"{path} is not a valid safetensors file: {error}") from error
     return tensors
+
+
+def read_tensors(paths: Iterable[Path], device: torch.device) -> dict[str, Tensor]:
+    """Copy the tensors, because a mapped one is not aligned for kernels and changes with its file."""
+    return {key: each.to(device, copy=True) for path in paths for key, each in map_tensors([path]).items()}
 
 
 def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

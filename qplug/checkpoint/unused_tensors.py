@@ -1,0 +1,137 @@
+"""Tensors that a model's checkpoint has and its class has no place for, such as heads that draft tokens.
+
+transformers passes over many of them without a word, but servers read them, so they go with the model.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qplug.checkpoint.libraries import library_of
+from qplug.checkpoint.library_form import METHOD
+from qplug.checkpoint.tensor_files import map_tensors
+from qplug.json_format import read_json
+
+ROLE = "unused_tensors"
+STEM = "qplug-unused"
+_ATTRIBUTE = "_qplug_unused"  # Pickled models hold this name.
+# Older releases stored these constants, which every reader now computes. GPT-2's masks take 50 MB.
+_CONSTANTS = re.compile(r"(inv_freq|position_ids|position_index|masked_bias|(attn|attention)\.bias)$")
+
+
+class _Mapped(dict[str, Tensor]):
+    """Copies of a model share these, so that they stay in their files."""
+
+    def __deepcopy__(self, memo: object) -> _Mapped:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: tensor.clone() for name, tensor in self.items()},)
+
+
+def unused_tensors(model: nn.Module) -> Mapping[str, Tensor]:
+    """Find the tensors, by the checkpoint's names. They are mapped from their files, and take no memory."""
+    if _ATTRIBUTE in vars(model):
+        kept: Mapping[str, Tensor] = vars(model)[_ATTRIBUTE]
+        return kept
+    # Only `from_pretrained` sets this attribute. A model that was built from a configuration has no source.
+    if library_of(model) != "transformers" or "_weight_conversions" not in vars(model):
+        return {}
+    folder = _source_folder(model)
+    return {} if folder is None else _read_source(folder, model)
+
+
+def keep_unused(model: nn.Module, files: Iterable[Path]) -> None:
+    """Give a loaded model those of its save, which it then has even if that folder is replaced."""
+    vars(model)[_ATTRIBUTE] = _Mapped(
+        map_tensors(path for path in files if path.match(f"{STEM}*.safetensors"))
+    )
+
+
+def _source_folder(model: Any) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    name = str(model.config.name_or_path or "")
+    if not name or Path(name).is_dir():
+        return Path(name) if name else None
+    try:
+        cached = try_to_load_from_cache(
+            name, "config.json", revision=getattr(model.config, "_commit_hash", None)
+        )
+    except HFValidationError:
+        cached = None
+    if isinstance(cached, str):
+        return Path(cached).parent
+    if model._keys_to_ignore_on_load_unexpected:
+        warnings.warn(
+            f"{name} is not at hand, so any of its tensors that {type(model).__name__} does not load are "
+            "left out; set model.config.name_or_path to its folder to keep them",
+            stacklevel=2,
+        )
+    return None
+
+
+def _read_source(folder: Path, model: Any) -> dict[str, Tensor]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    fields = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    quantization = fields.get("quantization_config") or {}
+    if quantization.get("quant_method") == METHOD:
+        return map_tensors(sorted(folder.glob(f"{STEM}*.safetensors")))
+    tensors = _source_tensors(folder) if fields else {}
+    if not tensors or (skeleton := _source_skeleton(folder, fields, model)) is None:
+        return {}
+    places = skeleton.state_dict() | dict(skeleton.named_buffers(remove_duplicate=False))
+    conversions = get_model_conversion_mapping(skeleton)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    silent = skeleton._keys_to_ignore_on_load_unexpected or ()
+
+    def is_unused(key: str) -> bool:
+        if key in places or _CONSTANTS.search(key):
+            return False
+        name, _ = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, places)
+        # Another tool's codes and scales have no place in a float model either, but were read.
+        return name not in places and (not quantization or any(re.search(each, name) for each in silent))
+
+    return {key: tensor for key, tensor in tensors.items() if is_unused(key)}
+
+
+def _source_tensors(folder: Path) -> dict[str, Tensor]:
+    """Map the files that transformers would choose."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            paths = [folder / name]
+        elif (index := folder / f"{name}.index.json").is_file():
+            paths = [folder / each for each in dict.fromkeys(read_json(index)["weight_map"].values())]
+        else:
+            continue
+        if name.endswith(".safetensors"):
+            return map_tensors(paths)
+        from transformers.modeling_utils import load_state_dict
+
+        return {key: tensor for path in paths for key, tensor in load_state_dict(str(path)).items()}
+    return {}
+
+
+def _source_skeleton(folder: Path, fields: Mapping[str, Any], model: Any) -> Any:
+    """Build the checkpoint's own class, so that a part which the user chose to leave out stays out."""
+    import transformers
+
+    name = (fields.get("architectures") or [type(model).__name__])[0]
+    kind = getattr(model, "own_class", type(model))
+    if name != kind.__name__:
+        kind = getattr(transformers, name, kind)
+    if getattr(kind.config_class, "model_type", None) != fields.get("model_type"):
+        return None
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return kind._from_config(kind.config_class.from_pretrained(folder), attn_implementation="eager")
