@@ -52,5 +52,5 @@ def conv_runner(
         return ConvRunner(weights, geometry, kernel)
     if kernel != "cpu":
         return TorchConv(weights, geometry)
-    reason = cpu.obstacle(convolution=True)
+    reason = cpu.obstacle(geometry)
     return TorchConv(weights, geometry, reason) if reason else cpu.ConvRunner(weights, geometry)

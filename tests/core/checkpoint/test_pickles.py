@@ -31,9 +31,15 @@ def load(name):
 
 
 def assert_as_recorded(model, x, expected):
-    # Processors without VNNI round INT8 weights to 7 bits, so the kernels differ by that between machines.
-    rounds = any(label.backend in ("dense", "sparse") for _, _, label in compressed_layers(model))
-    assert (model(x) - expected).norm() <= (0.03 if rounds else 2e-3) * expected.norm()
+    output, twin = model(x), copy.deepcopy(model)
+    if int8 := [layer for _, layer, label in compressed_layers(twin) if label.backend in ("dense", "sparse")]:
+        # The files hold what earlier releases gave without VNNI, where they dropped a bit of each weight.
+        assert (output - expected).norm() <= 0.03 * expected.norm()
+        for layer in int8:
+            layer.kernel = "reference"
+            layer.reset_runner()
+        expected = twin(x)
+    assert (output - expected).norm() <= 2e-3 * expected.norm()
 
 
 def through_a_file(value):

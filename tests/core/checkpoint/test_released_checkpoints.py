@@ -17,7 +17,6 @@ from torch import nn
 import qplug
 from qplug.checkpoint.manifest import FORMAT_VERSION
 from qplug.layers.label import compressed_layers
-from qplug_kernels.int8.cpu import choice
 
 ROOT = Path(__file__).parents[2] / "checkpoints"
 OUTPUTS = {
@@ -31,13 +30,6 @@ LIBRARY_CALLS = {"transformers": (torch.arange(4)[None],), "diffusers": (INPUT[:
 
 def skeleton():
     return nn.Sequential(nn.Conv2d(8, 12, 3), nn.Flatten(), nn.LayerNorm(48), nn.Linear(48, 32))
-
-
-@pytest.fixture(autouse=True)
-def with_all_eight_bits(monkeypatch):
-    """A processor without VNNI drops the weights' lowest bit, which the saved outputs have."""
-    if not (choice.sums_are_exact() and choice.sums_are_exact(convolution=True)):
-        monkeypatch.setattr("qplug_kernels.int8.cpu.obstacle", lambda convolution=False: "inexact sums")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -159,7 +159,7 @@ def test_one_compiled_graph_serves_layers_released_or_not(layer):
     assert len(graphs) == 1
 
 
-@pytest.mark.skipif(choice.obstacle(True) or not choice.sums_are_exact(True), reason="needs exact INT8 sums")
+@pytest.mark.skipif(choice.obstacle() is not None, reason="needs oneDNN's INT8 kernels")
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize(("variant", "most"), [("dense", 1.1), ("sparse", 1.9), ("int4", 1.1)])
 def test_the_backends_hold_one_copy_and_save_what_they_were_given(

@@ -128,8 +128,8 @@ def test_backends_apply_their_weight_for_any_shape_and_strides(variant, data, le
     assert qplug.quantize(model, variant).quantized == ["0"]
     input = data.draw(views([*leading, inputs]))
     weight, bias = model[0].weight, model[0].bias
-    # Rounding moves an activation, and a 7-bit copy a weight, by about 1/126 of the largest beside it.
-    bound = 1 / 126 * inputs * weight.abs().max() * (input.abs().max() if input.numel() else 0)
+    # Rounding moves an activation by at most 1/254 of the largest beside it.
+    bound = 1 / 254 * inputs * weight.abs().max() * (input.abs().max() if input.numel() else 0)
     torch.testing.assert_close(model(input), input @ weight.T + bias, rtol=0, atol=float(bound) + 1e-6)
     assert torch.equal(model(input), model(input.clone(memory_format=torch.contiguous_format)))
 

@@ -11,17 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_int8 import random_weights
 
-from qplug_kernels.int8 import cpu
+from qplug_kernels.int8 import cpu, dispatch
 from qplug_kernels.int8.cpu import choice, inputs
+from qplug_kernels.int8.cpu.products import PackedFilters
+from qplug_kernels.int8.cpu.saturation import SplitCodes, SplitWeights
 from qplug_kernels.int8.geometry import ConvGeometry
-from qplug_kernels.int8.packing import load_rows
 from qplug_kernels.int8.reference import TorchConv, TorchLinear, quantize_groups
 from qplug_kernels.int8.weights import MAX_FEATURES
 
-pytestmark = pytest.mark.skipif(cpu.obstacle(True) is not None, reason="needs oneDNN's INT8 kernels")
+pytestmark = pytest.mark.skipif(cpu.obstacle() is not None, reason="needs oneDNN's INT8 kernels")
 
 # The processors that this one can play: AVX-512 VNNI, AVX-VNNI, and neither.
-PRODUCTS = ["plain"] * choice.reads_plain_matrices() + ["packed"] * choice.sums_are_exact() + ["7-bit"]
+PRODUCTS = ["plain"] * choice.reads_plain_matrices() + ["packed"] * choice.sums_are_exact() + ["split"]
 DTYPES = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
 THREE_BY_THREE = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 POINTWISE = ConvGeometry((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
@@ -40,23 +41,16 @@ def two_threads():
 def offering(product):
     with (
         mock.patch.object(choice, "reads_plain_matrices", lambda: product == "plain"),
-        mock.patch.object(choice, "sums_are_exact", lambda *_: product != "7-bit"),
+        mock.patch.object(choice, "sums_are_exact", lambda *_: product != "split"),
     ):
         yield
 
 
 def runners(product, weights, geometry=None):
-    """The CPU's, and a reference. With 7 bits, that replaces each lowest bit by its mean over the row."""
+    """Return the CPU's runner and the reference."""
     with offering(product):
         runner = cpu.ConvRunner(weights, geometry) if geometry else cpu.LinearRunner(weights)
-    reference = TorchConv(weights, geometry) if geometry else TorchLinear(weights)
-    if product == "7-bit":
-        matrix = load_rows(weights, slice(None))
-        lowest = (matrix & 1).double()
-        reference.product = lambda codes: (
-            codes.double() @ (matrix - lowest + lowest.mean(1, True)).T
-        ).float()
-    return runner, reference
+    return runner, TorchConv(weights, geometry) if geometry else TorchLinear(weights)
 
 
 @st.composite
@@ -111,6 +105,7 @@ def test_convolutions_match_the_reference(product, data, batch, channels_last, d
     runner, reference = runners(product, weights, geometry)
     size = [geometry.span(axis) + extra for axis, extra in enumerate(pair(0, 9))]
     input = values(batch, weights.in_features, *size, dtype=dtype)
+    input = input.relu() if data.draw(st.booleans()) else input
     input = input.contiguous(memory_format=torch.channels_last) if channels_last else input
     given_input, expected = input.clone(), reference(input)
     # The second call packs the weights for this shape, and the third has another.
@@ -196,12 +191,71 @@ def test_nor_does_a_convolutions(product):
     torch.testing.assert_close(runner(input), TorchConv(weights, THREE_BY_THREE)(input))
 
 
-def test_zero_weights_do_not_drift_under_positive_inputs():
-    weights = random_weights(8, 4096, sparse=False, device="cpu")
-    weights.values[:, 64:] = 0
-    input = torch.rand(16, 4096)
-    exact = TorchLinear(weights)(input)
-    assert (runners("7-bit", weights)[0](input) - exact).norm() < 0.01 * exact.norm()
+def bell_shaped(outputs, features):
+    """Weights like trained ones, of which few neighbours are both large."""
+    weights = random_weights(outputs, features, sparse=False, device="cpu")
+    weights.values[:, :features] = quantize_groups(torch.randn(outputs, features))[0]
+    return weights
+
+
+@pytest.mark.parametrize("rows", [1, 2, 70])
+@pytest.mark.parametrize("features", [1, 386, 771, 4099])
+def test_split_weights_are_exact_beside_the_largest_codes(rows, features):
+    matrix = torch.randint(-127, 128, (37, features), dtype=torch.int8)
+    matrix[0], matrix[1], matrix[2] = 127, -127, 0
+    product = SplitWeights(matrix, torch.ones(37))
+    codes = torch.randint(100, 128, (rows, features), dtype=torch.int8)
+    codes[1::2] *= -1
+    exact = codes.double() @ matrix.double().T
+    torch.testing.assert_close(product(codes, 1.0, None).double(), exact, rtol=2e-7, atol=0)
+    assert torch.equal(product.matrix(), matrix)
+
+
+@pytest.mark.parametrize("geometry", [None, THREE_BY_THREE])
+@pytest.mark.parametrize(
+    ("pair", "least", "passes"), [(254, 0, 1), (254, -2, 1), (254, -3, 2), (200, -36, 1), (200, -37, 2)]
+)
+def test_codes_are_split_only_where_a_pair_could_saturate(geometry, pair, least, passes):
+    matrix = torch.full((8, 64 * (9 if geometry else 1)), pair // 2, dtype=torch.int8)
+    codes = torch.full((2, 4, 4, 64) if geometry else (2, 64), 127, dtype=torch.int8)
+    codes[1] = least
+    product = SplitCodes(matrix, torch.ones(8), geometry)
+    with mock.patch.object(product, "_product", wraps=product._product) as packed:
+        output = product(codes, 1.0, None)
+    assert len(packed.call_args.args[0]) == passes * len(codes)
+    assert torch.equal(output.double(), choice._exact_sums(codes, matrix, geometry))
+
+
+def test_weights_like_trained_ones_take_one_product_and_little_more_memory():
+    weights = bell_shaped(256, 768)
+    runner, reference = runners("split", weights)
+    assert isinstance(runner._product, SplitWeights)
+    assert runner.extra_bytes < 1.07 * weights.values.nbytes
+    input = values(9, 768, dtype=torch.float32)
+    assert_same(runner(input), reference(input))
+    assert torch.equal(runner.restore(), weights.values)
+
+
+@pytest.mark.parametrize("fault", ["narrow", "repacked"])
+def test_a_processor_that_gets_a_strided_convolution_wrong_runs_the_reference_for_it(monkeypatch, fault):
+    convolve = PackedFilters._convolve_codes
+
+    def faulty(self, *arguments):
+        output = convolve(self, *arguments)
+        is_hit = output.shape[2] <= 2 if fault == "narrow" else self._packed_shape is not None
+        return output + (is_hit and self._geometry[0] != (1, 1))
+
+    strided = ConvGeometry.of(torch.nn.Conv2d(1, 1, 3, 2, 1))
+    weights = random_weights(8, 16, sparse=False, taps=9, device="cpu")
+    assert dispatch.conv_runner(weights, strided, "auto").implementation.startswith("cpu")
+    monkeypatch.setattr(PackedFilters, "_convolve_codes", faulty)
+    for trial in ("_packed_is_right", "_split_is_right"):
+        monkeypatch.setattr(choice, trial, getattr(choice, trial).__wrapped__)
+    assert dispatch.conv_runner(weights, THREE_BY_THREE, "auto").implementation.startswith("cpu")
+    assert (
+        dispatch.conv_runner(weights, strided, "auto").implementation
+        == "reference (onednn::qconv_pointwise failed its check)"
+    )
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
@@ -210,7 +264,7 @@ def test_a_copy_is_counted_and_the_stored_weights_keep_their_range(product):
     stored = weights.values.clone()
     runner, _ = runners(product, weights)
     assert 0 <= runner.extra_bytes / stored.nbytes - (product != "plain") < 0.3
-    assert (runner.restore is not None) == (product == "packed")
+    assert (runner.restore is not None) == (product != "plain")
     assert torch.equal(weights.values, stored)
 
 
@@ -242,7 +296,8 @@ def test_an_input_that_has_changed_is_rounded_again(mode, alias, rotated):
 def test_a_limit_on_the_instruction_set_is_noticed():
     script = (
         "from qplug_kernels.int8.cpu.choice import *; "
-        "print(obstacle(), obstacle(True), sums_are_exact(), sums_are_exact(True), reads_plain_matrices())"
+        "print(obstacle(), obstacle(ConvGeometry.of(torch.nn.Conv2d(1, 1, 3, 2))), "
+        "sums_are_exact(), sums_are_exact(True), reads_plain_matrices())"
     )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

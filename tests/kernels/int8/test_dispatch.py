@@ -46,7 +46,7 @@ def test_a_request_holds_on_its_own_type_of_device(set_capability):
 
 
 GEOMETRY = ConvGeometry((1, 1), (2, 2), (1, 1), (0, 0), (0, 0))
-needs_onednn = pytest.mark.skipif(choice.obstacle(True) is not None, reason="needs oneDNN's INT8 kernels")
+needs_onednn = pytest.mark.skipif(choice.obstacle() is not None, reason="needs oneDNN's INT8 kernels")
 
 
 def implementations(sparse=False, kernel="auto"):
@@ -77,12 +77,14 @@ def refuse(*_):
 
 @needs_onednn
 @pytest.mark.parametrize(
-    ("to_unsigned", "passes"), [(None, True), (lambda codes: codes.view(torch.uint8), False), (refuse, False)]
+    ("to_unsigned", "passes"),
+    [(None, True), (lambda codes, _: codes.view(torch.uint8), False), (refuse, False)],
 )
 def test_on_arm_the_operators_run_only_if_they_pass_their_check(monkeypatch, to_unsigned, passes):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64"})
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    monkeypatch.setattr(choice, "_packed_is_right", choice._packed_is_right.__wrapped__)
+    for trial in ("_packed_is_right", "_split_is_right"):
+        monkeypatch.setattr(choice, trial, getattr(choice, trial).__wrapped__)
     if to_unsigned:
         monkeypatch.setattr("qplug_kernels.int8.cpu.products._to_unsigned", to_unsigned)
     failed = [f"reference (onednn::{name}_pointwise failed its check)" for name in ("qlinear", "qconv")]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,26 +13,33 @@ from torch.nn import functional
 
 from qplug_kernels.cpu_support import cpu_obstacle
 from qplug_kernels.int8.cpu.products import PlainMatrix, Product, pack
+from qplug_kernels.int8.cpu.saturation import SplitCodes, SplitWeights, clip_pairs
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.weights import MAX_CODE
 
+_Builder = Callable[[Tensor, Tensor], Product]
+
 _LINEAR_OPERATORS = ("onednn::qlinear_prepack", "onednn::qlinear_pointwise", "mkldnn::_nbytes")
 _CONV_OPERATORS = ("onednn::qconv_prepack", "onednn::qconv_pointwise", "mkldnn::_nbytes")
-_MAX_7_BIT = 63
-_TRIAL_GEOMETRY = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+_THREE_BY_THREE = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+# oneDNN's known faults show with many channels, and with outputs that fill no whole vector.
+_TRIAL_OUTPUTS = 61
+_MAX_TRIAL_CHANNELS = 320
+_MAX_TRIAL_FEATURES = 9 * _MAX_TRIAL_CHANNELS
 
 
-def obstacle(convolution: bool = False) -> str | None:
-    """Why linear layers, or convolutions, must run on the reference."""
-    operators = _CONV_OPERATORS if convolution else _LINEAR_OPERATORS
+def obstacle(geometry: ConvGeometry | None = None) -> str | None:
+    """Say why linear layers, or convolutions of this geometry, must run on the reference."""
+    operators = _LINEAR_OPERATORS if geometry is None else _CONV_OPERATORS
     if reason := cpu_obstacle(operators):
         return reason
-    return None if _packed_is_right(convolution, _MAX_7_BIT) else f"{operators[1]} failed its check"
+    is_right = _packed_is_right if sums_are_exact(geometry is not None) else _split_is_right
+    return None if is_right(geometry) else f"{operators[1]} failed its check"
 
 
 def sums_are_exact(convolution: bool = False) -> bool:
-    """Whether packed weights may have all 8 bits. The processor's flags would miss ONEDNN_MAX_CPU_ISA."""
-    return _packed_is_right(convolution, MAX_CODE)
+    """Say whether oneDNN's sums never saturate. The processor's flags would miss ONEDNN_MAX_CPU_ISA."""
+    return _packed_is_right(_THREE_BY_THREE if convolution else None)
 
 
 def reads_plain_matrices() -> bool:
@@ -41,41 +50,72 @@ def reads_plain_matrices() -> bool:
 
 @functools.cache
 def _plain_is_right() -> bool:
-    return _is_right(PlainMatrix, False, MAX_CODE)
+    return _is_right(PlainMatrix, None)
 
 
 @functools.cache
-def _packed_is_right(convolution: bool, largest: int) -> bool:
-    geometry = _TRIAL_GEOMETRY if convolution else None
-    return _is_right(functools.partial(pack, geometry=geometry), convolution, largest)
+def _packed_is_right(geometry: ConvGeometry | None) -> bool:
+    return _is_right(functools.partial(pack, geometry=geometry), geometry)
 
 
-def _is_right(build: Callable[[Tensor, Tensor], Product], convolution: bool, largest: int) -> bool:
-    """Tries random values beside the worst case. The scales are powers of two, so nothing is rounded."""
+@functools.cache
+def _split_is_right(geometry: ConvGeometry | None) -> bool:
+    """Clipped weights pass only if it is neighbours whose products oneDNN adds in 16 bits."""
+    build = functools.partial(SplitCodes, geometry=geometry)
+    return (
+        _is_right(build, geometry)
+        and _is_right(build, geometry, clipped=True)
+        and (geometry is not None or _is_right(SplitWeights, None))
+    )
+
+
+def _is_right(build: _Builder, geometry: ConvGeometry | None, clipped: bool = False) -> bool:
+    """Try random values beside the worst case. The scales are powers of two, so they round nothing."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(limit: int, *shape: int) -> Tensor:
         return torch.randint(-limit, limit + 1, shape, generator=generator, dtype=torch.int8, device="cpu")
 
-    channels, taps = (32, 9) if convolution else (256, 1)
-    matrix = draw(largest, 64, taps * channels)
-    matrix[0], matrix[1] = largest, max(-largest - 1, -MAX_CODE)
-    scale, bias = draw(1, 64).float().exp2(), draw(9, 64).float()
-    # oneDNN has other kernels for one row than for many.
-    for shape in [(1, 1, 1), (2, 6, 6)] if convolution else [(1,), (64,)]:
-        codes = draw(MAX_CODE, *shape, channels)
-        codes[0] = MAX_CODE
-        try:
-            output = build(matrix, scale)(codes, 0.5, bias)
-        except RuntimeError:
-            return False
-        if not torch.equal(output.double(), _exact_sums(codes, matrix) * 0.5 * scale + bias):
-            return False
+    taps = math.prod(geometry.kernel_size) if geometry else 1
+    channels = min(-(-_MAX_TRIAL_FEATURES // taps), _MAX_TRIAL_CHANNELS)
+    matrix = draw(MAX_CODE, _TRIAL_OUTPUTS, taps * channels)
+    matrix[0], matrix[1] = MAX_CODE, -MAX_CODE
+    matrix = clip_pairs(matrix) if clipped else matrix
+    scale, bias = draw(1, _TRIAL_OUTPUTS).float().exp2(), draw(9, _TRIAL_OUTPUTS).float()
+    try:
+        product = build(matrix, scale)
+        for shape in _trial_shapes(geometry):
+            codes = draw(MAX_CODE, *shape, channels)
+            codes[0] = MAX_CODE
+            expected = _exact_sums(codes, matrix, geometry) * 0.5 * scale + bias
+            # A convolution's weights are packed anew for a shape that comes twice. FP32 rounds large sums.
+            outputs = (product(codes, 0.5, bias).double() for _ in range(2))
+            if not all(torch.allclose(output, expected, rtol=1e-6, atol=0) for output in outputs):
+                return False
+    except RuntimeError:
+        return False
     return True
 
 
-def _exact_sums(codes: Tensor, matrix: Tensor) -> Tensor:
-    if codes.ndim == 2:
+def _trial_shapes(geometry: ConvGeometry | None) -> Iterator[tuple[int, ...]]:
+    """oneDNN has other kernels for one row than for many, and under a stride for narrow images."""
+    if geometry is None:
+        yield from [(1,), (64,)]
+        return
+
+    def side(axis: int, outputs: int) -> int:
+        padding = geometry.padding_before[axis] + geometry.padding_after[axis]
+        return max(geometry.span(axis) + (outputs - 1) * geometry.stride[axis] - padding, 1)
+
+    narrow = itertools.product([3], [5], [1, 2]) if max(geometry.stride) > 1 else ()
+    for images, rows, columns in [(1, 1, 1), (2, 4, 6), *narrow]:
+        yield images, side(0, rows), side(1, columns)
+
+
+def _exact_sums(codes: Tensor, matrix: Tensor, geometry: ConvGeometry | None) -> Tensor:
+    if geometry is None:
         return codes.double() @ matrix.double().T
-    filters = matrix.double().unflatten(1, (3, 3, -1))
-    return functional.conv2d(codes.double().movedim(3, 1), filters.movedim(3, 1), padding=1).movedim(1, 3)
+    (top, left), (bottom, right) = geometry.padding_before, geometry.padding_after
+    images = functional.pad(codes.double().movedim(3, 1), (left, right, top, bottom))
+    filters = matrix.double().unflatten(1, (*geometry.kernel_size, -1)).movedim(3, 1)
+    return functional.conv2d(images, filters, None, geometry.stride, 0, geometry.dilation).movedim(1, 3)

@@ -29,6 +29,9 @@ class Product(Protocol):
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None, /) -> Tensor:
         """`sums * step * scale + bias` as float32 [..., N], for int8 codes [M, C] or [B, H, W, C]."""
 
+    def matrix(self) -> Tensor:
+        """Give the weights back, bit for bit."""
+
 
 class PlainMatrix:
     """Reads a row-major matrix as it is, and has the least fixed cost. Its columns may end in padding."""
@@ -71,9 +74,11 @@ class PackedMatrix:
         self._weights = (self._packed, scale, scale.new_zeros(1, dtype=torch.int64))
         self.nbytes: int = torch.ops.mkldnn._nbytes(self._packed)
 
-    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, codes: Tensor, step: float, bias: Tensor | None, zero_point: int = _ZERO_POINT
+    ) -> Tensor:
         output: Tensor = self._multiply(
-            _to_unsigned(codes), step, _ZERO_POINT, *self._weights, bias, *_FLOAT_OUTPUT
+            _to_unsigned(codes, zero_point), step, zero_point, *self._weights, bias, *_FLOAT_OUTPUT
         )
         return output
 
@@ -115,23 +120,25 @@ class PackedFilters:
     def nbytes(self) -> int:
         return int(torch.ops.mkldnn._nbytes(self._packed))
 
-    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, codes: Tensor, step: float, bias: Tensor | None, zero_point: int = _ZERO_POINT
+    ) -> Tensor:
         if any(self._padding):
             codes = functional.pad(codes, self._padding)
         if self._sampling != (1, 1):
             codes = codes[:, :: self._sampling[0], :: self._sampling[1]]
         if (missing := self._least_width - codes.shape[2]) > 0:
             widened = functional.pad(codes, (0, 0, 0, missing))
-            return self._convolve_codes(widened, step, bias)[:, :, :1].contiguous()
-        return self._convolve_codes(codes, step, bias)
+            return self._convolve_codes(widened, step, bias, zero_point)[:, :, :1].contiguous()
+        return self._convolve_codes(codes, step, bias, zero_point)
 
-    def _convolve_codes(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
-        images = _to_unsigned(codes).permute(0, 3, 1, 2)
+    def _convolve_codes(self, codes: Tensor, step: float, bias: Tensor | None, zero_point: int) -> Tensor:
+        images = _to_unsigned(codes, zero_point).permute(0, 3, 1, 2)
         if self._packed_shape != images.shape == self._last_shape:
             self._pack(self._packed.to_dense(), images.shape)
         self._last_shape = images.shape
         weights = (self._packed, self._scale, self._zero_point, bias)
-        output: Tensor = self._convolve(images, step, _ZERO_POINT, *weights, *self._geometry, *_FLOAT_OUTPUT)
+        output: Tensor = self._convolve(images, step, zero_point, *weights, *self._geometry, *_FLOAT_OUTPUT)
         return output.permute(0, 2, 3, 1)
 
     def matrix(self) -> Tensor:
@@ -143,30 +150,9 @@ def pack(matrix: Tensor, scale: Tensor, geometry: ConvGeometry | None) -> Packed
     return PackedMatrix(matrix, scale) if geometry is None else PackedFilters(matrix, scale, geometry)
 
 
-class SevenBits:
-    """Packs the weights without their lowest bit.
-
-    Without VNNI, oneDNN adds each two products in 16 bits, and the sum saturates silently. Weights within
-    -64..63 cannot reach that limit. Standing in for the lost bit with its mean over the row leaves at most
-    half the squared error that rounding would. That takes the sum of the inputs, which a row of ones gives.
-    """
-
-    def __init__(self, matrix: Tensor, scale: Tensor, geometry: ConvGeometry | None) -> None:
-        self._offset = scale * (matrix & 1).sum(1, dtype=torch.int32) / matrix.shape[1]
-        halves = torch.cat([matrix >> 1, torch.ones_like(matrix[:1])])
-        self._product = pack(halves, functional.pad(2 * scale, (0, 1), value=1), geometry)
-
-    @property
-    def nbytes(self) -> int:
-        return self._product.nbytes + 2 * self._offset.nbytes
-
-    def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:
-        output = self._product(codes, step, None if bias is None else functional.pad(bias, (0, 1)))
-        return torch.addcmul(output[..., :-1], output[..., -1:], self._offset)
-
-
-def _to_unsigned(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8) ^ _ZERO_POINT
+def _to_unsigned(codes: Tensor, zero_point: int) -> Tensor:
+    """The sum wraps around, which is right for negative codes."""
+    return codes.view(torch.uint8) + zero_point
 
 
 def _to_float(sums: Tensor) -> Tensor:

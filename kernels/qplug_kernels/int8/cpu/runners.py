@@ -10,7 +10,8 @@ from torch import Tensor
 
 from qplug_kernels.int8.cpu import choice
 from qplug_kernels.int8.cpu.inputs import quantize_images, quantize_rows
-from qplug_kernels.int8.cpu.products import PlainMatrix, Product, SevenBits, pack
+from qplug_kernels.int8.cpu.products import PlainMatrix, Product, pack
+from qplug_kernels.int8.cpu.saturation import split
 from qplug_kernels.int8.geometry import ConvGeometry, is_channels_last
 from qplug_kernels.int8.packing import load_rows, stored_values
 from qplug_kernels.int8.weights import Int8Weights
@@ -31,15 +32,19 @@ class _Runner:
         plain = (geometry is None or geometry.is_pointwise) and choice.reads_plain_matrices()
         if plain and not weights.sparse:
             self._product, self._copies = PlainMatrix(weights.values, weights.scale), False
-        elif plain or choice.sums_are_exact(geometry is not None):
+        else:
             matrix, scale = load_rows(weights, slice(None)).contiguous(), weights.scale
-            self._product = product = PlainMatrix(matrix, scale) if plain else pack(matrix, scale, geometry)
+            if plain:
+                self._product = PlainMatrix(matrix, scale)
+            elif choice.sums_are_exact(geometry is not None):
+                self._product = pack(matrix, scale, geometry)
+            else:
+                self._product = split(matrix, scale, geometry)
+                remarks.append("no VNNI")
             # The runner must not keep the stored values alive.
             layout = dataclasses.replace(weights, values=torch.empty_like(weights.values, device="meta"))
+            product = self._product
             self.restore = lambda: stored_values(product.matrix(), layout)
-        else:
-            self._product = SevenBits(load_rows(weights, slice(None)), weights.scale, geometry)
-            remarks.append("7-bit weights, no VNNI")
         self.implementation = f"cpu ({', '.join(remarks)})" if remarks else "cpu"
 
     @property
