@@ -1,4 +1,4 @@
-"""Greedy and sampled decoding on a `Decoder`, with transformers' own processors and stopping criteria."""
+"""Greedy and sampled decoding on a `Decoder`, under transformers' processors and stopping criteria."""
 
 from __future__ import annotations
 
@@ -8,8 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qplug.graphs.chooser import Processors, chooser_for
 from qplug.graphs.decoder import Decoder
 from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache, read_prompt, unsupported_prompt, with_unnamed
+
+# transformers raises a RuntimeError here too, from `torch.multinomial`.
+_NO_DISTRIBUTION = (
+    "no token can be sampled, since the scores contain inf or nan, or every token is ruled out; check the "
+    "logits processors, or use bfloat16 if the model overflows in float16"
+)
 
 
 def cache_name() -> str:
@@ -53,7 +60,11 @@ def decode(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    """What `generate` returns. Each step is queued before the host looks at the token of the one before."""
+    """Give what `generate` returns.
+
+    Each step is queued before the host looks at the token of the one before. The host has seen that token
+    when it queues the next choice, so it keeps track of the finished rows at no cost to the GPU.
+    """
     from transformers.generation.utils import GenerateDecoderOnlyOutput
 
     config, max_length = generation_config, stopping_criteria.max_length
@@ -61,35 +72,47 @@ def decode(
         () if config.return_dict_in_generate and config.output_scores else None
     )
     kept: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
+    processors = Processors(
+        logits_processor, bool(config.do_sample), wants_scores=scores is not None, sorts_stably=tokens.is_cuda
+    )
+    host_criteria, device_criteria = _split_criteria(stopping_criteria)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-    finished = torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
-
+    finished, padded_rows = torch.zeros(len(tokens), dtype=torch.bool, device="cpu"), None
     # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
     runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
 
     logits, unnamed = read_prompt(decoder, model, tokens, config, arguments, max_length)
+    chooser = chooser_for(decoder, processors.settings, logits)
+    chooser.start(tokens, processors.min_lengths)
     while True:
-        logits = logits.to(torch.float32, copy=True)
-        processed = logits_processor(tokens, logits)
-        scores = None if scores is None else (*scores, processed)
-        kept = None if kept is None else (*kept, logits)
-        chosen = (
-            torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
-        )
-        chosen = torch.where(finished, config._pad_token_tensor, chosen) if pads else chosen
-        tokens = torch.cat([tokens, chosen[:, None]], -1)
-        finished = finished | stopping_criteria(tokens, scores)
+        if processors.eager or scores is not None or kept is not None:
+            logits = logits.to(torch.float32, copy=True)
+            kept = None if kept is None else (*kept, logits)
+            logits = processors.eager(tokens, logits)
+            scores = None if scores is None else (*scores, logits)
+        chosen = chooser(logits, tokens)
+        if padded_rows is not None:
+            chosen = torch.where(padded_rows, config._pad_token_tensor, chosen)
+        tokens = torch.cat([tokens, chosen], -1)
 
-        host_chosen, host_finished = (each.to("cpu", non_blocking=True) for each in (chosen, finished))
+        host_chosen = _to_host(chosen)
+        best = _to_host(chooser.best) if config.do_sample else None
+        stops = _to_host(device_criteria(tokens, scores)) if device_criteria else False
         copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
         if runs_ahead and tokens.shape[1] < max_length:
             logits = decoder.step(with_unnamed(tokens, unnamed))
         if copied is not None:
             copied.synchronize()
+
+        if best is not None and not (best > 0).all():
+            raise RuntimeError(_NO_DISTRIBUTION)
         if streamer is not None:
-            streamer.put(host_chosen)
-        if host_finished.all():
+            streamer.put(host_chosen[:, 0])
+        before, finished = finished, finished | stops | host_criteria(host_chosen.expand_as(tokens), None)
+        if finished.all():
             break
+        if pads and not torch.equal(before, finished):
+            padded_rows = finished[:, None].to(tokens.device, non_blocking=True)
         if not runs_ahead:
             logits = decoder.step(with_unnamed(tokens, unnamed))
     if streamer is not None:
@@ -99,6 +122,23 @@ def decode(
     cache = _copied_cache(decoder, model, unnamed + tokens.shape[1] - 1)
     fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": kept, cache_name(): cache}
     return GenerateDecoderOnlyOutput(**fields)
+
+
+def _split_criteria(criteria: Any) -> tuple[Any, Any]:
+    """Give the criteria that read only the length and the last token, which the host has, and the others."""
+    from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StoppingCriteriaList
+
+    on_host, on_device = StoppingCriteriaList(), StoppingCriteriaList()
+    for each in criteria:
+        if type(each) is EosTokenCriteria:
+            on_host.append(EosTokenCriteria(each.eos_token_id.cpu()))
+        else:
+            (on_host if type(each) in (MaxLengthCriteria, MaxTimeCriteria) else on_device).append(each)
+    return on_host, on_device
+
+
+def _to_host(values: Tensor) -> Tensor:
+    return values.to("cpu", non_blocking=True)
 
 
 def _copied_cache(decoder: Decoder, model: Any, length: int) -> Any:
