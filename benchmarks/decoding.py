@@ -1,36 +1,40 @@
 """Tokens a second through `qplug.graphed(model).generate`, by the wall clock from the first token on.
 
     python benchmarks/decoding.py baseline int4 spqr dense --batch 1 32
+    python benchmarks/decoding.py baseline int4 --shape qwen3-30b-a3b --batch 1 32 --prompt 512 128 --paired
     python benchmarks/decoding.py baseline int4 --shape qwen-1.5b --compiled
 
-The weights are random and in BF16, and are compressed without calibration, which takes no time to speak of.
+The weights are random and in BF16, and are compressed without calibration.
 """
 
 import argparse
-import copy
+import contextlib
+import gc
 import itertools
 import statistics
 
 import torch
-from transformers import LlamaConfig, Qwen2Config
+import transformers
 
 import qplug
 from qplug.measure.generation import generate_exactly, time_generation
-from qplug_models.llama import LLAMA_8B, random_language_model
+from qplug.measure.memory import stored_bytes
+from qplug_models import language_shapes
 
-SHAPES = {
-    "llama-8b": LlamaConfig(**LLAMA_8B),
-    "qwen-1.5b": Qwen2Config(
+SHAPES = language_shapes.SHAPES | {
+    "qwen-1.5b": lambda layers: transformers.Qwen2Config(
         vocab_size=151936,
         hidden_size=1536,
         intermediate_size=8960,
-        num_hidden_layers=28,
+        num_hidden_layers=layers or 28,
         num_attention_heads=12,
         num_key_value_heads=2,
         tie_word_embeddings=True,
         eos_token_id=151643,
     ),
+    "glm4-moe-lite": lambda layers: transformers.Glm4MoeLiteConfig(num_hidden_layers=layers or 47),
 }
+SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
 
 
 def speeds(model, tokens, count, **arguments):
@@ -50,36 +54,71 @@ def divergences(fast, model, tokens, count, **arguments):
     return (eager.exp() * (eager - torch.cat(output.logits).log_softmax(-1))).sum(-1)
 
 
+@torch.no_grad()
+def experts_touched(fast, model, tokens, count):
+    """The mean number of distinct experts that a block's step uses, since few would flatter a batch."""
+    blocks, counts = [each for name, each in model.named_modules() if name.endswith(".experts")], []
+
+    def note(module, arguments):
+        picks = arguments[1].view(len(tokens), -1, arguments[1].shape[-1])
+        counts.extend(len(picks[:, step].unique()) for step in range(-count, 0, 16))
+
+    if not blocks:
+        return ""
+    sequences = generate_exactly(fast, tokens, count)
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(note))
+        model(sequences, logits_to_keep=1, use_cache=False)
+    return f", {statistics.mean(counts):.0f} of {blocks[0].num_experts} experts a step"
+
+
+def measure(model, label, options):
+    fast, line = qplug.graphed(model), "first call {:.1f} s, first token {:.1f} ms, {:.0f} tokens/s"
+    for batch, length in (zip if options.paired else itertools.product)(options.batch, options.prompt):
+        tokens = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
+        fast.generate.release()
+        torch.cuda.reset_peak_memory_stats()
+        figures = line.format(*speeds(fast, tokens, options.new))
+        figures += f", peak {torch.cuda.max_memory_allocated() / stored_bytes(model):.3f} of the checkpoint"
+        if options.sampled:
+            figures += f", sampled {speeds(fast, tokens, options.new, **SAMPLED)[2]:.0f} tokens/s"
+        if batch > 1:
+            figures += experts_touched(fast, model, tokens, options.new)
+        else:
+            figures += f", KL {divergences(fast, model, tokens, options.new).mean():.2g}"
+        print(
+            f"{label}, batch {batch}, prompt {length}: {figures}, {fast.generate.implementation}", flush=True
+        )
+        if options.compiled:
+            print(
+                "  compiled:", line.format(*speeds(model, tokens, options.new, cache_implementation="static"))
+            )
+    fast.generate.release()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("variants", nargs="+")
-    parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=["llama-8b"])
+    parser.add_argument("--layers", type=int, help="fewer than the shape's own")
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
     parser.add_argument("--prompt", type=int, nargs="+", default=[512])
+    parser.add_argument("--paired", action="store_true", help="give each batch only the prompt in its place")
     parser.add_argument("--new", type=int, default=128)
+    parser.add_argument("--sampled", action="store_true", help=f"also time {SAMPLED}")
     parser.add_argument("--compiled", action="store_true", help="also time generate() with a static cache")
     options = parser.parse_args()
-    baseline = random_language_model(SHAPES[options.shape], torch.device("cuda"), torch.bfloat16, seed=0)
-    for variant in options.variants:
-        model = baseline
+    for shape, variant in itertools.product(options.shape, options.variants):
+        # Each is built anew, since a card does not hold the larger ones twice.
+        config = SHAPES[shape](options.layers)
+        model = language_shapes.random_language_model(config, torch.device("cuda"), torch.bfloat16, seed=0)
         if variant != "baseline":
-            qplug.quantize(model := copy.deepcopy(baseline), variant, random_weights=True)
-        fast = qplug.graphed(model)
-        for batch, length in itertools.product(options.batch, options.prompt):
-            tokens = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
-            line = "first call {:.1f} s, first token {:.1f} ms, {:.0f} tokens/s"
-            print(
-                f"{variant}, batch {batch}, prompt {length}:",
-                line.format(*speeds(fast, tokens, options.new)),
-                end="",
-            )
-            divergence = divergences(fast, model, tokens, options.new).mean()
-            print(f", KL {divergence:.2g}, {fast.generate.implementation}")
-            if options.compiled:
-                print(
-                    "  compiled:",
-                    line.format(*speeds(model, tokens, options.new, cache_implementation="static")),
-                )
+            qplug.quantize(model, variant, random_weights=True)
+        measure(model, f"{shape} {variant}", options)
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Steps:
     codes: bool = False
     batch_norm: nn.BatchNorm2d | None = None
     relu: bool = False
+    norm_offset: float = 0
 
     def ask(self, layer: Any, like: torch.Tensor) -> Callable[..., torch.Tensor] | None:
         """The function that a layer offers for these steps and for inputs like this one, if it offers any."""

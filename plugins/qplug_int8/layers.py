@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import qplug
+from qplug_kernels.experts import runner
+from qplug_kernels.experts.terms import Matrix, Storage
 from qplug_kernels.int8 import dispatch
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights
+from qplug_kernels.int8.reference import TorchLinear
 from qplug_kernels.int8.weights import K_ALIGNMENT, MAX_FEATURES, Int8Weights
 
 _TENSOR_NAMES = ("values", "positions", "scale", "input_scale", "bias")
@@ -49,6 +52,8 @@ class Int8Layer(nn.Module):
 
 
 class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, override]
+    experts_runner = staticmethod(runner.experts_runner)
+
     def int8_weights(self) -> Int8Weights:
         return self._weights(self.in_features)
 
@@ -71,6 +76,17 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
 
     def build_runner(self) -> qplug.Runner:
         return dispatch.linear_runner(self.int8_weights(), self.kernel)
+
+    def expert_matrix(self) -> Matrix | None:
+        """This layer as the experts' kernels read it, unless it is 2:4 sparse or runs on the reference."""
+        weights = self.int8_weights()
+        if weights.sparse or dispatch.choose_kernel(self.kernel, weights.values.device) == "reference":
+            return None
+        sizes = self.out_features, self.in_features, weights.padded_features
+        storage = Storage("Int8Band", *sizes, (("ROTATES", weights.rotated),))
+        return Matrix(
+            storage, TorchLinear(weights), weights.values, weights.scale, self.bias, weights.input_scale
+        )
 
 
 class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):  # type: ignore[override]

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_kernels.cpu_support import cpu_kernel_obstacle
-from qplug_kernels.runtime import kernel_obstacle
+from qplug_kernels.experts import runner
+from qplug_kernels.experts.terms import Matrix, Storage
+from qplug_kernels.runtime import fallback_name, kernel_obstacle
 from qplug_kernels.weight_only import cpu
 from qplug_kernels.weight_only.layout import Tiles, Unpacking
 from qplug_kernels.weight_only.reference import ReferenceRunner
@@ -38,6 +40,7 @@ class WeightOnlyLinear(qplug.QuantizedLinear):
     scales: Tensor
     fusable = True
     releasable = "codes"
+    experts_runner = staticmethod(runner.experts_runner)
 
     def __init__(
         self, layer: nn.Linear, tensors: Mapping[str, Tensor], format: qplug.WeightFormat, kernel: str
@@ -73,13 +76,33 @@ class WeightOnlyLinear(qplug.QuantizedLinear):
         if (unpacking := UNPACKINGS.get(self.format)) is None:
             return replace(reference, implementation=f"reference ({_NO_KERNEL})")
         tiles = Tiles(self.codes, self.scales, self.out_features, self.in_features, unpacking)
-        if self.codes.is_cpu and self.kernel != "reference":
-            if reason := cpu.obstacle():
-                return replace(reference, implementation=f"reference ({reason})")
-            return cpu.CpuRunner(tiles, self.bias)
-        wishes = [each for each in (self.kernel, "sm90", "sm80", "reference") if each not in ("auto", "cpu")]
-        kernel = next(kernel for kernel in wishes if kernel_obstacle(kernel, self.codes.device) is None)
-        return reference if kernel == "reference" else CudaRunner(tiles, reference, kernel)
+        if self.kernel == "reference":
+            return reference
+        if self.codes.is_cpu:
+            reason = cpu.obstacle()
+            return (
+                replace(reference, implementation=f"reference ({reason})")
+                if reason
+                else cpu.CpuRunner(tiles, self.bias)
+            )
+        if kernel := self._gpu_kernel():
+            return CudaRunner(tiles, reference, kernel)
+        return replace(reference, implementation=fallback_name(self.codes.device))
+
+    def expert_matrix(self) -> Matrix | None:
+        """This layer as the experts' kernels read it, unless it is to run on the reference."""
+        unpacking, kernel = UNPACKINGS.get(self.format), self._gpu_kernel()
+        if unpacking is None or self.kernel == "reference" or (self.codes.is_cuda and kernel is None):
+            return None
+        macros = tuple(unpacking.macros().items())
+        storage = Storage("PackedBand", self.out_features, self.in_features, 0, macros, kernel == "sm90")
+        return Matrix(
+            storage, ReferenceRunner(self.packed.dequantize, self.bias), self.codes, self.scales, self.bias
+        )
+
+    def _gpu_kernel(self) -> str | None:
+        wishes = (each for each in (self.kernel, "sm90", "sm80") if each.startswith("sm"))
+        return next((each for each in wishes if kernel_obstacle(each, self.codes.device) is None), None)
 
     def extra_repr(self) -> str:
         bits, group = self.format.bits, self.format.group

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from qplug.layers.grouped import GroupedRunner
 from qplug.layers.holder import Holder
 from qplug.layers.label import make_layer
 
-NOT_CAPTURED = "compressed experts are picked on the host, which a CUDA graph cannot do"
+NOT_CAPTURED = "experts without a grouped kernel are picked on the host, which a CUDA graph cannot do"
+_GROUPED = "_qplug_grouped"
 
 
 class Routing(NamedTuple):
@@ -61,7 +65,9 @@ class Experts(Holder):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Take [tokens, features], then each token's picks of experts and their weights, both [tokens, k]."""
-        _, weights = _picks_and_weights(args, kwargs)
+        picks, weights = _picks_and_weights(args, kwargs)
+        if (grouped := self._run_grouped(hidden_states, picks, weights)) is not None:
+            return grouped.view(hidden_states.shape)
         outputs = self._run_picked(self.routing(hidden_states, *args, **kwargs))
         weighted = outputs.view(*weights.shape, hidden_states.shape[-1]) * weights[..., None]
         return weighted.sum(-2).to(hidden_states.dtype).view(hidden_states.shape)
@@ -70,6 +76,36 @@ class Experts(Holder):
         own: Any = self
         activated: Tensor = own._apply_gate(widened) if own.has_gate else own.act_fn(widened)
         return activated
+
+    def grouped_runner(self, dtype: torch.dtype) -> GroupedRunner:
+        """The one runner of all experts for inputs of this dtype. It is made anew after a change."""
+        children, held = list(self.children()), vars(self).get(_GROUPED)
+        if held is None or held[0] != children or not held[1].holds(dtype):
+            experts, parts = list(map(self.expert, range(self.num_experts))), list(self.modules())[1:]
+            # The runner must not keep its module alive.
+            activate = functools.partial(type(self)._activate, weakref.proxy(self))
+            held = vars(self)[_GROUPED] = children, GroupedRunner(experts, parts, activate, dtype)
+        runner: GroupedRunner = held[1]
+        return runner
+
+    def _run_grouped(self, inputs: Tensor, picks: Tensor, weights: Tensor) -> Tensor | None:
+        if (
+            not (inputs.is_cuda and inputs.numel())
+            or torch.compiler.is_compiling()
+            or torch.is_autocast_enabled("cuda")
+        ):
+            return None
+        return self.grouped_runner(inputs.dtype)(*(each.flatten(0, -2) for each in (inputs, picks, weights)))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # The runner would keep the old tensors on the GPU.
+        vars(self).pop(_GROUPED, None)
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop(_GROUPED, None)
+        return state
 
     def _run_picked(self, routing: Routing) -> Tensor:
         """Give [picks, features]. A pick past the last expert, as transformers masks one, gives zeros."""
@@ -97,6 +133,13 @@ class ScaledExperts(Experts):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The input and the output are both [experts * tokens, features]."""
+        inputs = hidden_states.flatten(0, -2)
+        own = torch.arange(self.num_experts, device=inputs.device).repeat_interleave(
+            len(inputs) // self.num_experts
+        )
+        picks = own.where(inputs.ne(0).any(1), self.num_experts)[:, None]
+        if (grouped := self._run_grouped(inputs, picks, torch.ones_like(picks))) is not None:
+            return grouped
         routing = self.routing(hidden_states)
         outputs = self._run_picked(routing)
         return outputs.new_zeros(routing.inputs.shape).index_copy_(0, routing.rows, outputs)
@@ -126,6 +169,14 @@ def kind_of_experts(module: nn.Module) -> type[Experts] | None:
 def stack_of(layer: str) -> str:
     """Give the name of the module of experts, if `layer` is the name of an expert's layer."""
     return ".".join(layer.split(".")[:-2])
+
+
+def uncapturable_experts(model: nn.Module) -> bool:
+    """Return whether some experts would run one after another, on inputs of their own dtype."""
+    blocks = (module for module in model.modules() if isinstance(module, Experts))
+    return any(
+        block.grouped_runner(next(block.expert(0).children()).weight.dtype).run is None for block in blocks
+    )  # type: ignore[arg-type]
 
 
 def has_separate_experts(model: nn.Module) -> bool:

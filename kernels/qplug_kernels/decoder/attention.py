@@ -13,14 +13,15 @@ from torch import Tensor
 
 from qplug_kernels.decoder.rows import SOURCES, VECTOR, row_stride
 from qplug_kernels.decoder.terms import Heads, LayerCache
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, device_info, load_kernel
+from qplug_kernels.runtime import ELEMENT_TYPES, DeviceInfo, KernelSpec, device_info
+from qplug_kernels.runtime.overlapped import launch_overlapped
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 # 16 must divide a head's features, and those of them that are rotated.
-WIDTH_STEP, MAX_WIDTH = 16, 256
+WIDTH_STEP, MAX_WIDTH = 16, 512
 _PROMPT_THREADS = 256
 # These are attend.cu's.
-_TILE_KEYS, _MAX_QUERIES = 16, 8
+TILE_KEYS, _MAX_QUERIES = 16, 8
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
 
@@ -29,94 +30,106 @@ _Heads = structure(
     pointers("query key value query_norm key_norm cosines sines keys values"),
     integers("query_stride key_stride value_stride"),
     floats("norm_epsilon norm_offset"),
-    integers("query_heads kv_heads capacity"),
+    integers("query_heads kv_heads slots capacity"),
 )
-_PromptParams = structure("PromptParams", [("heads", _Heads)], integers("tokens"))
+_PromptParams = structure("PromptParams", [("heads", _Heads)], pointers("prepared"), integers("tokens"))
 _AttendParams = structure(
     "AttendParams",
     [("heads", _Heads)],
-    pointers("slot padding output partials arrivals"),
+    pointers("slot padding sinks output partials arrivals"),
     floats("scale"),
     integers("window batch splits"),
 )
-_launches: PlanCache[Launch] = PlanCache()
 
 
-def _warps(heads: Heads) -> int:
-    """As many as keep a block's tiles within what any card allows."""
-    return 8 if heads.width <= 128 else 4
+def _shared_bytes(heads: Heads, warps: int) -> int:
+    queries = min(heads.queries // heads.keys, _MAX_QUERIES)
+    return (warps * 2 * TILE_KEYS + queries + 2) * (heads.width + VECTOR) * 2
 
 
-def specs(heads: Heads, rotated: int, dtype: torch.dtype) -> tuple[KernelSpec, KernelSpec]:
-    """For a prompt, and for a step."""
-    shared = {
-        "ELEMENT": ELEMENT_TYPES[dtype],
-        "HEAD": heads.width,
-        "ROTARY": rotated,
-        "HEAD_NORM": bool(heads.norms),
+def _warps(heads: Heads, device: DeviceInfo) -> int:
+    """As many as leave room for the next kernel's blocks, or for wide heads, as many as the card allows."""
+    if heads.width <= 128:
+        return 8
+    return 4 if _shared_bytes(heads, 4) <= device.shared_bytes else 2
+
+
+def _macros(heads: Heads, rotated: int, dtype: torch.dtype) -> dict[str, str | int]:
+    """Those of `heads.cuh`."""
+    sizes = {"HEAD": heads.width, "ROTARY": rotated, "GATED": heads.is_gated}
+    norms = {"HEAD_NORM": bool(heads.norms), "VALUE_NORM": heads.normalizes_values}
+    return {"ELEMENT": ELEMENT_TYPES[dtype], **sizes, **norms}
+
+
+def prompt_spec(heads: Heads, rotated: int, dtype: torch.dtype) -> KernelSpec:
+    macros = _macros(heads, rotated, dtype) | {"BLOCK_THREADS": _PROMPT_THREADS}
+    return KernelSpec(SOURCES / "store_prompt.cu", "store_prompt", tuple(macros.items()))
+
+
+def step_spec(heads: Heads, rotated: int, dtype: torch.dtype, device: DeviceInfo) -> KernelSpec:
+    own = {
+        "WARPS": _warps(heads, device),
+        "GROUP": heads.queries // heads.keys,
+        "SINKS": heads.sinks is not None,
     }
-    prompt = shared | {"BLOCK_THREADS": _PROMPT_THREADS}
-    step = shared | {"WARPS": _warps(heads), "GROUP": heads.queries // heads.keys}
-    return (
-        KernelSpec(SOURCES / "store_prompt.cu", "store_prompt", tuple(prompt.items())),  # type: ignore[arg-type]
-        KernelSpec(SOURCES / "attend.cu", "attend", tuple(step.items())),  # type: ignore[arg-type]
+    return KernelSpec(SOURCES / "attend.cu", "attend", tuple((_macros(heads, rotated, dtype) | own).items()))
+
+
+def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> list[Tensor]:
+    """Fill the cache from slot 0 on, and give the prepared Q, K and V as [batch, heads, tokens, width]."""
+    (batch, tokens, _), counts = query.shape, [heads.queries, heads.keys, heads.keys]
+    prepared = query.new_empty(batch, tokens, sum(counts), heads.width)
+    lanes = min(32, max(4, next_power_of_two(heads.width // VECTOR))) * sum(counts)
+    launch_overlapped(
+        prompt_spec(heads, cache.cosines.shape[-1], query.dtype),
+        query.device,
+        _PromptParams,
+        (batch * tokens, ceil_div(lanes, _PROMPT_THREADS), 1),
+        _PROMPT_THREADS,
+        heads=_fields(query, key, value, heads, cache),
+        prepared=prepared,
+        tokens=tokens,
     )
-
-
-def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
-    """Fills the first slots, and gives the queries as [batch, tokens, heads, width] in `query`'s memory."""
-    batch, tokens, _ = query.shape
-    spec, _ = specs(heads, cache.cosines.shape[-1], query.dtype)
-    lanes = max(4, next_power_of_two(heads.width // VECTOR)) * (heads.queries + 2 * heads.keys)
-    grid = (batch * tokens, ceil_div(lanes, _PROMPT_THREADS), 1)
-    launch = _launch(spec, query.device, _PromptParams, grid, _PROMPT_THREADS)
-    _describe(launch.params.heads, query, key, value, heads, cache)
-    launch.params.tokens = tokens
-    launch()
-    return query.view(batch, tokens, heads.queries, heads.width)
+    return list(prepared.transpose(1, 2).split_with_sizes(counts, 1))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
-    """Stores one token of each sequence at `cache.slot`, and gives its attention as [batch, 1, features]."""
-    batch, warps, group = len(query), _warps(heads), heads.queries // heads.keys
-    queries = min(group, _MAX_QUERIES)
+    """Store one token of each sequence at `cache.slot`, and give its attention as [batch, 1, features]."""
+    device, batch, group = device_info(query.device), len(query), heads.queries // heads.keys
+    queries, warps = min(group, _MAX_QUERIES), _warps(heads, device)
     runs = heads.keys * ceil_div(group, queries)
-    multiprocessors = device_info(query.device).multiprocessors
-    splits = max(1, min(multiprocessors // (batch * runs), _MAX_SPLITS))
-    blocks = max(batch * runs * splits, multiprocessors)
-    shared_bytes = (warps * 2 * _TILE_KEYS + queries + 2) * (heads.width + VECTOR) * 2
-    _, spec = specs(heads, cache.cosines.shape[-1], query.dtype)
-    launch = _launch(spec, query.device, _AttendParams, blocks, 32 * warps, shared_bytes)
-
-    output, params = query.new_empty(query.shape), launch.params
-    # Freed on return, which is safe: the allocator reuses it only in this stream's order.
-    partials = query.new_empty((batch, runs, splits, queries, heads.width + 4), dtype=torch.float32)
-    _describe(params.heads, query, key, value, heads, cache)
-    params.batch, params.splits = batch, splits
-    params.slot, params.padding = cache.slot.data_ptr(), cache.padding.data_ptr()
-    params.output, params.partials, params.arrivals = (
-        each.data_ptr() for each in (output, partials, cache.arrivals)
+    splits = max(1, min(device.multiprocessors // (batch * runs), _MAX_SPLITS))
+    output = query.new_empty(batch, 1, heads.queries * heads.width)
+    launch_overlapped(
+        step_spec(heads, cache.cosines.shape[-1], query.dtype, device),
+        query.device,
+        _AttendParams,
+        max(batch * runs * splits, device.multiprocessors),
+        32 * warps,
+        _shared_bytes(heads, warps),
+        heads=_fields(query, key, value, heads, cache),
+        slot=cache.slot,
+        padding=cache.padding,
+        sinks=heads.sinks,
+        output=output,
+        # Freed on return, which is safe: the allocator reuses it only in this stream's order.
+        partials=query.new_empty((batch, runs, splits, queries, heads.width + 4), dtype=torch.float32),
+        arrivals=cache.arrivals,
+        scale=heads.scale * math.log2(math.e),
+        window=min(heads.window or _NO_WINDOW, _NO_WINDOW),
+        batch=batch,
+        splits=splits,
     )
-    params.scale, params.window = heads.scale * math.log2(math.e), min(heads.window or _NO_WINDOW, _NO_WINDOW)
-    launch()
     return output
 
 
-def _launch(
-    spec: KernelSpec, device: torch.device, params: Any, grid: Any, block: int, shared_bytes: int = 0
-) -> Launch:
-    key = (spec, device, grid, block, shared_bytes)
-    return _launches.plans.get(key) or _launches.add(
-        key, Launch(load_kernel(spec, device, shares=True), params, grid, block, shared_bytes, overlap=True)
-    )
-
-
-def _describe(field: Any, query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> None:
-    field.query, field.key, field.value = query.data_ptr(), key.data_ptr(), value.data_ptr()
-    field.query_stride, field.key_stride, field.value_stride = map(row_stride, (query, key, value))
-    field.cosines, field.sines = cache.cosines.data_ptr(), cache.sines.data_ptr()
-    field.keys, field.values = cache.keys.data_ptr(), cache.values.data_ptr()
-    field.query_heads, field.kv_heads, field.capacity = heads.queries, heads.keys, cache.keys.shape[2]
+def _fields(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> dict[str, Any]:
+    fields: dict[str, Any] = {name: getattr(cache, name) for name in ("cosines", "sines", "keys", "values")}
+    for role, projection in {"query": query, "key": key, "value": value}.items():
+        fields |= {role: projection, f"{role}_stride": row_stride(projection)}
     if heads.norms:
-        field.query_norm, field.key_norm = (norm.weight.data_ptr() for norm in heads.norms)
-        field.norm_epsilon, field.norm_offset = heads.norms[0].epsilon, heads.norms[0].offset
+        first, second = heads.norms
+        fields.update(query_norm=first.weight, key_norm=second.weight)
+        fields.update(norm_epsilon=first.epsilon, norm_offset=first.offset)
+    sizes = {"slots": cache.cosines.shape[1], "capacity": cache.keys.shape[2]}
+    return fields | sizes | {"query_heads": heads.queries, "kv_heads": heads.keys}

@@ -2,49 +2,50 @@
 
 from __future__ import annotations
 
+import functools
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qplug_kernels.decoder.terms import RmsNorm
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, Launch, PlanCache, load_kernel
-from qplug_kernels.runtime.params import (
-    address_of,
-    ceil_div,
-    floats,
-    integers,
-    next_power_of_two,
-    pointers,
-    structure,
-)
+from qplug_kernels.decoder.terms import Pending, RmsNorm
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
+from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 SOURCES = Path(__file__).with_name("cuda")
 VECTOR = 8
 _THREADS = 256
 
+_NORMS = ("norm", "after", "first_norm", "second_norm")
+_Norm = structure("Norm", pointers("weight"), floats("epsilon offset"))
 _NormParams = structure(
     "NormParams",
-    pointers("input addend weight sum output"),
-    floats("epsilon weight_offset"),
+    [(name, _Norm) for name in _NORMS],
+    pointers("input first second gain sum output"),
+    floats("addend_gain"),
     integers("features"),
 )
 _GateParams = structure("GateParams", pointers("gates values output"), integers("features stride"))
-_launches: PlanCache[Launch] = PlanCache()
+_NOTHING = Pending(())
 
 
 def _norm_threads(features: int) -> int:
     return min(_THREADS, max(32, next_power_of_two(features // VECTOR)))
 
 
-def norm_spec(dtype: torch.dtype, features: int, addend: bool) -> KernelSpec:
+@functools.cache
+def norm_spec(
+    dtype: torch.dtype, features: int, addends: int, after: bool = False, gain: torch.dtype = torch.float32
+) -> KernelSpec:
     threads = _norm_threads(features)
-    sizes = {"BLOCK_THREADS": threads, "VECTORS": ceil_div(features, VECTOR * threads), "ADDEND": addend}
-    return KernelSpec(
-        SOURCES / "rms_norm.cu", "rms_norm", (("ELEMENT", ELEMENT_TYPES[dtype]), *sizes.items())
-    )
+    types: dict[str, str | int] = {"ELEMENT": ELEMENT_TYPES[dtype], "GAIN": ELEMENT_TYPES[gain]}
+    sizes = {"BLOCK_THREADS": threads, "VECTORS": ceil_div(features, VECTOR * threads), "ADDENDS": addends}
+    return KernelSpec(SOURCES / "rms_norm.cu", "rms_norm", (*types.items(), *sizes.items(), ("AFTER", after)))
 
 
+@functools.cache
 def gate_spec(dtype: torch.dtype, gate: str) -> KernelSpec:
     element = ELEMENT_TYPES[dtype]
     return KernelSpec.of(
@@ -52,34 +53,44 @@ def gate_spec(dtype: torch.dtype, gate: str) -> KernelSpec:
     )
 
 
-def rms_norm(x: Tensor, norm: RmsNorm, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`x + addend` and its norm, all contiguous [..., features]."""
-    features = x.shape[-1]
-    key = ("norm", x.shape, x.dtype, x.device, addend is None)
-    if (launch := _launches.plans.get(key)) is None:
-        kernel = load_kernel(norm_spec(x.dtype, features, addend is not None), x.device, shares=True)
-        rows = x.numel() // features
-        launch = _launches.add(key, Launch(kernel, _NormParams, rows, _norm_threads(features), overlap=True))
-    total, output, params = x if addend is None else torch.empty_like(x), torch.empty_like(x), launch.params
-    params.input, params.addend, params.weight = x.data_ptr(), address_of(addend), norm.weight.data_ptr()
-    params.sum, params.output = total.data_ptr(), output.data_ptr()
-    params.epsilon, params.weight_offset, params.features = norm.epsilon, norm.offset, features
-    launch()
+def rms_norm(x: Tensor, norm: RmsNorm, pending: Pending | None = None) -> tuple[Tensor, Tensor]:
+    """Give `x` once it has taken in what is pending, and the norm of that. All are contiguous [..., K]."""
+    total, output = torch.empty_like(x) if pending else x, torch.empty_like(x)
+    features, pending = x.shape[-1], pending or _NOTHING
+    first, second, *_ = (*pending.addends, None, None)
+    gain = torch.float32 if pending.gain is None else pending.gain.dtype
+    norms = zip_longest(_NORMS, (norm, pending.after, *pending.norms))
+    launch_overlapped(
+        norm_spec(x.dtype, features, len(pending.addends), pending.after is not None, gain),
+        x.device,
+        _NormParams,
+        x.numel() // features,
+        _norm_threads(features),
+        input=x,
+        first=first,
+        second=second,
+        gain=pending.gain,
+        sum=total,
+        output=output,
+        addend_gain=pending.addend_gain,
+        features=features,
+        **{name: RmsNorm.fields(each, "") for name, each in norms},
+    )
     return total, output
 
 
 def apply_gate(gates: Tensor, values: Tensor, gate: str) -> Tensor:
     """`gate(gates) * values` for [batch, tokens, features]: contiguous, or the halves of such a tensor."""
-    features = gates.shape[-1]
-    key = (gate, gates.shape, gates.dtype, gates.device)
-    if (launch := _launches.plans.get(key)) is None:
-        kernel = load_kernel(gate_spec(gates.dtype, gate), gates.device, shares=True)
-        grid = (gates.numel() // features, ceil_div(features, VECTOR * _THREADS), 1)
-        launch = _launches.add(key, Launch(kernel, _GateParams, grid, _THREADS, overlap=True))
-    output, params = gates.new_empty(gates.shape), launch.params
-    params.gates, params.values, params.output = gates.data_ptr(), values.data_ptr(), output.data_ptr()
-    params.features, params.stride = features, row_stride(gates)
-    launch()
+    features, output = gates.shape[-1], gates.new_empty(gates.shape)
+    grid = (gates.numel() // features, ceil_div(features, VECTOR * _THREADS), 1)
+    fields = {
+        "gates": gates,
+        "values": values,
+        "output": output,
+        "features": features,
+        "stride": row_stride(gates),
+    }
+    launch_overlapped(gate_spec(gates.dtype, gate), gates.device, _GateParams, grid, _THREADS, **fields)
     return output
 
 

@@ -23,7 +23,7 @@ _Params = structure(
     "MatvecParams",
     [("product", ProductField)],
     pointers("norm_weight"),
-    floats("norm_epsilon"),
+    floats("norm_epsilon norm_offset"),
     integers("runs input_bytes"),
 )
 
@@ -89,4 +89,5 @@ class Matvec:
         launch.params.runs, launch.params.input_bytes = self.shape.runs(BAND), self.input_bytes
         if norm is not None:
             launch.params.norm_weight, launch.params.norm_epsilon = norm.weight.data_ptr(), norm.epsilon
+            launch.params.norm_offset = norm.offset
         return ProductLaunch(launch, self.shape, layers)

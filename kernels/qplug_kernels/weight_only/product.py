@@ -15,7 +15,7 @@ from qplug_kernels.runtime.params import address_of, ceil_div, integers, pointer
 from qplug_kernels.weight_only.layout import BAND
 
 SOURCES = Path(__file__).with_name("cuda")
-MAX_LAYERS = 3
+MAX_LAYERS = 4
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 
 _Layer = structure("Layer", pointers("weights scales bias output"), integers("channels"))

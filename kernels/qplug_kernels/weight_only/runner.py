@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class Product:
 class CudaRunner(FusingRunner):
     """FP32 inputs, which tensor cores would round, go to the reference, and `implementation` then says so."""
 
-    known_steps = frozenset({"others", "norm", "glu"})
+    known_steps = frozenset({"others", "norm", "norm_offset", "glu"})
 
     def __init__(self, weight: Tiles, reference: ReferenceRunner, kernel: str) -> None:
         self.implementation = self._kernel = kernel
@@ -105,5 +106,6 @@ class CudaRunner(FusingRunner):
             isinstance(each, CudaRunner) and each._weight.unpacking == weight.unpacking for each in others
         ):
             return None
+        norm = norm and replace(norm, offset=steps.norm_offset)
         layers = arranged([runner._layers[dtype] for runner in (self, *others)], steps.glu)
         return None if layers is None else Product(layers, weight.unpacking, self._kernel, norm, steps.glu)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ class Angles:
     def __init__(self, model: LanguageModel) -> None:
         # A copy, since some kinds rewrite their buffers as they go, which would count as a changed model.
         self._rotary: Any = copy.deepcopy(model.rotary)
-        self._like = model.like
+        self._like, self._ask = model.like, model.angles
         config: Any = self._rotary.config
         given = config.rope_parameters
         scalings = [given] if "rope_type" in given else [each for each in given.values() if each]
@@ -33,7 +35,7 @@ class Angles:
 
     def at(self, positions: Tensor, kind: str | None) -> list[Tensor]:
         """The cosines and sines [batch, tokens, rotated features], of one kind if the model has several."""
-        return list(self._rotary(self._like, positions, *filter(None, [kind])))
+        return list(self._ask(self._rotary, self._like, positions, *filter(None, [kind])))
 
     def steps_alike(self, position: int, most: int) -> int:
         """How many steps from the one at this highest position on have the same frequencies."""
@@ -74,8 +76,22 @@ class Batch:
     def grow(self, capacity: int) -> None:
         """Each layer's state must grow next. Captured steps are then void."""
         self.capacity = capacity
-        self._tables = {kind: list(map(self.lengthened, pair)) for kind, pair in self._tables.items()}
+        self._tables = {
+            kind: [lengthened(each, capacity) for each in pair] for kind, pair in self._tables.items()
+        }
 
-    def lengthened(self, by_slot: Tensor) -> Tensor:
-        """Pad [..., slots, features] to the capacity."""
-        return functional.pad(by_slot, (0, 0, 0, self.capacity - by_slot.shape[-2]))
+    @contextlib.contextmanager
+    def as_padding(self) -> Iterator[None]:
+        """Have the present slot count as padding for a while, so that a step there changes no state."""
+        padding = self.padding.clone()
+        self.padding.copy_(self.slot + 1)
+        try:
+            yield
+        finally:
+            self.padding.copy_(padding)
+
+
+def lengthened(by_slot: Tensor, slots: int) -> Tensor:
+    """Pad [..., fewer slots, features] with zeros."""
+    missing = slots - by_slot.shape[-2]
+    return functional.pad(by_slot, (0, 0, 0, missing)) if missing else by_slot

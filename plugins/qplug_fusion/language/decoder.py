@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,18 +28,30 @@ class LanguageDecoder:
         self._model, self._angles, self._capture = model, Angles(model), capture
         # A part refuses sizes that it cannot take when it makes its state.
         self._allocate(1, 0)
+        self.is_recurrent = any(state.is_recurrent for state in self._states)
 
     def prefill(self, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> Tensor:
-        size, length = tokens.shape
-        capacity = min(max_length, length + _FIRST_ROOM)
-        if self._replay is None or self._batch.size != size or self._batch.capacity < capacity:
-            self._allocate(size, _rounded(capacity))
-            self._record()
-        self._batch.padding.copy_(padding)
+        self._begin(padding, positions, max_length)
         self._batch.set_positions(0, positions)
-        self._prompt_positions, self._max_length, self._angled_slots = positions, max_length, length
-        self._last_position, self._batch.is_padded = int(positions[:, -1].max()), bool(padding.any())
+        self._batch.is_padded = bool(padding.any())
         return self._logits(tokens, is_prompt=True)
+
+    @property
+    def resume(self) -> Callable[..., None]:
+        if self._model.restarts_long and self._angles.limit is not None:
+            raise AttributeError("a cache that is filled anew needs the prompt's tokens")
+        return self._resume
+
+    def _resume(
+        self, cache: Any, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int
+    ) -> None:
+        self._begin(padding, positions, max_length)
+        for state, layer in zip(self._states, cache.layers, strict=True):
+            state.copy_from(layer, tokens.shape[1])
+
+    def fill_cache(self, cache: Any, length: int) -> None:
+        for index, state in enumerate(self._states):
+            state.copy_to(cache, index, length)
 
     def step(self, tokens: Tensor) -> Tensor:
         batch, slot = self._batch, tokens.shape[1] - 1
@@ -63,8 +76,15 @@ class LanguageDecoder:
         assert self._replay is not None
         return self._replay()
 
-    def keys_and_values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return (state.keys_and_values() for state in self._states)
+    def _begin(self, padding: Tensor, positions: Tensor, max_length: int) -> None:
+        size, length = positions.shape
+        capacity = min(max_length, length + _FIRST_ROOM)
+        if self._replay is None or self._batch.size != size or self._batch.capacity < capacity:
+            self._allocate(size, _rounded(capacity))
+            self._record()
+        self._batch.padding.copy_(padding)
+        self._prompt_positions, self._max_length, self._angled_slots = positions, max_length, length
+        self._last_position = int(positions[:, -1].max())
 
     def _positions(self, ahead: int, count: int) -> Tensor:
         last = self._prompt_positions[:, -1:]
@@ -77,21 +97,21 @@ class LanguageDecoder:
         self._states = [layer.mixer.new_state(self._batch) for layer in self._model.layers]
 
     def _record(self) -> None:
-        """Recording runs a step, which writes to the batch's present slot."""
-        self._replay = self._capture(lambda: self._logits(self._batch.tokens, is_prompt=False))
+        # Recording runs the step, which a recurrent state must not see.
+        with self._batch.as_padding():
+            self._replay = self._capture(lambda: self._logits(self._batch.tokens, is_prompt=False))
 
     def _logits(self, tokens: Tensor, is_prompt: bool) -> Tensor:
         model = self._model
-        residual = Residual(model.embedding(tokens))
+        embedded = model.embedding(tokens)
+        residual = Residual(embedded if model.embedding_scale == 1 else embedded * model.embedding_scale)
         for layer, state in zip(model.layers, self._states, strict=True):
             residual = layer.mixer(residual, state, is_prompt)
-            if layer is model.layers[-1]:
-                # Once every state is filled, only the last token is of use.
-                residual = Residual(*(each[:, -1:].contiguous() for each in residual if each is not None))
-            residual = layer.feed_forward(residual)
-        _, (logits,) = model.head(residual)
-        cap = model.logit_cap
-        return logits[:, 0] if cap is None else torch.tanh(logits[:, 0] / cap) * cap
+            # Once every state is filled, only the last token is of use.
+            residual = layer.feed_forward(residual.last_token() if layer is model.layers[-1] else residual)
+        logits, cap = model.head(residual)[1][0][:, 0], model.logit_cap
+        logits = logits if model.logit_divisor == 1 else logits / model.logit_divisor
+        return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def _rounded(capacity: int) -> int:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
+from transformers import DynamicCache
 
 import qplug
 from qplug_fusion.language.decoder import LanguageDecoder
 from qplug_fusion.language.feed_forward import GATES
-from qplug_fusion.language.parts import LanguageModel, Unsupported
-from qplug_kernels.runtime import nvidia_capability
+from qplug_fusion.language.parts import LanguageModel, Unsupported, like_of
+from qplug_kernels.runtime import gpu_obstacle
 from qplug_kernels.runtime.params import is_vector_of
 from qplug_kernels.weight_only.product import KERNEL_DTYPES
 
-_STOCK_MODULES = (nn.Embedding, nn.ModuleList, nn.Dropout)
+_STOCK_MODULES = (nn.Embedding, nn.ModuleList, nn.Dropout, nn.Conv1d, nn.Module)
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,13 @@ class Family:
             ("ForCausalLM", "ForConditionalGeneration")
         ):
             return None
-        if reason := next(self._obstacles(model), None):
+        if reason := next(self._obstacles(model), None) or _wrong_place(model):
             return qplug.Skip(reason)
         try:
             described = self.describe(model)
-            reason = _wrong_place(model, described.like)
-            return qplug.Skip(reason) if reason else LanguageDecoder(described, capture)
+            reason = _other_windows(model, described)
+            # Its `fill_cache` stands in for `keys_and_values`.
+            return qplug.Skip(reason) if reason else cast(qplug.Decoder, LanguageDecoder(described, capture))
         except Unsupported as error:
             return qplug.Skip(str(error))
 
@@ -56,7 +58,7 @@ class Family:
         for name, module in model.named_modules():
             if module not in used:
                 continue
-            if name and qplug.is_intercepted(module):
+            if qplug.is_intercepted(module):
                 yield f"{name or 'the model'} has a hook or a patched forward"
             if hasattr(type(module), "adapter_layer_names"):
                 yield f"{name} has an adapter; merge it before quantizing"
@@ -64,7 +66,7 @@ class Family:
             if module.training and share:
                 yield "dropout is on; call model.eval()"
         for name, module in _outside_linears(body, "model"):
-            # A compressed table has a subclass of the class that it had.
+            # A compressed table or stack of experts has a subclass of the class that it had.
             kind = getattr(type(module), "own_class", type(module))
             if not (kind.__module__ == self.module or kind in _STOCK_MODULES or kind.__name__ in GATES):
                 yield f"{name} is a {type(module).__name__}"
@@ -72,9 +74,21 @@ class Family:
             yield f"the head is a {type(head).__name__}"
 
 
-def _wrong_place(model: Any, like: Tensor) -> str | None:
-    if nvidia_capability(like.device) < (8, 0):
-        return "the model is not on an NVIDIA GPU of compute capability 8.0 or more"
+def _other_windows(model: Any, described: LanguageModel) -> str | None:
+    """transformers gives a cache the windows that its configuration names, whatever the attention does."""
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    windows = [getattr(layer, "sliding_window", None) for layer in cache.layers]
+    if windows != [layer.mixer.window for layer in described.layers]:
+        return "its configuration gives its cache other windows than its attention has"
+    return None
+
+
+def _wrong_place(model: Any) -> str | None:
+    like = like_of(next(each for each in model.get_decoder().modules() if isinstance(each, nn.Embedding)))
+    if not like.is_cuda:
+        return "the model is not on an NVIDIA GPU"
+    if reason := gpu_obstacle(like.device):
+        return reason
     if like.dtype not in KERNEL_DTYPES:
         return f"the model is in {like.dtype}; load it in bfloat16 or float16"
     norms = [module for module in model.get_decoder().modules() if "Norm" in type(module).__name__]

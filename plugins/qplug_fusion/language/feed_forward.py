@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from qplug_fusion.language.parts import Residual, Unsupported
 from qplug_fusion.language.projections import Reading, Writing
@@ -24,6 +24,12 @@ class GatedMlp:
         if output.layer.in_features % VECTOR:
             raise Unsupported(f"{VECTOR} does not divide the width of its feed-forward layers")
         self._inputs, self._output = Reading(norm, inputs, GATES[type(activation).__name__]), output
+        self.layers = [*inputs, output.layer]
+
+    def branch(self, residual: Residual) -> tuple[Tensor, Tensor]:
+        """Give the whole residual, and an output that has not joined it."""
+        x, (gated,) = self._inputs(residual)
+        return x, self._output.project(gated)
 
     def __call__(self, residual: Residual) -> Residual:
         x, (gated,) = self._inputs(residual)

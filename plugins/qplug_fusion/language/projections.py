@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import qplug
 from qplug_fusion.language.parts import Residual, like_of
 from qplug_kernels.decoder import rows
-from qplug_kernels.decoder.terms import RmsNorm
+from qplug_kernels.decoder.terms import Pending, RmsNorm
 from qplug_kernels.steps import Steps
 from qplug_kernels.weight_only.float_product import FloatProduct
 
@@ -24,14 +24,12 @@ class Reading:
 
     def __init__(self, norm: RmsNorm, layers: Sequence[nn.Linear], gate: str | None = None) -> None:
         self._layers, self._norm, self._gate = layers, norm, gate
-        self._with_norm = None if norm.offset else _fused(layers, norm, gate)
-        self._without_norm = None if self._with_norm else _fused(layers, None, gate)
+        self._with_norm, self._without_norm = _fused(layers, norm, gate), _fused(layers, None, gate)
 
     def __call__(self, residual: Residual) -> tuple[Tensor, list[Tensor]]:
         """Give the whole residual, and the outputs."""
         x, pending = residual
-        if self._with_norm and _takes(self._with_norm, x):
-            x = x if pending is None else x + pending
+        if pending is None and self._with_norm and _takes(self._with_norm, x):
             return x, _listed(self._with_norm(x))
         x, normalized = rows.rms_norm(x, self._norm, pending)
         if self._without_norm and _takes(self._without_norm, x):
@@ -44,26 +42,34 @@ class Reading:
 
 
 class Writing:
-    """A layer whose output joins the residual, perhaps after a norm."""
+    """A layer whose output joins the residual as `Pending` describes it."""
 
-    def __init__(self, layer: nn.Linear, after: RmsNorm | None = None) -> None:
-        self.layer, self._after = layer, after
+    def __init__(
+        self,
+        layer: nn.Linear,
+        after: RmsNorm | None = None,
+        addend_gain: float = 1,
+        gain: Tensor | None = None,
+    ) -> None:
+        self.layer, self._joining = layer, (after, addend_gain, gain)
+        self._is_plain = after is None and addend_gain == 1 and gain is None
         self._fused = _fused([layer], None, None)
 
+    def project(self, x: Tensor) -> Tensor:
+        output: Tensor = self._fused(x) if self._fused and _takes(self._fused, x) else _call(self.layer, x)
+        return output
+
     def __call__(self, x: Tensor, residual: Tensor) -> Residual:
-        fused = self._fused if self._fused and _takes(self._fused, x) else None
-        if fused and self._after is None:
-            return Residual(fused(x, residual))
-        output = fused(x) if fused else _call(self.layer, x)
-        return Residual(residual, output if self._after is None else rows.rms_norm(output, self._after)[1])
+        if self._is_plain and self._fused and _takes(self._fused, x):
+            return Residual(self._fused(x, residual))
+        return Residual(residual, Pending((self.project(x),), *self._joining))
 
 
 def _fused(layers: Sequence[nn.Linear], norm: RmsNorm | None, gate: str | None) -> Callable[..., Any] | None:
     first, *others = layers
     if isinstance(first, qplug.QuantizedLinear):
-        return Steps(None if norm is None else _as_module(norm), others=others, glu=gate).ask(
-            first, like_of(first)
-        )
+        module, offset = (None, 0.0) if norm is None else (_as_module(norm), norm.offset)
+        return Steps(module, others=others, glu=gate, norm_offset=offset).ask(first, like_of(first))
     is_float = all(type(layer) is nn.Linear and layer.weight.is_cuda for layer in layers)
     return FloatProduct.of(layers, like_of(first), norm, gate) if is_float else None
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from qplug_fusion.language.batch import lengthened
 from qplug_kernels.decoder import attention
 from qplug_kernels.decoder.terms import Heads, LayerCache
 from qplug_kernels.runtime import nvidia_capability
@@ -17,52 +18,81 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 _LONG_PROMPT, _LENGTH_STEP = 2048, 256
 # With a mask, this many queries go at a time, so that neither it nor the work outside a window grows large.
 _MASKED_QUERIES = 1024
+# Flash attention and cuDNN take no wider heads.
+_MAX_FLASH_WIDTH = 256
 
 
 def attend_prompt(
     query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache, padded: bool
 ) -> Tensor:
-    """Fills the cache, and maps the projections [batch, tokens, heads * width] to one like the queries'."""
-    query = attention.store_prompt(query, key, value, heads, cache).transpose(1, 2)
-    length = query.shape[2]
+    """Fill the cache, and map the projections [batch, tokens, features] to [batch, tokens, heads * width]."""
+    queries, keys, values = attention.store_prompt(query, key, value, heads, cache)
+    length = queries.shape[2]
     if padded or (heads.window or length) < length:
-        with sdpa_kernel(_BACKENDS):
-            starts = range(0, length, _MASKED_QUERIES)
-            mixed = torch.cat([_attend_masked(query, start, heads, cache) for start in starts], 2)
-    else:
-        mixed = _attend_causally(query, heads, cache)
-    return mixed.transpose(1, 2).flatten(2).contiguous()
-
-
-def _attend_causally(query: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
-    length, backends = query.shape[2], _BACKENDS
-    keys, values = cache.keys[:, :, :length], cache.values[:, :, :length]
-    if length >= _LONG_PROMPT and nvidia_capability(query.device) >= (9, 0):
-        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
-        if missing := -length % _LENGTH_STEP:
-            query, keys, values = (functional.pad(each, (0, 0, 0, missing)) for each in (query, keys, values))
-    with sdpa_kernel(backends, set_priority=True):
-        mixed = functional.scaled_dot_product_attention(
-            query, keys, values, is_causal=True, scale=heads.scale, enable_gqa=True
+        starts = range(0, length, _MASKED_QUERIES)
+        mixed = torch.cat(
+            [_attend_masked(queries, keys, values, start, heads, cache.padding) for start in starts], 2
         )
-    return mixed[:, :, :length]
+    else:
+        mixed = _attend(queries, keys, values, heads, None)
+    mixed = mixed.transpose(1, 2)
+    if heads.is_gated:
+        mixed = mixed * query.unflatten(-1, (-1, 2, heads.width))[..., 1, :].sigmoid()
+    return mixed.flatten(2).contiguous()
 
 
-def _attend_masked(query: Tensor, start: int, heads: Heads, cache: LayerCache) -> Tensor:
-    end = min(start + _MASKED_QUERIES, query.shape[2])
+def _attend_masked(
+    queries: Tensor, keys: Tensor, values: Tensor, start: int, heads: Heads, padding: Tensor
+) -> Tensor:
+    end = min(start + _MASKED_QUERIES, queries.shape[2])
     window = heads.window or end
     oldest = max(0, start + 1 - window)
-    slots = torch.arange(oldest, end, device=query.device)
+    slots = torch.arange(oldest, end, device=queries.device)
     distances = slots[start - oldest :, None] - slots
     # Padding attends to itself, since a query with no key at all would give NaN.
-    seen = (distances == 0) | (
-        (distances > 0) & (distances < window) & (slots >= cache.padding[:, None, None])
+    seen = (distances == 0) | ((distances > 0) & (distances < window) & (slots >= padding[:, None, None]))
+    return _attend(
+        queries[:, :, start:end], keys[:, :, oldest:end], values[:, :, oldest:end], heads, seen[:, None]
     )
-    # The kernel that takes a mask wants a key head for each query head.
-    keys, values = (
-        each[:, :, oldest:end].repeat_interleave(heads.queries // heads.keys, 1)
-        for each in (cache.keys, cache.values)
-    )
-    return functional.scaled_dot_product_attention(
-        query[:, :, start:end], keys, values, seen[:, None], scale=heads.scale
-    )
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: Tensor | None) -> Tensor:
+    """All are [batch, heads, tokens, width]. Without the mask `seen`, the attention is causal."""
+    length, first, backends = queries.shape[2], 0, _BACKENDS
+    if heads.sinks is not None:
+        first = int(seen is None)
+        queries, keys, values = _with_sinks(queries, keys, values, heads.sinks.float() / heads.scale, first)
+        seen = None if seen is None else functional.pad(seen, (1, 0), value=True)
+    if seen is not None or heads.width > _MAX_FLASH_WIDTH:
+        # The one kernel that takes these wants a key head for each query head.
+        keys, values = (each.repeat_interleave(heads.queries // heads.keys, 1) for each in (keys, values))
+    elif length >= _LONG_PROMPT and nvidia_capability(queries.device) >= (9, 0):
+        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
+        slots = keys.shape[2] + -keys.shape[2] % _LENGTH_STEP
+        queries, keys, values = (lengthened(each, slots) for each in (queries, keys, values))
+    with sdpa_kernel(backends, set_priority=True):
+        mixed = functional.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            seen,
+            is_causal=seen is None,
+            scale=heads.scale,
+            enable_gqa=keys.shape[1] < heads.queries,
+        )
+    return mixed[:, :, first : first + length, : heads.width]
+
+
+def _with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor, idle_queries: int
+) -> list[Tensor]:
+    """Put a key in front that has no value, and whose product with each head's queries is its score.
+
+    torch's kernels know no sinks, so heads get 8 more features. Two of them carry a score to 16 bits.
+    """
+    queries = functional.pad(queries, (0, 8, idle_queries, 0))
+    keys, values = (functional.pad(each, (0, 8, 1, 0)) for each in (keys, values))
+    coarse = scores.to(queries.dtype)
+    queries[..., -2:] = torch.stack([coarse, scores - coarse], 1)[:, None]
+    keys[:, :, 0, -2:] = 1
+    return [queries, keys, values]

@@ -17,7 +17,8 @@ from torch import nn
 import qplug
 from qplug.compress.calibration import observer
 from qplug.compress.holders import opened
-from qplug.layers.experts import NOT_CAPTURED
+from qplug.layers.experts import Experts
+from qplug.measure.capture import capture
 from qplug.measure.memory import stored_bytes
 from qplug.report import read_report
 
@@ -197,10 +198,10 @@ def test_compressing_while_loading_gives_the_same_model(tmp_path, family, option
     assert torch.equal(logits(loaded), logits(model))
 
 
-def test_the_decode_loop_says_why_it_cannot_take_experts():
+def test_the_decode_loop_says_why_it_cannot_take_experts_on_a_cpu():
     model = todays_model("Mixtral")
     qplug.quantize(model, "dense")
-    with pytest.warns(UserWarning, match=f"eager loop: {NOT_CAPTURED}"):
+    with pytest.warns(UserWarning, match="eager loop: the model is not on an NVIDIA GPU"):
         written = qplug.graphed(model).generate(TOKENS, max_new_tokens=2)
     assert torch.equal(written, model.generate(TOKENS, max_new_tokens=2))
 
@@ -263,3 +264,29 @@ def test_on_a_gpu_the_row_says_why_it_has_no_graph(family):
     assert row.status == "ok"
     assert row.metrics["rel_error"].value < 0.6
     assert any("CUDA graph" in reason for reason in row.absent.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["int4", "dense"])
+@pytest.mark.parametrize("family", EXPERTS)
+@torch.no_grad()
+def test_grouped_experts_give_what_the_loop_does_and_can_be_captured(family, variant):
+    model = todays_model(family).to("cuda", torch.float16)
+    qplug.quantize(model, variant)
+    block = next(module for module in model.modules() if isinstance(module, Experts))
+    calls = []
+    with block.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
+    ):
+        logits(model)
+    args, kwargs = calls[0]
+    # This raises unless a replay gives what the call did.
+    capture([lambda: block(*args, **kwargs)], 1)
+    grouped = block(*args, **kwargs)
+    # A hook must see its layer's calls, so the experts go back to running one by one.
+    seen = []
+    for index in range(block.num_experts):
+        block.expert(index).down_proj.register_forward_hook(lambda *_: seen.append(1))
+    looped = block(*args, **kwargs)
+    assert seen
+    assert (grouped - looped).float().norm() < (0.02 if variant == "dense" else 0.003) * looped.float().norm()

@@ -1,9 +1,10 @@
-"""A family is a description: this one is Llama's arithmetic under other names."""
+"""A family is a description of parts, and each part keeps its own state."""
 
+import pytest
 import torch
 import transformers
 from fake_backends import install_plugin
-from language_models import SIZES, decode_with_references, prompts, varied
+from language_models import SIZES, decode_with_references, language_model, prompts, varied
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
@@ -17,6 +18,18 @@ from qplug_fusion.language.parts import LanguageModel, Layer
 from qplug_fusion.language.projections import Reading, Writing
 from qplug_kernels.decoder.terms import Heads, RmsNorm
 
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+TODAYS = [
+    "mixtral",
+    "qwen3 experts",
+    "granite",
+    "gpt-oss",
+    "qwen3.5",
+    "qwen3.5 experts",
+    "gemma4",
+    "gemma4 experts",
+]
+
 
 class Scaling(nn.RMSNorm):
     pass
@@ -27,6 +40,8 @@ class Turning(LlamaRotaryEmbedding):
 
 
 class Stage(nn.Module):
+    """This is Llama's arithmetic under other names."""
+
     def __init__(self):
         super().__init__()
         self.ln_1, self.ln_2, self.act = Scaling(128, 1e-6), Scaling(128, 1e-6), nn.SiLU()
@@ -76,7 +91,122 @@ def test_a_description_alone_brings_a_family_into_the_loop(monkeypatch):
     install_plugin(monkeypatch, "qplug.fusions", "other", Family(__name__, describe))
     model = varied(OtherForCausalLM(transformers.LlamaConfig(**SIZES)))
     fast = qplug.graphed(model)
-    output = fast.generate(**prompts(7), max_new_tokens=9, return_dict_in_generate=True, output_logits=True)
+    output = fast.generate(**prompts(7), max_new_tokens=9, **WITH_LOGITS)
     assert fast.generate.implementation == DECODE_LOOP
     expected = model(output.sequences[:, :-1]).logits[:, 6:]
     torch.testing.assert_close(torch.stack(output.logits, 1), expected, atol=2e-4, rtol=0)
+
+
+def assert_same_writing(fast, model, **arguments):
+    ours, theirs = (each.generate(**arguments, **WITH_LOGITS) for each in (fast, model))
+    assert (fast.generate.implementation, fast.generate.reason) == (DECODE_LOOP, None)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=0)
+    return ours
+
+
+@pytest.fixture
+def growing(monkeypatch):
+    """Caches start small, and recording a step runs it, as on a GPU."""
+    decode_with_references(monkeypatch)
+    monkeypatch.setattr("qplug.graphs.generation._capture", lambda step: (step(), step)[1])
+    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
+    monkeypatch.setattr("qplug_fusion.language.decoder._CAPACITY_STEP", 4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "qwen3.5 experts", "gemma4 experts"])
+def test_states_grow_wrap_around_and_start_anew(growing, family):
+    model = language_model(family)
+    fast = qplug.graphed(model)
+    for lengths, new_tokens in [((3, 2), 24), ((37, 7), 3), ((2, 5), 3)]:
+        assert_same_writing(fast, model, **prompts(*lengths), max_new_tokens=new_tokens)
+
+
+def test_a_sliding_layer_holds_only_its_window(growing):
+    fast = qplug.graphed(language_model("gpt-oss", sliding_window=20))
+    cache = fast.generate(**prompts(70), max_new_tokens=2, **WITH_LOGITS).past_key_values
+    assert [layer.keys.shape[2] for layer in cache.layers] == [19, 71]
+    assert [state.cache.keys.shape[2] for state in fast.generate._built[0]._states] == [20, 72]
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5", "gemma4"])
+def test_states_go_to_transformers_and_come_from_it(growing, family):
+    model, inputs = language_model(family), prompts(21)
+    fast = qplug.graphed(model)
+    assert_same_writing(fast, model, **inputs, max_new_tokens=5, prefill_chunk_size=8)
+    # It stops early, with a step perhaps under way.
+    end = int(model.generate(**inputs, max_new_tokens=3)[0, -1])
+    first = assert_same_writing(fast, model, **inputs, max_new_tokens=9, eos_token_id=end)
+    arguments = WITH_LOGITS | {"input_ids": first.sequences, "max_new_tokens": 3}
+    arguments["attention_mask"] = torch.ones_like(first.sequences)
+    resumed, fresh = (
+        model.generate(**arguments, past_key_values=first.past_key_values),
+        model.generate(**arguments),
+    )
+    torch.testing.assert_close(resumed.logits, fresh.logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt-oss", "qwen3.5 experts"])
+def test_compressed_experts_take_the_loop(growing, family):
+    model = language_model(family)
+    qplug.quantize(model, "int4:method=nearest")
+    fast = qplug.graphed(model)
+    ours = fast.generate(**prompts(9), max_new_tokens=4, **WITH_LOGITS)
+    assert fast.generate.implementation == DECODE_LOOP
+    # On a CPU the layers themselves multiply in BF16.
+    expected = model(ours.sequences[:, :-1]).logits[:, 8:]
+    assert (torch.stack(ours.logits, 1) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "variant", "reason"),
+    [
+        ("llama", {"is_causal": False}, None, "not causal"),
+        ("llama", {"sliding_window": 4}, None, "other windows"),
+        (
+            "gemma4",
+            {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 96},
+            None,
+            "for each layer",
+        ),
+        ("qwen3.5", {"linear_key_head_dim": 6}, None, "no multiple of 4"),
+        ("mixtral", {}, "sparse", "no grouped kernel"),
+    ],
+)
+def test_a_model_that_the_parts_would_get_wrong_steps_aside(growing, family, changes, variant, reason):
+    model, arguments = language_model(family, **changes), prompts(7) | {"max_new_tokens": 4}
+    if variant:
+        qplug.quantize(model, variant)
+    fast = qplug.graphed(model)
+    with pytest.warns(UserWarning, match=reason):
+        assert torch.equal(fast.generate(**arguments), model.generate(**arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        *((family, variant) for family in TODAYS for variant in (None, "int4")),
+        *((family, "dense") for family in ("gpt-oss", "qwen3.5 experts", "gemma4 experts")),
+        ("wider shared expert", "int4"),
+    ],
+)
+@torch.no_grad()
+def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
+    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
+    model = language_model(family, "cuda", torch.float16)
+    if variant:
+        qplug.quantize(model, variant)
+    fast = qplug.graphed(model)
+    for lengths in [(240,), (3, 14, 1) * 4, (5,)]:
+        inputs = prompts(*lengths, device="cuda")
+        output = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=30, do_sample=True)
+        assert (fast.generate.implementation, fast.generate.reason) == (DECODE_LOOP, None)
+        mask = nn.functional.pad(inputs["attention_mask"], (0, 30), value=1)
+        whole = model(
+            output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)
+        ).logits
+        expected = whole[:, max(lengths) - 1 : -1].float()
+        errors = (torch.stack(output.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # A router that is nearly tied may pick another expert for a token now and then.
+        assert errors.quantile(0.8) < (0.1 if variant == "dense" else 0.01)

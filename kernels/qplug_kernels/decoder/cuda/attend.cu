@@ -8,7 +8,8 @@
 // The slot, the padding and the older keys are read before the kernel in front has finished, so that kernel must not
 // write them.
 //
-// Macros: WARPS; GROUP query heads for each key head; those of heads.cuh.
+// Macros: WARPS; GROUP query heads for each key head; SINKS, a score for each head that has no value; those of
+// heads.cuh.
 #include "heads.cuh"
 #include "sm80.cuh"
 
@@ -29,13 +30,14 @@ struct alignas(16) Partial {
 
 struct Params {
   Heads heads;
-  const i64* slot;     // of the new token
-  const i64* padding;  // [batch]: the slots before each sequence's first token
-  Element* output;     // [batch, query_heads, HEAD]
-  Partial* partials;   // [batch, kv_heads * RUNS, splits, QUERIES]
-  int* arrivals;       // [batch, kv_heads * RUNS], zero between launches
-  float scale;         // times log2(e)
-  int window;          // the most tokens that a query sees, its own included
+  const i64* slot;       // of the new token
+  const i64* padding;    // [batch]: the slots before each sequence's first token
+  const Element* sinks;  // [query_heads]
+  Element* output;       // [batch, query_heads, HEAD]
+  Partial* partials;     // [batch, kv_heads * RUNS, splits, QUERIES]
+  int* arrivals;         // [batch, kv_heads * RUNS], zero between launches
+  float scale;           // times log2(e)
+  int window;            // the most tokens that a query sees, its own included
   int batch;
   int splits;  // the most, for each run of queries
 };
@@ -161,15 +163,28 @@ struct Task {
 
 // Starts to copy `count` keys and values. The rest of the tiles become zeros.
 DEVICE void fetch_tiles(const Heads& heads, WarpStorage& storage, const Task& task, int slot, int count) {
+  const int first = slot % heads.capacity;
 #pragma unroll
   for (int i = 0; i < KEYS * HEAD / VECTOR / 32; i++) {
     const int offset = (32 * i + threadIdx.x % 32) * VECTOR, key = offset / HEAD;
+    const int place = first + key < heads.capacity ? first + key : first + key - heads.capacity;
 #pragma unroll
     for (int part = 0; part < 2; part++)
       copy_async(shared_address(&storage.tiles[part][key][offset % HEAD]),
-                 cached(heads, Role(KEY + part), task.batch, task.kv_head, slot) + offset, key < count);
+                 cached(heads, Role(KEY + part), task.batch, task.kv_head, place) + offset % HEAD, key < count);
   }
   commit_copies();
+}
+
+// Without this, each would come from memory after the wait.
+DEVICE void prefetch_constants(const Params& params, const Task& task, int slot) {
+  const Heads& heads = params.heads;
+  const int column = threadIdx.x * 64;
+  if (HEAD_NORM && column < HEAD)
+    prefetch_to_l2(heads.norm_weights[0] + column), prefetch_to_l2(heads.norm_weights[1] + column);
+  if (SINKS && column < heads.query_heads) prefetch_to_l2(params.sinks + column);
+  const i64 angle = (i64(task.batch) * heads.slots + slot) * ROTARY + column;
+  if (column < ROTARY) prefetch_to_l2(heads.cosines + angle), prefetch_to_l2(heads.sines + angle);
 }
 
 DEVICE void prepare_token(const Heads& heads, Storage& storage, const Task& task, int slot) {
@@ -180,10 +195,11 @@ DEVICE void prepare_token(const Heads& heads, Storage& storage, const Task& task
     const Role role = row < QUERIES ? QUERY : row == QUERIES ? KEY : VALUE;
     const int head = role == QUERY ? task.kv_head * GROUP + min(task.first_query + row, GROUP - 1) : task.kv_head;
     const bool present = row < QUERIES + 2;
-    const Vector<Element> part =
+    const HeadPart part =
         prepare_head(heads, role, projected(heads, role, task.batch, head), task.batch, slot, present);
     if (present) store_head(storage.fresh[row], part);
-    if (present && role != QUERY && writes_cache) store_head(cached(heads, role, task.batch, head, slot), part);
+    if (present && role != QUERY && writes_cache)
+      store_head(cached(heads, role, task.batch, head, slot % heads.capacity), part);
   }
   __syncthreads();
 }
@@ -216,6 +232,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
   int next = oldest + task.split * split_keys + warp * KEYS;
   WarpStorage& own = storage.warps[warp];
   if (next < end) fetch_tiles(heads, own, task, next, end - next);
+  prefetch_constants(params, task, slot);
 
   wait_for_previous_kernel();
   prepare_token(heads, storage, task, slot);
@@ -235,13 +252,21 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
 
   const int features = min(QUERIES, GROUP - task.first_query) * HEAD;
   Partial* const partials = params.partials + i64(task.run) * params.splits * QUERIES;
-  Element* const output =
-      params.output + (i64(task.batch) * heads.query_heads + task.kv_head * GROUP + task.first_query) * HEAD;
+  const int first_head = task.kv_head * GROUP + task.first_query;
+  Element* const output = params.output + (i64(task.batch) * heads.query_heads + first_head) * HEAD;
   auto write = [&](int feature, const Piece& piece) {
-    const float factor = 1.0f / piece.total;
+    constexpr float LOG2_E = 1.44269504f;
+    const int head = first_head + feature / HEAD;
+    const float sink = SINKS ? exp2f(to_float(params.sinks[head]) * LOG2_E - piece.peak) : 0;
+    const float factor = 1.0f / (piece.total + sink);
+    auto finished = [&](float value, int i) {
+      if constexpr (!GATED) return value * factor;
+      const float gate = to_float(projected(heads, QUERY, task.batch, head)[HEAD + feature % HEAD + i]);
+      return __fdividef(value * factor, 1.0f + __expf(-gate));
+    };
     *reinterpret_cast<uint2*>(output + feature) = {
-        pack_pair<Element>(piece.values.x * factor, piece.values.y * factor),
-        pack_pair<Element>(piece.values.z * factor, piece.values.w * factor)};
+        pack_pair<Element>(finished(piece.values.x, 0), finished(piece.values.y, 1)),
+        pack_pair<Element>(finished(piece.values.z, 2), finished(piece.values.w, 3))};
   };
   for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS) {
     const int query = feature / HEAD, column = feature % HEAD;

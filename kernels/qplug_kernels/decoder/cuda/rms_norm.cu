@@ -1,56 +1,93 @@
-// RMSNorm of each row, perhaps after an addition that has been waiting for it. A block takes one row.
+// RMSNorm of each row, after the residual has taken in what was waiting for it. A block takes one row.
 //
-// Macros: ELEMENT; BLOCK_THREADS that hold VECTORS vectors each; ADDEND.
+// One or two ADDENDS may wait. Two get a norm each, and AFTER puts one more on their sum. The residual is then
+// (input + addend_gain * that) * gain.
+//
+// Macros: ELEMENT; BLOCK_THREADS that hold VECTORS vectors each; ADDENDS; AFTER; GAIN, the type of the gain.
 #include "vectors.cuh"
 
 using Element = ELEMENT;
 
-struct Params {
-  const Element* input;   // [rows, features], where 8 divides the features
-  const Element* addend;  // like the input
+struct Norm {
   const Element* weight;  // [features]
-  Element* sum;           // input + addend
+  float epsilon, offset;
+};
+
+struct Params {
+  Norm norm, after, first_norm, second_norm;
+  const Element* input;  // [rows, features], where 8 divides the features
+  const Element *first, *second;
+  const GAIN* gain;  // [1], or null
+  Element* sum;      // the new residual
   Element* output;
-  float epsilon;
-  float weight_offset;
+  float addend_gain;
   int features;
+};
+
+// A thread's part of a row. Each operation rounds, as it does in the model.
+struct Row {
+  Vector<Element> vectors[VECTORS];
+  int features;
+
+  static DEVICE int column(int vector) { return (vector * BLOCK_THREADS + threadIdx.x) * VECTOR; }
+
+  DEVICE Row(const Element* row, int features) : features(features) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) vectors[v] = load_vector<true>(row + column(v), features - column(v));
+  }
+
+  DEVICE void store(Element* row) const {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+      if (column(v) < features) *reinterpret_cast<Vector<Element>*>(row + column(v)) = vectors[v];
+  }
+
+  DEVICE void add(const Row& other, float other_gain = 1, float gain = 1) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+      Vector<float> sum = widened(vectors[v]);
+#pragma unroll
+      for (int i = 0; i < VECTOR; i++)
+        sum.values[i] = (sum.values[i] + other_gain * to_float(other.vectors[v].values[i])) * gain;
+      vectors[v] = narrowed<Element>(sum);
+    }
+  }
+
+  DEVICE void normalize(const Norm& norm, const Row& weight, float* scratch) {
+    float squares = 0;
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) squares += sum_of_squares(widened(vectors[v]));
+    const float factor =
+        rsqrtf(reduce<BLOCK_THREADS, BLOCK_THREADS>(squares, scratch, Sum{}) / features + norm.epsilon);
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+      vectors[v] = narrowed<Element>(normalized(widened(vectors[v]), factor, weight.vectors[v], norm.offset));
+  }
 };
 
 extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void rms_norm(const __grid_constant__ Params params) {
   __shared__ float scratch[BLOCK_THREADS / 32];
-  auto column = [](int vector) -> int { return (vector * BLOCK_THREADS + threadIdx.x) * VECTOR; };
-  auto load = [&](const Element* row, int v) {
-    return load_vector<true>(row + column(v), params.features - column(v));
-  };
-  auto store = [&](Element* row, int v, const Vector<Element>& vector) {
-    if (column(v) < params.features) *reinterpret_cast<Vector<Element>*>(row + column(v)) = vector;
-  };
+  const int features = params.features;
+  const i64 start = i64(blockIdx.x) * features;
   allow_next_kernel();
-  if (blockIdx.x == 0 && threadIdx.x * 64 < params.features) prefetch_to_l2(params.weight + threadIdx.x * 64);
+  // What is not used is not read.
+  const Row weight(params.norm.weight, features), after(params.after.weight, features);
+  const Row first_weight(params.first_norm.weight, features), second_weight(params.second_norm.weight, features);
+  const float gain = params.gain ? to_float(*params.gain) : 1;
   wait_for_previous_kernel();
 
-  const i64 start = i64(blockIdx.x) * params.features;
-  Vector<Element> inputs[VECTORS], addends[VECTORS], weights[VECTORS];
-#pragma unroll
-  for (int v = 0; v < VECTORS; v++) {
-    inputs[v] = load(params.input + start, v), weights[v] = load(params.weight, v);
-    if constexpr (ADDEND) addends[v] = load(params.addend + start, v);
+  Row row(params.input + start, features), first(params.first + start, features),
+      second(params.second + start, features);
+  if constexpr (ADDENDS == 2) {
+    first.normalize(params.first_norm, first_weight, scratch);
+    second.normalize(params.second_norm, second_weight, scratch);
+    first.add(second);
   }
-  float squares = 0;
-#pragma unroll
-  for (int v = 0; v < VECTORS; v++) {
-    if constexpr (ADDEND) {
-      Vector<float> sum = widened(inputs[v]);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) sum.values[i] += to_float(addends[v].values[i]);
-      store(params.sum + start, v, inputs[v] = narrowed<Element>(sum));
-    }
-    squares += sum_of_squares(widened(inputs[v]));
+  if constexpr (AFTER) first.normalize(params.after, after, scratch);
+  if constexpr (ADDENDS > 0) {
+    row.add(first, params.addend_gain, gain);
+    row.store(params.sum + start);
   }
-  const float factor =
-      rsqrtf(reduce<BLOCK_THREADS, BLOCK_THREADS>(squares, scratch, Sum{}) / params.features + params.epsilon);
-#pragma unroll
-  for (int v = 0; v < VECTORS; v++)
-    store(params.output + start, v,
-          narrowed<Element>(normalized(widened(inputs[v]), factor, weights[v], params.weight_offset)));
+  row.normalize(params.norm, weight, scratch);
+  row.store(params.output + start);
 }

@@ -1,4 +1,4 @@
-// Prepares a prompt's queries in place, and puts its keys and values in the cache from slot 0 on.
+// Prepares a prompt's heads, and puts as many of its last keys and values in the cache as that holds.
 // The grid is [batch * tokens, runs of heads], where the heads of Q, K and V are counted through.
 //
 // Macros: BLOCK_THREADS, and those of heads.cuh.
@@ -6,6 +6,7 @@
 
 struct Params {
   Heads heads;
+  Element* prepared;  // [batch * tokens, all heads, HEAD]
   int tokens;
 };
 
@@ -18,7 +19,9 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void store_prompt(const _
   const Role role = past_queries < 0 ? QUERY : past_queries < heads.kv_heads ? KEY : VALUE;
   const int head = role == QUERY ? index : past_queries % heads.kv_heads;
   const bool present = past_queries < 2 * heads.kv_heads;
-  Element* const source = projected(heads, role, blockIdx.x, head);
-  const Vector<Element> part = prepare_head(heads, role, source, batch, slot, present);
-  if (present) store_head(role == QUERY ? source : cached(heads, role, batch, head, slot), part);
+  const HeadPart part = prepare_head(heads, role, projected(heads, role, blockIdx.x, head), batch, slot, present);
+  if (!present) return;
+  store_head(params.prepared + (i64(blockIdx.x) * (heads.query_heads + 2 * heads.kv_heads) + index) * HEAD, part);
+  if (role != QUERY && slot + heads.capacity >= params.tokens)
+    store_head(cached(heads, role, batch, head, slot % heads.capacity), part);
 }

@@ -58,7 +58,7 @@ DEVICE void multiply_slice(Sums& sums, u32 slice) {
       load_matrices(tokens, slice + (8 * j + lane % 8) * 128 + ((4 * half + lane / 8) ^ lane % 8) * 16);
 #pragma unroll
       for (int i = 0; i < 2 * BLOCKS; i++)
-        mma_16bit<Element>(reinterpret_cast<float(&)[4]>(sums[i % BLOCKS][4 * j]),
+        mma_16bit<Element>(reinterpret_cast<float (&)[4]>(sums[i % BLOCKS][4 * j]),
                            weights[i % BLOCKS][2 * half + i / BLOCKS], tokens[i / BLOCKS * 2],
                            tokens[i / BLOCKS * 2 + 1]);
     }

@@ -194,7 +194,8 @@ DEVICE void consume(const Params& params, Storage& storage) {
   });
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void packed_gemm_sm90(const __grid_constant__ Params params) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        RESIDENT) void packed_gemm_sm90(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared[];
   Storage& storage = *reinterpret_cast<Storage*>(shared);
   allow_next_kernel();

@@ -21,7 +21,7 @@ constexpr int THREADS = 32 * WARPS;
 struct Params {
   Product product;
   const Element* norm_weight;  // [features]
-  float norm_epsilon;
+  float norm_epsilon, norm_offset;
   int runs;         // of 16 output channels, over all layers
   int input_bytes;  // between tokens in shared memory; whole steps, and 16 more to put them in different banks
 };
@@ -59,7 +59,7 @@ DEVICE void stage_input(const Params& params, u8* staged) {
     const float factor = rsqrtf(mean + params.norm_epsilon);
     for (int vector = first; vector * VECTOR < features; vector += TOKEN_THREADS) {
       const Vector<Element> next = weight_at(vector + TOKEN_THREADS);
-      row[vector] = narrowed<Element>(normalized(widened(row[vector]), factor, weight, 0));
+      row[vector] = narrowed<Element>(normalized(widened(row[vector]), factor, weight, params.norm_offset));
       weight = next;
     }
   }

@@ -1,17 +1,11 @@
 // What the kernels that multiply 16-bit inputs by stored weights are told.
 //
-// The weights are the A operand of the tensor cores and the tokens are B, so that a few tokens waste little. A warp
-// takes a band of 16 channels at a time. Row g + 8h of A stands for channel 2g + h, which leaves each lane with the
-// sums of two neighbouring channels.
-//
 // Macros: ELEMENT; LAYERS that read the same input; GATE if the output is gate(first layer) * second layer.
 #pragma once
 #include "activations.cuh"
+#include "band.cuh"
 
-using Element = ELEMENT;
-
-constexpr int BAND = 16;
-constexpr int MAX_LAYERS = 3;
+constexpr int MAX_LAYERS = 4;
 // The layers that make one output.
 constexpr int SOURCES = GATE == NO_GATE ? 1 : 2;
 

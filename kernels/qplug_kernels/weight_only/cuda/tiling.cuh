@@ -6,6 +6,7 @@
 //
 // Macros: WARPS, BLOCKS, TOKENS; PAIRS if every layer has an even number of channels; those of unpacking.cuh.
 #pragma once
+#include "product.cuh"
 #include "unpacking.cuh"
 
 constexpr int BLOCK_CHANNELS = WARPS * BAND;

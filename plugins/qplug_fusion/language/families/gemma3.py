@@ -3,8 +3,7 @@
 from typing import Any
 
 from qplug_fusion.language.attention import Attention, heads_of
-from qplug_fusion.language.families.llama import model_of
-from qplug_fusion.language.feed_forward import GatedMlp
+from qplug_fusion.language.families.llama import mlp_of, model_of
 from qplug_fusion.language.parts import LanguageModel, Layer
 from qplug_fusion.language.projections import Reading, Writing
 from qplug_kernels.decoder.terms import RmsNorm
@@ -15,7 +14,7 @@ def norm_of(module: Any) -> RmsNorm:
 
 
 def _layer(block: Any) -> Layer:
-    attention, mlp = block.self_attn, block.mlp
+    attention = block.self_attn
     return Layer(
         Attention(
             Reading(norm_of(block.input_layernorm), [attention.q_proj, attention.k_proj, attention.v_proj]),
@@ -25,11 +24,10 @@ def _layer(block: Any) -> Layer:
             Writing(attention.o_proj, norm_of(block.post_attention_layernorm)),
             attention.layer_type,
         ),
-        GatedMlp(
+        mlp_of(
             norm_of(block.pre_feedforward_layernorm),
-            [mlp.gate_proj, mlp.up_proj],
-            mlp.act_fn,
-            Writing(mlp.down_proj, norm_of(block.post_feedforward_layernorm)),
+            block.mlp,
+            after=norm_of(block.post_feedforward_layernorm),
         ),
     )
 

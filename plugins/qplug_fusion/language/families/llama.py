@@ -16,14 +16,19 @@ def norm_of(module: Any) -> RmsNorm:
     return RmsNorm(module.weight.detach(), module.variance_epsilon)
 
 
+def attention_of(block: Any, heads: Heads, **joining: Any) -> Attention:
+    """`joining` says how the output joins the residual, as `Writing` takes it."""
+    own = block.self_attn
+    inputs = Reading(norm_of(block.input_layernorm), [own.q_proj, own.k_proj, own.v_proj])
+    return Attention(inputs, heads, Writing(own.o_proj, **joining))
+
+
+def mlp_of(norm: RmsNorm, mlp: Any, **joining: Any) -> GatedMlp:
+    return GatedMlp(norm, [mlp.gate_proj, mlp.up_proj], mlp.act_fn, Writing(mlp.down_proj, **joining))
+
+
 def layer_of(block: Any, heads: Heads) -> Layer:
-    attention, mlp = block.self_attn, block.mlp
-    inputs = Reading(norm_of(block.input_layernorm), [attention.q_proj, attention.k_proj, attention.v_proj])
-    norm = norm_of(block.post_attention_layernorm)
-    return Layer(
-        Attention(inputs, heads, Writing(attention.o_proj)),
-        GatedMlp(norm, [mlp.gate_proj, mlp.up_proj], mlp.act_fn, Writing(mlp.down_proj)),
-    )
+    return Layer(attention_of(block, heads), mlp_of(norm_of(block.post_attention_layernorm), block.mlp))
 
 
 def model_of(

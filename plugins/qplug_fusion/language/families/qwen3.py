@@ -4,14 +4,15 @@ from typing import Any
 
 from qplug_fusion.language.attention import heads_of
 from qplug_fusion.language.families.llama import layer_of, model_of, norm_of
-from qplug_fusion.language.parts import LanguageModel, Layer
+from qplug_fusion.language.parts import LanguageModel
+from qplug_kernels.decoder.terms import Heads
 
 
-def _layer(block: Any) -> Layer:
-    attention = block.self_attn
-    norms = norm_of(attention.q_norm), norm_of(attention.k_norm)
-    return layer_of(block, heads_of(attention, attention.sliding_window, norms))
+def normed_heads(attention: Any) -> Heads:
+    return heads_of(
+        attention, attention.sliding_window, (norm_of(attention.q_norm), norm_of(attention.k_norm))
+    )
 
 
 def describe(model: Any) -> LanguageModel:
-    return model_of(model, _layer)
+    return model_of(model, lambda block: layer_of(block, normed_heads(block.self_attn)))

@@ -1,0 +1,78 @@
+"""Launches the kernel of a Gated DeltaNet layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.decoder.rows import SOURCES
+from qplug_kernels.decoder.terms import DeltaRule, DeltaState
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
+from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, structure
+
+# A lane takes four features of a head.
+WIDTH_STEP, MAX_WIDTH = 4, 128
+_PROMPT_RUN = 4
+
+_Params = structure(
+    "DeltaRuleParams",
+    pointers("projected gates strengths steps taps log_rates step_biases norm_weight"),
+    pointers("slot padding history state output"),
+    floats("norm_epsilon"),
+    integers("tokens key_heads value_heads"),
+)
+
+
+def spec(rule: DeltaRule, dtype: torch.dtype, is_prompt: bool) -> tuple[KernelSpec, int]:
+    """The kernel and its threads."""
+    lanes = math.gcd(8, rule.key_width // 4)
+    warps = max(3, ceil_div(rule.value_width // 2 * lanes, 32))
+    macros: dict[str, str | int] = {
+        "ELEMENT": ELEMENT_TYPES[dtype],
+        "LOG_RATE": ELEMENT_TYPES[rule.log_rates.dtype],
+        "STEP_BIAS": ELEMENT_TYPES[rule.step_biases.dtype],
+        "KEY_WIDTH": rule.key_width,
+        "VALUE_WIDTH": rule.value_width,
+        "TAPS": rule.taps.shape[1],
+        "LANES": lanes,
+        "WARPS": warps,
+        "RUN": _PROMPT_RUN if is_prompt else 1,
+        "PROMPT": is_prompt,
+    }
+    return KernelSpec(SOURCES / "delta_rule.cu", "delta_rule", tuple(macros.items())), 32 * warps
+
+
+def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaState, is_prompt: bool) -> Tensor:
+    """Give [batch, tokens, value heads * value width]. A prompt starts the state anew.
+
+    `inputs` are contiguous and 16-bit [batch, tokens, features]: Q, K and V side by side, the norm's gates,
+    and for each value head the strength and the step of the rule.
+    """
+    projected, gates, strengths, steps = inputs
+    output, (kernel, threads) = torch.empty_like(gates), spec(rule, gates.dtype, is_prompt)
+    launch_overlapped(
+        kernel,
+        gates.device,
+        _Params,
+        (rule.value_heads, len(gates), 1),
+        threads,
+        projected=projected,
+        gates=gates,
+        strengths=strengths,
+        steps=steps,
+        taps=rule.taps,
+        log_rates=rule.log_rates,
+        step_biases=rule.step_biases,
+        norm_weight=rule.norm.weight,
+        output=output,
+        norm_epsilon=rule.norm.epsilon,
+        tokens=gates.shape[1],
+        key_heads=rule.key_heads,
+        value_heads=rule.value_heads,
+        **vars(state),
+    )
+    return output

@@ -1,0 +1,1 @@
+"""Grouped products for a block of experts, with the picks left on the GPU."""

@@ -1,0 +1,134 @@
+"""Sizes and launches `by_expert.cu`, which serves any number of tokens in groups that share an expert."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qplug_kernels.experts.projection import SOURCES, Projection, ProjectionField
+from qplug_kernels.experts.routing import Groups
+from qplug_kernels.runtime import KernelSpec, wgmma_function
+from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime.params import ceil_div, integers, next_power_of_two, pointers, structure
+from qplug_kernels.weight_only.layout import BAND
+
+_MMA_SIZES, _WGMMA_SIZES = (8, 16, 32, 64), (8, 16, 32, 64, 96, 144, 160)
+
+_Params = structure(
+    "ByExpertParams",
+    [("projection", ProjectionField)],
+    pointers("groups order input token_scales output"),
+    integers("input_bytes picks_a_row channel_tiles"),
+)
+_RoundParams = structure(
+    "RoundParams",
+    [("projection", ProjectionField)],
+    pointers("experts input codes scales"),
+    integers("picks_a_row"),
+)
+_wgmma_function = functools.cache(wgmma_function)
+
+
+def group_size(picks: int, experts: int, has_wgmma: bool) -> int:
+    """The size at which most experts fill their groups evenly, if the picks fall by chance."""
+    sizes, mean = _WGMMA_SIZES if has_wgmma else _MMA_SIZES, picks / experts
+    load = mean + 2 * math.sqrt(mean)
+    return next(size for size in sizes if size >= load / math.ceil(load / sizes[-1]))
+
+
+@dataclass(frozen=True)
+class ExpertTile:
+    """The fields are the macros of `by_expert.cu`."""
+
+    tokens: int
+    units: int
+    splits: int
+    depth: int
+    stages: int
+    resident: int
+    wgmma: bool = False
+
+    @classmethod
+    def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool) -> ExpertTile:
+        storage = projection.storage
+        if has_wgmma and tokens >= 32:
+            return cls(tokens, 8, 1, 2, 4, 2 if tokens <= 64 else 1, wgmma=True)
+        if not storage.is_packed:
+            return cls(tokens, 2, 2, 2, 3, 4) if tokens <= 16 else cls(tokens, 4, 1, 2, 3, 2)
+        if tokens > 16:
+            return cls(tokens, 4, 1, 4, 2, 3)
+        return cls(tokens, 2, 2, 4, 2, 6)
+
+    def shared_bytes(self, projection: Projection) -> int:
+        slices = self.splits * self.depth
+        stages = min(self.stages, ceil_div(projection.storage.slices, slices))
+        return (stages * slices * 128 + 8) * self.tokens
+
+    def spec(self, projection: Projection, is_early: bool) -> KernelSpec:
+        macros = (
+            projection.macros
+            | {name.upper(): size for name, size in vars(self).items()}
+            | {"EARLY": is_early}
+        )
+        operand = "f16" if projection.dtype == torch.float16 else "bf16"
+        multiply = (
+            _wgmma_function("multiply", self.tokens, operand, a_in_registers=True) if self.wgmma else ""
+        )
+        return KernelSpec(SOURCES / "by_expert.cu", "by_expert", tuple(macros.items()), multiply)
+
+    def run(
+        self, projection: Projection, x: Tensor, experts: Tensor, groups: Groups, is_early: bool
+    ) -> Tensor:
+        """Map a row for each token or for each pick, [rows, K], to [picks, N].
+
+        `is_early` promises that another kernel has run since the groups were sorted.
+        """
+        output, scales = x.new_empty(experts.numel(), projection.outputs), None
+        if projection.storage.rounds_inputs:
+            (x, scales), is_early = _round_picks(projection, x, experts), True
+        tiles = ceil_div(projection.storage.channels, self.units * 2 // projection.sources * BAND)
+        launch_overlapped(
+            self.spec(projection, is_early),
+            x.device,
+            _Params,
+            tiles * len(groups.groups),
+            32 * self.units * self.splits,
+            self.shared_bytes(projection),
+            projection=projection.field,
+            groups=groups.groups,
+            order=groups.order,
+            input=x,
+            token_scales=scales,
+            output=output,
+            input_bytes=x.shape[1] * x.itemsize,
+            picks_a_row=len(output) // len(x),
+            channel_tiles=tiles,
+        )
+        return output
+
+
+def round_spec(projection: Projection) -> tuple[KernelSpec, int]:
+    """The kernel that rounds the inputs of INT8 experts, and its threads."""
+    vectors = projection.storage.row_bytes // 8
+    threads = min(256, max(32, next_power_of_two(vectors // 2)))
+    macros = projection.macros | {"BLOCK_THREADS": threads, "ROW_VECTORS": ceil_div(vectors, threads)}
+    return KernelSpec(SOURCES / "round_picks.cu", "round_picks", tuple(macros.items())), threads
+
+
+def _round_picks(projection: Projection, x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+    picks, (spec, threads) = experts.numel(), round_spec(projection)
+    codes = x.new_empty((picks, projection.storage.row_bytes), dtype=torch.int8)
+    scales = x.new_empty(picks, dtype=torch.float32)
+    fields = {
+        "experts": experts,
+        "input": x,
+        "codes": codes,
+        "scales": scales,
+        "picks_a_row": picks // len(x),
+    }
+    launch_overlapped(spec, x.device, _RoundParams, picks, threads, projection=projection.field, **fields)
+    return codes, scales

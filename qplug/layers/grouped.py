@@ -1,0 +1,56 @@
+"""Asks a backend for one runner over all of a block's experts, and tells when that has gone stale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qplug.layers.base import QuantizedLayer
+from qplug.layers.interception import is_intercepted
+from qplug.layers.runner_cache import ALIGNMENT
+from qplug.layers.snapshot import Snapshot
+
+
+class GroupedRunner:
+    """Holds what the first layer's optional `experts_runner` gives, or `None` in `run`.
+
+    `experts` are modules with two linear layers each, and `parts` all the modules that a call would pass.
+    """
+
+    def __init__(
+        self,
+        experts: Sequence[nn.Module],
+        parts: Sequence[nn.Module],
+        activate: Callable[[Tensor], Tensor],
+        dtype: torch.dtype,
+    ) -> None:
+        self._dtype, self._settings, self._parts = dtype, Snapshot(map(vars, parts)), parts
+        self._biases = [bias for part in parts for bias in part._parameters.values() if bias is not None]
+        self._tensors = [*self._biases, *(each for part in parts for each in part.buffers(recurse=False))]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        pairs = [tuple(expert.children()) for expert in experts]
+        self._layers = [layer for pair in pairs for layer in pair if isinstance(layer, QuantizedLayer)]
+        self.run: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        is_plain = len(self._layers) == 2 * len(pairs) and not any(map(is_intercepted, parts))
+        if is_plain and (offer := getattr(self._layers[0], "experts_runner", None)):
+            with torch.inference_mode(False), torch.no_grad():
+                self.run = offer(pairs, activate, dtype)
+
+    def holds(self, dtype: torch.dtype) -> bool:
+        """Return whether it was made for inputs of this dtype, and the experts are still as they were."""
+        same_memory = self._addresses == list(map(Tensor.data_ptr, self._tensors))
+        return dtype == self._dtype and same_memory and self._settings.holds()
+
+    def __call__(self, inputs: Tensor, picks: Tensor, weights: Tensor) -> Tensor | None:
+        """Map [tokens, features] by the picks and their weights [tokens, k], or give `None` to decline."""
+        if self.run is None or is_intercepted(self._parts[0]) or self._layers[0]._cache.decoding:
+            return None
+        if torch.is_grad_enabled() and any(each.requires_grad for each in (inputs, weights, *self._biases)):
+            return None
+        if inputs.device != self._tensors[0].device or inputs.shape[1] != self._layers[0].in_features:
+            return None
+        if not inputs.is_contiguous() or inputs.data_ptr() % ALIGNMENT:
+            inputs = inputs.clone(memory_format=torch.contiguous_format)
+        return self.run(inputs, picks.long().contiguous(), weights.float().contiguous())
