@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from qplug.errors import UsageError
-from qplug.inputs.conversations import Conversation, Turn, Warn, as_turns, from_cell, is_turn, texts_in
+from qplug.inputs.conversations import Conversation, texts_in
+from qplug.inputs.text_files import Warn
+from qplug.inputs.tools import as_tools
+from qplug.inputs.turns import Turn, as_turns, from_cell, holds_turns, is_turn
 
 _TEXT = ("text", "prompt", "caption", "content")
 _CHAT = ("messages", "conversations", "conversation")
@@ -13,6 +16,15 @@ _QUESTION = ("instruction", "prompt", "question")
 _CONTEXT = ("input", "context")
 _ANSWER = ("output", "completion", "response", "answer")
 _SYSTEM = ("system", "system_prompt")
+
+
+def names_a_column(names: list[str], columns: str | None) -> bool:
+    """Tell whether a header has a column of `--column`, or without that flag one that qplug knows."""
+    record = dict.fromkeys(names)
+    if columns is not None:
+        return bool(_find(record, (columns.strip(), *map(str.strip, columns.split(",")))))
+    is_exchange = _find(record, _QUESTION + _CONTEXT) and _find(record, _ANSWER)
+    return bool(is_exchange or _find(record, _TEXT + _CHAT))
 
 
 def read_record(record: Any, columns: str | None, warn: Warn) -> str | Conversation:
@@ -27,13 +39,13 @@ def read_record(record: Any, columns: str | None, warn: Warn) -> str | Conversat
         raise UsageError("each record must be a string, an object or a list of turns")
     if columns is not None:
         return _picked(record, columns, warn)
-    left = dict(record)
+    left = {key: _cell(record, key) for key in record}
     turns = _turns(left, warn)
     document = _text(left, warn) if turns is None else _conversation(turns, left)
     # Data sets often repeat a turn in a column of its own. Numbers and dates are no text.
     kept = "\n".join(texts_in(document if isinstance(document, str) else document.turns))
     for name, value in left.items():
-        if any(text not in kept and any(map(str.isalpha, text)) for text in texts_in(value)):
+        if any(text not in kept and _has_words(text) for text in texts_in(value)):
             warn(f"the column {name!r} was left out; --column picks what is read")
     return document
 
@@ -50,7 +62,7 @@ def _take(record: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _picked(record: dict[str, Any], columns: str, warn: Warn) -> str | Conversation:
-    names = [columns] if columns in record else [name.strip() for name in columns.split(",")]
+    names = [columns] if _find(record, (columns,)) else [name.strip() for name in columns.split(",")]
     keys = {name: name if name in record else _find(record, (name,)) for name in names}
     if not any(keys.values()):
         raise UsageError(f"there is no column {columns!r}; {_choices(record)}")
@@ -68,7 +80,7 @@ def _picked(record: dict[str, Any], columns: str, warn: Warn) -> str | Conversat
 
 
 def _cell(record: dict[str, Any], key: str) -> Any:
-    return from_cell(record[key]) if key.casefold() in _CHAT else record[key]
+    return from_cell(record[key], is_list=key.strip().casefold() in _CHAT)
 
 
 def _joined(values: list[Any], warn: Warn) -> str | Conversation:
@@ -91,16 +103,19 @@ def _text(record: dict[str, Any], warn: Warn) -> str | Conversation:
     if len(record) == 1 and (name := next(iter(record))).isidentifier():
         warn(f"its only column, {name!r}, was taken for the text")
         return _joined([record.pop(name)], warn)
+    # A blank row of a table shows nothing of which column holds its chats.
+    if any(value in (None, "", "[]", []) for value in record.values()) and not _has_words(record):
+        return ""
     raise UsageError(f"it is not plain which column holds the text; {_choices(record)}")
 
 
 def _turns(record: dict[str, Any], warn: Warn) -> list[Turn] | None:
     """`None` unless the record is a chat. Takes the columns that it reads out of `record`."""
     chat, answer, text = (_find(record, names) for names in (_CHAT, _ANSWER, _TEXT))
-    listed = _cell(record, chat) if chat else None
+    listed = record[chat] if chat else None
     # Beside a `text`, a mere `question` or `input` is too weak a sign of a chat.
     asks = _find(record, ("instruction", "prompt") if text else _QUESTION + _CONTEXT)
-    if chat and isinstance(listed, list) and (not text or any(map(is_turn, listed))):
+    if chat and isinstance(listed, list) and (not text or holds_turns(listed)):
         del record[chat]
         return as_turns(listed, "user", warn)
     if asks and answer and _is_answer(record[answer]):
@@ -108,7 +123,11 @@ def _turns(record: dict[str, Any], warn: Warn) -> list[Turn] | None:
         turns = asked.turns if isinstance(asked, Conversation) else as_turns(asked, "user", warn)
         said = record.pop(answer)
         return turns + as_turns(str(said) if isinstance(said, int | float) else said, "assistant", warn)
-    return [] if chat and not listed and not text else None
+    if text:
+        return None
+    if len(chats := [key for key, value in record.items() if holds_turns(value)]) == 1:
+        return as_turns(record.pop(chats[0]), "user", warn)
+    return [] if chat and not listed else None
 
 
 def _conversation(turns: list[Turn], record: dict[str, Any]) -> str | Conversation:
@@ -118,7 +137,15 @@ def _conversation(turns: list[Turn], record: dict[str, Any]) -> str | Conversati
     system = _find(record, _SYSTEM)
     if system and turns[0]["role"] != "system" and isinstance(record[system], str) and record[system].strip():
         turns = [{"role": "system", "content": record.pop(system)}, *turns]
-    return Conversation(turns, from_cell(_take(record, ("tools",))) or None)
+    tools = from_cell(_take(record, ("tools",)), is_list=True)
+    # OpenAI's older name for them is also that of columns of source code.
+    if not tools and any("tool_calls" in turn for turn in turns):
+        tools = from_cell(_take(record, ("functions",)), is_list=True)
+    return Conversation(turns, as_tools(tools))
+
+
+def _has_words(value: Any) -> bool:
+    return any(map(str.isalpha, "".join(texts_in(value))))
 
 
 def _is_answer(value: Any) -> bool:

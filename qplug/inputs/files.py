@@ -5,18 +5,25 @@ from __future__ import annotations
 import filecmp
 import io
 import itertools
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from qplug.errors import UsageError, printable
-from qplug.inputs.columns import read_record
+from qplug.inputs.columns import names_a_column, read_record
 from qplug.inputs.conversations import Conversation
+from qplug.inputs.csv_rows import read_csv
 from qplug.inputs.dataset_splits import DatasetName
 from qplug.inputs.json_records import read_records
-from qplug.inputs.tables import Rows, read_csv, read_parquet
-from qplug.inputs.text_files import MAX_CHARACTERS, list_files, read_lines, read_pieces
+from qplug.inputs.tables import Rows, read_parquet
+from qplug.inputs.text_files import (
+    HALF_CHARACTER,
+    MAX_CHARACTERS,
+    list_files,
+    normalized,
+    read_lines,
+    read_pieces,
+)
 from qplug.records import Settings
 
 # Far from the seeds that people try, so that one run's calibration is not the next run's evaluation.
@@ -25,10 +32,10 @@ SAME_DATA = "--calibration repeats the data of --data, which would flatter every
 
 _READERS: dict[str, Callable[[Path], Rows]] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_records),
-    **dict.fromkeys((".csv", ".tsv"), read_csv),
     ".parquet": read_parquet,
 }
-_IN_FOLDERS = (".txt", ".md", ".rst", *_READERS)
+_CSV = (".csv", ".tsv")
+_IN_FOLDERS = (".txt", ".md", ".rst", *_CSV, *_READERS)
 _OTHER_TABLES = (".arrow", ".ods", ".xls", ".xlsx")
 _EVALUATION_SPLITS = ("test", "validation", "train")
 _CALIBRATION_SPLITS = ("train",)
@@ -114,11 +121,14 @@ class TextSource:
                 document = read_record(record, self._column, self._warn)
                 if isinstance(document, Conversation):
                     self.has_chats = True
-                    yield write(document)
-                elif text := document.rstrip():
-                    yield text + "\n\n"
+                    text = write(document)
+                else:
+                    text = document.strip() and document.rstrip() + "\n\n"
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from error
+            if HALF_CHARACTER.search(text):
+                self._warn("halves of characters, such as a cut emoji leaves, were left out")
+            yield text
 
     def _first_request(self, chat: Conversation) -> str:
         self._warn("the prompt is each chat's first user turn, and its other turns were left out")
@@ -134,6 +144,8 @@ class TextSource:
         for file in self._files_in(path) if path.is_dir() else [path]:
             if reader := _READERS.get(file.suffix.lower()):
                 yield reader(file)
+            elif file.suffix.lower() in _CSV:
+                yield read_csv(file, lambda names: names_a_column(names, self._column), self._warn)
             elif file.suffix.lower() in _OTHER_TABLES:
                 raise UsageError(f"{file} is a table that qplug does not read; save it as CSV or Parquet")
             else:
@@ -182,7 +194,4 @@ def _with_blank_line(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _tidy(text: str) -> str:
-    # Records keep the line endings and the byte order marks that reading a text file takes away.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-    # An accent saved apart from its letter looks the same, but most tokenizers cut it differently.
-    return unicodedata.normalize("NFC", text.rstrip())
+    return normalized(text.rstrip())

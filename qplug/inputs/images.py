@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from qplug.errors import UsageError
+from qplug.inputs.text_files import normalized, read_pieces
 from qplug.records import Settings
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -29,12 +30,7 @@ class Picture:
     def caption(self) -> str:
         """The text of the `.txt` file of the same name, or none."""
         file = self.path.with_suffix(".txt")
-        try:
-            return file.read_text("utf-8-sig").strip() if file.exists() else ""
-        except OSError as error:
-            raise UsageError(f"cannot read {file}: {error.strerror}") from error
-        except UnicodeError as error:
-            raise UsageError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+        return normalized("".join(read_pieces(file))).strip() if file.exists() else ""
 
 
 def read_images(settings: Settings, *, calibration: bool = False, spread: bool = False) -> list[Picture]:

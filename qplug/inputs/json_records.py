@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from qplug.errors import UsageError
-from qplug.inputs.conversations import is_turn
 from qplug.inputs.text_files import MAX_CHARACTERS, TOO_LONG, read_pieces
+from qplug.inputs.turns import is_turn
 from qplug.json_format import TOO_DEEP, is_too_deep
 
 # Keeps an endless array of turns from being read whole.
@@ -40,6 +40,20 @@ def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
         yield scanner.value()
     if not scanner.take("]"):
         scanner.refuse("not valid JSON (Expecting ',' or ']')")
+
+
+def _advice(text: str, position: int) -> str:
+    """Name the fix for what people and Python write at `position` of a text that is nearly JSON."""
+    rest = text[position:]
+    if rest.startswith("```"):
+        return "; remove the code fence around it"
+    if rest.startswith(("#", "//", "/*")):
+        return "; remove the comment"
+    if rest.startswith(("'", "\u201c", "None", "True", "False")):
+        return "; write it with json.dumps, which gives straight double quotes, null, true and false"
+    if rest.startswith(",") or (rest.startswith(("}", "]")) and text[:position].rstrip()[-1:] in ","):
+        return "; remove the comma after the last item"
+    return ""
 
 
 class _Scanner:
@@ -89,7 +103,7 @@ class _Scanner:
                     self._check_length(len(self._text))
                     if self._read_more():
                         continue
-                self.refuse(f"not valid JSON ({error.msg})", error.lineno - 1)
+                self.refuse(f"not valid JSON ({error.msg}){_advice(self._text, error.pos)}", error.lineno - 1)
             except ValueError as error:
                 self.refuse(f"not valid JSON ({error})")
 

@@ -1,48 +1,18 @@
-"""Reads the rows of CSV, TSV and Parquet files as they are needed, each with its place for messages."""
+"""Reads the rows of Parquet files and data sets as they are needed, each with its place for messages."""
 
 from __future__ import annotations
 
-import csv
 import importlib
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from qplug.errors import UsageError, one_line
-from qplug.inputs.text_files import MAX_CHARACTERS, read_lines
 
 Rows = Iterator[tuple[str, Any]]
 
 ROWS_AT_ONCE = 16
 _PARQUET_BUFFER = 2**20
-_SNIFFED_CHARACTERS = 2**10
-_QUOTING = "put a cell that holds a separator or a quote in quotes, and double the quotes inside it"
-
-
-def read_csv(path: Path) -> Rows:
-    """The first row that is not blank names the columns. Cells stay text: "NA" and "007" are not parsed."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    reader = csv.reader(read_lines(path), strict=True, **_dialect(path))
-    header: list[str] = []
-    start = 1
-    try:
-        for row in reader:
-            place, start = f"{path}, line {start}", reader.line_num + 1
-            # Excel's "sep=;" has told the separator, and is no header.
-            if reader.line_num == 1 and "".join(row).strip() == "sep=":
-                continue
-            # Files that were joined together repeat their header.
-            if row == header or not "".join(row).strip():
-                continue
-            if not header:
-                header, names = row, _column_names(row, place)
-            elif "".join(row[len(names) :]).strip():
-                raise UsageError(f"{place}: {len(row)} cells under {len(names)} columns; {_QUOTING}")
-            else:
-                yield place, dict(itertools.zip_longest(names, row[: len(names)]))
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {start}: not a valid row ({error}); {_QUOTING}") from error
 
 
 def read_parquet(path: Path) -> Rows:
@@ -56,7 +26,7 @@ def read_parquet(path: Path) -> Rows:
 
 
 def arrow_rows(batches: Iterable[Any], name: object) -> Rows:
-    rows = (row for batch in batches for row in batch.to_pylist())
+    rows = (_without_nulls(row) for batch in batches for row in batch.to_pylist())
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -67,19 +37,12 @@ def import_extra(module: str, name: object) -> Any:
         raise UsageError(f"reading {name} needs {module}; pip install 'qplug-quant[data]'") from error
 
 
-def _dialect(path: Path) -> dict[str, Any]:
-    """From the header alone, since prose is full of commas and semicolons."""
-    header = next(filter(str.strip, read_lines(path)), "")
-    try:
-        dialect = csv.Sniffer().sniff(header[:_SNIFFED_CHARACTERS], ",;\t|")
-    except csv.Error:
-        # One column. No text file holds this character, so nothing splits a row.
-        return {"delimiter": "\0"}
-    return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
-
-
-def _column_names(header: list[str], place: str) -> list[str]:
-    names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
-    if len(set(names)) < len(names):
-        raise UsageError(f"{place}: two columns have one name; the first row must name each differently")
-    return names
+def _without_nulls(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each object the keys of all. Rows and turns keep them, since there a null is a blank."""
+    if isinstance(value, list):
+        return [_without_nulls(each, depth) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_nulls(each, depth + 1) for key, each in value.items() if depth < 2 or each is not None
+    }

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qplug.errors import UsageError
 
+Warn = Callable[[str], None]
+
 MAX_CHARACTERS = 2**24
 TOO_LONG = f"is longer than {MAX_CHARACTERS:,} characters, which is the limit"
+# What is left of an emoji when a program cuts a text by UTF-16 units. No tokenizer takes it.
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _PIECE = 2**16
 
@@ -46,6 +52,13 @@ def read_lines(path: Path) -> Iterator[str]:
             yield line
             line, number = "", number + 1
     yield line
+
+
+def normalized(text: str) -> str:
+    """Give a record's text as a text file would give it, with its accents composed."""
+    text = HALF_CHARACTER.sub("", text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", ""))
+    # An accent saved apart from its letter looks the same, but most tokenizers cut it differently.
+    return unicodedata.normalize("NFC", text)
 
 
 def list_files(folder: Path, seen: set[Path]) -> Iterator[Path]:

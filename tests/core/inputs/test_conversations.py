@@ -43,6 +43,10 @@ def read(path, template=TEMPLATE, column=None):
         {"prompt": [ASK], "completion": [REPLY]},
         {"Question": "why", "Answer": "because"},
         [ASK, REPLY],
+        {"id": 3, "dialogue": [ASK, REPLY]},
+        {"messages": [ASK | {"content": [{"type": "text", "value": "why"}]}, REPLY]},
+        {"messages": [ASK | {"content": [{"type": "input_text", "text": "why"}]}, REPLY]},
+        {"contents": [{"role": "user", "parts": [{"text": "why"}]}, {"role": "model", "parts": ["because"]}]},
     ],
 )
 def test_each_form_goes_through_the_template_whole(tmp_path, record):
@@ -72,6 +76,83 @@ def test_chats_in_tables(tmp_path):
     assert read(tmp_path / "a.parquet", template) == (":why Al:because", [])
 
 
+@pytest.mark.parametrize("spell", [json.dumps, str])
+@pytest.mark.parametrize(("name", "column"), [("text", None), ("talk", None), ("talk", "talk")])
+def test_a_chat_may_be_in_any_column_as_json_or_as_pandas_writes_it(tmp_path, spell, name, column):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", name], [1, ""], [2, spell([ASK, REPLY])]])
+    assert read(tmp_path / "a.csv", column=column) == (CHAT, [])
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1}]', "[{ no list", "[]"])
+def test_other_json_in_a_text_stays_text(tmp_path, text):
+    assert read(write(tmp_path / "a.jsonl", {"text": text})) == (text, [])
+
+
+def test_of_two_columns_of_chats_neither_is_guessed(tmp_path):
+    with pytest.raises(qplug.UsageError, match="pick from 'chosen', 'rejected'"):
+        read(write(tmp_path / "a.jsonl", {"chosen": [ASK, REPLY], "rejected": [ASK]}))
+
+
+CALL, TOOL = {"name": "tides", "arguments": {"port": "Bergen"}}, {"name": "tides", "parameters": {"a": "b"}}
+TEXT_CALL = CALL | {"arguments": json.dumps(CALL["arguments"])}
+
+
+@pytest.mark.parametrize(
+    "calling",
+    [
+        {"tool_calls": [{"type": "function", "function": TEXT_CALL}]},
+        {"tool_calls": json.dumps([CALL]), "content": None},
+        {"function_call": TEXT_CALL},
+        {"content": [{"type": "tool_call", "value": json.dumps(CALL)}]},
+        {"content": [{"type": "tool_use", "id": "1", "name": "tides", "input": CALL["arguments"]}]},
+    ],
+)
+@pytest.mark.parametrize("arguments", ["call.function.arguments | tojson", "'' + call.function.arguments"])
+def test_each_form_of_a_call_reaches_each_kind_of_template(tmp_path, calling, arguments):
+    path = write(tmp_path / "a.jsonl", [ASK, {"role": "assistant"} | calling])
+    calls = "{% for call in messages[1].tool_calls %}{{ call.function.name }}{{ X }}{% endfor %}"
+    assert read(path, "why " + calls.replace("X", arguments)) == ('why tides{"port": "Bergen"}', [])
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [TOOL],
+        json.dumps([TOOL]),
+        [json.dumps(TOOL)],
+        [{"type": "function"} | TOOL],
+        [{"name": "tides", "input_schema": TOOL["parameters"]}],
+        [{"type": "function", "function": TOOL | {"parameters": json.dumps(TOOL["parameters"])}}],
+    ],
+)
+def test_each_form_of_a_tool_reaches_the_template_wrapped(tmp_path, tools):
+    text, _ = read(write(tmp_path / "a.jsonl", {"messages": [ASK], "tools": tools}), "{{ tools | tojson }}")
+    assert json.loads(text) == [{"type": "function", "function": TOOL}]
+
+
+def test_parquet_adds_no_arguments_of_other_calls(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    calls = [CALL, CALL | {"arguments": {"day": 1}}]
+    rows = [{"messages": [{"role": "assistant", "content": None, "tool_calls": calls}]}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    template = "{{ messages[0].tool_calls | map(attribute='function') | list | tojson }}"
+    assert json.loads(read(tmp_path / "a.parquet", template)[0]) == calls
+
+
+def test_reasoning_and_results_that_are_parts_get_their_own_places(tmp_path):
+    thought = REPLY | {"content": [{"type": "reasoning", "value": "hm"}, {"type": "text", "value": "so"}]}
+    result = ASK | {"content": [{"type": "tool_result", "tool_use_id": "1", "content": "noon"}]}
+    path = write(tmp_path / "a.jsonl", [ASK, thought, result, {"role": "tool", "content": {"value": 3}}])
+    template = "{% for m in messages %}{{ m.role }}({{ m.reasoning_content }}){{ m.content }} {% endfor %}"
+    assert read(path, template) == ('user()why assistant(hm)so tool()noon tool(){"value": 3}', [])
+
+
+def test_without_a_template_only_what_was_said_is_joined(tmp_path):
+    text, warnings = read(write(tmp_path / "a.jsonl", [ASK | {"status": "checked"}, REPLY]), None)
+    assert text == "why\n\nbecause" and warnings[1] == "the 'status' of turns was left out"
+
+
 def test_tools_and_their_calls_reach_the_template(tmp_path):
     call = {
         "role": "assistant",
@@ -95,7 +176,12 @@ def test_tools_and_their_calls_reach_the_template(tmp_path):
         ({"text": "why", "conversation": ["because"]}, TEMPLATE, "why", "'conversation' was left out"),
         ([ASK, REPLY], None, "why\n\nbecause", "no chat template"),
         ([ASK, REPLY], "{{ messages[0].content }}", "why", "some content of assistant turns"),
-        ([ASK | {"content": [{"type": "image"}, "why"]}, REPLY], TEMPLATE, CHAT, "such as images"),
+        (
+            [ASK | {"content": [{"type": "image_url", "value": "a.png"}, "why"]}, REPLY],
+            TEMPLATE,
+            CHAT,
+            "such as images",
+        ),
     ],
 )
 def test_no_text_is_dropped_in_silence(tmp_path, record, template, text, warning):
@@ -121,7 +207,7 @@ def test_a_column_picks_a_chat_or_its_text(tmp_path):
     ("messages", "message"),
     [
         ([{"speaker": "a", "words": "b"}], "line 2: each turn must have"),
-        (str([ASK]), "line 2: .* not valid JSON"),
+        (str([ASK])[:-1], "line 2: .* not valid JSON"),
         ([REPLY], "line 2: the model's chat template refuses .*users first"),
     ],
 )

@@ -7,6 +7,7 @@ from pretrained_folders import character_tokenizer, spelled
 import qplug
 from qplug.inputs import text_files
 from qplug.inputs.files import TextSource, check_data_paths
+from qplug.inputs.images import Picture
 from qplug.inputs.text_files import MAX_CHARACTERS
 from qplug.inputs.tokens import Windows
 
@@ -57,6 +58,10 @@ def test_json_lines(tmp_path, content):
         ("a.xlsx", b"PK", "save it as CSV or Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"', "line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"id": 2, "body": "b"}', "line 2: .* 'id', 'body' with --column"),
+        ("a.json", b'```json\n["a"]\n```', "line 1: .* remove the code fence"),
+        ("a.jsonl", b'"a"\n// b', "line 2: .* remove the comment"),
+        ("a.jsonl", b'{"text": "a",}', "remove the comma"),
+        ("a.jsonl", b"{'text': 'a'}", "write it with json.dumps"),
         ("a.jsonl", b'{"text": 7}', "line 1: 7 is neither text"),
         ("a.jsonl", b'{"text": null}', "holds no text"),
         ("a.json", b'["a",\n"b"\n"c"]', "line 3: not valid JSON"),
@@ -71,6 +76,17 @@ def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(qplug.UsageError, match=message):
         read_text(tmp_path / name)
+
+
+def test_half_an_emoji_is_left_out_and_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "cut\ud83d short \U0001f600"}))
+    source = TextSource(tmp_path / "a.jsonl")
+    assert source.prompts(1) == ["cut short \U0001f600"] and "halves of characters" in source.warnings[0]
+
+
+def test_a_caption_is_read_as_any_text_file_is(tmp_path):
+    (tmp_path / "a.txt").write_text("Cafe\u0301\n", "utf-16")
+    assert Picture(None, tmp_path / "a.png").caption() == "Caf\xe9"
 
 
 def test_paths_are_checked_before_any_model_loads(tmp_path):

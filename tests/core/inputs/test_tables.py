@@ -78,11 +78,67 @@ def test_cells_stay_as_they_were_written(tmp_path, delimiter, columns):
         ',text\n0,"a, b"\n1,c',
         "text\na, b\nc",
         "sep=;\nid;text\n1;a, b\n2;c",
+        "price, net;text\n9,50;a, b\n2;c",
+        "price, net\ttext\n9\ta, b\n2\tc",
+        "text, raw;text\n1;a, b\n2;c",
+        'price; net|gross,text\n1,"a, b"\n2,c',
+        "```csv\ntext\na, b\nc\n```\n",
     ],
 )
 def test_tables_as_people_type_them(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     assert read(tmp_path / "a.csv") == ("a, b\n\nc", [])
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Reviews\n",
+        "Reviews of March,\n",
+        "Reviews; March, April\n\n",
+        "# Exported: today\n# By: Al, Bo, Cy\n",
+        "Exported,today\nBy,Al\n,\n",
+        "Exported:,today\n",
+        "Details,\n",
+    ],
+)
+@pytest.mark.parametrize(("name", "column"), [("Text", None), ("body", "body")])
+def test_what_is_above_the_header_is_passed_over_and_named(tmp_path, above, name, column):
+    (tmp_path / "a.csv").write_text(f'{above}id,{name}\n1,"a, b"\n2,c')
+    text, (warning,) = read(tmp_path / "a.csv", column)
+    assert text == "a, b\n\nc" and warning.startswith(f"line {above.count(chr(10)) + 1} of a.csv names")
+
+
+@pytest.mark.parametrize("name", ["prompt", "tags"])
+@pytest.mark.parametrize("rows", [["logo, text, flat", "cat, photo, dark"], ["word", "text", "page"]])
+def test_a_row_that_says_text_is_no_header(tmp_path, name, rows):
+    (tmp_path / "a.csv").write_text("\n".join([name, *rows]))
+    assert read(tmp_path / "a.csv")[0] == "\n\n".join(rows)
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Never again she said', "It rained", 'It measures 12"', "More"],
+        ['"Never" she said', 'a 12" screen', '"Open', "End"],
+        ["First", '"Last'],
+    ],
+)
+def test_bare_quotes_are_text(tmp_path, separator, texts):
+    rows = [("id", "text"), *enumerate(texts)]
+    (tmp_path / "a.tsv").write_text("".join(f"{first}{separator}{text}\n" for first, text in rows))
+    assert read(tmp_path / "a.tsv")[0] == "\n\n".join(texts)
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("first", [7, "Al"])
+@pytest.mark.parametrize(
+    "text", ["There were\n1,200 of them", "def f():\n\treturn 1", "a\nb, c\nd, e", "a\n\n"]
+)
+def test_a_cell_of_several_lines_stays_one(tmp_path, delimiter, first, text):
+    path = write_csv(tmp_path / "a.csv", [{"id": first, "text": text}] * 2, delimiter)
+    assert TextSource(path).prompts(9) == [text.strip()] * 2
 
 
 def test_a_long_cell(tmp_path):
@@ -93,10 +149,13 @@ def test_a_long_cell(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "title;review\na;b", "line 2: .* pick from 'title', 'review' with --column"),
-        ("a.csv", "My reviews\nid,text\n1,a", "'My reviews' .* remove the lines above the header"),
+        ("a.csv", "My reviews\nid,body\n1,a", "'My reviews' .* remove the lines above the header"),
+        ("a.csv", "kind,body\ntext,a\nimage,b", "pick from 'kind', 'body'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: 3 cells under 2 columns"),
-        ("a.csv", 'id,text\n1,"a\n2,b', "line 2: not a valid row"),
-        ("a.tsv", 'id\ttext\n1\t"a" b', "line 2: not a valid row"),
+        ("a.csv", 'id,text\n1,"a "b"\nc, d"', "line 2: not a valid row"),
+        ("a.tsv", 'by\ttext\nAl\t"a\nBo\t12"', "line 2: a quote opens here .* could also be a row"),
+        ("a.csv", 'label,text\n1,"a\n0,b\n0,12"', "line 2: a quote opens here"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc\td', "line 4: 3 cells"),
         ("a.csv", "text,text\na,b", "two columns have one name"),
         ("a.csv", "id,text\n", "holds no text"),
         ("a.parquet", "id,text\n1,a", "as Parquet"),

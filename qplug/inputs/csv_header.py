@@ -1,0 +1,105 @@
+"""Finds the line of a CSV or TSV file that names its columns, and what separates them."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+# Tells whether these names hold a column that can be read.
+Recognize = Callable[[list[str]], bool]
+
+# The rarer in prose, the earlier, since the first wins a tie.
+_SEPARATORS = "\t;|,"
+# No text file holds this character, so nothing splits a row.
+_ONE_COLUMN = "\0"
+_MAX_LINES_ABOVE = 30
+_MAX_SAMPLED_LINES = 60
+_MAX_SAMPLED_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True)
+class Header:
+    """`index` counts the lines above it. `is_spaced` says that a space follows each separator."""
+
+    index: int
+    separator: str
+    is_spaced: bool = False
+
+    def rows(self, lines: list[str]) -> list[list[str]]:
+        return list(csv.reader(lines, delimiter=self.separator, skipinitialspace=self.is_spaced))
+
+
+def take_sample(lines: Iterator[str]) -> list[str]:
+    """Take enough of a file's first lines to hold its header, and rows that show its separator."""
+    sample: list[str] = []
+    filled = characters = 0
+    for line in lines:
+        sample.append(line)
+        filled, characters = filled + _has_cells(line), characters + len(line)
+        if filled >= _MAX_SAMPLED_LINES or characters > _MAX_SAMPLED_CHARACTERS:
+            break
+    return sample
+
+
+def find_header(lines: list[str], recognize: Recognize) -> Header | None:
+    """Take the first line that is not blank, unless it names no known column and is a title to one that does.
+
+    `lines` are the first of the file. The result is `None` if all are blank.
+    """
+    separators = _SEPARATORS
+    filled = [index for index, line in enumerate(lines) if _has_cells(line)]
+    # This is how a file tells Excel its separator.
+    if lines and len(told := lines[0].strip('"\n').removeprefix("sep=")) == 1 and "sep=" in lines[0]:
+        separators, filled = told, filled[1:]
+    first = None
+    for index in filled[: _MAX_LINES_ABOVE + 1]:
+        header = _separated(lines, index, separators, recognize)
+        first = first or header
+        if recognize(header.rows([lines[index]])[0]) and (
+            header is first or _is_under_title(header, lines[first.index : index], lines)
+        ):
+            return header
+    return first
+
+
+def _has_cells(line: str) -> bool:
+    return bool(line.strip(_SEPARATORS + ' "\n'))
+
+
+def _separated(lines: list[str], index: int, separators: str, recognize: Recognize) -> Header:
+    """Of the separators in a line, take the one that gives the most rows below it as many cells."""
+    ranks: dict[Header, tuple[float, bool]] = {}
+    for separator in separators + _ONE_COLUMN:
+        (cells,) = Header(index, separator).rows([lines[index]])
+        is_spaced = any(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:] if cell)
+        header = Header(index, separator, is_spaced)
+        names, *rows = filter(None, header.rows(lines[index:]))
+        if len(names) > 1 or (separator == _ONE_COLUMN and (not ranks or recognize(names))):
+            fitting = sum(len(row) == len(names) for row in rows) / max(len(rows), 1)
+            ranks[header] = (fitting, recognize(names))
+    return max(ranks, key=ranks.__getitem__)
+
+
+def _is_under_title(header: Header, above: list[str], lines: list[str]) -> bool:
+    """Whether the lines above are no table's own, of which this one would be a row that says "text"."""
+    names, *rows = filter(None, header.rows(lines[header.index :]))
+    if len(names) > 1 and 2 * sum(len(row) > 1 for row in rows) < len(rows):
+        return False
+    if not _has_cells(above[-1]):
+        return True
+    # One word over words, or over prose with its commas, names the only column.
+    if above[0].strip().isidentifier() and (len(names) == 1 or header.is_spaced):
+        return False
+    if len(names) == 1:
+        return sum(map(_has_cells, above)) == 1 or all(line.startswith("#") for line in above)
+    remarks = header.rows([line for line in above if not line.startswith("#")])
+    return all(
+        _count_filled(row) < _count_filled(names) or _count_filled(row) == 1 or row[0].endswith(":")
+        for row in remarks
+        if row
+    )
+
+
+def _count_filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
