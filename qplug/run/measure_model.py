@@ -125,7 +125,7 @@ class ModelMeter:
         placement = Placement(self._workload.model, self._device, call_bytes)
 
         def calibration() -> Calibration:
-            with placement.baseline_in_place():
+            with placement.baseline_before_changes():
                 return calibration_for(self._workload, self._settings)
 
         try:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qplug.compress.walk import find_layers
 from qplug.errors import QplugError, one_line
@@ -19,18 +21,32 @@ _SPARE_SHARE = 0.1
 
 
 class Placement:
-    """Makes `subject`, a copy of the baseline on the device. Unless `together`, the baseline is moved off."""
+    """Makes `subject`, a copy of the baseline on the device. Unless `together`, the baseline is moved off.
+
+    Models that take turns are too large to be held twice, so the float weights are then at most once on the
+    device and once on the host.
+    """
 
     def __init__(self, baseline: nn.Module, device: torch.device, call_bytes: int) -> None:
         """`call_bytes` is what a call needs beside the weights."""
         self._baseline = baseline
         self._device = device
         self._call_bytes = call_bytes
+        # The subject's copy of each of the baseline's tensors, until it has been replaced.
+        self._twins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.together = self._has_room()
         if self.together:
-            self.subject = _copy(baseline)
-        else:
-            self.subject = _copy(baseline.to("cpu")).to(device)
+            self.subject = _copy(baseline, {})
+            return
+        twins: dict[int, Any] = {}
+        try:
+            twins.update((id(each), _copy_on(device, each)) for each in _plain_tensors(baseline.to("cpu")))
+            self._twins.update(twins)
+            self.subject = _copy(baseline, twins).to(device)
+        except BaseException:
+            twins.clear()
+            baseline.to(device)
+            raise
 
     def reunite(self) -> None:
         """Bring the baseline back if the subject has shrunk enough."""
@@ -39,29 +55,88 @@ class Placement:
             self.together = True
 
     @contextlib.contextmanager
-    def baseline_in_place(self) -> Iterator[None]:
-        self.restore_baseline()
-        try:
+    def baseline_before_changes(self) -> Iterator[None]:
+        """Let the baseline run while the subject still has the same weights, which it then borrows."""
+        with contextlib.nullcontext() if self.together else self._baseline_on_device(self._twins):
             yield
-        finally:
+
+    @contextlib.contextmanager
+    def baseline_in_place(self) -> Iterator[None]:
+        """Let the baseline run. The subject may be off the device meanwhile."""
+        with contextlib.ExitStack() as stack:
             if not self.together:
-                self._baseline.to("cpu")
-                self.subject.to(self._device)
+                stack.enter_context(_on_host(self.subject, self._device))
+                stack.enter_context(self._baseline_on_device({}))
+            yield
 
     def restore_baseline(self) -> None:
         if not self.together:
             self.subject.to("cpu")
             self._baseline.to(self._device)
 
+    @contextlib.contextmanager
+    def _baseline_on_device(self, borrowed: Mapping[int, Tensor]) -> Iterator[None]:
+        """The host keeps its values meanwhile, since copying them back would take longer than the rest."""
+        kept = [(tensor, tensor.data) for tensor in _plain_tensors(self._baseline)]
+        try:
+            for tensor, _ in kept:
+                tensor.data = borrowed.get(id(tensor), tensor).data.to(self._device)
+            self._baseline.to(self._device)
+            yield
+        finally:
+            for tensor, values in kept:
+                tensor.data = values
+            self._baseline.to("cpu")
+
     def _has_room(self) -> bool:
         """Whether the device can take the baseline's weights once more."""
-        if self._device.type != "cuda":
-            return True
-        gc.collect()
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(self._device)
         # Under graph replay each of the two models keeps a call's memory for itself.
-        return held_bytes(self._baseline) + 2 * self._call_bytes + _SPARE_SHARE * total <= free
+        return _fits_again(self._baseline, self._device, 2 * self._call_bytes)
+
+
+@contextlib.contextmanager
+def room_for_a_copy(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Have a model wait on the host, if it is on the device and would not fit there a second time."""
+    is_there = all(tensor.device.type == device.type for tensor in (*model.parameters(), *model.buffers()))
+    with _on_host(model, device) if is_there and not _fits_again(model, device) else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _on_host(model: nn.Module, device: torch.device) -> Iterator[None]:
+    try:
+        model.to("cpu")
+        yield
+    finally:
+        # What had the device meanwhile may be kept only by reference cycles.
+        gc.collect()
+        model.to(device)
+
+
+def _fits_again(model: nn.Module, device: torch.device, more_bytes: int = 0) -> bool:
+    if (memory := _free_and_total_bytes(device)) is None:
+        return True
+    free, total = memory
+    return held_bytes(model) + more_bytes + _SPARE_SHARE * total <= free
+
+
+def _free_and_total_bytes(device: torch.device) -> tuple[int, int] | None:
+    if device.type != "cuda":
+        return None
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)
+
+
+def _plain_tensors(model: nn.Module) -> list[Tensor]:
+    """Other libraries' subclasses are left to move and copy themselves."""
+    tensors = (*model.parameters(), *model.buffers())
+    return [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
+
+
+def _copy_on(device: torch.device, tensor: Tensor) -> Tensor:
+    values = tensor.detach().to(device, copy=True)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
 
 @contextlib.contextmanager
@@ -80,8 +155,8 @@ def refusing_calls_to(original: nn.Module) -> Iterator[None]:
         yield
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def _copy(model: nn.Module, made_already: dict[int, Any]) -> nn.Module:
     try:
-        return copy.deepcopy(model)
+        return copy.deepcopy(model, made_already)
     except TypeError as error:
         raise QplugError(f"variants are made from deep copies of the model: {one_line(error)}") from error
