@@ -8,7 +8,7 @@ torch inside the hooks: listing backends loads them all.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,19 @@ def qplug_quantize_layer(
     `layer` is a plain `nn.Linear` or `nn.Conv2d` with finite weights, and must not be changed. `options` is
     an instance of the backend's options dataclass, or `None` if it has none. `statistics` is `None` without
     calibration. Return the replacement module, or `Skip(reason)` to leave the layer as it is.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_quantize_layers(
+    layers: Sequence[nn.Linear], names: Sequence[str], options: Any, statistics: Statistics | None
+) -> list[nn.Module | Skip] | None:
+    """Compress several linear layers of one shape at once, as `qplug_quantize_layer` would each of them.
+
+    Runs for one projection of as many of a block's experts as the memory allows. Each tensor of `statistics`
+    has one more axis in front, for the layers, and `samples` is the least of theirs. Return a list with a
+    module or a `Skip` for each layer. A module must own its tensors, and hold no view of a stack. `None`
+    means that these layers go to `qplug_quantize_layer` one at a time, as they do without this hook.
     """
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -78,12 +79,29 @@ class WeightOnlyBackend:
         if not isinstance(layer, nn.Linear):
             return qplug.Skip("linear layers only")
         format = self._format(options, layer.in_features)
-        limit = _MAX_SCALE * max(map(abs, format.levels))
-        if format.scales == "fp16" and max(abs(float(end)) for end in layer.weight.aminmax()) > limit:
-            return qplug.Skip(f"weights beyond {limit:g}, which 16-bit scales cannot span")
+        if refusal := _range_refusal(layer.weight, format):
+            return refusal
         return WeightOnlyLinear.from_codes(
             layer, qplug.round_weight(layer.weight, format, statistics), options.kernel
         )
+
+    @qplug.hookimpl
+    def qplug_quantize_layers(
+        self, layers: Sequence[nn.Linear], options: Options, statistics: qplug.Statistics | None
+    ) -> list[nn.Module] | None:
+        import torch
+
+        from qplug_weight_only.layer import WeightOnlyLinear
+
+        format = self._format(options, layers[0].in_features)
+        weights = torch.stack([layer.weight for layer in layers])
+        if _range_refusal(weights, format):
+            return None
+        packed = _pack_each(qplug.round_weight(weights, format, statistics))
+        return [
+            WeightOnlyLinear(layer, tensors, format, options.kernel)
+            for layer, tensors in zip(layers, packed, strict=True)
+        ]
 
     @qplug.hookimpl
     def qplug_load_layer(
@@ -112,3 +130,24 @@ class WeightOnlyBackend:
             return self.format
         fitting = (size for size in GROUPS if size <= options.group and features % size == 0)
         return replace(self.format, group=next(fitting, GROUPS[-1]))
+
+
+def _range_refusal(weight: Tensor, format: qplug.WeightFormat) -> qplug.Skip | None:
+    limit = _MAX_SCALE * max(map(abs, format.levels))
+    if format.scales == "fp16" and max(abs(float(end)) for end in weight.aminmax()) > limit:
+        return qplug.Skip(f"weights beyond {limit:g}, which 16-bit scales cannot span")
+    return None
+
+
+def _pack_each(codes: qplug.Codes) -> list[Mapping[str, Tensor]]:
+    """Turn stacked codes [E, N, K] into the stored tensors of E layers, which share no memory."""
+    from qplug_kernels.weight_only.layout import BAND
+    from qplug_weight_only.packed import PackedWeight
+
+    count, outputs, _ = codes.values.shape
+    if outputs % BAND:
+        return [PackedWeight.of(codes.map_rows(operator.itemgetter(index))).tensors for index in range(count)]
+    # Where no band holds rows of two layers, they can be packed as one tall weight.
+    tall = PackedWeight.of(codes.map_rows(lambda tensor: tensor.flatten(0, 1))).tensors
+    pieces = zip(*(tensor.chunk(count) for tensor in tall.values()), strict=True)
+    return [{name: piece.clone() for name, piece in zip(tall, own, strict=True)} for own in pieces]

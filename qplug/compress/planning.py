@@ -12,7 +12,6 @@ from qplug.compress.replace import PlannedVariant, plan_variant
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, names_of
 from qplug.errors import UsageError
-from qplug.layers.experts import Experts, stack_of
 from qplug.records import Context, Skip
 from qplug.variants.globs import LayerNames
 from qplug.variants.options import describe_options
@@ -111,7 +110,5 @@ def plan_work(
                 work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
             else:
                 work[name] = planned
-    if any(isinstance(layer_filter.model.get_submodule(stack_of(name)), Experts) for name in work):
-        summary.notes += ("compressed experts run one after another, with no grouped kernel",)
     summary.skipped.update(unsupported_layers(layer_filter.model))
     return {name: work[name] for name in sites if name in work}

@@ -1,4 +1,4 @@
-"""`qplug.quantize`: compress a model in place, one layer at a time."""
+"""`qplug.quantize`: compress a model in place, a few layers at a time."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qplug.compress.batching import batches_by_part
 from qplug.compress.coverage import (
     ALREADY_COMPRESSED,
     ALREADY_QUANTIZED,
@@ -22,10 +23,11 @@ from qplug.compress.memory import release_mapped_files
 from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings, variants_in
 from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.session import Session, own_calibration
-from qplug.compress.replace import PlannedVariant, compress_layer, fuse_model
+from qplug.compress.replace import PlannedVariant, compress_layers, fuse_model
 from qplug.compress.summary import QuantizeError, Summary
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
+from qplug.layers.experts import Experts, stack_of
 from qplug.measure.judge import LOW_COVERAGE, MIN_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
 from qplug.methods.shrinkage import MIN_SAMPLES, trusted
@@ -98,6 +100,7 @@ def quantize(
             finish(model, [work[name] for name in summary.quantized] if finalize else [])
     if summary.quantized:
         summary.warnings += tuple(_size_warnings(model, summary))
+        summary.notes += experts_notes(model, summary.quantized)
     else:
         _warn_of_no_change(summary)
     return summary
@@ -113,13 +116,21 @@ def _context(
 
 
 def refuse_nonfinite(sites: Iterable[Site]) -> None:
+    # The extremes show NaN and inf too, and need no mask as large as the tensor.
+    extremes: dict[torch.device, dict[tuple[str, str], tuple[torch.Tensor, torch.Tensor]]] = {}
     for site in sites:
         for role, tensor in site.module.named_parameters():
-            # The extremes show NaN and inf too, and need no mask as large as the tensor.
-            if not torch.stack(tensor.detach().aminmax()).isfinite().all():
+            extremes.setdefault(tensor.device, {})[site.name, role] = tensor.detach().aminmax()
+    # A device is asked only once, since waiting for it would take longer than the work.
+    for found in extremes.values():
+        are_finite = (
+            torch.stack([end for ends in found.values() for end in ends]).isfinite().view(-1, 2).all(1)
+        )
+        for (name, role), is_finite in zip(found, are_finite.tolist(), strict=True):
+            if not is_finite:
                 raise UsageError(
-                    f"the {role} of the layer {site.name!r} holds NaN or inf, so nothing was quantized; "
-                    f"mend it, or leave it out with exclude={site.name}"
+                    f"the {role} of the layer {name!r} holds NaN or inf, so nothing was quantized; "
+                    f"mend it, or leave it out with exclude={name}"
                 )
 
 
@@ -141,9 +152,11 @@ def _statistics(
     work: Mapping[str, PlannedVariant],
     batches: list[Any],
     device: torch.device | None,
-) -> Generator[tuple[str, Statistics | None]]:
-    """Every layer of `work`. Those that need no statistics come first, so that the others see their error."""
-    yield from ((name, None) for name, planned in work.items() if not planned.plan.statistics)
+) -> Generator[dict[str, Statistics | None]]:
+    """Yield `work` in batches. Layers that need no statistics come first, so the others see their error."""
+    uncalibrated = [name for name, planned in work.items() if not planned.plan.statistics]
+    for part in batches_by_part(model, uncalibrated, device):
+        yield from map(dict.fromkeys, part)
     calibrated = [name for name, planned in work.items() if planned.plan.statistics]
     if calibrated:
         from qplug.compress.calibration.gather import gather_statistics
@@ -155,7 +168,7 @@ def _statistics(
 
 
 def _convert(
-    layers: Iterable[tuple[str, Statistics | None]],
+    batches: Iterable[Mapping[str, Statistics | None]],
     sites: Mapping[str, Site],
     work: Mapping[str, PlannedVariant],
     device: torch.device | None,
@@ -164,17 +177,26 @@ def _convert(
 ) -> None:
     unreached: list[str] = []
     starved: list[str] = []
-    for done, (name, gathered) in enumerate(layers, start=1):
-        statistics = gathered and trusted(gathered)
-        with _blamed_on(f"{work[name].resolved.variant.text} on the layer {name!r}"):
-            result = compress_layer(sites[name], work[name], statistics, device)
-        if isinstance(result, Skip):
-            summary.skipped[name] = result.reason
-        else:
-            sites[name].put(result)
-            summary.quantized.append(name)
-            if statistics is None and work[name].plan.statistics:
-                (starved if gathered else unreached).append(name)
+    done = 0
+    for gathered in batches:
+        statistics = {name: each and trusted(each) for name, each in gathered.items()}
+        for names in _treated_alike(statistics, work):
+            planned, others = work[names[0]], f" or one of {len(names) - 1} like it" if names[1:] else ""
+            with _blamed_on(f"{planned.resolved.variant.text} on the layer {names[0]!r}{others}"):
+                results = compress_layers(
+                    [sites[name] for name in names], planned, [statistics[name] for name in names], device
+                )
+            for name, result in zip(names, results, strict=True):
+                if isinstance(result, Skip):
+                    summary.skipped[name] = result.reason
+                    continue
+                sites[name].put(result)
+                summary.quantized.append(name)
+                if statistics[name] is None and planned.plan.statistics:
+                    (starved if gathered[name] else unreached).append(name)
+        done += len(gathered)
+        # These would otherwise live on while the next ones are gathered.
+        del gathered, statistics
         if progress is not None:
             progress(done, len(work))
     failings = {"never reached": unreached, f"gave fewer than {MIN_SAMPLES} different inputs to": starved}
@@ -184,6 +206,17 @@ def _convert(
         for failing, names in failings.items()
         if names
     )
+
+
+def _treated_alike(
+    statistics: Mapping[str, Statistics | None], work: Mapping[str, PlannedVariant]
+) -> Iterable[list[str]]:
+    """Divide a batch into the layers that one call of a backend can take."""
+    groups: dict[object, list[str]] = {}
+    for name, own in statistics.items():
+        key = (id(work[name]), own is None) if work[name].takes_batches else name
+        groups.setdefault(key, []).append(name)
+    return groups.values()
 
 
 def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
@@ -198,6 +231,16 @@ def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
         if distinct:
             with _blamed_on("fusing"):
                 fuse_model(model)
+
+
+def experts_notes(model: nn.Module, compressed: Iterable[str]) -> tuple[str, ...]:
+    """Say so if any of these layers is an expert's, and its class offers no grouped product."""
+    is_ungrouped = (
+        isinstance(model.get_submodule(stack_of(name)), Experts)
+        and not hasattr(type(model.get_submodule(name)), "experts_runner")
+        for name in compressed
+    )
+    return ("compressed experts run one after another, with no grouped kernel",) if any(is_ungrouped) else ()
 
 
 @contextmanager

@@ -1,9 +1,12 @@
-"""Has a backend compress one layer, and fits the result to the layer's place."""
+"""Has a backend compress layers, and fits each result to its layer's place."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,9 +29,13 @@ class PlannedVariant:
     resolved: ResolvedVariant
     plan: Plan
 
-    @property
+    @functools.cached_property
     def options(self) -> Mapping[str, str]:
         return spell_options(self.plan.options)
+
+    @functools.cached_property
+    def takes_batches(self) -> bool:
+        return bool(self.resolved.plugin.implementations("qplug_quantize_layers"))
 
 
 def require_layer_backend(resolved: ResolvedVariant) -> None:
@@ -56,25 +63,81 @@ def compress_layer(
     site: Site, variant: PlannedVariant, statistics: Statistics | None, device: torch.device | None = None
 ) -> nn.Module | Skip:
     """A module for `site.put`, made on `device` and moved back. The model is unchanged."""
-    layer = plain_layer(site.module)
-    home = layer.weight.device
-    layer.to(device or home)
-    given = _signature(layer)
-    label = LayerLabel.of(layer, variant.resolved.plugin.name, variant.options)
+    offer = _Offer(site, variant, device)
+    with _backend_modes():
+        result = _ask_backend(site, offer.layer, variant, statistics)
+    return offer.accept(result)
+
+
+def compress_layers(
+    sites: Sequence[Site],
+    variant: PlannedVariant,
+    statistics: Sequence[Statistics | None],
+    device: torch.device | None = None,
+) -> list[nn.Module | Skip]:
+    """Do as `compress_layer` does for layers of one shape, of which all or none have statistics."""
+    plugin = variant.resolved.plugin
+    if len(sites) > 1 and not any(site.stored_tensors(plugin.name) for site in sites):
+        offers = [_Offer(site, variant, device) for site in sites]
+        with _backend_modes():
+            results = plugin.hook.qplug_quantize_layers(
+                layers=[offer.layer for offer in offers],
+                names=[site.name for site in sites],
+                options=variant.plan.options,
+                statistics=_stacked([_asked_for(each, variant.plan) for each in statistics if each]),
+            )
+        if results is not None:
+            if not isinstance(results, list | tuple) or len(results) != len(offers):
+                raise PluginError("qplug_quantize_layers must return a list with one result for each layer")
+            return [offer.accept(result) for offer, result in zip(offers, results, strict=True)]
+    return [compress_layer(site, variant, own, device) for site, own in zip(sites, statistics, strict=True)]
+
+
+class _Offer:
+    """Holds a plain layer for a backend, and what it takes to fit the backend's answer to the site."""
+
+    def __init__(self, site: Site, variant: PlannedVariant, device: torch.device | None) -> None:
+        self._site, self.layer = site, plain_layer(site.module)
+        self._home = None if device is None else self.layer.weight.device
+        if device is not None:
+            self.layer.to(device)
+        self._given = _signature(self.layer)
+        self._label = LayerLabel.of(self.layer, variant.resolved.plugin.name, dict(variant.options))
+
+    def accept(self, result: object) -> nn.Module | Skip:
+        if isinstance(result, Skip):
+            return result
+        if result is None or (result is self.layer and self._is_unchanged()):
+            return Skip("the backend left it unchanged")
+        if not isinstance(result, nn.Module):
+            kind = type(result).__name__
+            raise PluginError(f"qplug_quantize_layer must return an nn.Module or a qplug.Skip, not {kind}")
+        fit(result, self._site, self.layer, self._label)
+        if parent_reads_weight(self._site) and not _shows_float_weight(result, self._label):
+            return Skip("its parent reads .weight, which the replacement does not give as floats")
+        return result if self._home is None else result.to(self._home)
+
+    def _is_unchanged(self) -> bool:
+        identity, sums = _signature(self.layer)
+        return identity == self._given[0] and torch.equal(sums, self._given[1])
+
+
+@contextmanager
+def _backend_modes() -> Iterator[None]:
     # Tensors made under inference mode would refuse load_state_dict ever after.
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        result = _ask_backend(site, layer, variant, statistics)
-    if isinstance(result, Skip):
-        return result
-    if result is None or (result is layer and given == _signature(layer)):
-        return Skip("the backend left it unchanged")
-    if not isinstance(result, nn.Module):
-        kind = type(result).__name__
-        raise PluginError(f"qplug_quantize_layer must return an nn.Module or a qplug.Skip, not {kind}")
-    fit(result, site, layer, label)
-    if parent_reads_weight(site) and not _shows_float_weight(result, label):
-        return Skip("its parent reads .weight, which the replacement does not give as floats")
-    return result if device is None else result.to(home)
+        yield
+
+
+def _stacked(statistics: Sequence[Statistics]) -> Statistics | None:
+    if not statistics:
+        return None
+    tensors: dict[str, Any] = {
+        name: torch.stack([getattr(each, name) for each in statistics])
+        for name, value in vars(statistics[0]).items()
+        if isinstance(value, torch.Tensor)
+    }
+    return Statistics(**tensors, samples=min(each.samples or 0 for each in statistics))
 
 
 def fit(replacement: nn.Module, site: Site, layer: PlainLayer, label: LayerLabel) -> None:
@@ -93,10 +156,10 @@ def fuse_model(model: nn.Module) -> None:
             load_plugin(FUSIONS, name).hook.qplug_fuse_model(model=model)
 
 
-def _signature(layer: PlainLayer) -> tuple[int, int, list[float]]:
+def _signature(layer: PlainLayer) -> tuple[tuple[int, int], torch.Tensor]:
     """Changes with the weight. The row sums show a write through `.data`, which torch does not count."""
     weight = layer.weight
-    return weight.data_ptr(), weight._version, weight.detach().sum(1).flatten().tolist()
+    return (weight.data_ptr(), weight._version), weight.detach().sum(1)
 
 
 def _ask_backend(

@@ -52,7 +52,13 @@ def geometry_of(layer: nn.Module) -> dict[str, Any]:
 def make_layer(
     weight: nn.Parameter, bias: nn.Parameter | None, geometry: Mapping[str, Any]
 ) -> nn.Linear | nn.Conv2d:
-    layer = nn.Conv2d(1, 1, 1, device="meta") if geometry else nn.Linear(1, 1, device="meta")
+    layer: nn.Linear | nn.Conv2d
+    if geometry:
+        layer = nn.Conv2d(1, 1, 1, device="meta")
+    else:
+        # Its own initializer draws weights, which for ten thousand experts takes seconds even on meta.
+        layer = object.__new__(nn.Linear)
+        nn.Module.__init__(layer)
     vars(layer).update(geometry or {"out_features": weight.shape[0], "in_features": weight.shape[1]})
     layer.register_parameter("weight", weight)
     layer.register_parameter("bias", bias)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from qplug.codes import Codes
 from qplug.methods.error_feedback import feed_errors_back
 from qplug.methods.hessian import inverse_hessian_factor
-from qplug.methods.scale_search import Grid, search_scales
+from qplug.methods.scale_search import Grid, gather_along, search_scales
 from qplug.records import Statistics
 from qplug.weight_format import WeightFormat
 
@@ -62,7 +62,7 @@ def _of_columns(grid: Grid, columns: Tensor, group: int) -> Grid:
 
 def _sweep(columns: Tensor, grid: Grid, format: WeightFormat, order: Tensor, factor: Tensor) -> Tensor:
     """Overwrite the columns [..., K, N] with their levels, which are chosen in the given order."""
-    ordered = columns.take_along_dim(order[..., None], -2)
+    ordered = gather_along(columns, order[..., None], -2)
 
     @functools.lru_cache(maxsize=1)
     def run_from(start: int) -> list[tuple[Tensor, ...]]:
@@ -84,12 +84,18 @@ def _order_and_factor(hessian: Tensor, first: Tensor | None) -> tuple[Tensor, Te
     Most attention goes to a sequence's first token, so an error in its value reaches every other token. It
     therefore counts as much as all other rows together, which costs them only one direction of K.
     """
-    energy = hessian.diagonal(dim1=-2, dim2=-1)
+    if hessian.ndim > 2:
+        # One matrix of this size fills a GPU, whose batched solvers are made for small ones.
+        each = [
+            _order_and_factor(own, None if first is None else first[at]) for at, own in enumerate(hessian)
+        ]
+        return torch.stack([order for order, _ in each]), torch.stack([factor for _, factor in each])
+    energy = hessian.diagonal()
     order = energy.argsort(descending=True, stable=True)
-    weighted = hessian.take_along_dim(order[..., None], -2).take_along_dim(order[..., None, :], -1)
+    weighted = hessian.index_select(0, order).index_select(1, order)
     if first is None or not (first.any() and energy.any()):
         return order, inverse_hessian_factor(weighted, _DAMPING)
     total = energy.double().sum(-1, keepdim=True).float()
-    sink = (functional.normalize(first, dim=-1) * total.sqrt()).take_along_dim(order, -1)
+    sink = (functional.normalize(first, dim=-1) * total.sqrt())[order]
     # The damping is a share of the mean diagonal, which the first token has doubled.
-    return order, inverse_hessian_factor(weighted.addcmul_(sink[..., None], sink[..., None, :]), _DAMPING / 2)
+    return order, inverse_hessian_factor(weighted.addcmul_(sink[:, None], sink), _DAMPING / 2)

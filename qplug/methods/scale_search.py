@@ -26,8 +26,15 @@ class Grid(NamedTuple):
         return self.scales.reciprocal().masked_fill_(self.scales == 0, 0)
 
     def pick(self, indices: Tensor, dim: int) -> Grid:
-        zero_points = None if self.zero_points is None else self.zero_points.take_along_dim(indices, dim)
-        return Grid(self.scales.take_along_dim(indices, dim), zero_points)
+        zero_points = None if self.zero_points is None else gather_along(self.zero_points, indices, dim)
+        return Grid(gather_along(self.scales, indices, dim), zero_points)
+
+
+def gather_along(values: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """Do as `take_along_dim` does, which would write out an int64 index for every value that it takes."""
+    shape = list(values.shape)
+    shape[dim] = indices.shape[dim]
+    return values.gather(dim, indices.expand(shape))
 
 
 def search_scales(columns: Tensor, importance: Tensor, format: WeightFormat) -> tuple[Grid, Tensor | None]:

@@ -13,8 +13,7 @@ from torch import nn
 
 from qplug.compress.calibration import lockstep
 from qplug.compress.calibration.blocks import Block, find_blocks
-from qplug.compress.calibration.experts import BlockObserver
-from qplug.compress.calibration.observer import Observer
+from qplug.compress.calibration.experts import Batch, BlockObserver
 from qplug.compress.calibration.padding import position_masks
 from qplug.compress.calibration.placement import Invoker, intercepted, lent, streamed
 from qplug.compress.calibration.trace import trace_blocks
@@ -22,9 +21,8 @@ from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
 from qplug.layers.base import decoded_weights
 from qplug.measure.outputs import tensors_in
-from qplug.records import StatisticName, Statistics
+from qplug.records import StatisticName
 
-Gathered = tuple[str, Statistics | None]
 _MasksByPass = Mapping[lockstep.Pass, Sequence[torch.Tensor]]
 
 
@@ -35,12 +33,13 @@ def gather_statistics(
     wanted: Collection[StatisticName],
     *,
     device: torch.device | str | None = None,
-) -> Generator[Gathered, None, None]:
-    """Yield each of `layers` by name with its statistics, or with `None` if no batch reached it.
+) -> Generator[Batch, None, None]:
+    """Yield the statistics of `layers` by name, or `None` for a layer that the data never reached.
 
-    Replace a layer in the model before asking for the next, and later blocks see the replacement's outputs.
-    Each block runs twice for each batch: once to be observed, and once as it is afterwards. While a layer is
-    yielded its block is on `device`, if one is given. Close the generator if you leave it early.
+    One projection of several experts comes in one dictionary, and any other layer comes alone. Replace those
+    layers in the model before asking for the next, and later blocks see the replacements' outputs. Each block
+    runs twice for each batch: once to be observed, and once as it is afterwards. While a layer is yielded its
+    block is on `device`, if one is given. Close the generator if you leave it early.
     """
     calls = [split_batch(batch) for batch in batches]
     if not calls:
@@ -74,7 +73,7 @@ class _Gatherer:
         # Some models pass themselves to their blocks. Layers are left out, to be freed once replaced.
         self._not_copied = {id(module): module for module in model.modules() if list(module.children())}
 
-    def gather(self) -> Iterator[Gathered]:
+    def gather(self) -> Iterator[Batch]:
         with streamed(self._model, self._blocks, self._device):
             run_first = functools.partial(self._run_model, self._calls[0])
             schedule = trace_blocks(self._model, self._blocks, run_first)
@@ -93,7 +92,7 @@ class _Gatherer:
         unreached = [block for block in self._blocks if self._pending.intersection(block.layers)]
         yield from self._hand_over(unreached, self._observer(unreached))
 
-    def _step_through(self, blocks: Sequence[Block]) -> Iterator[Gathered]:
+    def _step_through(self, blocks: Sequence[Block]) -> Iterator[Batch]:
         """Takes all batches through the model together, stopping at each block."""
         unfinished = {block for block in blocks if block.layers}
         if not unfinished:
@@ -117,7 +116,7 @@ class _Gatherer:
                 }
                 yield from self._step(block, here, go_on=bool(unfinished))
 
-    def _step(self, block: Block, passes: _MasksByPass, go_on: bool) -> Iterator[Gathered]:
+    def _step(self, block: Block, passes: _MasksByPass, go_on: bool) -> Iterator[Batch]:
         with lent(self._model, block.name, self._device) as run:
             if block.layers:
                 yield from self._take(block, self._rehearse(block, passes, run))
@@ -132,7 +131,7 @@ class _Gatherer:
                         output = run(module.forward, each.request.call)
                     each.answer(output)
 
-    def _rehearse(self, block: Block, passes: _MasksByPass, run: Invoker) -> Observer:
+    def _rehearse(self, block: Block, passes: _MasksByPass, run: Invoker) -> BlockObserver:
         """Observes the block on each of the waiting calls, and throws its outputs away."""
         observer, module = self._observer([block]), self._model.get_submodule(block.name)
         with observer.watching():
@@ -146,17 +145,16 @@ class _Gatherer:
                         run(module.forward, self._copy(request.call))
         return observer
 
-    def _hand_over(self, blocks: Sequence[Block], observer: Observer) -> Iterator[Gathered]:
+    def _hand_over(self, blocks: Sequence[Block], observer: BlockObserver) -> Iterator[Batch]:
         for block in blocks:
             with lent(self._model, block.name, self._device):
                 yield from self._take(block, observer)
 
-    def _take(self, block: Block, observer: Observer) -> Iterator[Gathered]:
-        for name in block.layers:
-            self._pending.remove(name)
-            yield name, observer.take(name)
+    def _take(self, block: Block, observer: BlockObserver) -> Iterator[Batch]:
+        self._pending.difference_update(block.layers)
+        yield from observer.take_batches(block.layers)
 
-    def _observer(self, blocks: Sequence[Block]) -> Observer:
+    def _observer(self, blocks: Sequence[Block]) -> BlockObserver:
         names = [name for block in blocks for name in block.layers]
         return BlockObserver(self._model, names, self._wanted, self._device)
 

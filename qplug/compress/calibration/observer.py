@@ -55,16 +55,33 @@ class _Hessian:
             width = rows.shape[1]
             if self._upper is None:
                 self._upper = rows.new_zeros(width, width)
-            for start in range(0, width, _PANEL):
-                panel = slice(start, start + _PANEL)
-                self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+            add_outer_products(self._upper, rows)
             self._rows += len(rows)
 
     @functools.cached_property
     def finished(self) -> Tensor:
         assert self._upper is not None
-        upper = self._upper.triu_().mul_(2 / self._rows)
-        return upper.add_(upper.triu(1).T)
+        return mirrored(self._upper.mul_(2 / self._rows))
+
+
+def add_outer_products(upper: Tensor, rows: Tensor) -> None:
+    """Add those of FP32 rows [..., R, K] to the upper triangle of [..., K, K]. The rest of it is junk."""
+    add_product = Tensor.addmm_ if rows.ndim == 2 else Tensor.baddbmm_
+    for start in range(0, rows.shape[-1], _PANEL):
+        panel = slice(start, start + _PANEL)
+        add_product(upper[..., panel, start:], rows[..., panel].mT, rows[..., start:])
+
+
+def mirrored(upper: Tensor) -> Tensor:
+    """Make [..., K, K] symmetric in place, from its upper triangle."""
+    return upper.triu_().add_(upper.triu(1).mT)
+
+
+def nonfinite_input(name: str) -> QplugError:
+    return QplugError(
+        f"the calibration data gives NaN or inf at the input of {name}; "
+        "check the data, or use bfloat16 or float32"
+    )
 
 
 def _rows(layer: nn.Module, tensor: Tensor) -> Iterator[Tensor]:
@@ -108,7 +125,7 @@ def _largest(tensor: Tensor, axis: int) -> Tensor:
     return (torch.maximum(tensor.amax(others), -tensor.amin(others)) if others else tensor.abs()).float()
 
 
-def _signatures(tensor: Tensor, axis: int) -> Tensor:
+def signatures(tensor: Tensor, axis: int) -> Tensor:
     """[rows] FP32: a number for each vector along the axis, which tells different ones apart."""
     rows = tensor.movedim(axis, -1)
     return (
@@ -118,7 +135,7 @@ def _signatures(tensor: Tensor, axis: int) -> Tensor:
     )
 
 
-def _weight_amax(layer: Any) -> Tensor:
+def weight_amax(layer: Any) -> Tensor:
     weight = layer.weight.detach()
     if isinstance(layer, nn.Conv2d):
         return torch.cat([_largest(group, 1) for group in weight.chunk(layer.groups)])
@@ -153,7 +170,7 @@ class _Input:
         if not self.just_saw(given):
             self._last, self._counted = Sighting(given), set()
             if len(self.signatures) <= _MAX_COUNTED:
-                new = _signatures(tensor, self.axis).to(self.device)
+                new = signatures(tensor, self.axis).to(self.device)
                 self.signatures = torch.cat([self.signatures, new]).unique()
             largest = _largest(tensor, self.axis).to(self.device)
             self.amax = largest if self.amax is None else torch.maximum(self.amax, largest)
@@ -169,9 +186,7 @@ class _Input:
 
     @functools.cached_property
     def weight_amax(self) -> Tensor:
-        return functools.reduce(
-            torch.maximum, (_weight_amax(layer).to(self.device) for layer in self.readers)
-        )
+        return functools.reduce(torch.maximum, (weight_amax(layer).to(self.device) for layer in self.readers))
 
 
 class Observer:
@@ -203,10 +218,7 @@ class Observer:
         if seen is None or seen.amax is None:
             return None
         if not seen.amax.isfinite().all():
-            raise QplugError(
-                f"the calibration data gives NaN or inf at the input of {name}; "
-                "check the data, or use bfloat16 or float32"
-            )
+            raise nonfinite_input(name)
         with_amax = "amax" in self._wanted
         return Statistics(
             amax=seen.amax if with_amax else None,

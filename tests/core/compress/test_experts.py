@@ -15,7 +15,7 @@ from tiny_models import relative_error
 from torch import nn
 
 import qplug
-from qplug.compress.calibration import observer
+from qplug.compress.calibration.stacked_inputs import StackedInputs
 from qplug.compress.holders import opened
 from qplug.layers.experts import Experts
 from qplug.measure.capture import capture
@@ -166,23 +166,24 @@ def test_an_expert_is_calibrated_on_its_own_tokens_and_a_rare_one_on_others_too(
 @pytest.mark.filterwarnings("ignore:no layer was quantized")
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4Text"])
 def test_calibrating_128_experts_holds_few_hessians_and_takes_few_passes(monkeypatch, family):
-    hessians, held, rows, passes = weakref.WeakSet(), [], [], []
-    add = observer._Hessian.add
+    storages, held, passes = weakref.WeakSet(), [], []
+    add = StackedInputs.add
 
-    def noting(self, tensor):
-        hessians.add(self)
-        rows.append(tensor.numel() // tensor.shape[-1])
-        add(self, tensor)
+    def noting(self, *args):
+        add(self, *args)
+        storages.add(self._upper.untyped_storage())
 
-    monkeypatch.setattr(observer._Hessian, "add", noting)
-    recording_backend(monkeypatch, lambda name, statistics: held.append((len(hessians), statistics.samples)))
+    def record(name, statistics):
+        held.append((sum(each.nbytes() for each in storages) / (4 * 64 * 64), statistics.samples))
+
+    monkeypatch.setattr(StackedInputs, "add", noting)
+    recording_backend(monkeypatch, record)
     model = todays_model(family, num_local_experts=128, num_hidden_layers=1)
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
     qplug.quantize(model, "looks", [torch.randint(96, (8, 64))])
     assert len(held) > 256
-    assert max(count for count, _ in held) <= 6
+    assert 2 < max(count for count, _ in held) <= 24
     assert min(samples for _, samples in held[4:]) >= 200
-    assert sum(rows) <= 256 * 2 * 128 + 6 * 512
     assert len(passes) == 2
 
 

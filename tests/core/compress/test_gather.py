@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import threading
@@ -24,8 +25,16 @@ def layers_of(model):
     }
 
 
+def each_layer(*args, **keywords):
+    batches = gather_statistics(*args, **keywords)
+    del args
+    with contextlib.closing(batches):
+        for batch in batches:
+            yield from batch.items()
+
+
 def gathered(model, batches, **keywords):
-    return dict(gather_statistics(model, layers_of(model), batches, BOTH, **keywords))
+    return dict(each_layer(model, layers_of(model), batches, BOTH, **keywords))
 
 
 def inputs_of(model, name, batches):
@@ -57,7 +66,7 @@ def assert_sees_compressed_blocks(model, batches, every=1):
     """Replaces each layer by a changed copy, and checks against the model as its block found it."""
     block_of = {name: block for block in find_blocks(model, layers_of(model)) for name in block.layers}
     shadow, waiting, current = copy.deepcopy(model), {}, None
-    for index, (name, statistics) in enumerate(gather_statistics(model, layers_of(model), batches, BOTH)):
+    for index, (name, statistics) in enumerate(each_layer(model, layers_of(model), batches, BOTH)):
         if block_of[name] != current:
             current = block_of[name]
             while waiting:
@@ -184,7 +193,7 @@ def test_unet_costs_two_passes_and_one_trace():
     for name, layer in layers.items():
         layer.register_forward_hook(lambda *_, name=name: calls.update([name]))
     batches = workload.calibration().batches
-    assert all(dict(gather_statistics(workload.model, layers, batches, ["amax"])).values())
+    assert all(dict(each_layer(workload.model, layers, batches, ["amax"])).values())
     assert max(calls.values()) == 2 * len(batches) + 1
 
 
@@ -257,7 +266,7 @@ def test_layers_that_are_never_called_get_none():
 
 def test_only_one_block_is_held_at_a_time(rows):
     model, hessians, originals = Stack(6), [], []
-    for name, statistics in gather_statistics(model, layers_of(model), rows, ["hessian"]):
+    for name, statistics in each_layer(model, layers_of(model), rows, ["hessian"]):
         assert statistics.amax is None
         hessians.append(weakref.ref(statistics.hessian))
         originals.append(weakref.ref(model.get_submodule(name)))
@@ -280,7 +289,7 @@ def test_nothing_is_left_behind(ending, rows):
     gc.collect()
     before = threading.active_count(), torch.get_num_threads()
     batches = [*rows, torch.randn(2, 9)] if ending == "failed" else rows
-    generator = gather_statistics(model, layers_of(model), batches, BOTH)
+    generator = each_layer(model, layers_of(model), batches, BOTH)
     if ending == "failed":
         with pytest.raises(qplug.UsageError, match="failed on a calibration batch: RuntimeError"):
             next(generator)
@@ -308,7 +317,7 @@ def test_overflow_names_the_layer():
 def test_blocks_visit_the_gpu_one_by_one(make, rows):
     model = make()
     expected = gathered(model, rows)
-    for name, statistics in gather_statistics(model, layers_of(model), rows, BOTH, device="cuda"):
+    for name, statistics in each_layer(model, layers_of(model), rows, BOTH, device="cuda"):
         assert model.get_submodule(name).weight.is_cuda
         assert sum(layer.weight.is_cuda for layer in layers_of(model).values()) <= 2
         torch.testing.assert_close(statistics.hessian, expected[name].hessian.cuda())

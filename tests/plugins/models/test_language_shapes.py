@@ -22,6 +22,12 @@ NARROW = {
     # A layer then has the gain that it has at its real width.
     "initializer_range": 0.08,
 }
+ROUTERS = {
+    "qwen3-30b-a3b": {"mlp.gate"},
+    "qwen3.5-35b-a3b": {"mlp.gate", "mlp.shared_expert_gate"},
+    "gpt-oss-20b": {"mlp.router"},
+    "gemma4-26b-a4b": {"router.proj"},
+}
 
 
 def narrow(name, layers):
@@ -100,3 +106,22 @@ def test_rounding_does_not_decide_what_gemma_4_attends_to():
 def test_other_options_are_refused(option):
     with pytest.raises(qplug.UsageError, match="llama-8b:layers=2"):
         build(f"llama-8b:{option}")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", list(SHAPES)[1:])
+def test_routers_and_the_head_stay_float_and_all_other_layers_are_compressed(name):
+    config = narrow(name, 2)
+    if hasattr(config, "num_experts") and config.num_experts:
+        config.num_experts = 8
+    model = random_language_model(config, CPU, torch.float32, seed=0)
+    batch = {"input_ids": torch.randint(2048, (1, 32)), "use_cache": False}
+    summary = qplug.quantize(model, "int4", [batch])
+    left = {
+        path.split(".", 3)[-1]
+        for path, module in model.named_modules()
+        if any(each.ndim > 1 for each in module.parameters(recurse=False))
+    }
+    assert left - {"embed_tokens", "lm_head", "linear_attn.conv1d"} == ROUTERS.get(name, set())
+    assert "lm_head" in left and not [each for each in summary.warnings if "calibration" in each]
+    assert model(**batch).logits.isfinite().all()
