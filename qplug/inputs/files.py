@@ -18,6 +18,7 @@ from qplug.inputs.json_records import read_records
 from qplug.inputs.tables import Rows, read_parquet
 from qplug.inputs.text_files import (
     HALF_CHARACTER,
+    IMAGE_SUFFIXES,
     MAX_CHARACTERS,
     list_files,
     normalized,
@@ -60,6 +61,11 @@ def check_data_paths(settings: Settings) -> None:
         Path(paths[0]).samefile(paths[1]) or filecmp.cmp(paths[0], paths[1], shallow=False)
     ):
         raise UsageError(SAME_DATA)
+
+
+def is_data_file(file: Path) -> bool:
+    """Tell whether any of qplug's own readers opens this file, if it lies in a folder of data."""
+    return file.suffix.lower() in (*_IN_FOLDERS, *IMAGE_SUFFIXES, ".arrow")
 
 
 class TextSource:

@@ -12,10 +12,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from qplug.errors import UsageError
-from qplug.inputs.text_files import normalized, read_pieces
+from qplug.inputs.text_files import IMAGE_SUFFIXES, normalized, read_pieces
 from qplug.records import Settings
 
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _EVALUATION_IMAGES = 16
 _CALIBRATION_IMAGES = 32
 
@@ -66,7 +65,7 @@ def read_folder(folder: str, most: int, spread: bool = False) -> list[Picture]:
     if not Path(folder).is_dir():
         raise UsageError(f"{folder} is not a folder, and this model reads a folder of images")
     if not (paths := _first_paths(folder, most, spread)):
-        raise UsageError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))})")
+        raise UsageError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
     return [Picture(_read(path), path) for path in paths]
 
 
@@ -103,7 +102,7 @@ def _image_paths(root: Path) -> Iterator[Path]:
         path = pending.pop()
         if not path.exists():
             raise UsageError(f"the link {path} leads nowhere; mend or remove it")
-        if path.is_file() and path.suffix.lower() in _SUFFIXES:
+        if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
         elif path.is_dir() and path.resolve() not in seen:
             seen.add(path.resolve())

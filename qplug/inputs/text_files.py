@@ -12,6 +12,7 @@ from qplug.errors import UsageError
 
 Warn = Callable[[str], None]
 
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 MAX_CHARACTERS = 2**24
 TOO_LONG = f"is longer than {MAX_CHARACTERS:,} characters, which is the limit"
 # What is left of an emoji when a program cuts a text by UTF-16 units. No tokenizer takes it.
@@ -61,8 +62,11 @@ def normalized(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def list_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """In the order of their names, without hidden ones. A folder that is in `seen` is not read again."""
+def list_files(folder: Path, seen: set[Path], *, once: bool = True) -> Iterator[Path]:
+    """In the order of their names, through links, and without hidden ones or the folders in `seen`.
+
+    Unless `once`, a folder that several links lead to is listed under each of its names.
+    """
     seen.add(folder.resolve())
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -70,6 +74,6 @@ def list_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
             if not path.is_dir():
                 yield path
             elif path.resolve() not in seen:
-                yield from list_files(path, seen)
+                yield from list_files(path, seen if once else set(seen), once=once)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error

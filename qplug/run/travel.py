@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import ast
+import functools
+import importlib.metadata
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from qplug.errors import UsageError
+from qplug.inputs.dataset_splits import DatasetName
+from qplug.inputs.files import is_data_file
 from qplug.inputs.questions import is_question_file, task_names
+from qplug.inputs.text_files import list_files
+from qplug.measure.environment import DISTRIBUTION
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 from qplug.workers.interface import Pool
@@ -22,7 +29,7 @@ _MODEL_FILES = ("config.json", "model_index.json")
 
 def model_for(pool: Pool, model: ModelSpec) -> ModelSpec:
     data = {
-        name: pool.carry(path) for name in _DATA if (path := getattr(model.settings, name)) and _exists(path)
+        name: _data_for(pool, path, model.ref) for name in _DATA if (path := getattr(model.settings, name))
     }
     if model.settings.tasks:
         names = task_names(model.settings.tasks)
@@ -37,10 +44,43 @@ def candidate_for(pool: Pool, candidate: Candidate) -> Candidate:
     return replace(candidate, file=pool.carry(candidate.name)) if candidate.recipe else candidate
 
 
-def _ref_for(pool: Pool, ref: str) -> str:
+def _data_for(pool: Pool, given: str, ref: str | None) -> str:
+    path = given if _exists(given) or not (dataset := DatasetName.parse(given)) else dataset.name
+    if not _exists(path):
+        return given
+    is_folder = Path(path).expanduser().is_dir()
+    there = pool.carry(path, functools.partial(_data_files, ref=ref) if is_folder else None)
+    return there + given.removeprefix(path)
+
+
+def _data_files(folder: Path, ref: str | None) -> Iterator[tuple[Path, bool]]:
+    """Hidden files stay. Of a file that no reader opens only the name goes, for the report's warning."""
+    if _script_of(ref or "")[0] or _has_other_readers():
+        yield from ((file, True) for file in list_files(folder, set(), once=False))
+        return
+    for file in list_files(folder, set()):
+        if is_data_file(file) and not file.is_file():
+            raise UsageError(f"{file} is a stream or a link that leads nowhere; mend or remove it")
+        yield file, is_data_file(file)
+
+
+def _has_other_readers() -> bool:
+    """Whether a plugin of someone else's gets the settings, and so may open any file of the data."""
+    points = importlib.metadata.entry_points()
+    plugins = [*points.select(group="qplug.models"), *points.select(group="qplug.metrics")]
+    return any(plugin.dist is None or plugin.dist.name != DISTRIBUTION for plugin in plugins)
+
+
+def _script_of(ref: str) -> tuple[str, str]:
+    """The file and the function of `file.py:function`. Both are empty for any other model."""
     file, _, function = (ref, "", "") if ref.endswith(".py") else ref.rpartition(":")
-    if file.endswith(".py") and _exists(file):
-        there = pool.carry(file, imported_neighbours)
+    return (file, function) if file.endswith(".py") else ("", "")
+
+
+def _ref_for(pool: Pool, ref: str) -> str:
+    file, function = _script_of(ref)
+    if file and _exists(file):
+        there = pool.carry(file, lambda script: ((each, True) for each in imported_neighbours(script)))
         return f"{there}:{function}" if function else there
     is_built_in = ref in _BUILT_IN and not any(Path(ref, name).is_file() for name in _MODEL_FILES)
     return pool.locate(ref) if _exists(ref) and not is_built_in else ref
@@ -55,7 +95,10 @@ def imported_neighbours(script: Path) -> list[Path]:
     found = [script]
     for file in found:
         for name in _imported_names(file):
-            sources = [script.parent / f"{name}.py", *sorted((script.parent / name).rglob("*.py"))]
+            package = script.parent / name
+            # A link back to the script's folder is no reason to send all that lies there.
+            inside = list_files(package, {script.parent.resolve()}, once=False) if package.is_dir() else ()
+            sources = [script.parent / f"{name}.py", *(each for each in inside if each.suffix == ".py")]
             found += [source for source in sources if source.is_file() and source not in found]
     return found[1:]
 

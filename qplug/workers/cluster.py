@@ -24,7 +24,7 @@ from qplug.errors import UsageError, one_line
 from qplug.measure.environment import DISTRIBUTION
 from qplug.workers import cluster_side
 from qplug.workers.events import Failure, Send, Stage, decode, encode
-from qplug.workers.interface import Neighbours, Pool, PoolLost, Progress
+from qplug.workers.interface import Companions, Pool, PoolLost, Progress
 
 # The resources that a worker may offer, and the device that each stands for.
 RESOURCES = {"GPU": "cuda", "CPU": "cpu"}
@@ -119,24 +119,27 @@ class ClusterPool(Pool):
     def products(self) -> Path | None:
         return self.out and self.scratch / cluster_side.OUT
 
-    def carry(self, path: str, neighbours: Neighbours | None = None) -> str:
+    def carry(self, path: str, companions: Companions | None = None) -> str:
         if path in self._paths:
             return self._paths[path]
         source = Path(path).expanduser().absolute()
         # A link's neighbours are those of its target.
-        source = source.resolve() if neighbours or source.is_dir() else source
+        source = source.resolve() if companions else source
         files, size = [], 0
-        for file in itertools.chain([source], neighbours(source) if neighbours else source.rglob("*")):
-            if file.is_file():
-                files.append(file)
-                size += file.stat().st_size
-            if size > MAX_BYTES:
-                return self.locate(path)
+        contents: dict[str, cluster_side.Contents] = {}
+        try:
+            for file, is_read in itertools.chain([(source, True)], companions(source) if companions else ()):
+                if file.is_file():
+                    files.append((file, is_read))
+                    size += is_read * file.stat().st_size
+                if size > MAX_BYTES:
+                    return self.locate(path)
+            for file, is_read in files:
+                held = file.read_bytes() if is_read else b""
+                contents[str(file.relative_to(source.parent))] = (held, file.stat().st_mtime_ns)
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
         folder = self.scratch / "files" / uuid.uuid5(uuid.NAMESPACE_URL, path).hex
-        contents = {
-            str(file.relative_to(source.parent)): (file.read_bytes(), file.stat().st_mtime_ns)
-            for file in files
-        }
         self._call(cluster_side.write_files, str(folder), contents)
         return self._paths.setdefault(path, str(folder / source.name))
 

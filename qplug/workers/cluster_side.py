@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
 from distributed import get_worker
 from distributed.core import Status
 
@@ -18,6 +19,13 @@ from qplug.workers.pool import WorkerPool
 OUT = "out"
 # A file's contents, and the time of its last change in nanoseconds.
 Contents = tuple[bytes, int]
+# What a Dask nanny gives its worker unless the user has set it. With these, a job would be timed on one
+# thread, would give memory back after each call, and would walk its sets in another order than elsewhere.
+_NANNY_VARIABLES = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "PYTHONHASHSEED": "6640",
+}
 
 _pools: dict[str, _DaskWorkersPool] = {}
 
@@ -39,6 +47,17 @@ class _DaskWorkersPool(WorkerPool):
         self.cancel()
         with self.in_use:
             self.__exit__()
+
+    def _variables(self) -> Mapping[str, str]:
+        if not self._dask_worker.nanny:
+            return os.environ
+        # The nanny changes its own variables too, but the system still has those that it was started with.
+        users = psutil.Process(os.getppid()).environ()
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name in users or _NANNY_VARIABLES.get(name) != value
+        }
 
     def _check_alive(self) -> None:
         # A worker that loses its scheduler closes, but first waits for its tasks.

@@ -15,8 +15,8 @@ from qplug.workers.events import Failure, Send, Stage
 
 # Hears, under a row's name, of each stage of its work and of its end.
 Progress = Callable[[str, Stage | Result], None]
-# Gives the files that must stay beside a file.
-Neighbours = Callable[[Path], Iterable[Path]]
+# Gives the files in a folder, or beside a file, that must go with it, each with whether it will be read.
+Companions = Callable[[Path], Iterable[tuple[Path, bool]]]
 
 
 class PoolLost(QplugError):
@@ -82,8 +82,8 @@ class Pool(abc.ABC):
         """Make a listener that shows stages as the row's progress, and passes other events to `listen`."""
         return lambda event: self.progress(name, event) if isinstance(event, Stage) else listen(event)
 
-    def carry(self, path: str, neighbours: Neighbours | None = None) -> str:
-        """Return where its jobs find a file or folder of this machine."""
+    def carry(self, path: str, companions: Companions | None = None) -> str:
+        """Return where its jobs find a file or folder of this machine. Only `companions` go with it."""
         return path
 
     def locate(self, path: str) -> str:

@@ -117,8 +117,12 @@ class WorkerPool(Pool):
             log.write_bytes(b"")
         return log
 
+    def _variables(self) -> Mapping[str, str]:
+        """Give the environment variables of a new worker."""
+        return os.environ
+
     def _spawn(self, log: Path) -> Worker:
-        worker = Worker(self._program, log, self._check_alive)
+        worker = Worker(self._program, log, self._check_alive, self._variables())
         self._workers.append(worker)
         self._tell_reaper(f"+{worker.pid}")
         return worker

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,11 +25,13 @@ _EXIT_S = 5.0
 class Worker:
     """A fresh interpreter in a session of its own, so that Ctrl-C reaches the command alone."""
 
-    def __init__(self, program: str, log: Path, check: Callable[[], None]) -> None:
+    def __init__(
+        self, program: str, log: Path, check: Callable[[], None], variables: Mapping[str, str]
+    ) -> None:
         """`check` is called again and again during a job, and ends the wait for it by raising."""
         self._check = check
         # A model built by walking a set must come out the same in every worker.
-        environment = {"PYTHONHASHSEED": "0", **os.environ}
+        environment = {"PYTHONHASHSEED": "0", **variables}
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [*PYTHON, program],

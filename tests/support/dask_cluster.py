@@ -54,11 +54,23 @@ class Cluster:
             process.kill()
             process.wait()
 
-    def add_workers(self, *names, resources="CPU=1", sites=(), **environment):
-        """Returns when they have joined. With two threads each, only the resource keeps rows apart."""
+    def add_workers(self, *names, resources="CPU=1", sites=(), nanny=False, **environment):
+        """Returns when they have joined. With two threads each, only the resource keeps rows apart.
+
+        A variable of `environment` that is `None` is unset.
+        """
         offer = ["--resources", resources] if resources else []
         for name in names:
-            arguments = ["worker", self.address, "--name", name, "--no-nanny", "--nthreads", "2", *offer]
+            arguments = [
+                "worker",
+                self.address,
+                "--name",
+                name,
+                "--nanny" if nanny else "--no-nanny",
+                "--nthreads",
+                "2",
+                *offer,
+            ]
             self._start(name, [*arguments, "--memory-limit", "0"], sites, environment)
 
         def joined(name):
@@ -87,11 +99,12 @@ class Cluster:
         (home / "tmp").mkdir(parents=True)
         paths = [*map(str, [*sites, *self.sites]), *filter(None, [os.environ.get("PYTHONPATH")])]
         own = {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": str(home / "tmp"), "OMP_NUM_THREADS": "1"}
+        variables = os.environ | own | self.environment | (environment or {})
         with (home / "dask.log").open("w") as log:
             self.started[name] = subprocess.Popen(
                 [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK],
                 cwd=home,
-                env=os.environ | own | self.environment | (environment or {}),
+                env={name: value for name, value in variables.items() if value is not None},
                 stdout=log,
                 stderr=log,
             )
