@@ -1,5 +1,6 @@
 """`qplug quantize`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,8 @@ def quantize(
     offload: Annotated[
         bool, typer.Option("--offload", help="Keep the model on the CPU, and move one block at a time.")
     ] = False,
-    timeout: flags.Timeout = flags.TIMEOUT,
+    # A limit would throw away all that was done, and a large model takes hours.
+    timeout: flags.Timeout = math.inf,
     format: flags.Format = "table",
 ) -> None:
     """Compress one model and save it."""
