@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import json
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,109 +11,54 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.pytorch_utils import Conv1D
 
 import qplug
-from qplug_export.experts import (
-    EXPERTS_TARGET,
-    check_experts,
-    expert_layers,
-    is_expert,
-    router_key,
-    stored_apart,
-)
-from qplug_export.refusal import require_plain_transformer
-from qplug_export.smoothing import unsmoothed_parts
-
-FORMAT = "compressed-tensors"
-# vLLM runs each of these as one layer, with one scheme.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
-# Each format that has a scheme, by its levels and whether it rounds its inputs: the storage and the type.
-_SCHEMES = {
-    (range(-8, 8), False): ("pack-quantized", "int"),
-    (range(-128, 128), False): ("pack-quantized", "int"),
-    (range(-128, 128), True): ("int-quantized", "int"),
-    (qplug.E4M3, True): ("float-quantized", "float"),
-}
-
-
-def check_architecture(model: Any) -> None:
-    require_plain_transformer(FORMAT, model)
-    # A compressed layer keeps the `nf` of the Conv1D that it replaced.
-    if any(isinstance(module, Conv1D) or hasattr(module, "nf") for module in model.modules()):
-        raise qplug.UsageError(f"{FORMAT} has no scheme for GPT-2's Conv1D layers; use qplug.save")
-    names = {f"{name}.weight": torch.empty(0) for name in _linear_layers(model)}
-    if renamed := names.keys() - revert_weight_conversion(model, names).keys():
-        raise qplug.UsageError(
-            f"other runtimes know {min(renamed)!r} of {type(model).__name__} by another name, which qplug "
-            f"cannot give it in {FORMAT}; use qplug.save"
-        )
+from qplug_export.compressed_tensors_rules import FORMAT, check_architecture, misfits, schemes_of
+from qplug_export.experts import expert_layers, router_key, stored_apart
+from qplug_export.parts import exported_parts, outlines_of
+from qplug_export.served_names import Scheme, groups_and_ignored
+from qplug_export.skeleton import linear_layers, skeleton_of
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
-    check_architecture(model)
-    if unknown := companions.keys() - {"tokenizer", "processor"}:
-        raise qplug.UsageError(
-            f"{FORMAT} has no place for the {min(unknown)}; leave it out, or use qplug.save"
-        )
-    if any(isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding) for name in layers):
-        raise qplug.FormatError("transformers cannot read a compressed embedding table from it")
-    check_experts(model, layers)
+    check_architecture(model, companions)
+    outlines = outlines_of(layers)
+    if reasons := misfits(model, outlines):
+        raise qplug.FormatError(next(iter(reasons.values())))
     experts = set(expert_layers(model))
     floats: dict[str, Tensor] = {}
     packed: dict[str, Tensor] = {}
-    schemes = {}
-    for key, part in unsmoothed_parts(model, layers):
+    for key, part in exported_parts(model, layers, outlines):
         if isinstance(part, Tensor):
             floats[key] = part.contiguous()
             continue
         layer = key.removesuffix(".weight")
         for name, codes in stored_apart(model, layer, part) if layer in experts else [(layer, part)]:
-            schemes[name] = _scheme(name, codes)
-            packed |= {f"{name}.{role}": tensor.contiguous() for role, tensor in _tensors(codes).items()}
-    ignored = [name for name in _linear_layers(model) if name not in schemes]
-    _check_fused_layers(dict.fromkeys(ignored) | schemes)
-    # vLLM makes a linear layer of each router.
-    ignored += dict.fromkeys(f"{name.partition('.experts.')[0]}.gate" for name in schemes if is_expert(name))
-    tensors = revert_weight_conversion(model, floats) | packed
-    tensors = {router_key(model, key): _whole(tensor) for key, tensor in tensors.items()}
-    save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
+            packed |= {f"{name}.{role}": tensor for role, tensor in _tensors(codes).items()}
+    stored = {router_key(model, key): each for key, each in revert_weight_conversion(model, floats).items()}
+    unused = dict(companions.get("unused_tensors", {}))
+    if clashing := unused.keys() & {*stored, *packed}:
+        raise qplug.UsageError(f"the unused tensor {min(clashing)!r} has the name of one of the model's")
+    stored |= unused
+    save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
 
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = _quantization_config(schemes, ignored)
+    config.quantization_config = _quantization_config(model, schemes_of(model, outlines), floats | stored)
     generation = model.generation_config if model.can_generate() else None
     for extra in (config, generation, companions.get("tokenizer"), companions.get("processor")):
         if extra is not None:
             extra.save_pretrained(folder)
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    """A part of a larger tensor, such as one float expert, would be refused."""
-    return tensor.clone() if tensor.nbytes < tensor.untyped_storage().nbytes() else tensor
-
-
-def _linear_layers(model: nn.Module) -> list[str]:
-    """Other than experts."""
-    experts = set(expert_layers(model))
-    return [
-        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and name not in experts
-    ]
-
-
-def _scheme(name: str, codes: qplug.Codes) -> dict[str, Any]:
-    known = _SCHEMES.get((codes.format.levels, codes.rounds_inputs))
-    if known is None or codes.format.zero_point or (codes.rounds_inputs and codes.group):
-        raise qplug.FormatError(f"it has no scheme for the number format of {name!r}")
-    if not codes.rounds_inputs and codes.values.shape[1] % (codes.group or 8):
-        raise qplug.FormatError(
-            f"its groups do not divide the features of {name!r}, so leave it out with exclude="
-        )
-    numbers = {"num_bits": codes.bits, "type": known[1], "symmetric": True}
-    strategy = {"strategy": "group", "group_size": codes.group} if codes.group else {"strategy": "channel"}
-    inputs = {"input_activations": numbers | {"strategy": "token", "dynamic": True}}
-    scheme = {"format": known[0], "weights": numbers | strategy | {"dynamic": False}}
-    return scheme | inputs if codes.rounds_inputs else scheme
+def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The writer would refuse a part of a larger tensor, and keep only one name of a shared one."""
+    seen = set()
+    for key, tensor in tensors.items():
+        tensor = tensor.contiguous()
+        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.data_ptr() not in seen
+        seen.add(tensor.data_ptr())
+        yield key, tensor if is_whole else tensor.clone()
 
 
 def _tensors(codes: qplug.Codes) -> dict[str, Tensor]:
@@ -131,29 +74,24 @@ def _tensors(codes: qplug.Codes) -> dict[str, Tensor]:
     }
 
 
-def _check_fused_layers(schemes: Mapping[str, object]) -> None:
-    for name, scheme in schemes.items():
-        parent, _, own = name.rpartition(".")
-        for sibling in (f"{parent}.{other}" for family in _FUSED if own in family for other in family):
-            if schemes.get(sibling, scheme) != scheme:
-                raise qplug.FormatError(f"vLLM runs {name!r} and {sibling!r} as one layer, but they differ")
-
-
-def _quantization_config(schemes: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
-    targets = defaultdict(list)
-    for name, scheme in schemes.items():
-        targets[json.dumps(scheme), is_expert(name)].append(name)
-    if sum(of_experts for _, of_experts in targets) > 1:
-        raise qplug.FormatError("its readers take one scheme for all experts, but they differ")
-    groups = [
-        json.loads(scheme) | {"targets": [EXPERTS_TARGET] if of_experts else names}
-        for (scheme, of_experts), names in targets.items()
+def _quantization_config(
+    model: Any, schemes: Mapping[str, Scheme], floats: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """`floats` has the float tensors under both their names, the model's and the stored one."""
+    modules = model.named_modules(remove_duplicate=False)
+    tables = {name for name, module in modules if isinstance(module, nn.Embedding)}
+    # A server makes a linear layer of any matrix, such as a router or a part of a head that drafts tokens.
+    matrices = [
+        key.removesuffix(".weight")
+        for key, tensor in floats.items()
+        if tensor.ndim > 1 and (key.endswith(".weight") or ".experts." in key)
     ]
-    formats = {group["format"] for group in groups}
+    layers = linear_layers(skeleton_of(model)) | linear_layers(model)
+    others = {*schemes, *expert_layers(model), *tables}
+    formats = {scheme["format"] for scheme in schemes.values()}
     return {
         "quant_method": FORMAT,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": ignored,
+        **groups_and_ignored(model, schemes, (name for name in (*layers, *matrices) if name not in others)),
     }

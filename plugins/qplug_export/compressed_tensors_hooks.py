@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import qplug
-from qplug_export.refusal import require_backend
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,20 +14,24 @@ if TYPE_CHECKING:
 
 @qplug.hookimpl
 def qplug_plan_format(
-    model: nn.Module, backend: str, options: Any, core_options: Mapping[str, str]
+    model: nn.Module,
+    companions: Mapping[str, Any],
+    backend: str,
+    options: Any,
+    core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
-    from torch import nn
+    from qplug_export.compressed_tensors_rules import RULES, check_architecture
 
-    from qplug_export.compressed_tensors import FORMAT, check_architecture
-    from qplug_export.experts import expert_options
-    from qplug_export.smoothing import foldable_options
+    check_architecture(model, companions)
+    return RULES.plan(model, backend, options, core_options)
 
-    require_backend(FORMAT, backend, ("int4", "dense", "fp8"))
-    check_architecture(model)
-    has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    needed = {"embeddings": "false"} | ({"layers": "linear"} if has_convolutions else {})
-    needed |= expert_options(model, backend, options, core_options.get("exclude"))
-    return needed | ({"rotate": "false", **foldable_options(model, options)} if backend == "dense" else {})
+
+@qplug.hookimpl(optionalhook=True)
+def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
+    from qplug_export.advice import globs_for
+    from qplug_export.compressed_tensors_rules import misfits
+
+    return globs_for(misfits(model, layers), model)
 
 
 @qplug.hookimpl

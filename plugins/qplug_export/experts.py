@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 import qplug
+from qplug_export.advice import joined
 
 # transformers finds the scheme of the experts by a pattern that names them.
 EXPERTS_TARGET = r"re:.*\.experts\.\d+\..*"
-_MIN_GROUP = 32
+MIN_GROUP = 32
 _EXPERT = re.compile(r"(?P<block>.*)\.\w+\.experts\.(?P<index>\d+)\.(?P<role>gate_up_proj|down_proj)")
 # The module around the experts, and an expert's gate, up and down projections.
 _NAMES = {
@@ -33,9 +34,9 @@ def expert_options(model: Any, backend: str, options: Any, excluded: str | None)
     if model.config.model_type in _NAMES and backend not in ("dense", "fp8"):
         if backend != "int4":
             return {}
-        if (group := math.gcd(options.group, *features)) >= _MIN_GROUP:
+        if (group := math.gcd(getattr(options, "group", 128), *features)) >= MIN_GROUP:
             return {"group": str(group)}
-    return {"exclude": "+".join(dict.fromkeys([*(excluded.split("+") if excluded else ()), "*.experts.*"]))}
+    return {"exclude": joined(excluded, "*.experts.*")}
 
 
 def is_expert(name: str) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.refusal import require_plain_transformer
+from qplug_export import compressed_tensors_rules
+from qplug_export.refusal import SAVE_INSTEAD, require_plain_transformer
 
 _ARCHITECTURES = {
     "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,
@@ -24,14 +25,25 @@ _YARN_PARAMETERS = {"rope_type", "type", "rope_theta", "factor", "original_max_p
 def architecture_of(model: Any) -> Any:
     require_plain_transformer("gguf", model)
     if (name := type(model).__name__) not in _ARCHITECTURES:
-        raise qplug.UsageError(
-            f"qplug writes gguf for {', '.join(_ARCHITECTURES)}, and not for {name}; "
-            "export it as compressed-tensors, or use qplug.save"
-        )
+        raise unheld(model, f"qplug writes gguf for {', '.join(_ARCHITECTURES)}, and not for {name}")
     architecture, config = _ARCHITECTURES[name], model.config
-    _require(config.hidden_act == "silu", f"the activation {config.hidden_act}")
-    _require(architecture == gguf.MODEL_ARCH.LLAMA or not getattr(config, "attention_bias", False), "biases")
-    return architecture
+    _require(model, config.hidden_act in ("silu", "swish"), f"the activation {config.hidden_act}")
+    _require(model, getattr(config, "is_causal", True), "attention to later tokens")
+    _require(model, architecture != gguf.MODEL_ARCH.QWEN3 or not config.attention_bias, "biases")
+    # llama.cpp's Qwen2 needs heads that are as wide together as the model. Its Llama computes the same.
+    is_square = head_size_of(model) * config.num_attention_heads == config.hidden_size
+    return gguf.MODEL_ARCH.LLAMA if architecture == gguf.MODEL_ARCH.QWEN2 and not is_square else architecture
+
+
+def unheld(model: Any, reason: str) -> qplug.UsageError:
+    """Make a refusal that names compressed-tensors only if that format holds the model."""
+    try:
+        compressed_tensors_rules.check_architecture(model, {})
+        variants = compressed_tensors_rules.RULES.variants(model)
+    except qplug.UsageError:
+        variants = []
+    other = f"export to compressed-tensors, and quantize as {' or '.join(variants)}"
+    return qplug.UsageError(f"{reason}; {other if variants else SAVE_INSTEAD}")
 
 
 def add_architecture(writer: Any, model: Any) -> None:
@@ -67,7 +79,7 @@ def _add_rotary_embedding(writer: Any, model: Any) -> None:
     kind = rope["rope_type"]
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(head_size)
-    _require(rope.get("partial_rotary_factor", 1) == 1, "a partial rotary embedding")
+    _require(model, rope.get("partial_rotary_factor", 1) == 1, "a partial rotary embedding")
     if kind == "llama3" and writer.arch == "llama":
         unscaled = rope["rope_theta"] ** -(torch.arange(0, head_size, 2) / head_size)
         writer.add_tensor(
@@ -79,11 +91,9 @@ def _add_rotary_embedding(writer: Any, model: Any) -> None:
         if kind == "yarn":
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     else:
-        _require(kind == "default", f"this {kind} rotary scaling")
+        _require(model, kind == "default", f"this {kind} rotary scaling")
 
 
-def _require(holds: bool, feature: str) -> None:
+def _require(model: Any, holds: bool, feature: str) -> None:
     if not holds:
-        raise qplug.UsageError(
-            f"llama.cpp would not run {feature} in this architecture; export it as compressed-tensors"
-        )
+        raise unheld(model, f"llama.cpp would not run {feature} in this architecture")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import qplug
-from qplug_export.refusal import require_backend
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,17 +15,26 @@ if TYPE_CHECKING:
 
 @qplug.hookimpl
 def qplug_plan_format(
-    model: nn.Module, companions: Mapping[str, Any], backend: str, core_options: Mapping[str, str]
+    model: nn.Module,
+    companions: Mapping[str, Any],
+    backend: str,
+    options: Any,
+    core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
     _require_package()
     from qplug_export.gguf_file import describe
+    from qplug_export.gguf_rules import RULES
 
-    require_backend("gguf", backend, ("int4", "dense"))
     describe(model, companions)
-    # llama.cpp gives each 32 inputs a scale of their own, so smoothing would only widen the weights' range.
-    if backend == "dense":
-        return {"rotate": "false", "smooth": "false"}
-    return {} if core_options["embeddings"] == "false" else {"embeddings": "unrotated"}
+    return RULES.plan(model, backend, options, core_options)
+
+
+@qplug.hookimpl(optionalhook=True)
+def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
+    from qplug_export.advice import globs_for
+    from qplug_export.gguf_rules import misfits
+
+    return globs_for(misfits(model, layers), model)
 
 
 @qplug.hookimpl

@@ -1,34 +1,46 @@
 """A tokenizer and its chat template, as llama.cpp reads them.
 
 llama.cpp has its own code for each way to split text into words, and a file only names one. A wrong name
-would give other tokens and no error, so a tokenizer that matches none exactly is refused.
+would give other tokens and no error, so a tokenizer that matches none exactly is refused. Where the two
+differ only in spaces beside special tokens or in accents, which no key can mend, the export warns.
 """
 
 from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import gguf
-import torch
+from tokenizers import Tokenizer, decoders
 
 import qplug
+from qplug_export.gguf_architecture import unheld
 
 _GPT2 = "GPT-2's own"
 _ENDING = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPLITTERS = {
-    (_GPT2,): "gpt-2",
-    ("single digits", _GPT2): "smollm",
-    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): "llama-bpe",
-    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): "qwen2",
-    (f"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,): "tekken",
+# Each way to split has its names, and each name says whether a word of the vocabulary skips the merges.
+_SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
+    (_GPT2,): {"gpt-2": False},
+    ("single digits", _GPT2): {"smollm": False},
+    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): {"llama-bpe": True, "dbrx": False},
+    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): {"qwen2": False},
+    (f"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,): {
+        "tekken": True
+    },
 }
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NEVER_MERGED = -1e9
+
+
+class _NoMatchError(Exception):
+    """It names what llama.cpp has no match for."""
 
 
 def add_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
@@ -37,8 +49,27 @@ def add_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
             'gguf needs a tokenizer with a tokenizer.json; pass companions={"tokenizer": tokenizer}'
         )
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    try:
+        _add_vocabulary(writer, rules, tokenizer, model)
+        _add_special_tokens(writer, tokenizer)
+    except _NoMatchError as feature:
+        raise unheld(model, f"qplug knows no match in llama.cpp for {feature}") from None
+    if template := tokenizer.chat_template:
+        named = isinstance(template, dict) and [{"name": k, "template": v} for k, v in template.items()]
+        writer.add_chat_template(named or template)
+    if differences := "; ".join(_differences(rules)):
+        message = f"llama.cpp gives other tokens than this tokenizer for some texts: {differences}"
+        warnings.warn(message, stacklevel=1)
+
+
+def _add_vocabulary(writer: Any, rules: dict[str, Any], tokenizer: Any, model: Any) -> None:
     if rules["model"]["type"] != "BPE":
-        raise _unknown(f"a {rules['model']['type']} tokenizer")
+        raise _NoMatchError(f"a {rules['model']['type']} tokenizer")
+    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if rules["model"][setting]:
+            raise _NoMatchError(f"this tokenizer's {setting}")
+    if whole := [token["content"] for token in rules["added_tokens"] if token["single_word"]]:
+        raise _NoMatchError(f"the token {whole[0]!r}, which counts only as a whole word")
     known = {number: token for token, number in tokenizer.get_vocab().items()}
     if max(known) >= model.config.vocab_size:
         raise qplug.UsageError("the tokenizer has more tokens than the model; pass the model's own")
@@ -51,26 +82,36 @@ def add_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
         _token_type(known.get(number), added.get(number), is_sentencepiece) for number in range(len(tokens))
     ]
     writer.add_token_types(types)
-    _add_special_tokens(writer, tokenizer, model)
-    if template := tokenizer.chat_template:
-        named = isinstance(template, dict) and [{"name": k, "template": v} for k, v in template.items()]
-        writer.add_chat_template(named or template)
 
 
 def _add_byte_level(writer: Any, rules: dict[str, Any], tokens: list[str]) -> None:
-    splitter = _SPLITTERS.get(tuple(_splits(_steps(rules["pre_tokenizer"]))))
-    # Qwen's tokenizers compose accents, as nearly all text has them already.
-    if splitter is None or any(step["type"] != "NFC" for step in _steps(rules["normalizer"])):
-        raise _unknown("this tokenizer's way to split text")
+    steps = _steps(rules["pre_tokenizer"])
+    names = _SPLITTERS.get(tuple(_splits(steps)), {}) if steps and steps[-1]["type"] == "ByteLevel" else {}
+    if not names or any(step["type"] != "NFC" for step in _steps(rules["normalizer"])):
+        raise _NoMatchError("this tokenizer's way to split text")
+    name, skips_merges = next(iter(names)), rules["model"]["ignore_merges"]
+    if names[name] != skips_merges and (word := _word_that_no_merge_makes(rules)):
+        name = next((each for each in names if names[each] == skips_merges), "")
+        if not name:
+            raise _NoMatchError(f"the way that this tokenizer takes {word!r}, which none of its merges makes")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitter)
+    writer.add_tokenizer_pre(name)
     writer.add_token_merges([" ".join(pair) for pair in rules["model"]["merges"]])
 
 
 def _add_sentencepiece(writer: Any, rules: dict[str, Any], tokens: list[str]) -> None:
     steps = [*_steps(rules["normalizer"]), *_steps(rules["pre_tokenizer"])]
-    if not steps or not all(_SPACE in step.values() and not step.get("split") for step in steps):
-        raise _unknown("this tokenizer's way to split text")
+    if not steps or not all(map(_only_marks_spaces, steps)):
+        raise _NoMatchError("this tokenizer's way to split text")
+    vocabulary = rules["model"]["vocab"]
+    if lacking := [byte for byte in _BYTES if byte not in vocabulary]:
+        raise _NoMatchError(f"a tokenizer that falls back on bytes, but lacks {lacking[0]}")
+    # llama.cpp merges any two pieces that make a token, whether or not the tokenizer lists that merge.
+    for word, pieces in _unmerged_words(rules):
+        if rules["model"]["ignore_merges"] or any(
+            left + right in vocabulary for left, right in pairwise(pieces)
+        ):
+            raise _NoMatchError(f"the way that this tokenizer takes {word!r}, which none of its merges makes")
     # llama.cpp makes the merge whose result has the highest score, and BPE the one that is listed first.
     merges = reversed(list(enumerate(rules["model"]["merges"])))
     scores = {"".join(pair): -float(rank) for rank, pair in merges}
@@ -79,6 +120,46 @@ def _add_sentencepiece(writer: Any, rules: dict[str, Any], tokens: list[str]) ->
     writer.add_token_scores([scores.get(token, _NEVER_MERGED) for token in tokens])
     prefixes = (step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
     writer.add_add_space_prefix(any(prefixes))
+
+
+def _only_marks_spaces(step: dict[str, Any]) -> bool:
+    replaces_spaces = step.get("pattern", {"String": " "}) == {"String": " "}
+    return _SPACE in step.values() and replaces_spaces and not step.get("split")
+
+
+def _unmerged_words(rules: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each ordinary token that the merges do not make of its own text, with the pieces that they do."""
+    merging = Tokenizer.from_str(
+        json.dumps(rules | {"model": rules["model"] | {"ignore_merges": False}})
+    ).model
+    special = {*(token["content"] for token in rules["added_tokens"]), *_BYTES}
+    for word in rules["model"]["vocab"]:
+        if word not in special and len(pieces := merging.tokenize(word)) > 1:
+            yield word, [piece.value for piece in pieces]
+
+
+def _word_that_no_merge_makes(rules: dict[str, Any]) -> str | None:
+    """Find a token for which `ignore_merges` matters. It must be one that the splitter leaves whole."""
+    splitter, decoder = Tokenizer.from_str(json.dumps(rules)).pre_tokenizer, decoders.ByteLevel()
+    for word, _ in _unmerged_words(rules):
+        if [piece for piece, _ in splitter.pre_tokenize_str(decoder.decode([word]))] == [word]:
+            return word
+    return None
+
+
+def _differences(rules: dict[str, Any]) -> Iterator[str]:
+    normalizers, added = _steps(rules["normalizer"]), rules["added_tokens"]
+    for step in (*normalizers, *_steps(rules["pre_tokenizer"])):
+        if step["type"] == "NFC":
+            yield "it does not compose a letter and a separate accent into one character"
+        elif step.get("prepend_scheme", "never") != "never":
+            after = " and after each special token" if step["prepend_scheme"] == "first" else ""
+            yield f"it puts a space before a text that starts with one{after}"
+    if stripping := [token["content"] for token in added if token["lstrip"] or token["rstrip"]]:
+        yield f"it keeps the spaces beside {stripping[0]!r}"
+    spaced = [token["content"] for token in added if token["normalized"]]
+    if spaced and any(step["type"] == "Prepend" for step in normalizers):
+        yield f"it finds {spaced[0]!r} with no space before it, and puts one after it"
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -94,8 +175,10 @@ def _splits(steps: list[dict[str, Any]]) -> Iterator[str]:
             yield from [_GPT2] if step["use_regex"] else []
         elif step["type"] == "Digits" and step["individual_digits"]:
             yield "single digits"
+        elif (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
+            yield step["pattern"].get("Regex", step["type"])
         else:
-            yield step.get("pattern", {}).get("Regex", step["type"])
+            yield step["type"]
 
 
 def _token_type(token: str | None, is_special: bool | None, has_bytes: bool) -> Any:
@@ -104,21 +187,24 @@ def _token_type(token: str | None, is_special: bool | None, has_bytes: bool) -> 
         return gguf.TokenType.UNUSED
     if is_special is not None:
         return gguf.TokenType.CONTROL if is_special else gguf.TokenType.USER_DEFINED
-    return gguf.TokenType.BYTE if has_bytes and re.fullmatch(r"<0x\w\w>", token) else gguf.TokenType.NORMAL
+    return (
+        gguf.TokenType.BYTE
+        if has_bytes and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+        else gguf.TokenType.NORMAL
+    )
 
 
-def _add_special_tokens(writer: Any, tokenizer: Any, model: Any) -> None:
-    for role in ("bos", "eos", "unk", "pad"):
+def _add_special_tokens(writer: Any, tokenizer: Any) -> None:
+    for role in ("bos", "unk", "pad"):
         if (number := getattr(tokenizer, f"{role}_token_id")) is not None:
             getattr(writer, f"add_{role}_token_id")(number)
-    # A chat model may end its turn with another token than the tokenizer's.
-    endings = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
-    if others := [number for number in endings if number != tokenizer.eos_token_id]:
-        writer.add_eot_token_id(others[-1])
-    encoded = tokenizer.encode("a")
-    writer.add_add_bos_token(encoded[0] == tokenizer.bos_token_id)
-    writer.add_add_eos_token(encoded[-1] == tokenizer.eos_token_id)
-
-
-def _unknown(what: str) -> qplug.UsageError:
-    return qplug.UsageError(f"qplug knows no match in llama.cpp for {what}; export as compressed-tensors")
+    bare, encoded = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    frames = {
+        (bos, eos): [tokenizer.bos_token_id] * bos + bare + [tokenizer.eos_token_id] * eos
+        for bos in (False, True)
+        for eos in (False, True)
+    }
+    if (frame := next((key for key, framed in frames.items() if framed == encoded), None)) is None:
+        raise _NoMatchError("the tokens that this tokenizer puts around a text")
+    writer.add_add_bos_token(frame[0])
+    writer.add_add_eos_token(frame[1])

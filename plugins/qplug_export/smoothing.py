@@ -7,13 +7,13 @@ that only products stand between the two, and that all who read that output have
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import qplug
+from qplug_export.advice import joined
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Within a block: each source, and the layers that read it.
@@ -26,35 +26,12 @@ _READERS = {
 
 
 def foldable_options(model: Any, options: Any) -> dict[str, str]:
-    """The options with which `dense` smooths only where the factors can be folded."""
-    if options.smooth is False or model.config.model_type not in _FAMILIES:
+    """Give the options with which `dense` smooths only where the factors can be folded."""
+    if getattr(options, "smooth", True) is False or model.config.model_type not in _FAMILIES:
         return {"smooth": "false"}
     if not _shares_values(model.config):
         return {}
-    return {"unsmoothed": "+".join(dict.fromkeys([*filter(None, [options.unsmoothed]), "*.o_proj"]))}
-
-
-def unsmoothed_parts(
-    model: Any, layers: Mapping[str, qplug.Codes]
-) -> Iterator[tuple[str, Tensor | qplug.Codes]]:
-    """The model's state on the CPU, with each compressed layer's codes as its `weight`, and no smoothing."""
-    gains = _output_gains(model, layers)
-    for name in layers:
-        codes = replace(layers[name], input_scale=None)
-        # A compressed table holds its codes in a layer named "rows", which a tied head is too.
-        yield (
-            f"{name.removesuffix('.rows')}.weight",
-            replace(codes, scales=_scaled(codes.scales, gains.get(name))),
-        )
-        if (bias := model.get_submodule(name).bias) is not None:
-            yield f"{name}.bias", _scaled(bias.detach().cpu(), gains.get(name))
-    compressed = set(map(model.get_submodule, layers))
-    inner = tuple(
-        f"{name}." for name, each in model.named_modules(remove_duplicate=False) if each in compressed
-    )
-    for key, tensor in model.state_dict().items():
-        if not key.startswith(inner) and key not in model.all_tied_weights_keys:
-            yield key, _scaled(tensor.cpu(), gains.get(key.rpartition(".")[0]))
+    return {"unsmoothed": joined(getattr(options, "unsmoothed", None), "*.o_proj")}
 
 
 def _shares_values(config: Any) -> bool:
@@ -62,8 +39,8 @@ def _shares_values(config: Any) -> bool:
     return bool(config.num_key_value_heads != config.num_attention_heads)
 
 
-def _output_gains(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, Tensor]:
-    """For each norm or layer that takes on factors, those for its outputs."""
+def output_gains(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, Tensor]:
+    """Give the factors [N] for the outputs of each norm or layer that takes some on."""
     factors = {name: scale for name in layers if (scale := layers[name].input_scale) is not None}
     gains = {}
     for source, readers in _sources(model):
@@ -87,6 +64,6 @@ def _sources(model: Any) -> Iterator[tuple[str, list[str]]]:
                     yield f"{block}.{source}", [f"{block}.{reader}" for reader in readers]
 
 
-def _scaled(tensor: Tensor, gain: Tensor | None) -> Tensor:
+def scaled(tensor: Tensor, gain: Tensor | None) -> Tensor:
     """`tensor` is [N] or [N, ...], and `gain` [N]."""
     return tensor if gain is None else (tensor.movedim(0, -1) * gain).movedim(-1, 0).to(tensor.dtype)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from qplug.checkpoint import exporting
 from qplug.checkpoint.folder import saved_bytes
 from qplug.checkpoint.save_and_load import save
 from qplug.compress.calibration.source import calibration_for
 from qplug.measure.memory import stored_bytes
-from qplug.records import Metric, Workload
+from qplug.records import Context, Metric, Workload
 from qplug.registry import FORMATS, load_plugin
 from qplug.results import Result
 from qplug.run.compressing import compress, recovery_for, variant_of
+from qplug.run.export_plan import ExportPlanner
 from qplug.run.exporting import export
 from qplug.run.jobs import Quantize
 from qplug.run.row import unchanged
@@ -36,10 +40,10 @@ def quantize_and_save(job: Quantize, send: Send) -> None:
 
 
 def _save(job: Quantize, workload: Workload, send: Send) -> Result:
-    variant, changes = _settled(job, workload)
+    has_inputs = bool(workload.calibration or workload.args or workload.kwargs)
+    variant, changes = _planned(job, workload, has_inputs, send)
     for change in changes:
         send(Stage(change))
-    has_inputs = workload.calibration or workload.args or workload.kwargs
     row, summary = compress(
         workload.model,
         job.candidate,
@@ -57,7 +61,10 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
         save(workload.model, job.out, companions=workload.companions)
         disk_bytes = saved_bytes(job.out)
     else:
-        exporting.export(workload.model, job.out, job.format, companions=workload.companions)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            exporting.export(workload.model, job.out, job.format, companions=workload.companions)
+        row.warnings += dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
         out = Path(job.out)
         disk_bytes = sum(path.stat().st_size for path in (out, *out.glob("*")) if path.is_file())
     row.notes += changes
@@ -66,20 +73,17 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
     return row.result()
 
 
-def _settled(job: Quantize, workload: Workload) -> tuple[Recipe | str, list[str]]:
-    """The variant as the job's format can hold it, and a note on each change."""
-    given = variant_of(job.candidate)
+def _planned(
+    job: Quantize, workload: Workload, has_inputs: bool, send: Send
+) -> tuple[Recipe | str, list[str]]:
+    """Give the variant as the job's format can hold it, and a note on each change."""
+    given, model = variant_of(job.candidate), workload.model
     if job.format is None:
         return given, []
-    plugin = load_plugin(FORMATS, job.format)
-    texts = given.variants if isinstance(given, Recipe) else [given]
-    settled = {
-        text: exporting.settle_variant(plugin, text, workload.model, workload.companions) for text in texts
-    }
-    notes = [f"{job.format} needs {new} in place of {old}" for old, new in settled.items() if new != old]
-    if isinstance(given, Recipe):
-        return Recipe({glob: settled.get(text, text) for glob, text in given.layers.items()}), notes
-    return settled[given], notes
+    send(Stage(f"checking that {job.format} can hold it"))
+    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+    context = Context(choose_device(job.model.device), dtype, has_inputs, workload.random_weights)
+    return ExportPlanner(load_plugin(FORMATS, job.format), model, workload.companions, context).plan(given)
 
 
 def _export_whole(job: Quantize, workload: Workload, send: Send) -> Result:

@@ -7,6 +7,10 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+import qplug
+from qplug.registry import FORMATS, load_plugin
+from qplug.run.export_plan import ExportPlanner
+
 TEXT = "The 12345 quick brown foxes don't jump over THE lazy dogs; they're asleep, café or not.\n\n" * 4
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -46,6 +50,12 @@ def tokenizer(kind):
         vocab, merges = _rules(trained)
         return transformers.Qwen2Tokenizer(vocab=vocab, merges=merges, pad_token="</s>", **SPECIAL)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=trained, **SPECIAL)
+
+
+def planned(model, variant, format, companions):
+    """The variant that `qplug quantize --export` would make, given calibration data."""
+    context = qplug.Context(torch.device("cpu"), model.dtype, calibrated=True)
+    return ExportPlanner(load_plugin(FORMATS, format), model, companions, context).plan(variant)[0]
 
 
 def decoded_copy(model):

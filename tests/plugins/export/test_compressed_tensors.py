@@ -77,7 +77,7 @@ def test_folding_keeps_the_codes_and_the_function(tmp_path, heads):
 @pytest.mark.parametrize(
     ("variant", "family", "changes", "message"),
     [
-        ("sparse", "llama", {}, "is 2:4 sparse.*quantize as int4 or dense or fp8"),
+        ("sparse", "llama", {}, "is 2:4 sparse.*quantize as int4 or dense:rotate=false:unsm.* or fp8$"),
         ("dense", "llama", {}, "has rotated inputs.* as dense:rotate=false"),
         ("spqr", "llama", {}, "offers no codes.*quantize as int4"),
         ("dense:rotate=false", "llama", {}, r"o_proj' can take on.* as dense:.*unsmoothed=\*\.o_proj"),
@@ -85,7 +85,7 @@ def test_folding_keeps_the_codes_and_the_function(tmp_path, heads):
         ("int4:embeddings=unrotated", "llama", {}, "embedding table.* as int4:embeddings=false$"),
         ("int4:exclude=*.k_proj", "llama", {}, "as one layer, but they differ.* as int4$"),
         (Recipe({"*": "int4", "*.up_proj": "fp8"}), "llama", {}, "as one layer"),
-        ("int4", "llama", {"intermediate_size": 72}, "do not divide.*down_proj"),
+        ("int4", "llama", {"intermediate_size": 72}, r"do not divide.* as int4:exclude=\*\.down_proj$"),
     ],
 )
 def test_what_it_cannot_hold_is_refused_with_what_would_work(tmp_path, variant, family, changes, message):

@@ -1,21 +1,16 @@
 """GGUF files are decoded with the `gguf` package, and run by llama.cpp where its programs are on the PATH."""
 
-import json
-import re
-import shutil
-import subprocess
-
 import exports
 import pytest
 import tiny_models
 import torch
 import transformers
 from language_models import language_model
+from llama_cpp_programs import llama_cpp, needs_llama_cpp, our_perplexity, their_perplexity, their_tokens
 
 import qplug
 
 gguf = pytest.importorskip("gguf")
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp")
 WINDOW = 64
 
 
@@ -73,12 +68,13 @@ def test_llamas_heads_are_interleaved_and_a_tied_head_is_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"variant": "fp8"}, "8-bit floats.*quantize as int4 or dense"),
+        ({"variant": "fp8"}, "8-bit floats.*quantize as int4 or dense:rotate=false:smooth=false$"),
         ({"variant": "dense:rotate=false"}, "as dense:.*smooth=false"),
         ({"variant": "int4:embeddings=true"}, "rotated inputs.* as int4:embeddings=unrotated$"),
         ({"family": "gemma3"}, "not for Gemma3ForCausalLM"),
         ({"family": "dynamic scaling"}, "dynamic rotary scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
+        ({"is_causal": False}, "attention to later tokens"),
         ({"tokenizer": r"\w+"}, "way to split text"),
         ({"intermediate_size": 72}, "do not divide"),
     ],
@@ -96,29 +92,21 @@ def test_the_tokenizer_is_needed(tmp_path):
         qplug.export(model, tmp_path, "gguf")
 
 
-def llama_cpp(program, *arguments):
-    command = [f"llama-{program}", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=True)
+def test_a_head_that_was_tuned_apart_from_its_table_is_kept(tmp_path):
+    model = language_model("llama", vocab_size=exports.VOCABULARY, tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    qplug.quantize(model, "int4")
+    path = qplug.export(model, tmp_path, "gguf", companions={"tokenizer": exports.tokenizer("qwen2")})
+    assert torch.equal(decoded(path)["output.weight"], model.lm_head.weight)
 
 
-def their_perplexity(path, text, window, chunks):
-    arguments = ["-m", path, "-f", text, "-c", window, "-b", window, "--chunks", chunks, "-t", 1]
-    done = llama_cpp("perplexity", *arguments, "--no-escape")
-    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
-
-
-def their_tokens(path, text):
-    return json.loads(llama_cpp("tokenize", "-m", path, "-f", text, "--ids", "--no-escape").stdout)
-
-
-@torch.no_grad()
-def our_perplexity(model, tokenizer, tokens, window, chunks):
-    """As llama.cpp scores: the second half of each chunk, which starts as a text would."""
-    windows = torch.tensor(tokens[: window * chunks]).view(chunks, window)
-    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
-        windows[:, 0] = tokenizer.bos_token_id
-    logits = model(windows).logits[:, window // 2 : -1].float()
-    return torch.nn.functional.cross_entropy(logits.mT, windows[:, window // 2 + 1 :]).exp().item()
+def test_tensors_that_llama_cpp_has_no_place_for_are_left_out_only_when_asked(tmp_path):
+    model = language_model("llama", vocab_size=exports.VOCABULARY)
+    qplug.quantize(model, "int4")
+    companions = {"tokenizer": exports.tokenizer("qwen2"), "unused_tensors": {"v_head.weight": torch.ones(1)}}
+    with pytest.raises(qplug.UsageError, match=r"no place for 'v_head\.weight'"):
+        qplug.export(model, tmp_path, "gguf", companions=companions)
+    assert qplug.export(model, tmp_path, "gguf", companions=companions | {"unused_tensors": {}}).is_file()
 
 
 @needs_llama_cpp
@@ -131,6 +119,7 @@ def our_perplexity(model, tokenizer, tokens, window, chunks):
         ("int4", "mistral", "sentencepiece", {"sliding_window": 256}),
         ("int4", "yarn scaling", "qwen2", {}),
         ("int4", "qwen3", "qwen2", {}),
+        ("int4", "Qwen2", "qwen2", {"head_dim": 64}),
     ],
 )
 def test_llama_cpp_agrees_on_each_family(tmp_path, variant, family, tokenizer, changes):

@@ -1,0 +1,87 @@
+"""Says which scheme each layer has, under the names by which transformers, vLLM and SGLang look for it.
+
+The servers join some layers into one of another name, and put the layers of a model without a head under
+"model.". SGLang raises for a layer that is neither a target nor ignored, so the commonest scheme is given to
+every "Linear", and everything else is named in each of its spellings.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import qplug
+from qplug_export.experts import EXPERTS_TARGET, is_expert
+
+Scheme = dict[str, Any]
+
+# The layers that run as one, with one scheme, and the servers' names for that one.
+_FUSED = {
+    ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
+    ("query", "key", "value"): ("qkv_proj",),
+    ("gate_proj", "up_proj"): ("gate_up_proj",),
+    ("q_a_proj", "kv_a_proj_with_mqa"): ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),
+    ("in_proj_b", "in_proj_a"): ("in_proj_ba",),
+}
+
+
+def fused_layers(names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield the layers among `names` that a server joins, with the names of the joined layer."""
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        for roles, wholes in _FUSED.items():
+            if len(parts := [f"{parent}.{role}" for role in roles if f"{parent}.{role}" in names]) > 1:
+                yield parts, [f"{parent}.{whole}" for whole in wholes]
+
+
+def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Iterable[str]) -> dict[str, Any]:
+    """Give `config_groups` and `ignore`. `floats` names all that a reader may take for a float layer."""
+    members = defaultdict(list)
+    for name, scheme in schemes.items():
+        members[is_expert(name), json.dumps(scheme)].append(name)
+    # transformers takes the first group that mentions experts for theirs.
+    ordered = sorted(members, key=lambda key: (not key[0], -len(members[key])))
+    commonest = next((key for key in ordered if not key[0]), None)
+    head = model.get_output_embeddings()
+    groups = {}
+    for number, key in enumerate(ordered):
+        if key[0]:
+            targets = [EXPERTS_TARGET]
+        elif key == commonest:
+            # A server's head is not of that class.
+            targets = ["Linear", *(name for name in members[key] if model.get_submodule(name) is head)]
+        else:
+            targets = _spellings(model, members[key])
+        groups[f"group_{number}"] = json.loads(key[1]) | {"targets": targets}
+    return {"config_groups": groups, "ignore": _ignored(model, floats, schemes)}
+
+
+def check_one_scheme_for_experts(schemes: Mapping[str, Scheme]) -> None:
+    if len({json.dumps(scheme) for name, scheme in schemes.items() if is_expert(name)}) > 1:
+        raise qplug.FormatError("its readers take one scheme for all experts, but they differ")
+
+
+def _ignored(model: Any, floats: Iterable[str], compressed: Collection[str]) -> list[str]:
+    names = dict.fromkeys(floats)
+    blocks = dict.fromkeys(name.partition(".experts.")[0] for name in names if ".experts." in name)
+    taken = {name.partition(".experts.")[0] for name in compressed if ".experts." in name}
+    # The servers ask for the first expert's gate_proj, up_proj and down_proj, whatever their stored names.
+    if taken:
+        experts = [rf"re:{re.escape(block)}\.experts\..*" for block in blocks if block not in taken]
+    else:
+        experts = [r"re:.*\.experts\..*"] if blocks else []
+    single = [name for name in names if ".experts." not in name or name.partition(".experts.")[0] in taken]
+    # SGLang ignores each layer whose name merely contains a plain entry.
+    listing = "\n".join(_spellings(model, compressed))
+    return [
+        f"re:{re.escape(name)}$" if name in listing else name for name in _spellings(model, single)
+    ] + experts
+
+
+def _spellings(model: Any, names: Collection[str]) -> list[str]:
+    own = [*names, *(whole for _, wholes in fused_layers(set(names)) for whole in wholes)]
+    prefixes = ("model", model.base_model_prefix) if model.base_model is model else ()
+    return sorted({*own, *(f"{prefix}.{name}" for prefix in prefixes if prefix for name in own)})

@@ -1,0 +1,53 @@
+"""Each causal model type gives its own outputs from an export, or is refused before the work."""
+
+import exports
+import pytest
+import torch
+from llama_cpp_programs import needs_llama_cpp, our_perplexity, their_perplexity
+from small_transformers import TooOddError, inputs_for, model_types, output_of, small_model
+from tiny_models import relative_error
+
+import qplug
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("model_type", model_types("CAUSAL_LM"))]
+
+
+def compressed(model_type, variant, format, companions):
+    try:
+        model = small_model(model_type, "CAUSAL_LM")
+    except TooOddError as reason:
+        pytest.skip(str(reason)[:100])
+    try:
+        variant = exports.planned(model, variant, format, companions)
+    except qplug.UsageError as refusal:
+        pytest.skip(f"refused before the work: {refusal}")
+    if (inputs := inputs_for(model)) is None:
+        pytest.skip("the float model does not run")
+    if not qplug.quantize(model, variant).quantized:
+        pytest.skip("it has no layer to compress")
+    return model, inputs
+
+
+# One packs its weights and the other keeps a `weight`, which transformers loads in different ways.
+@pytest.mark.parametrize(("variant", "tolerance"), [("int4:kernel=reference", 1e-4), ("fp8", 0.15)])
+def test_compressed_tensors(tmp_path, model_type, variant, tolerance):
+    pytest.importorskip("compressed_tensors")
+    model, inputs = compressed(model_type, variant, "compressed-tensors", {})
+    qplug.export(model, tmp_path, "compressed-tensors")
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    assert relative_error(output_of(loaded, inputs), output_of(model, inputs)) < tolerance
+
+
+@needs_llama_cpp
+def test_gguf(tmp_path, model_type):
+    pytest.importorskip("gguf")
+    tokenizer = exports.tokenizer(exports.LLAMA3_WORDS)
+    model, _ = compressed(model_type, "int4:kernel=reference", "gguf", {"tokenizer": tokenizer})
+    with torch.no_grad():
+        # Fresh logits are so small that any model would have the same perplexity.
+        model.model.norm.weight *= 20
+    path = qplug.export(model, tmp_path / "model.gguf", "gguf", companions={"tokenizer": tokenizer})
+    (text := tmp_path / "text.txt").write_text(" ".join(map(hex, range(150))))
+    ours = our_perplexity(model, tokenizer, tokenizer.encode(text.read_text()), 64, 6)
+    assert their_perplexity(path, text, 64, 6) == pytest.approx(ours, rel=0.02)

@@ -1,0 +1,43 @@
+"""Runs llama.cpp's programs on an exported file."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+MAX_RUNS = 20
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp")
+
+
+def llama_cpp(program, *arguments, until=""):
+    """The programs exit without waiting for their log, so a busy machine can lose the line `until`."""
+    command = [f"llama-{program}", *map(str, arguments)]
+    streams = {"capture_output": True, "text": True, "errors": "replace", "stdin": subprocess.DEVNULL}
+    for _ in range(MAX_RUNS):
+        done = subprocess.run(command, check=True, **streams)
+        if until in done.stdout + done.stderr:
+            break
+    return done
+
+
+def their_perplexity(path, text, window, chunks):
+    arguments = ["-m", path, "-f", text, "-c", window, "-b", window, "--chunks", chunks, "-t", 1]
+    done = llama_cpp("perplexity", *arguments, "--no-escape", until="PPL = ")
+    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+
+def their_tokens(path, text):
+    return json.loads(llama_cpp("tokenize", "-m", path, "-f", text, "--ids", "--no-escape").stdout)
+
+
+@torch.no_grad()
+def our_perplexity(model, tokenizer, tokens, window, chunks):
+    """As llama.cpp scores: the second half of each chunk, which starts as a text would."""
+    windows = torch.tensor(tokens[: window * chunks]).view(chunks, window)
+    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+        windows[:, 0] = tokenizer.bos_token_id
+    logits = model(windows).logits[:, window // 2 : -1].float()
+    return torch.nn.functional.cross_entropy(logits.mT, windows[:, window // 2 + 1 :]).exp().item()
