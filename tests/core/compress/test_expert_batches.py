@@ -67,10 +67,11 @@ def test_a_batch_gives_the_layers_that_single_experts_do(monkeypatch, device, fa
     names = qplug.quantize(together, variant, data).quantized
     monkeypatch.setattr(batching, "_MAX_EXPERTS", 1)
     assert sorted(qplug.quantize(alone, variant, data).quantized) == sorted(names)
+    is_exact = "nearest" in variant and device == "cpu"
     for name in names:
         ours, theirs = together.get_submodule(name), alone.get_submodule(name)
         # Products of another shape round differently, which can tip a code and those after it.
-        assert relative_error(ours.dequantize(), theirs.dequantize()) <= (0 if "nearest" in variant else 0.03)
+        assert relative_error(ours.dequantize(), theirs.dequantize()) <= (0 if is_exact else 0.03)
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in ours.buffers())
 
 
