@@ -9,6 +9,7 @@ under the same routing. The weights are random 4-bit codes in groups of 128, and
 
 import argparse
 import functools
+import math
 import statistics
 
 import torch
@@ -17,7 +18,6 @@ from torch.nn import functional
 from qplug.measure.capture import capture
 from qplug_kernels.experts.runner import GroupedExperts
 from qplug_kernels.experts.terms import GivenPicks, Matrix, Storage
-from qplug_kernels.runtime import nvidia_capability
 from qplug_kernels.weight_only.layout import Unpacking
 
 # The experts, the picks of a token, the features and the inner width.
@@ -27,12 +27,9 @@ BLOCKS, ROUTINGS = 2, 8
 CUDA = {"device": "cuda", "dtype": torch.bfloat16}
 
 
-def random_matrices(count, channels, features, group=128):
-    macros, is_hopper = (
-        Unpacking("Int4", 4, group).macros(),
-        nvidia_capability(torch.device("cuda")) == (9, 0),
-    )
-    storage = Storage("PackedBand", channels, features, 0, tuple(macros.items()), is_hopper)
+def random_matrices(count, channels, features):
+    group = math.gcd(128, features)
+    storage = Storage("PackedBand", channels, features, unpacking=Unpacking("Int4", 4, group))
     codes = torch.randint(256, (count, channels // 16, features // 64, 512), dtype=torch.uint8, device="cuda")
     scales = torch.randn(count, channels // 16, features // group, 16, device="cuda") / (5 * features**0.5)
     return [Matrix(storage, None, *each) for each in zip(codes, scales.half(), strict=True)]

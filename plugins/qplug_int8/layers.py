@@ -83,7 +83,7 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
         if weights.sparse or dispatch.choose_kernel(self.kernel, weights.values.device) == "reference":
             return None
         sizes = self.out_features, self.in_features, weights.padded_features
-        storage = Storage("Int8Band", *sizes, (("ROTATES", weights.rotated),))
+        storage = Storage("Int8Band", *sizes, rotates=weights.rotated, allows_wgmma=False)
         return Matrix(
             storage, TorchLinear(weights), weights.values, weights.scale, self.bias, weights.input_scale
         )

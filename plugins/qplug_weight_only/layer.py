@@ -94,8 +94,13 @@ class WeightOnlyLinear(qplug.QuantizedLinear):
         unpacking, kernel = UNPACKINGS.get(self.format), self._gpu_kernel()
         if unpacking is None or self.kernel == "reference" or (self.codes.is_cuda and kernel is None):
             return None
-        macros = tuple(unpacking.macros().items())
-        storage = Storage("PackedBand", self.out_features, self.in_features, 0, macros, kernel == "sm90")
+        storage = Storage(
+            "PackedBand",
+            self.out_features,
+            self.in_features,
+            unpacking=unpacking,
+            allows_wgmma=kernel == "sm90",
+        )
         return Matrix(
             storage, ReferenceRunner(self.packed.dequantize, self.bias), self.codes, self.scales, self.bias
         )

@@ -6,7 +6,7 @@ The projections are 16-bit [batch, tokens, heads * width]: contiguous, or slices
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,16 +42,29 @@ _AttendParams = structure(
 )
 
 
-def _shared_bytes(heads: Heads, warps: int) -> int:
-    queries = min(heads.queries // heads.keys, _MAX_QUERIES)
-    return (warps * 2 * TILE_KEYS + queries + 2) * (heads.width + VECTOR) * 2
+class Step(NamedTuple):
+    """How `attend.cu` divides a step: a block has `warps`, and takes `queries` heads."""
 
+    warps: int
+    queries: int
 
-def _warps(heads: Heads, device: DeviceInfo) -> int:
-    """As many as leave room for the next kernel's blocks, or for wide heads, as many as the card allows."""
-    if heads.width <= 128:
-        return 8
-    return 4 if _shared_bytes(heads, 4) <= device.shared_bytes else 2
+    @classmethod
+    def fitting(cls, heads: Heads, batch: int, capacity: int, device: DeviceInfo) -> Step:
+        group = heads.queries // heads.keys
+        step = cls(8 if heads.width <= 128 else 4, min(group, _MAX_QUERIES))
+        if step.shared_bytes(heads) > device.shared_bytes:
+            step = step._replace(warps=2)
+        # While there are multiprocessors to spare, a block takes only what its threads finish in one round.
+        blocks = batch * heads.keys * ceil_div(capacity, TILE_KEYS * step.warps)
+        while step.queries * heads.width > 128 * step.warps and step.queries > 1:
+            if blocks * ceil_div(group, step.queries // 2) > device.multiprocessors:
+                break
+            step = step._replace(queries=step.queries // 2)
+        return step
+
+    def shared_bytes(self, heads: Heads) -> int:
+        gates = self.queries * heads.width if heads.is_gated else VECTOR
+        return 2 * ((self.warps * 2 * TILE_KEYS + self.queries + 2) * (heads.width + VECTOR) + gates)
 
 
 def _macros(heads: Heads, rotated: int, dtype: torch.dtype) -> dict[str, str | int]:
@@ -66,13 +79,10 @@ def prompt_spec(heads: Heads, rotated: int, dtype: torch.dtype) -> KernelSpec:
     return KernelSpec(SOURCES / "store_prompt.cu", "store_prompt", tuple(macros.items()))
 
 
-def step_spec(heads: Heads, rotated: int, dtype: torch.dtype, device: DeviceInfo) -> KernelSpec:
-    own = {
-        "WARPS": _warps(heads, device),
-        "GROUP": heads.queries // heads.keys,
-        "SINKS": heads.sinks is not None,
-    }
-    return KernelSpec(SOURCES / "attend.cu", "attend", tuple((_macros(heads, rotated, dtype) | own).items()))
+def step_spec(heads: Heads, rotated: int, dtype: torch.dtype, step: Step) -> KernelSpec:
+    own = {"WARPS": step.warps, "QUERIES": step.queries, "GROUP": heads.queries // heads.keys}
+    macros = _macros(heads, rotated, dtype) | own | {"SINKS": heads.sinks is not None}
+    return KernelSpec(SOURCES / "attend.cu", "attend", tuple(macros.items()))
 
 
 def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> list[Tensor]:
@@ -96,17 +106,17 @@ def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache:
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Tensor:
     """Store one token of each sequence at `cache.slot`, and give its attention as [batch, 1, features]."""
     device, batch, group = device_info(query.device), len(query), heads.queries // heads.keys
-    queries, warps = min(group, _MAX_QUERIES), _warps(heads, device)
+    warps, queries = step = Step.fitting(heads, batch, cache.keys.shape[2], device)
     runs = heads.keys * ceil_div(group, queries)
     splits = max(1, min(device.multiprocessors // (batch * runs), _MAX_SPLITS))
     output = query.new_empty(batch, 1, heads.queries * heads.width)
     launch_overlapped(
-        step_spec(heads, cache.cosines.shape[-1], query.dtype, device),
+        step_spec(heads, cache.cosines.shape[-1], query.dtype, step),
         query.device,
         _AttendParams,
         max(batch * runs * splits, device.multiprocessors),
         32 * warps,
-        _shared_bytes(heads, warps),
+        step.shared_bytes(heads),
         heads=_fields(query, key, value, heads, cache),
         slot=cache.slot,
         padding=cache.padding,

@@ -16,7 +16,7 @@ from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, s
 
 # A lane takes four features of a head.
 WIDTH_STEP, MAX_WIDTH = 4, 128
-_PROMPT_RUN = 4
+_PROMPT_CHUNK = 8
 
 _Params = structure(
     "DeltaRuleParams",
@@ -27,10 +27,14 @@ _Params = structure(
 )
 
 
-def spec(rule: DeltaRule, dtype: torch.dtype, is_prompt: bool) -> tuple[KernelSpec, int]:
-    """The kernel and its threads."""
+def _lanes_and_warps(rule: DeltaRule) -> tuple[int, int]:
+    """The lanes that share four columns of the state, and the warps that hold all of it."""
     lanes = math.gcd(8, rule.key_width // 4)
-    warps = max(3, ceil_div(rule.value_width // 2 * lanes, 32))
+    return lanes, ceil_div(rule.value_width // 4 * lanes, 32)
+
+
+def spec(rule: DeltaRule, dtype: torch.dtype, is_prompt: bool) -> KernelSpec:
+    lanes, warps = _lanes_and_warps(rule)
     macros: dict[str, str | int] = {
         "ELEMENT": ELEMENT_TYPES[dtype],
         "LOG_RATE": ELEMENT_TYPES[rule.log_rates.dtype],
@@ -39,11 +43,11 @@ def spec(rule: DeltaRule, dtype: torch.dtype, is_prompt: bool) -> tuple[KernelSp
         "VALUE_WIDTH": rule.value_width,
         "TAPS": rule.taps.shape[1],
         "LANES": lanes,
-        "WARPS": warps,
-        "RUN": _PROMPT_RUN if is_prompt else 1,
+        "STATE_WARPS": warps,
+        "CHUNK": _PROMPT_CHUNK if is_prompt else 1,
         "PROMPT": is_prompt,
     }
-    return KernelSpec(SOURCES / "delta_rule.cu", "delta_rule", tuple(macros.items())), 32 * warps
+    return KernelSpec(SOURCES / "delta_rule.cu", "delta_rule", tuple(macros.items()))
 
 
 def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaState, is_prompt: bool) -> Tensor:
@@ -53,13 +57,14 @@ def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaStat
     and for each value head the strength and the step of the rule.
     """
     projected, gates, strengths, steps = inputs
-    output, (kernel, threads) = torch.empty_like(gates), spec(rule, gates.dtype, is_prompt)
+    output, (lanes, warps) = torch.empty_like(gates), _lanes_and_warps(rule)
     launch_overlapped(
-        kernel,
+        spec(rule, gates.dtype, is_prompt),
         gates.device,
         _Params,
         (rule.value_heads, len(gates), 1),
-        threads,
+        32 * (warps + 3),
+        0 if is_prompt else 32 * warps // lanes * 4 * rule.key_width * 4,
         projected=projected,
         gates=gates,
         strengths=strengths,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -53,20 +53,25 @@ class ExpertTile:
     wgmma: bool = False
 
     @classmethod
-    def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool) -> ExpertTile:
-        storage = projection.storage
+    def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool, shared_bytes: int) -> ExpertTile:
+        depth = 2 if projection.storage.unpacking else 1
         if has_wgmma and tokens >= 32:
-            return cls(tokens, 8, 1, 2, 4, 2 if tokens <= 64 else 1, wgmma=True)
-        if not storage.is_packed:
-            return cls(tokens, 2, 2, 2, 3, 4) if tokens <= 16 else cls(tokens, 4, 1, 2, 3, 2)
-        if tokens > 16:
-            return cls(tokens, 4, 1, 4, 2, 3)
-        return cls(tokens, 2, 2, 4, 2, 6)
+            tile = cls(tokens, 8, 1, depth, 4, 2 if tokens <= 32 else 1, wgmma=True)
+        else:
+            tile = cls(tokens, 4, 1, depth, 3, 6 if tokens <= 16 else 3)
+        while tile.shared_bytes(projection) > shared_bytes:
+            tile = replace(tile, stages=tile.stages - 1)
+        return tile
 
     def shared_bytes(self, projection: Projection) -> int:
-        slices = self.splits * self.depth
-        stages = min(self.stages, ceil_div(projection.storage.slices, slices))
-        return (stages * slices * 128 + 8) * self.tokens
+        slices, storage = self.splits * self.depth, projection.storage
+        of_tokens, of_weights = (
+            min(each, ceil_div(storage.slices, slices)) for each in (self.stages, self.stages - self.wgmma)
+        )
+        return (
+            slices * (of_tokens * self.tokens * 128 + of_weights * self.units * 2 * storage.slot_bytes)
+            + 8 * self.tokens
+        )
 
     def spec(self, projection: Projection, is_early: bool) -> KernelSpec:
         macros = (

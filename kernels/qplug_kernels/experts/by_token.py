@@ -16,6 +16,8 @@ from qplug_kernels.runtime.params import ceil_div, floats, pointers, structure
 from qplug_kernels.weight_only.layout import BAND
 
 MAX_PICKS = 16
+# A block's rings take about this much, by whether it combines. Both projections then fit side by side.
+_RING_BYTES = {False: 36 * 1024, True: 72 * 1024}
 
 _Params = structure(
     "ByTokenParams",
@@ -38,14 +40,15 @@ class TokenTile:
     @classmethod
     def fitting(cls, projection: Projection, picks: int, combines: bool) -> TokenTile:
         storage, rows = projection.storage, picks if combines else 1
-        splits = max(1, min(MAX_PICKS // rows, 8, storage.slices // 4))
-        # A packed slice takes 5 registers, and any other 16.
-        depth = (8 if storage.is_packed else 4) // projection.sources
-        resident = 768 // (32 * rows * splits) if storage.is_packed else 1
-        return cls(combines, rows, splits, min(depth, ceil_div(storage.slices, splits)), max(1, resident))
+        splits = max(1, min(MAX_PICKS // rows, 8, storage.slices // (2 if combines else 4)))
+        depth = max(2, _RING_BYTES[combines] // (rows * splits * projection.sources * storage.slot_bytes))
+        resident = max(1, 768 // (32 * rows * splits))
+        return cls(combines, rows, splits, min(depth, ceil_div(storage.slices, splits)), resident)
 
     def shared_bytes(self, projection: Projection) -> int:
-        return self.rows * self.splits * ceil_div(projection.storage.slices, self.splits) * 128
+        storage = projection.storage
+        ring = self.depth * projection.sources * storage.slot_bytes
+        return self.rows * self.splits * (ring + 128 * ceil_div(storage.slices, self.splits))
 
     def spec(self, projection: Projection, picks: Picks, with_norm: bool) -> KernelSpec:
         own = {

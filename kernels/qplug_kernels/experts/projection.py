@@ -53,13 +53,13 @@ class Projection:
         self.field = ProjectionField(
             table.data_ptr(), self.experts, storage.channels, storage.features, storage.row_bytes
         )
-        self.macros = dict(storage.macros) | {
+        self.macros = (storage.unpacking.macros() if storage.unpacking else {}) | {
             "ELEMENT": ELEMENT_TYPES[dtype],
             "KIND": storage.kind,
             "GATE": "SILU" if gate == CLAMPED else (gate or "no_gate").upper(),
             "CLAMPED": gate == CLAMPED,
+            "ROTATES": storage.rotates,
         }
-        self.macros.setdefault("ROTATES", False)
 
     def _input_scale(self, matrix: Matrix) -> Tensor:
         return self._ones if matrix.input_scale is None else matrix.input_scale

@@ -22,6 +22,7 @@ from qplug_kernels.weight_only.product import KERNEL_DTYPES
 
 # Beyond this many, sorting the picks costs less than reading an expert again for each of its tokens.
 _MAX_LONE_TOKENS = 4
+_STATIC_BYTES = 4096
 
 
 class GroupedExperts:
@@ -48,7 +49,9 @@ class GroupedExperts:
         self.widening = Projection(widening, gate, dtype)
         self.narrowing = Projection([[matrix] for matrix in narrowing], None, dtype)
         self._device = device_info(self.narrowing.device)
-        self._has_wgmma = self.widening.storage.has_wgmma and self.narrowing.storage.has_wgmma
+        self._has_wgmma = self._device.is_hopper and all(
+            each.storage.allows_wgmma for each in (self.widening, self.narrowing)
+        )
         # An overlapping launch reads the weights before it waits for the kernel in front of it.
         torch.cuda.current_stream(self.narrowing.device).synchronize()
 
@@ -71,7 +74,8 @@ class GroupedExperts:
     def multiply(self, x: Tensor, experts: Tensor, groups: routing.Groups) -> Tensor:
         """Both products, from [tokens, features] to [tokens * picks, features]."""
         first, second = (
-            ExpertTile.fitting(each, groups.size, self._has_wgmma) for each in (self.widening, self.narrowing)
+            ExpertTile.fitting(each, groups.size, self._has_wgmma, self._device.shared_bytes)
+            for each in (self.widening, self.narrowing)
         )
         widened = self._activated(first.run(self.widening, x, experts, groups, is_early=False))
         return second.run(self.narrowing, widened, experts, groups, is_early=True)
@@ -90,7 +94,7 @@ class GroupedExperts:
             TokenTile.fitting(self.narrowing, picks, True),
         )
         needed = max(first.shared_bytes(self.widening), second.shared_bytes(self.narrowing))
-        return (first, second) if needed < self._device.half_shared_bytes else None
+        return (first, second) if needed < self._device.shared_bytes - _STATIC_BYTES else None
 
 
 def matrix_of(layer: Any) -> Matrix | None:

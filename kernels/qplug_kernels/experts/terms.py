@@ -12,29 +12,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.runtime.params import ceil_div
+from qplug_kernels.weight_only.layout import BAND, Unpacking
 
 
 @dataclass(frozen=True)
 class Storage:
-    """How a weight lies in memory. `kind` is a class of `bands.cuh`, which may want `macros`.
+    """How a weight lies in memory. `kind` is a class of `bands.cuh`.
 
-    `has_wgmma` says that Hopper's own instructions may multiply by it.
+    `rotates` says that inputs are rotated before they are rounded, and `allows_wgmma` that Hopper's own
+    instructions may multiply by it.
     """
 
     kind: str
     channels: int
     features: int
     row_bytes: int = 0
-    macros: tuple[tuple[str, str | int], ...] = ()
-    has_wgmma: bool = False
+    unpacking: Unpacking | None = None
+    rotates: bool = False
+    allows_wgmma: bool = True
 
     @property
     def rounds_inputs(self) -> bool:
         return self.kind == "Int8Band"
 
     @property
-    def is_packed(self) -> bool:
-        return self.kind == "PackedBand"
+    def slot_bytes(self) -> int:
+        """What a slice of one band takes in shared memory."""
+        return self.unpacking.tile_bytes + self.unpacking.scale_bytes() if self.unpacking else 128 * BAND
 
     @property
     def slices(self) -> int:

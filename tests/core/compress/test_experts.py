@@ -257,14 +257,16 @@ def test_experts_with_no_gate():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["Mixtral", "Llama4Text"])
-def test_on_a_gpu_the_row_says_why_it_has_no_graph(family):
+@pytest.mark.parametrize(
+    ("family", "variant"), [("Mixtral", "int4"), ("Llama4Text", "int4"), ("Mixtral", "int4:kernel=reference")]
+)
+def test_on_a_gpu_the_row_has_a_graph_or_says_why_not(family, variant):
     model = todays_model(family).to("cuda", torch.bfloat16)
     arguments = {"input_ids": TOKENS.cuda(), "use_cache": False}
-    row = qplug.compare(model, arguments, ["int4:embeddings=true"], repeats=1).results[1]
+    row = qplug.compare(model, arguments, [f"{variant}:embeddings=true"], repeats=1).results[1]
     assert row.status == "ok"
     assert row.metrics["rel_error"].value < 0.6
-    assert any("CUDA graph" in reason for reason in row.absent.values())
+    assert any("CUDA graph" in reason for reason in row.absent.values()) == ("reference" in variant)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,8 @@ def assert_rounds_like(actual, expected):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_attention_compiles(layout):
     sizes = heads_of(layout, "cpu"), layout[3], layout[-1]
-    for spec in (attention.prompt_spec(*sizes), attention.step_spec(*sizes, H100)):
+    step = attention.Step.fitting(sizes[0], 1, 768, H100)
+    for spec in (attention.prompt_spec(*sizes), attention.step_spec(*sizes, step)):
         assert_compiles_cleanly(spec, "sm_90a" if layout[-1] == BFLOAT else "sm_80")
 
 
@@ -185,7 +186,7 @@ def rule_of(layout, device):
     ("layout", "is_prompt"), [(RULES[0], True), (RULES[0], False), (RULES[1], True)], ids=str
 )
 def test_the_delta_rule_compiles(layout, is_prompt):
-    spec, _ = delta_rule.spec(rule_of(layout, "cpu"), layout[-1], is_prompt)
+    spec = delta_rule.spec(rule_of(layout, "cpu"), layout[-1], is_prompt)
     assert_compiles_cleanly(spec, "sm_90a" if layout[-1] == BFLOAT else "sm_80")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compiling import assert_compiles_cleanly
+from compiling import H100, assert_compiles_cleanly
 from torch import nn
 from torch.nn import functional
 
@@ -96,12 +96,14 @@ def test_a_gate_that_differs_only_for_large_inputs_is_another():
 def test_the_products_compile(index):
     widening, narrowing, _, dtype = arguments(BLOCKS[index], 2, "cpu")
     first, second = Projection(widening, BLOCKS[index][3], dtype), Projection([narrowing[:1]], None, dtype)
-    picks, has_wgmma = scored(1, 70, 3, dtype, "cpu", shared=True), first.storage.is_packed
+    picks, has_wgmma = scored(1, 70, 3, dtype, "cpu", shared=True), index in (0, 1, 5)
     specs = [
         TokenTile.fitting(first, 4, combines=False).spec(first, picks, with_norm=True),
         TokenTile.fitting(second, 4, combines=True).spec(second, picks.blank(), with_norm=False),
-        ExpertTile.fitting(first, 8, has_wgmma).spec(first, is_early=False),
-        ExpertTile.fitting(second, 144 if has_wgmma else 32, has_wgmma).spec(second, is_early=True),
+        ExpertTile.fitting(first, 8, has_wgmma, H100.shared_bytes).spec(first, is_early=False),
+        ExpertTile.fitting(second, 144 if has_wgmma else 32, has_wgmma, H100.shared_bytes).spec(
+            second, is_early=True
+        ),
     ]
     if first.storage.rounds_inputs:
         specs.append(by_expert.round_spec(first)[0])

@@ -8,14 +8,13 @@
 // The slot, the padding and the older keys are read before the kernel in front has finished, so that kernel must not
 // write them.
 //
-// Macros: WARPS; GROUP query heads for each key head; SINKS, a score for each head that has no value; those of
-// heads.cuh.
+// Macros: WARPS; GROUP query heads for each key head, of which a block takes QUERIES; SINKS, a score for each head that
+// has no value; those of heads.cuh.
 #include "heads.cuh"
 #include "sm80.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int KEYS = 16;
-constexpr int QUERIES = GROUP < 8 ? GROUP : 8;
 constexpr int RUNS = ceil_div(GROUP, QUERIES);
 // The 16 spare bytes put the rows in different banks.
 constexpr int ROW = HEAD + VECTOR;
@@ -50,6 +49,7 @@ union alignas(16) WarpStorage {
 struct Storage {
   WarpStorage warps[WARPS];
   Element fresh[QUERIES + 2][ROW];  // the new token's queries, key and value
+  Element gates[GATED ? QUERIES : 1][GATED ? HEAD : VECTOR];
 };
 
 // A warp's softmax. Lane 4g + t has queries 2t and 2t + 1; sums[s][2h + e] is feature 16s + 8h + g of query 2t + e.
@@ -195,9 +195,15 @@ DEVICE void prepare_token(const Heads& heads, Storage& storage, const Task& task
     const Role role = row < QUERIES ? QUERY : row == QUERIES ? KEY : VALUE;
     const int head = role == QUERY ? task.kv_head * GROUP + min(task.first_query + row, GROUP - 1) : task.kv_head;
     const bool present = row < QUERIES + 2;
-    const HeadPart part =
-        prepare_head(heads, role, projected(heads, role, task.batch, head), task.batch, slot, present);
+    const Element* const source = projected(heads, role, task.batch, head);
+    HeadPart gates;
+#pragma unroll
+    for (int v = 0; v < HEAD_VECTORS; v++)
+      gates.vectors[v] =
+          load_vector<true>(source + HEAD + head_column(v), GATED && role == QUERY && head_column(v) < HEAD);
+    const HeadPart part = prepare_head(heads, role, source, task.batch, slot, present);
     if (present) store_head(storage.fresh[row], part);
+    if (GATED && role == QUERY) store_head(storage.gates[row], gates);
     if (present && role != QUERY && writes_cache)
       store_head(cached(heads, role, task.batch, head, slot % heads.capacity), part);
   }
@@ -261,7 +267,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
     const float factor = 1.0f / (piece.total + sink);
     auto finished = [&](float value, int i) {
       if constexpr (!GATED) return value * factor;
-      const float gate = to_float(projected(heads, QUERY, task.batch, head)[HEAD + feature % HEAD + i]);
+      const float gate = to_float(storage.gates[feature / HEAD][feature % HEAD + i]);
       return __fdividef(value * factor, 1.0f + __expf(-gate));
     };
     *reinterpret_cast<uint2*>(output + feature) = {

@@ -1,20 +1,22 @@
 // Gated DeltaNet between its projections: the causal convolution, the delta rule and the gated norm.
 //
-// A block has one value head of one sequence, and keeps its state in registers. It takes a chunk of tokens at a time,
-// in three phases: warps prepare the queries, keys and values of a RUN of tokens each; all threads apply the rule to
-// the tokens in order, with no barrier between them; and the warps that prepared the values write the outputs.
+// A block has one value head of one sequence. Most of its warps keep the state in their registers, and apply the rule
+// to a CHUNK of tokens in order, with no barrier between those. Meanwhile three more warps prepare the next chunk's
+// queries, keys and values, and that of the keys also writes the outputs of the chunk before.
 //
 // A PROMPT starts from nothing. A step has one token, and reads the state and the history before the kernel in front
 // has finished. Padding leaves the state as it is.
 //
 // Macros: ELEMENT; KEY_WIDTH and VALUE_WIDTH, which 4 divides, up to 128; TAPS of the convolution; LANES that share
-// two columns of the state; WARPS, at least 3; RUN; PROMPT; LOG_RATE and STEP_BIAS, the types of those parameters.
+// four columns of the state, in STATE_WARPS; CHUNK; PROMPT; LOG_RATE and STEP_BIAS, the types of those parameters.
 #include "activations.cuh"
+#include "sm80.cuh"
 #include "vectors.cuh"
 
 using Element = ELEMENT;
 
-constexpr int CHUNK = PROMPT ? WARPS / 3 * RUN : 1;
+constexpr int STATE_THREADS = 32 * STATE_WARPS, THREADS = STATE_THREADS + 3 * 32;
+constexpr int OWN_COLUMNS = 4;
 constexpr int PIECES = KEY_WIDTH / 4 / LANES;
 constexpr int WIDEST = KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH;
 
@@ -40,7 +42,7 @@ struct Params {
 
 struct Chunk {
   alignas(16) float vectors[CHUNK][3][WIDEST];  // by role
-  alignas(16) float outputs[CHUNK][VALUE_WIDTH];
+  alignas(16) float outputs[CHUNK][VALUE_WIDTH], gains[CHUNK][VALUE_WIDTH];
   float decays[CHUNK], strengths[CHUNK];
 };
 
@@ -53,6 +55,9 @@ struct alignas(8) Four {
 DEVICE Four load_four(const Element* source, bool exists) {
   return exists ? *reinterpret_cast<const Four*>(source) : Four{};
 }
+
+// The compiler would move an ordinary load down to its use, and so wait for memory twice.
+DEVICE Element load_early(const Element* source) { return {*static_cast<const volatile u16*>(&source->bits)}; }
 
 DEVICE float warp_sum(float value) { return reduce<32, 32>(value, nullptr, Sum{}); }
 
@@ -100,15 +105,29 @@ class Convolution {
   Four taps[TAPS];
 };
 
-// A thread's part of two columns of the state: the keys' features 4 (LANES i + lane) and the three after each.
+// A thread's part of some columns of the state: the keys' features 4 (LANES i + lane) and the three after each.
+template <int COLUMNS>
 class State {
  public:
-  DEVICE explicit State(const Params& params)
-      : exists(column() < VALUE_WIDTH),
-        stored(reinterpret_cast<float4*>(params.state) + threadIdx.x % LANES +
-               ((i64(blockIdx.y) * params.value_heads + blockIdx.x) * VALUE_WIDTH + column()) * (KEY_WIDTH / 4)) {
+  // The columns start at this one of the thread's own.
+  DEVICE State(const Params& params, int first)
+      : column(threadIdx.x / LANES * OWN_COLUMNS + first),
+        exists(STATE_WARPS * 32 / LANES * OWN_COLUMNS == VALUE_WIDTH || column < VALUE_WIDTH) {
+    const i64 row = (i64(blockIdx.y) * params.value_heads + blockIdx.x) * VALUE_WIDTH + column;
+    stored = reinterpret_cast<float4*>(params.state + row * KEY_WIDTH) + threadIdx.x % LANES;
+  }
+
+  // Starts to copy the pieces to every STATE_THREADS-th place from this one on.
+  DEVICE void fetch(float4* places) const {
 #pragma unroll
-    for (int i = 0; i < 2 * PIECES; i++) pieces[i] = !PROMPT && exists ? __ldcs(stored + i * LANES) : float4{};
+    for (int i = 0; i < COLUMNS * PIECES; i++)
+      copy_async(shared_address(places + i * STATE_THREADS), stored + i * LANES, exists);
+    commit_copies();
+  }
+
+  DEVICE void read(const float4* places) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS * PIECES; i++) pieces[i / PIECES][i % PIECES] = places[i * STATE_THREADS];
   }
 
   DEVICE void apply(Chunk& chunk, int token) {
@@ -116,41 +135,46 @@ class State {
       return reinterpret_cast<const float4*>(chunk.vectors[token][role])[i * LANES + threadIdx.x % LANES];
     };
     const float decay = chunk.decays[token], strength = chunk.strengths[token];
-    float recalled[2] = {}, outputs[2] = {};
+    float sums[COLUMNS] = {}, corrections[COLUMNS];
 #pragma unroll
-    for (int i = 0; i < 2 * PIECES; i++) add_dot(recalled[i % 2], piece(i), vector(KEY, i / 2));
-    float corrections[2];
+    for (int i = 0; i < COLUMNS * PIECES; i++)
+      add_dot(sums[i % COLUMNS], pieces[i % COLUMNS][i / COLUMNS], vector(KEY, i / COLUMNS));
 #pragma unroll
-    for (int c = 0; c < 2; c++)
+    for (int c = 0; c < COLUMNS; c++) {
       corrections[c] =
-          (chunk.vectors[token][VALUE][exists ? column() + c : 0] - decay * over_lanes(recalled[c])) * strength;
-#pragma unroll
-    for (int i = 0; i < 2 * PIECES; i++) {
-      const float4 key = vector(KEY, i / 2), old = piece(i);
-      const float correction = corrections[i % 2];
-      piece(i) = {old.x * decay + key.x * correction, old.y * decay + key.y * correction,
-                  old.z * decay + key.z * correction, old.w * decay + key.w * correction};
-      add_dot(outputs[i % 2], piece(i), vector(QUERY, i / 2));
+          (chunk.vectors[token][VALUE][(exists ? column : 0) + c] - decay * over_lanes(sums[c])) * strength;
+      sums[c] = 0;
     }
-    const float2 pair = {over_lanes(outputs[0]), over_lanes(outputs[1])};
-    if (exists && threadIdx.x % LANES == 0) *reinterpret_cast<float2*>(&chunk.outputs[token][column()]) = pair;
+#pragma unroll
+    for (int i = 0; i < COLUMNS * PIECES; i++) {
+      const float4 key = vector(KEY, i / COLUMNS);
+      const float correction = corrections[i % COLUMNS];
+      float4& piece = pieces[i % COLUMNS][i / COLUMNS];
+      piece = {piece.x * decay + key.x * correction, piece.y * decay + key.y * correction,
+               piece.z * decay + key.z * correction, piece.w * decay + key.w * correction};
+      add_dot(sums[i % COLUMNS], piece, vector(QUERY, i / COLUMNS));
+    }
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) sums[c] = over_lanes(sums[c]);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++)
+      if (exists && threadIdx.x % LANES == 0) chunk.outputs[token][column + c] = sums[c];
   }
 
   DEVICE void store() const {
 #pragma unroll
-    for (int i = 0; i < 2 * PIECES; i++)
-      if (exists) __stcs(stored + i * LANES, pieces[i]);
+    for (int i = 0; i < COLUMNS * PIECES; i++)
+      if (exists) __stcs(stored + i * LANES, pieces[i / PIECES][i % PIECES]);
   }
 
  private:
+  int column;
   bool exists;
   float4* stored;
-  float4 pieces[2 * PIECES];
+  float4 pieces[COLUMNS][PIECES] = {};
 
-  static DEVICE int column() { return threadIdx.x / LANES * 2; }
-  // The two columns take turns, so that each piece of a key is read once.
-  DEVICE float4& piece(int i) { return pieces[i % 2 * PIECES + i / 2]; }
   static DEVICE float over_lanes(float value) { return reduce<LANES, 32>(value, nullptr, Sum{}); }
+
   static DEVICE void add_dot(float& sum, float4 a, float4 b) {
     sum = fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
   }
@@ -167,69 +191,118 @@ DEVICE void prepare(Chunk& chunk, int token, Role role, const Convolution& convo
                                                                        values[2] * factor, values[3] * factor};
 }
 
-DEVICE void write_output(const Params& params, const Chunk& chunk, int token, Four weight, Four gates, i64 offset) {
-  const int column = threadIdx.x % 32 * 4;
-  float values[4], squares = 0;
-#pragma unroll
-  for (int i = 0; i < 4; i++)
-    values[i] = column < VALUE_WIDTH ? chunk.outputs[token][column + i] : 0, squares += values[i] * values[i];
-  const float factor = rsqrtf(warp_sum(squares) / VALUE_WIDTH + params.norm_epsilon);
-#pragma unroll
-  for (int i = 0; i < 4; i++) values[i] *= factor * weight[i] * activate<SILU>(gates[i]);
-  if (column < VALUE_WIDTH)
-    *reinterpret_cast<uint2*>(params.output + offset) = {pack_pair<Element>(values[0], values[1]),
-                                                         pack_pair<Element>(values[2], values[3])};
+// Where a token's number for this block's head lies, in [batch, tokens, value_heads].
+DEVICE i64 head_at(const Params& params, int token) {
+  return (i64(blockIdx.y) * params.tokens + token) * params.value_heads + blockIdx.x;
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS,
-                                        PROMPT ? 1 : 2) void delta_rule(const __grid_constant__ Params params) {
-  __shared__ Chunk chunk;
-  allow_next_kernel();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own = warp / 3 * RUN, column = 4 * lane;
-  const Role role = Role(warp % 3);
-  const bool prepares = own < CHUNK, has_values = prepares && role == VALUE && column < VALUE_WIDTH;
+DEVICE void write_outputs(const Params& params, const Chunk& chunk, int start) {
+  const int column = threadIdx.x % 32 * 4;
+#pragma unroll
+  for (int token = 0; token < CHUNK; token++) {
+    float values[4], squares = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      values[i] = column < VALUE_WIDTH ? chunk.outputs[token][column + i] : 0, squares += values[i] * values[i];
+    const float factor = rsqrtf(warp_sum(squares) / VALUE_WIDTH + params.norm_epsilon);
+    if (column >= VALUE_WIDTH || start + token >= params.tokens) continue;
+#pragma unroll
+    for (int i = 0; i < 4; i++) values[i] *= factor * chunk.gains[token][column + i];
+    *reinterpret_cast<uint2*>(params.output + head_at(params, start + token) * VALUE_WIDTH + column) = {
+        pack_pair<Element>(values[0], values[1]), pack_pair<Element>(values[2], values[3])};
+  }
+}
+
+// Both kinds of warp come here once for each chunk, and once more at the end.
+DEVICE void hand_over() { sync_named(0, THREADS); }
+
+DEVICE void apply_prompt(const Params& params, Chunk (&chunks)[2], int count) {
+  State<OWN_COLUMNS> state(params, 0);
+  for (int index = 0; index < count; index++) {
+    hand_over();
+    for (int token = 0; token < min(CHUNK, params.tokens - index * CHUNK); token++)
+      state.apply(chunks[index % 2], token);
+  }
+  hand_over();
+  state.store();
+}
+
+// The state waits in shared memory and passes through the registers in halves. With so few of those, a block can start
+// beside the kernel in front.
+DEVICE void apply_step(const Params& params, Chunk& chunk) {
+  extern __shared__ float4 waiting[];
+  State<OWN_COLUMNS>(params, 0).fetch(waiting + threadIdx.x);
+  wait_for_copies<0>();
+  hand_over();
+#pragma unroll
+  for (int first = 0; first < OWN_COLUMNS; first += 2) {
+    State<2> half(params, first);
+    half.read(waiting + threadIdx.x + first * PIECES * STATE_THREADS);
+    half.apply(chunk, 0);
+    half.store();
+  }
+  hand_over();
+}
+
+DEVICE void serve_state(const Params& params, Chunk (&chunks)[2], int count, Role role) {
+  const int lane = threadIdx.x % 32, column = 4 * lane;
+  const bool has_gates = role == KEY && column < VALUE_WIDTH;
   if constexpr (PROMPT) wait_for_previous_kernel();
-  State state(params);
   const int first_slot = PROMPT ? 0 : *params.slot, padding = params.padding[blockIdx.y];
-  const int tokens = PROMPT ? params.tokens : 1;
   const Convolution convolution(params, role, first_slot, padding);
-  const Four norm_weight = load_four(params.norm_weight + column, has_values);
+  const Four norm_weight = load_four(params.norm_weight + column, has_gates);
   const float rate = __expf(to_float(params.log_rates[blockIdx.x])),
               step_bias = to_float(params.step_biases[blockIdx.x]);
-  auto head_at = [&](int token) { return (i64(blockIdx.y) * tokens + token) * params.value_heads + blockIdx.x; };
+  Four window[TAPS - 1 + CHUNK];
+#pragma unroll
+  for (int i = 0; i < TAPS - 1; i++) window[CHUNK + i] = convolution.input(first_slot + i + 1 - TAPS);
+  if constexpr (!PROMPT) wait_for_previous_kernel();
 
-  for (int start = 0; start < tokens; start += CHUNK) {
-    const int first = start + own, count = prepares ? tokens - first : 0;
-    Four window[TAPS - 1 + RUN], gates[RUN];
+  for (int index = 0; index < count; index++) {
+    Chunk& chunk = chunks[index % 2];
+    const int start = index * CHUNK, left = params.tokens - start;
+    Four gates[CHUNK];
 #pragma unroll
-    for (int i = 0; i < TAPS - 1; i++) window[i] = convolution.input(first_slot + first + i + 1 - TAPS, count > 0);
-    if constexpr (!PROMPT) wait_for_previous_kernel();
+    for (int i = 0; i < TAPS - 1; i++) window[i] = window[CHUNK + i];
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      window[TAPS - 1 + i] = convolution.input(first_slot + first + i, i < count);
-      gates[i] = load_four(params.gates + head_at(first + i) * VALUE_WIDTH + column, has_values && i < count);
+    for (int i = 0; i < CHUNK; i++) {
+      window[TAPS - 1 + i] = convolution.input(first_slot + start + i, i < left);
+      gates[i] = load_four(params.gates + head_at(params, start + i) * VALUE_WIDTH + column, has_gates && i < left);
     }
-    // The last warp has the least to prepare.
-    if (const int token = start + lane; warp == WARPS - 1 && lane < CHUNK && token < tokens) {
-      const float step = to_float(params.steps[head_at(token)]) + step_bias;
-      const float strength = 1 / (1 + __expf(-to_float(params.strengths[head_at(token)])));
-      const bool is_padding = first_slot + token < padding;
-      chunk.decays[lane] = is_padding ? 1 : __expf(-rate * (step > 20 ? step : log1pf(__expf(step))));
-      chunk.strengths[lane] = is_padding ? 0 : strength;
+    const i64 own = head_at(params, start + min(lane, min(CHUNK, left) - 1));
+    const Element step = load_early(params.steps + own), strength = load_early(params.strengths + own);
+    if (role == KEY && index >= 2) write_outputs(params, chunk, start - 2 * CHUNK);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+      prepare(chunk, i, role, convolution, window + i);
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        if (has_gates) chunk.gains[i][column + j] = norm_weight[j] * activate<SILU>(gates[i][j]);
     }
-#pragma unroll
-    for (int i = 0; i < RUN; i++)
-      if (i < count) prepare(chunk, own + i, role, convolution, window + i);
-    if (!PROMPT && prepares) convolution.remember(first_slot, window[TAPS - 1]);
-    __syncthreads();
-    for (int token = 0; token < min(CHUNK, tokens - start); token++) state.apply(chunk, token);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < RUN; i++)
-      if (role == VALUE && i < count)
-        write_output(params, chunk, own + i, norm_weight, gates[i], head_at(first + i) * VALUE_WIDTH + column);
+    if (role == QUERY && lane < CHUNK) {
+      const float biased = to_float(step) + step_bias, softplus = biased > 20 ? biased : log1pf(__expf(biased));
+      const bool is_padding = first_slot + start + lane < padding;
+      chunk.decays[lane] = is_padding ? 1 : __expf(-rate * softplus);
+      chunk.strengths[lane] = is_padding ? 0 : __fdividef(1, 1 + __expf(-to_float(strength)));
+    }
+    hand_over();
   }
-  state.store();
-  if (PROMPT && warp < 3)
-    for (int slot = tokens - TAPS; slot < tokens; slot++) convolution.remember(slot, convolution.input(slot));
+  if constexpr (PROMPT)
+    for (int slot = params.tokens - TAPS; slot < params.tokens; slot++)
+      convolution.remember(slot, convolution.input(slot));
+  else convolution.remember(first_slot, window[TAPS - 1]);
+  hand_over();
+  if (role == KEY)
+    for (int index = max(0, count - 2); index < count; index++) write_outputs(params, chunks[index % 2], index * CHUNK);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        PROMPT ? 1 : 2) void delta_rule(const __grid_constant__ Params params) {
+  __shared__ Chunk chunks[2];
+  allow_next_kernel();
+  // Through a shuffle, so that the compiler knows it to be uniform.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), count = PROMPT ? ceil_div(params.tokens, CHUNK) : 1;
+  if (warp >= STATE_WARPS) serve_state(params, chunks, count, Role(warp - STATE_WARPS));
+  else if (PROMPT) apply_prompt(params, chunks, count);
+  else apply_step(params, chunks[0]);
 }

@@ -1,11 +1,11 @@
 // What the experts' kernels are told of a projection, and how a warp reads a band of it in each kind of storage.
 //
-// Weights go from memory straight into registers, one slice at a time. A slice is the weights that meet 128 bytes of a
-// token, and it makes four A operands. A kind of band has:
-//   Kind(projection, weights, channel).load(slice)  starts to read a Slice, which is zeros past any edge
-//   unpack(slice, fragments)                        gives its A operands
-//   load_tokens(words, rows, swizzled)              gives the matching B operands, from tokens in shared memory
-//   multiply(sums, a, b0, b1)                       is the tensor cores' instruction, into sums of the type Total
+// A slice is the weights of a band that meet 128 bytes of a token, and it makes four A operands. A kind of band has:
+//   Kind(projection, weights, channel)
+//   fetch<COUNT>(slot, slice)  starts to copy that many slices of SLOT_BYTES each, which are zeros past any edge
+//   unpack(slot, fragments)    gives the A operands, once the warp's copies have arrived
+//   multiply(sums, a, b0, b1)                              is the tensor cores' instruction, into sums of the type
+//   Total
 //
 // Macros: ELEMENT; KIND; GATE, and CLAMPED for gpt-oss's; for a PackedBand, those of unpacking.cuh.
 #pragma once
@@ -17,7 +17,7 @@
 constexpr int SOURCES = GATE == NO_GATE || CLAMPED ? 1 : 2;
 constexpr int SLICE_BYTES = 128;
 
-struct Weights {
+struct alignas(16) Weights {
   const u8* codes;
   const u8* scales;
   const Element* bias;       // [channels], or null
@@ -27,12 +27,23 @@ struct Weights {
 struct Projection {
   const Weights* table;  // [experts, SOURCES]
   int experts;
-  int channels;   // of each source; even
-  int features;   // 8 divides them
+  int channels;   // of each source; 8 divides them
+  int features;   // likewise
   int row_bytes;  // between the rows of weights that are not packed
 };
 
 DEVICE int lane() { return threadIdx.x % 32; }
+
+// The value as it is, but the compiler must keep it. It would work an address out anew in every round of a loop.
+DEVICE const u8* kept(const u8* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+DEVICE u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 DEVICE float gated(float gate, float value) {
   if constexpr (!CLAMPED) return activate<GATE>(gate) * value;
@@ -42,22 +53,21 @@ DEVICE float gated(float gate, float value) {
   return activate<SILU>(SLOPE * gate) / SLOPE * (value + 1);
 }
 
-// For A operands that have their features in the tensor cores' own order.
-struct InOrder {
+// Rows of 128 bytes in shared memory have their 16-byte chunks swizzled, so that any eight rows cover all banks.
+DEVICE u32 swizzled(u32 row, u32 chunk) { return row * SLICE_BYTES + (chunk ^ row % 8) * 16; }
+
+// The B operands of a slice, for the eight tokens from `rows` on. With ONE, all eight are that one row, unswizzled.
+template <bool ONE = false>
+DEVICE void load_tokens(u32 (&words)[2][4], u32 rows) {
+#pragma unroll
+  for (int half = 0; half < 2; half++)
+    load_matrices(words[half], rows + swizzled(ONE ? 0 : lane() % 8, 4 * half + lane() / 8));
+}
+
+struct SixteenBits {
   using Total = float;
   static constexpr bool ROUNDS = false;
   static constexpr int SLICE_FEATURES = 64;
-
-  // A token's 16-byte chunk c lies at c ^ swizzle(token).
-  static DEVICE int swizzle(int token) { return token % 8; }
-
-  // Eight tokens start at `rows`. Unless they are swizzled, they are one and the same.
-  static DEVICE void load_tokens(u32 (&words)[2][4], u32 rows, bool swizzled) {
-    const int token = swizzled ? lane() % 8 : 0;
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      load_matrices(words[half], rows + token * SLICE_BYTES + ((4 * half + lane() / 8) ^ swizzle(token)) * 16);
-  }
 
   static DEVICE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     mma_16bit<Element>(sums, a, b0, b1);
@@ -67,69 +77,68 @@ struct InOrder {
 #ifdef UNPACKING
 #include "unpacking.cuh"
 
-// The tiles of a weight-only layer.
-class PackedBand : public InOrder {
+// A tile of a weight-only layer, and then its scales.
+class PackedBand : public SixteenBits {
  public:
-  struct Slice {
-    Unpacking codes;
-    u32 scales[TILE_GROUPS];
-  };
+  static constexpr int SLOT_BYTES = TILE_BYTES + TILE_GROUPS * GROUP_BYTES;
 
   DEVICE PackedBand(const Projection& projection, const Weights& weights, int channel)
-      : tiles(channel < projection.channels ? ceil_div(projection.features, TILE_FEATURES) : 0),
-        codes(weights.codes + i64(channel / BAND) * tiles * TILE_BYTES),
-        scales(weights.scales + channel / BAND * (tiles * TILE_FEATURES / GROUP) * GROUP_BYTES + lane() / 4 * 4) {}
+      : tiles(kept(channel < projection.channels ? ceil_div(projection.features, TILE_FEATURES) : 0)),
+        codes(kept(weights.codes + i64(channel / BAND) * tiles * TILE_BYTES + lane() * 16)),
+        scales(kept(weights.scales + channel / BAND * (tiles * TILE_FEATURES / GROUP) * GROUP_BYTES +
+                    lane() % SCALE_LANES * 16)) {}
 
-  DEVICE Slice load(u32 tile) const {
-    Slice slice = {};
-    if (tile < tiles) {
-      slice.codes = Unpacking(codes + tile * TILE_BYTES);
+  template <int COUNT>
+  DEVICE void fetch(u32 slot, u32 first) const {
+    const u8* const source = kept(codes + u64(first) * TILE_BYTES);
 #pragma unroll
-      for (int i = 0; i < TILE_GROUPS; i++)
-        slice.scales[i] =
-            __ldg(reinterpret_cast<const u32*>(scales + (tile * TILE_FEATURES / GROUP + i) * GROUP_BYTES));
-    }
-    return slice;
+    for (int i = 0; i < COUNT; i++)
+      copy_tile(slot + i * SLOT_BYTES + lane() * 16, source + i * TILE_BYTES, first + i < tiles);
+    static_assert(COUNT * SCALE_LANES <= 32);
+    if (const u32 i = lane() / SCALE_LANES; i < COUNT)
+      copy_async(slot + i * SLOT_BYTES + TILE_BYTES + lane() % SCALE_LANES * 16,
+                 scales + u64((first + i) * TILE_GROUPS / ceil_div(GROUP, TILE_FEATURES)) * GROUP_BYTES,
+                 first + i < tiles);
   }
 
-  static DEVICE void unpack(const Slice& slice, u32 (&fragments)[4][4]) {
-    scale_tile(slice.codes, slice.scales, fragments);
-  }
+  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) { decode_tile(slot, slot + TILE_BYTES, fragments); }
 
  private:
-  int tiles;
+  static constexpr u32 SCALE_LANES = 2 * TILE_GROUPS;
+  u32 tiles;
   const u8 *codes, *scales;
 };
 #endif
 
 // Floats as [features, channels]. A word holds a lane's two channels, and two such words make two pairs of features.
-class TransposedBand : public InOrder {
+// In shared memory the even features of each eight come first, which keeps a warp's words in different banks.
+class TransposedBand : public SixteenBits {
  public:
-  struct Slice {
-    u32 words[8][2];
-  };
+  static constexpr int SLOT_BYTES = BAND * SLICE_BYTES;
 
   DEVICE TransposedBand(const Projection& projection, const Weights& weights, int channel)
-      : features(channel + lane() / 4 * 2 < projection.channels ? projection.features : 0),
+      : features(channel + lane() % 2 * 8 < projection.channels ? projection.features : 0),
         row_bytes(projection.row_bytes),
-        first(weights.codes + 2 * channel + lane() / 4 * 4) {}
+        first(kept(weights.codes + 2 * channel + lane() % 2 * 16)) {}
 
-  DEVICE Slice load(int index) const {
-    Slice slice = {};
+  template <int COUNT>
+  DEVICE void fetch(u32 slot, int slice) const {
+    const int row = lane() / 2, own = row / 8 * 8 + row % 4 * 2 + row / 4 % 2;
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-      if (const int feature = index * SLICE_FEATURES + i / 2 * 8 + lane() % 4 * 2 + i % 2; feature < features)
-        // The neighbouring bands want the rest of the line.
-        asm volatile("ld.global.nc.L2::128B.u32 %0, [%1];"
-                     : "=r"(slice.words[i / 2][i % 2])
-                     : "l"(first + i64(feature) * row_bytes));
-    return slice;
+    for (int i = 0; i < 4 * COUNT; i++) {
+      const int feature = slice * SLICE_FEATURES + 16 * i + own;
+      copy_async(slot + 512 * i + lane() * 16, first + i64(feature) * row_bytes, feature < features);
+    }
   }
 
-  static DEVICE void unpack(const Slice& slice, u32 (&fragments)[4][4]) {
+  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) {
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-      fragments[i / 4][i % 4] = __byte_perm(slice.words[i / 2][0], slice.words[i / 2][1], i % 2 ? 0x7632 : 0x5410);
+    for (int i = 0; i < 8; i++) {
+      const u32 address = slot + 256 * i + lane() % 4 * 32 + lane() / 4 * 4;
+      const u32 even = load_shared(address), odd = load_shared(address + 128);
+      fragments[i / 2][i % 2 * 2] = __byte_perm(even, odd, 0x5410);
+      fragments[i / 2][i % 2 * 2 + 1] = __byte_perm(even, odd, 0x7632);
+    }
   }
 
  private:
@@ -137,70 +146,50 @@ class TransposedBand : public InOrder {
   const u8* first;
 };
 
-// Values of VALUE_BYTES as [channels, features]. A sum takes its terms in any order, so lane 4g + t just reads the
-// chunks t and t + 4 of its two rows, and the same chunks of token g.
-template <int VALUE_BYTES>
+// Values as [channels, features]. In shared memory the channels stand in the order of A's rows.
 class RowBand {
  public:
-  static constexpr int SLICE_FEATURES = SLICE_BYTES / VALUE_BYTES;
-
-  struct Slice {
-    uint4 chunks[2][2];  // by half and row
-  };
+  static constexpr int SLOT_BYTES = BAND * SLICE_BYTES;
 
   DEVICE RowBand(const Projection& projection, const Weights& weights, int channel)
       : row_bytes(projection.row_bytes),
-        bytes_left(channel + lane() / 4 * 2 < projection.channels ? row_bytes - lane() % 4 * 16 : 0),
-        first(weights.codes + i64(channel + lane() / 4 * 2) * row_bytes + lane() % 4 * 16) {}
+        rows(kept(max(0, projection.channels - channel))),
+        first(kept(weights.codes + i64(channel + lane() / 8 * 2) * row_bytes + lane() % 8 * 16)) {}
 
-  DEVICE Slice load(int index) const {
-    Slice slice = {};
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (const int offset = index * SLICE_BYTES + i / 2 * 64; offset < bytes_left)
-        slice.chunks[i / 2][i % 2] = load_streaming(first + i % 2 * row_bytes + offset);
-    return slice;
-  }
-
-  static DEVICE void unpack(const Slice& slice, u32 (&fragments)[4][4]) {
+  template <int COUNT>
+  DEVICE void fetch(u32 slot, int slice) const {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const uint4& chunk = slice.chunks[i / 2][i % 2];
-      u32(&first)[4] = fragments[i / 2 * 2], (&second)[4] = fragments[i / 2 * 2 + 1];
-      first[i % 2] = chunk.x, first[2 + i % 2] = chunk.y, second[i % 2] = chunk.z, second[2 + i % 2] = chunk.w;
+      // Row 4i + lane / 8 of A stands for this channel past the lane's first.
+      const int channel = i % 2 * 8 + i / 2;
+      const u8* const source = kept(first + u32(channel * row_bytes + slice * SLICE_BYTES));
+#pragma unroll
+      for (int j = 0; j < COUNT; j++)
+        copy_async(slot + j * SLOT_BYTES + swizzled(4 * i + lane() / 8, lane() % 8), source + j * SLICE_BYTES,
+                   channel < rows && (slice + j) * SLICE_BYTES + lane() % 8 * 16 < row_bytes);
     }
   }
 
-  // Eight lanes read at once, which is half a row of each of two tokens.
-  static DEVICE int swizzle(int token) { return token % 2 * 4; }
-
-  static DEVICE void load_tokens(u32 (&words)[2][4], u32 rows, bool swizzled) {
-    const int token = swizzled ? lane() / 4 : 0;
+  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) {
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-      load_shared(words[half], rows + token * SLICE_BYTES + ((4 * half + lane() % 4) ^ swizzle(token)) * 16);
+    for (int i = 0; i < 4; i++) load_matrices(fragments[i], slot + swizzled(lane() % 16, 2 * i + lane() / 16));
   }
 
  private:
-  int row_bytes, bytes_left;
+  int row_bytes, rows;
   const u8* first;
 };
 
-struct FloatBand : RowBand<2> {
+struct FloatBand : RowBand, SixteenBits {
   using RowBand::RowBand;
-  using Total = float;
-  static constexpr bool ROUNDS = false;
-
-  static DEVICE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    mma_16bit<Element>(sums, a, b0, b1);
-  }
 };
 
 // INT8 weights with an FP32 scale for each channel, times tokens that are rounded to INT8 for each expert.
-struct Int8Band : RowBand<1> {
+struct Int8Band : RowBand {
   using RowBand::RowBand;
   using Total = int;
   static constexpr bool ROUNDS = true;
+  static constexpr int SLICE_FEATURES = 128;
 
   static DEVICE void multiply(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma_int8(sums, a, b0, b1); }
 };
@@ -209,10 +198,34 @@ using Kind = KIND;
 using Total = Kind::Total;
 
 // Adds the product of a slice's A operands and eight tokens.
-DEVICE void multiply_slice(Total (&sums)[4], const u32 (&fragments)[4][4], const u32 (&tokens)[2][4]) {
+DEVICE void multiply_fragments(Total (&sums)[4], const u32 (&fragments)[4][4], const u32 (&tokens)[2][4]) {
 #pragma unroll
   for (int i = 0; i < 4; i++)
     Kind::multiply(sums, fragments[i], tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
+}
+
+// The same for a slice that meets no other tokens. Packed weights then have fewer sums to scale than operands.
+DEVICE void multiply_slot(Total (&sums)[4], u32 slot, const u32 (&tokens)[2][4]) {
+#ifdef UNPACKING
+  const Unpacking codes(slot);
+#pragma unroll
+  for (int group = 0; group < TILE_GROUPS; group++) {
+    const float2 scale = unpack_pair<Half>(load_shared(slot + TILE_BYTES + group * GROUP_BYTES + lane() / 4 * 4));
+    float unscaled[4] = {};
+#pragma unroll
+    for (int i = 4 * group / TILE_GROUPS; i < 4 * (group + 1) / TILE_GROUPS; i++) {
+      u32 fragment[4];
+      codes.decode(i, fragment);
+      Kind::multiply(unscaled, fragment, tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
+  }
+#else
+  u32 fragments[4][4];
+  Kind::unpack(slot, fragments);
+  multiply_fragments(sums, fragments, tokens);
+#endif
 }
 
 // What turns the sums of a lane's two channels into outputs. It is asked for long before those are ready.

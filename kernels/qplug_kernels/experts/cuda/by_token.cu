@@ -2,7 +2,7 @@
 //
 // The first projection takes on the RMSNorm and the choice of experts, and a block has one band of one pick. The second
 // COMBINES: a block has one band of all of a token's picks, and adds them to the residual. Each warp takes a share of
-// K, and asks for DEPTH slices at once. The grid is [bands, picks or tokens].
+// K, and streams it through a ring of its own with DEPTH slices. The grid is [bands, picks or tokens].
 //
 // The first projection lets the next kernel start only once the router has finished. The second can therefore choose
 // the same experts, and fetch their weights, while the first still runs.
@@ -19,6 +19,8 @@ constexpr int WARP_SLICES = ceil_div(ceil_div(FEATURES, Kind::SLICE_FEATURES), S
 constexpr int PADDED_FEATURES = SPLITS * WARP_SLICES * Kind::SLICE_FEATURES;
 constexpr int ROW_BYTES = SPLITS * WARP_SLICES * SLICE_BYTES;
 constexpr int VECTORS = ceil_div(PADDED_FEATURES, VECTOR* ROW_THREADS);
+
+constexpr int SLOT_BYTES = SOURCES * Kind::SLOT_BYTES, RING_BYTES = DEPTH * SLOT_BYTES;
 
 struct Params {
   Projection projection;
@@ -86,7 +88,7 @@ DEVICE void write_band(const Params& params, const float (&parts)[THREADS / 32][
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const __grid_constant__ Params params) {
-  extern __shared__ __align__(16) u8 staged[];
+  extern __shared__ __align__(128) u8 shared[];
   __shared__ __align__(8) float parts[THREADS / 32][SOURCES][BAND], scratch[THREADS / 32];
   const Projection& projection = params.projection;
   // Through a shuffle, so that the compiler knows it to be uniform.
@@ -96,8 +98,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const _
   RowPart input, norm_weight;
   if constexpr (!COMBINES) {
     if constexpr (RMS_NORM) norm_weight.load(params.norm_weight);
-    if (const int entry = 4 * (blockIdx.x * THREADS + threadIdx.x); entry < projection.experts * SOURCES)
-      prefetch_to_l2(projection.table + entry);
+    if (const int first = 4 * (blockIdx.x * THREADS + threadIdx.x); first < projection.experts * SOURCES)
+      prefetch_to_l2(projection.table + first);
     wait_for_previous_kernel();
     input.load(params.input + i64(token) * FEATURES);
   }
@@ -106,20 +108,23 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const _
   const Pick of_lane = pick_of_lane(params.picks, token);
   const u32 expert = __shfl_sync(ALL_LANES, of_lane.expert, place);
   const bool exists = expert < projection.experts;
-  const Weights* weights = projection.table + (exists ? expert : 0) * SOURCES;
-  const Kind bands[2] = {{projection, weights[0], channel}, {projection, weights[SOURCES - 1], channel}};
-  Kind::Slice slices[DEPTH][SOURCES];
+  const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
+  const Weights weights[2] = {entry[0], entry[SOURCES - 1]};
+  const Kind bands[2] = {{projection, weights[0], channel}, {projection, weights[1], channel}};
+  const u32 ring = shared_address(shared) + warp * RING_BYTES;
   auto fetch = [&](int slot, int slice) {
 #pragma unroll
     for (int source = 0; source < SOURCES; source++)
-      if (slice < WARP_SLICES) slices[slot][source] = bands[source].load(first_slice + slice);
+      if (slice < WARP_SLICES)
+        bands[source].fetch<1>(ring + slot * SLOT_BYTES + source * Kind::SLOT_BYTES, first_slice + slice);
+    commit_copies();
   };
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, slot);
   Finish finishes[SOURCES];
 #pragma unroll
   for (int source = 0; source < SOURCES; source++) finishes[source] = Finish(projection, weights[source], channel);
-  const float* input_scale = Kind::ROUNDS ? weights->input_scale : nullptr;
+  const float* input_scale = weights[0].input_scale;
   const float pick_weight = COMBINES ? __shfl_sync(ALL_LANES, of_lane.weight, place) : 1;
 
   if constexpr (COMBINES) {
@@ -133,22 +138,24 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const _
   const i64 offset = i64(blockIdx.y) * outputs + output;
   const Element addend = writes && params.addend ? params.addend[offset] : Element{};
   if constexpr (RMS_NORM) input.normalize(norm_weight, params.norm_epsilon, params.norm_offset, scratch);
-  const float token_scale = input.stage(staged + row * ROW_BYTES, input_scale, scratch);
+  u8* const staged = shared + THREADS / 32 * RING_BYTES + row * ROW_BYTES;
+  const float token_scale = input.stage(staged, input_scale, scratch);
   __syncthreads();
 
   Total sums[SOURCES][4] = {};
-  const u32 first_input = shared_address(staged) + row * ROW_BYTES + first_slice * SLICE_BYTES;
+  const u32 first_input = shared_address(staged) + first_slice * SLICE_BYTES;
   for (int start = 0; start < WARP_SLICES; start += DEPTH)
 #pragma unroll
     for (int slot = 0; slot < DEPTH; slot++) {
       if (WARP_SLICES % DEPTH && start + slot >= WARP_SLICES) break;
-      u32 tokens[2][4], fragments[4][4];
-      Kind::load_tokens(tokens, first_input + (start + slot) * SLICE_BYTES, false);
+      u32 tokens[2][4];
+      load_tokens<true>(tokens, first_input + (start + slot) * SLICE_BYTES);
+      wait_for_copies<DEPTH - 1>();
+      __syncwarp();
 #pragma unroll
-      for (int source = 0; source < SOURCES; source++) {
-        Kind::unpack(slices[slot][source], fragments);
-        multiply_slice(sums[source], fragments, tokens);
-      }
+      for (int source = 0; source < SOURCES; source++)
+        multiply_slot(sums[source], ring + slot * SLOT_BYTES + source * Kind::SLOT_BYTES, tokens);
+      __syncwarp();
       fetch(slot, start + slot + DEPTH);
     }
 #pragma unroll

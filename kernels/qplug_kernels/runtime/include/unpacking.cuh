@@ -1,8 +1,8 @@
 // Reads the tiles that `weight_only/layout.py` describes. This is the only part of the kernels that depends on the
 // weights' format.
 //
-// An unpacking has the BITS of a code. It is made from a tile's address in shared or global memory, and its
-// decode(w, fragment) gives the lane's part of the A operand for the features from 16w on, without their scales.
+// An unpacking has the BITS of a code. It is made from a tile's address in shared memory, and its decode(w, fragment)
+// gives the lane's part of the A operand for the features from 16w on, without their scales.
 //
 // Macros: UNPACKING; GROUP, the features that share a scale.
 #pragma once
@@ -34,12 +34,7 @@ struct Int4 {
   static constexpr int BITS = 4;
   u32 words[4];
 
-  Int4() = default;
   DEVICE explicit Int4(u32 tile) { load_shared(words, tile + threadIdx.x % 32 * 16); }
-  DEVICE explicit Int4(const u8* tile) {
-    const uint4 loaded = load_streaming(tile + threadIdx.x % 32 * 16);
-    words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
-  }
 
   DEVICE void decode(int w, u32 (&fragment)[4]) const {
     const u32 word = words[w];
@@ -68,13 +63,15 @@ DEVICE void copy_tile(u32 destination, const u8* source, bool valid = true) {
 }
 
 // A tile's four A operands with their scales applied, for kernels that have too many sums to scale those instead.
-// `scales` has the lane's word of each group.
-DEVICE void scale_tile(const Unpacking& codes, const u32 (&scales)[TILE_GROUPS], u32 (&fragments)[4][4]) {
+// `scales` is the address of the tile's first group.
+DEVICE void decode_tile(u32 tile, u32 scales, u32 (&fragments)[4][4]) {
   constexpr u32 MINUS_ZEROS = 0x80008000;
+  const int lane = threadIdx.x % 32;
+  const Unpacking codes(tile);
   u32 factors[TILE_GROUPS][2];
 #pragma unroll
   for (int group = 0; group < TILE_GROUPS; group++) {
-    const float2 scale = unpack_pair<Half>(scales[group]);
+    const float2 scale = unpack_pair<Half>(load_shared(scales + group * GROUP_BYTES + lane / 4 * 4));
     factors[group][0] = pack_pair<Element>(scale.x, scale.x), factors[group][1] = pack_pair<Element>(scale.y, scale.y);
   }
 #pragma unroll
@@ -84,14 +81,4 @@ DEVICE void scale_tile(const Unpacking& codes, const u32 (&scales)[TILE_GROUPS],
     for (int i = 0; i < 4; i++)
       fragments[word][i] = multiply_add_pairs(fragments[word][i], factors[word * TILE_GROUPS / 4][i % 2], MINUS_ZEROS);
   }
-}
-
-// The same from shared memory, where `scales` is the address of the tile's first group.
-DEVICE void decode_tile(u32 tile, u32 scales, u32 (&fragments)[4][4]) {
-  const Unpacking codes(tile);
-  u32 words[TILE_GROUPS];
-#pragma unroll
-  for (int group = 0; group < TILE_GROUPS; group++)
-    words[group] = load_shared(scales + group * GROUP_BYTES + threadIdx.x % 32 / 4 * 4);
-  scale_tile(codes, words, fragments);
 }
