@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qplug.json_format import Number
 
@@ -108,6 +108,12 @@ class Settings:
     tasks: lm-eval's names and files of questions, joined by commas. task_samples: the most questions of each.
     """
 
+    # The fields that only some kinds of model have a use for.
+    MODEL_FLAGS: ClassVar[tuple[str, ...]] = (
+        *("data", "calibration", "samples", "calibration_samples", "column", "batch", "seq_len"),
+        *("steps", "prompt", "height", "width", "frames", "components"),
+    )
+
     batch: int | None = None
     seq_len: int | None = None
     seed: int = 0
@@ -132,11 +138,15 @@ class Settings:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Batches to calibrate on (each a tensor, a tuple of arguments or a dict), and where they came from."""
+    """Batches to calibrate on (each a tensor, a tuple of arguments or a dict), and where they came from.
+
+    random: true for inputs that were drawn at random, and may be nothing like the real ones.
+    """
 
     batches: Sequence[Any]
     source: str
     warnings: tuple[str, ...] = ()
+    random: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,12 @@ class Workload:
     companions: what is saved with the model and is not compressed, by role: "tokenizer", "processor", or
         "pipeline" (the diffusers pipeline whose denoiser is `model`, or some of whose models `model` holds
         as `qplug.Components`).
-    details: facts for the report's `workload` object, such as the batch size.
+    details: facts for the report's `workload` object, such as the batch size. With "checkpoint_bytes", the
+        answer compares sizes with that, as it must where `model` was cast from a checkpoint's dtype.
+    unused_flags: the reason for each field of `Settings` that this model has no use for. Giving such a flag
+        is a wrong call.
+    measuring_flags: the fields that cannot change the compressed model. `qplug quantize` refuses them, and
+        the answer's command leaves them out.
     """
 
     model: torch.nn.Module
@@ -166,6 +181,8 @@ class Workload:
     details: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     labels: Sequence[torch.Tensor] = ()
+    unused_flags: Mapping[str, str] = field(default_factory=dict)
+    measuring_flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import qplug
-from qplug_models.flags import unused, unused_data
 from qplug_models.noise import TIMESTEPS, noise_for
 
 _CALIBRATION_BATCHES = 4
@@ -36,9 +35,4 @@ def denoiser_workload(
         random_weights=random_weights,
         calibration=calibration,
         details=details,
-        warnings=(
-            *unused_data(settings, "this model is given noise"),
-            *unused(settings, ["components"], "this model comes without a pipeline"),
-            *unused(settings, {"frames"} - details.keys(), "this model makes no video"),
-        ),
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import qplug
+from qplug_models.flags import with_flag_use
+from qplug_models.text import with_random_calibration
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,8 @@ def qplug_build_model(
 
     source = find_source(ref)
 
+    from qplug_models.checkpoint_size import checkpoint_bytes, with_checkpoint_bytes
     from qplug_models.pretrained import pretrained_workload
 
-    return pretrained_workload(source, device, dtype, seed, settings)
+    workload = with_random_calibration(pretrained_workload(source, device, dtype, seed, settings), settings)
+    return with_flag_use(with_checkpoint_bytes(workload, checkpoint_bytes(source, workload)), settings)

@@ -13,7 +13,6 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import qplug
-from qplug_models.flags import unused
 from qplug_models.pixels import as_pixels
 from qplug_models.source import DENOISERS
 
@@ -98,8 +97,6 @@ def _with_timed_call(workload: qplug.Workload, settings: qplug.Settings, batch: 
         for name, size in drawn.items()
         if getattr(settings, name) not in (None, size)
     )
-    if "max_sequence_length" not in accepted:
-        warnings += unused(settings, ["seq_len"], "this pipeline has no length of prompts to set")
     return dataclasses.replace(
         workload,
         args=call if isinstance(call, tuple) else (),

@@ -8,7 +8,7 @@ import numpy as np
 
 import qplug
 from qplug_models.features import model_call
-from qplug_models.flags import NoInputsError, unused_data
+from qplug_models.flags import NoInputsError
 
 _SECONDS = 5
 
@@ -27,9 +27,6 @@ def speech_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
         kwargs=model_call(model, features, settings),
         task="speech",
         details={"batch": batch, "inputs": f"{_SECONDS} s of synthetic sound"},
-        warnings=unused_data(
-            settings, "qplug reads no audio files; give real sound through file.py:function"
-        ),
     )
 
 

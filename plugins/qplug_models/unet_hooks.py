@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 import qplug
+from qplug_models.flags import with_flag_use
 
 if TYPE_CHECKING:
     import torch
@@ -90,4 +91,5 @@ def qplug_build_model(
     from qplug_models.unet import random_unet
 
     model = random_unet(config, device, dtype, seed)
-    return denoiser_workload(model, settings, seed, default_batch=batch, random_weights=True)
+    workload = denoiser_workload(model, settings, seed, default_batch=batch, random_weights=True)
+    return with_flag_use(workload, settings)

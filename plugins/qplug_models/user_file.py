@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import qplug
-from qplug_models.flags import unused_data, unused_shape
+from qplug_models.checkpoint_size import state_bytes, with_checkpoint_bytes
 
 _RETURNS = "(model, args), (model, kwargs) or a qplug.Workload"
 
@@ -63,11 +63,14 @@ def user_workload(
     needs_no_inputs = isinstance(returned, nn.Module) and not settings.timed
     workload = qplug.Workload(returned) if needs_no_inputs else _as_workload(returned, f"{file}:{name}")
     if "settings" not in accepted:
-        reason = f"{name} takes no `settings` argument to find it in"
-        warnings = (*workload.warnings, *unused_shape(settings, reason), *unused_data(settings, reason))
-        workload = dataclasses.replace(workload, warnings=warnings)
+        reason = f"{name} takes no `settings` argument to find flags in"
+        unused = dict.fromkeys(qplug.Settings.MODEL_FLAGS, reason)
+        workload = dataclasses.replace(workload, unused_flags=unused)
     # A function that takes the dtype has applied it, perhaps to only some tensors.
-    return _placed(workload, device, None if "dtype" in accepted or settings.own_dtype else dtype)
+    if "dtype" in accepted or settings.own_dtype:
+        return _placed(workload, device, None)
+    own_bytes = state_bytes(workload.model)
+    return with_checkpoint_bytes(_placed(workload, device, dtype), own_bytes)
 
 
 @contextlib.contextmanager

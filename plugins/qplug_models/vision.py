@@ -17,6 +17,7 @@ from qplug_models.labels import FolderLabels
 from qplug_models.pixels import as_pixels, colour_fields
 
 _CAPTIONS = ["a photograph of a dog", "a drawing of a harbour at night"]
+_COLOUR_FIELDS = 4
 
 
 def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qplug.Workload:
@@ -34,12 +35,14 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
     read = functools.partial(qplug.read_images, settings, spread=bool(labels))
     pictures = read()
     held_out = [picture.image for picture in pictures]
-    calibration = None
-    if images := [picture.image for picture in read(calibration=True)]:
-        source = f"{len(images)} images of {settings.calibration}"
+    images = [picture.image for picture in read(calibration=True)]
 
-        def calibration() -> qplug.Calibration:
-            return qplug.Calibration([call([image]) for image in images], source)
+    def calibration() -> qplug.Calibration:
+        shown = images or colour_fields(settings.calibration_samples or _COLOUR_FIELDS, settings.seed + 1)
+        source = f"images of {settings.calibration}" if images else "random colour fields"
+        return qplug.Calibration(
+            [call([each]) for each in shown], f"{len(shown)} {source}", random=not images
+        )
 
     timed = held_out or colour_fields(batch, settings.seed)
     details: dict[str, str | int] = {"batch": batch, "inputs": settings.data or "random colour fields"}

@@ -17,11 +17,9 @@ from qplug_models.pixels import colour_fields
 
 _QUESTION = "Describe this image."
 _ANSWER_TOKENS = 32
-_COLOUR_FIELDS = 8
 _UNSCORED = -100
-_NOT_REAL = (
-    "the vision layers were calibrated on random colour fields; give a folder of images as --calibration"
-)
+# Made-up images can calibrate worse than none.
+_NO_IMAGES = "the vision layers were not calibrated; give a folder of images as --calibration"
 
 Captioned = tuple[Image.Image, str]
 
@@ -69,13 +67,11 @@ def _calibration(
     """The images come first, since the first batch shows calibration the order of the blocks."""
     assert text.calibration is not None
     windows = text.calibration()
-    source, warnings = f"{len(images)} images of {settings.calibration}", windows.warnings
     if not images:
-        count = min(settings.calibration_samples or _COLOUR_FIELDS, _COLOUR_FIELDS)
-        images = [(image, "") for image in colour_fields(count, settings.seed + 1)]
-        source, warnings = f"{count} colour fields", (*warnings, _NOT_REAL)
+        return replace(windows, warnings=(*windows.warnings, _NO_IMAGES))
     calls = [chat.call(image, caption or chat.answer(image)) for image, caption in images]
-    return qplug.Calibration([*calls, *windows.batches], f"{source}, and {windows.source}", warnings)
+    source = f"{len(images)} images of {settings.calibration}, and {windows.source}"
+    return qplug.Calibration([*calls, *windows.batches], source, windows.warnings)
 
 
 class _Chat:

@@ -14,6 +14,8 @@ from qplug.report.output import FORMATS
 from qplug.report.output import Format as FormatName
 
 TIMEOUT = 3600.0
+# A limit throws away what a variant has done, and a large model can take hours to compress or to score.
+NO_LIMIT = math.inf
 DEFAULT_BACKENDS = "sparse,dense,bnb"
 
 _DTYPES = {

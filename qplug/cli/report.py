@@ -37,6 +37,8 @@ def report(
         if fail_if_slower is not None:
             raise UsageError("--fail-if-slower needs two reports: the reference, and then the new one")
         stored = read_report(first)
+        if wins_only and stored.kind == "run":
+            raise UsageError("--wins-only picks among the cases of qplug bench; leave it out for this report")
         if out is not None:
             flags.check_writable(out)
             write_reports(stored, out, images=(first if first.is_dir() else first.parent) / "images")

@@ -9,6 +9,7 @@ from qplug.cli import flags
 from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
+from qplug.errors import UsageError
 from qplug.inputs.questions import read_tasks
 from qplug.run.checks import check_recipe, check_variant
 from qplug.run.scheduler import RowScheduler
@@ -41,12 +42,14 @@ def run(
     reload: Annotated[
         bool, typer.Option(help="Save and reload each model, for its size on disk and its load time.")
     ] = True,
-    timeout: flags.Timeout = flags.TIMEOUT,
+    timeout: flags.Timeout = flags.NO_LIMIT,
     format: flags.Format = "table",
     wide: flags.Wide = False,
     out: flags.Out = None,
 ) -> None:
     """Compare variants of one model with its uncompressed baseline."""
+    if task_samples is not None and tasks is None:
+        raise UsageError("--task-samples counts the questions of --tasks; give both or neither")
     model, shapes = subject.spec_and_shapes(out)
     model = model.with_settings({"tasks": tasks, "task_samples": task_samples})
     # A fault in a file of questions should show before any model loads.

@@ -46,7 +46,7 @@ def tune(
         ClockName | None, typer.Option(help="Which latency. By default device time where there is any.")
     ] = None,
     repeats: flags.Repeats = None,
-    timeout: flags.Timeout = flags.TIMEOUT,
+    timeout: flags.Timeout = flags.NO_LIMIT,
     format: flags.Format = "table",
     wide: flags.Wide = False,
 ) -> None:

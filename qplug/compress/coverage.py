@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.compress.memory import memory_of
+from qplug.compress.protection import output_heads
 from qplug.compress.walk import is_conv1d
 from qplug.layers.experts import kind_of_experts
 from qplug.layers.label import label_of
@@ -69,6 +70,18 @@ def measure_coverage(model: nn.Module, skipped: Mapping[str, str]) -> Coverage:
     for reason, size in left.values():
         totals[reason] += size
     return Coverage(compressed, dict((+totals).most_common()))
+
+
+def float_embedding_bytes(model: nn.Module) -> int:
+    """Count the bytes of the embedding tables and output heads that are not compressed, tied ones once."""
+    heads = set(output_heads(model))
+    weights = (
+        module._parameters.get("weight")
+        for _, module in _outside_compressed_layers(model)
+        if isinstance(module, nn.Embedding) or (module in heads and isinstance(module, nn.Linear))
+        if label_of(module) is None and not is_quantized_elsewhere(module)
+    )
+    return sum({memory_of(weight): weight.nbytes for weight in weights if weight is not None}.values())
 
 
 def unsupported_layers(model: nn.Module) -> dict[str, str]:

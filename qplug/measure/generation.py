@@ -33,9 +33,17 @@ class TokenClock:
 
 
 def generate_exactly(model: Any, prompt: Tensor, count: int, **arguments: Any) -> Any:
-    """Generate `count` tokens after each row of a prompt [batch, length]. They are greedy by default."""
+    """Generate `count` tokens after each row of a prompt [batch, length]. They are greedy by default.
+
+    A prompt of floats is the input of the model's encoder, such as the features of a sound.
+    """
     settings = _GREEDY | arguments
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    if prompt.is_floating_point():
+        from transformers import GenerationMixin
+
+        # Whisper's own `generate` wraps this loop in others, which detect the language and may start over.
+        return GenerationMixin.generate(model, prompt, **lengths, **settings)
     return model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **lengths, **settings)
 
 
@@ -54,7 +62,8 @@ def write_sample(model: Any, tokenizer: Any, prompt: str, max_tokens: int) -> st
         disable_compile=True,
         **_GREEDY,
     )
-    return str(tokenizer.decode(written[0, tokens.shape[1] :], skip_special_tokens=True))
+    start = 0 if model.config.is_encoder_decoder else tokens.shape[1]
+    return str(tokenizer.decode(written[0, start:], skip_special_tokens=True))
 
 
 def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:

@@ -54,6 +54,17 @@ def check_recipe(workers: Dispatcher, path: str) -> Candidate:
     return replace(check_layer_variants(workers, path, read_recipe(path).variants, "a recipe"), recipe=True)
 
 
+def check_flags_for_exports(model: ModelSpec, candidates: Sequence[Candidate]) -> None:
+    """Refuse the flags of a model where every variant measures a file as it is, and so none builds one."""
+    if not candidates or any(candidate.needs_model for candidate in candidates):
+        return
+    if idle := [flag for flag, value in (("--model", model.ref), ("--dtype", model.dtype)) if value]:
+        raise UsageError(
+            f"leave out {', '.join(idle)}, which would be ignored: "
+            f"{candidates[0].name} measures a file as it is"
+        )
+
+
 def loadable_plugins(workers: Dispatcher, group: str, builder: ReportBuilder) -> tuple[str, ...]:
     """The plugins of a group that can be imported. Each of the others gets a warning in the report."""
     loadable = []

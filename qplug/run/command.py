@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,17 +12,22 @@ from qplug.records import Settings
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 
-# The others stay, `--data` too: some models take their calibration from the inputs of the timed call.
 _ONLY_FOR_MEASURING = ("out", "tasks", "task_samples")
 
 
-def quantize_command(model: ModelSpec, candidate: Candidate, cast: str | None) -> str:
-    """`cast` is the dtype that the model was given. `quantize` would keep the model's own, even on a CPU."""
+def quantize_command(
+    model: ModelSpec, candidate: Candidate, cast: str | None, measuring_flags: Sequence[str] = ()
+) -> str:
+    """`cast` is the dtype that the model was given. `quantize` would keep the model's own, even on a CPU.
+
+    measuring_flags: the workload's. A backend that exports still needs them, for it traces the timed call.
+    """
+    left_out = {*_ONLY_FOR_MEASURING, *(() if candidate.exports else measuring_flags)}
     defaults = asdict(Settings())
     settings = {
         name: value
         for name, value in asdict(model.settings).items()
-        if value != defaults[name] and name not in _ONLY_FOR_MEASURING
+        if value != defaults[name] and name not in left_out
     }
     flags = {
         "model": model.ref,

@@ -32,25 +32,32 @@ _RATE_MIN_STEPS = 5
 _RATE_MAX_STEPS = 64
 _RATE_MS = 2000.0
 
+# Under these, a decoder may write about a text, a sound or an image.
+_ENCODING_TASKS = ("encoder-decoder", "speech", "vision")
+
 
 def can_decode(workload: Workload) -> bool:
     """A model of the user's own need not have the key-value cache of transformers."""
-    return workload.task == "causal-lm" and all(
-        hasattr(workload.model, name) for name in ("generate", "config")
-    )
+    model = workload.model
+    if not all(hasattr(model, name) for name in ("generate", "config")):
+        return False
+    has_encoder = workload.task in _ENCODING_TASKS and getattr(model.config, "is_encoder_decoder", False)
+    return workload.task == "causal-lm" or bool(has_encoder)
 
 
 def eager_rate(workload: Workload, subject: nn.Module) -> Metric:
     """Measure the tokens that transformers' own loop writes in a second, over all rows of the batch."""
     count = 1 + _RATE_WARM_UP_STEPS + _RATE_MAX_STEPS
     room = _positions(workload) or 2 * count
-    prompt, clock = _text_tokens(workload)[:, : min(_RATE_PROMPT_TOKENS, room // 4)], TokenClock()
+    prompt, clock = _prompt(workload), TokenClock()
+    if not prompt.is_floating_point():
+        prompt = prompt[:, : min(_RATE_PROMPT_TOKENS, room // 4)]
 
     def has_enough(*_: Any, **__: Any) -> bool:
         steps = clock.steps_ms()[_RATE_WARM_UP_STEPS:]
         return len(steps) >= _RATE_MIN_STEPS and sum(steps) >= _RATE_MS
 
-    count = min(count, room - prompt.shape[1])
+    count = min(count, room - (prompt.shape[1] if workload.task == "causal-lm" else 1))
     generate_exactly(
         subject, prompt, count, streamer=clock, stopping_criteria=[has_enough], disable_compile=True
     )
@@ -66,13 +73,16 @@ class DecodingMeter:
     """
 
     def __init__(self, workload: Workload, subject: nn.Module, effort: Effort, *, graphs: bool) -> None:
+        # An encoder-decoder has only transformers' own loop.
+        graphs = graphs and workload.task == "causal-lm"
         self._subject, self._effort, self._graphs = subject, effort, graphs
         self._steps = _GRAPHED_STEPS if graphs else _EAGER_STEPS
         self._first_token_ms: list[float] = []
         self._added_bytes = 0
         self._notes: list[str] = []
-        self._prompt = _text_tokens(workload)
-        if 0 < (room := _positions(workload) - self._steps - 1) < self._prompt.shape[1]:
+        self._prompt = _prompt(workload)
+        room = _positions(workload) - self._steps - 1
+        if workload.task == "causal-lm" and 0 < room < self._prompt.shape[1]:
             self._prompt = self._prompt[:, :room]
             self._notes.append(f"decoded after {room} tokens, to stay within the model's positions")
 
@@ -122,10 +132,14 @@ class DecodingMeter:
         return rest_ms / self._steps
 
 
-def _text_tokens(workload: Workload) -> Tensor:
-    """Return the timed call's tokens [batch, length], without the placeholders of an image before them."""
-    tokens: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args, workload.kwargs)))
-    return tokens[:, -int(workload.details.get("seq_len", 0)) :]
+def _prompt(workload: Workload) -> Tensor:
+    """Return the timed call's tokens [batch, length], without the placeholders of an image before them.
+
+    For a model that reads no tokens, return the features of its sound or its images.
+    """
+    named = workload.kwargs.get(getattr(workload.model, "main_input_name", "input_ids"))
+    prompt: Tensor = next(tensors_in((named, workload.args, workload.kwargs)))
+    return prompt if prompt.is_floating_point() else prompt[:, -int(workload.details.get("seq_len", 0)) :]
 
 
 def _positions(workload: Workload) -> int:

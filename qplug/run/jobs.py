@@ -93,3 +93,4 @@ class Facts:
     warnings: tuple[str, ...] = ()
     fingerprint: Mapping[str, int] | None = None
     cast: str | None = None
+    measuring_flags: tuple[str, ...] = ()

@@ -57,7 +57,7 @@ class RunLayout(Layout):
             start = f"At {shape}: " if shape else ""
             verdicts += [
                 replace(advice, text=start + advice.text, case=results[0].case)
-                for advice in recommend(results)
+                for advice in recommend(results, self.report.workload)
             ]
             for text in caution(results, self.report.workload):
                 cautions[text].append(Advice(start + text, case=results[0].case))

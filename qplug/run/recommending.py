@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from qplug.measure.judge import damage, deciding_quality
+from qplug.measure.judge import SLOWER_BELOW, damage, deciding_quality
 from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock, label, percent, show, size
 from qplug.measure.statistics import MIN_SAMPLES
 from qplug.records import Metric
@@ -36,17 +36,19 @@ def size_metric(results: Sequence[Result]) -> str:
     return "disk_bytes" if any("disk_ratio" in result.metrics for result in results) else "weight_bytes"
 
 
-def recommend(results: Sequence[Result]) -> list[Advice]:
-    """What to ship, of the rows of one shape."""
+def recommend(results: Sequence[Result], workload: Mapping[str, Any]) -> list[Advice]:
+    """Say what to ship, of the rows of one shape."""
     if not (variants := _compared(results)):
         return []
     usable = [result for result in variants if not _objection(result, results)]
-    fastest, smallest = _fastest(usable), _smallest(usable, results)
+    checkpoint = checkpoint_bytes(workload)
+    fastest = _fastest([result for result in usable if not decoding_fault(result, results)])
+    smallest = _smallest([result for result in usable if beats_checkpoint(result, checkpoint)], results)
     if fastest is None and smallest is None:
         return [Advice("Nothing beats the baseline, so keep the model as it is.")]
     if fastest is smallest:
-        return [_ship(("speed", "size"), fastest, results)]
-    return [_ship(("speed",), fastest, results), _ship(("size",), smallest, results)]
+        return [_ship(("speed", "size"), fastest, results, checkpoint)]
+    return [_ship(("speed",), fastest, results, checkpoint), _ship(("size",), smallest, results, checkpoint)]
 
 
 def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[str]:
@@ -55,9 +57,8 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
     for result in _compared(results):
         objections[_objection(result, results)].append(result)
     usable = objections.pop(None, [])
-    unsure = [row for row in usable if any((value(row, clock.speedup) or 0) > 1 for clock in CLOCKS_IN_ORDER)]
-    if unsure and not _fastest(usable):
-        yield f"The gain in speed of {_names(unsure, 'and')} is within the noise; raise --repeats."
+    yield from _speed_cautions(usable, results)
+    yield from checkpoint_cautions(usable, results, workload)
     for reason, rows in objections.items():
         yield f"Do not ship {_names(rows, 'or')}: {reason}."
     if usable and all(map(_leaves_much_in_tables, usable)):
@@ -68,6 +69,50 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
         yield "The weights are random, so judge quality on a trained model."
     elif "inputs" in workload and "samples" not in workload and workload.get("task") != "speech":
         yield f"Quality was measured on {workload['inputs']}; give your own as --data."
+
+
+def _speed_cautions(usable: Sequence[Result], results: Sequence[Result]) -> Iterator[str]:
+    gaining = [
+        row for row in usable if any((value(row, clock.speedup) or 0) > 1 for clock in CLOCKS_IN_ORDER)
+    ]
+    for row in gaining:
+        if fault := decoding_fault(row, results):
+            yield f"{row.variant} is quicker on a prompt, but {fault}."
+    eligible = [row for row in gaining if not decoding_fault(row, results)]
+    if eligible and not _fastest(eligible):
+        yield f"The gain in speed of {_names(eligible, 'and')} is within the noise; raise --repeats."
+
+
+def checkpoint_cautions(
+    usable: Sequence[Result], results: Sequence[Result], workload: Mapping[str, Any]
+) -> Iterator[str]:
+    """Say which variants are hardly smaller than the user's checkpoint, and what made them so."""
+    checkpoint = checkpoint_bytes(workload)
+    if checkpoint and (large := [row for row in usable if not beats_checkpoint(row, checkpoint)]):
+        yield f"Beside your checkpoint of {size(checkpoint)}, {_names(large, 'or')} saves little or nothing."
+    was_widened = any(
+        (value(row, "weight_bytes") or 0) > (checkpoint or math.inf) for row in results if is_reference(row)
+    )
+    if usable and was_widened and workload.get("dtype") == "float32":
+        yield "The model was widened to float32; with --dtype auto, what is not compressed keeps its size."
+
+
+def checkpoint_bytes(workload: Mapping[str, Any]) -> float | None:
+    """Return the size of the user's checkpoint, which is stated only where the baseline's differs."""
+    stated = workload.get("checkpoint_bytes")
+    return stated if isinstance(stated, int | float) and stated > 0 else None
+
+
+def beats_checkpoint(result: Result, checkpoint: float | None) -> bool:
+    stored = value(result, "disk_bytes") or value(result, "weight_bytes") or 0
+    return checkpoint is None or stored <= MAX_BYTES_KEPT * checkpoint
+
+
+def decoding_fault(result: Result, results: Sequence[Result]) -> str | None:
+    """Say why a model that writes is no choice for speed, whatever it gains on a prompt."""
+    if (speedup := value(result, DECODE.speedup)) is not None:
+        return "decodes more slowly than the baseline" if speedup < SLOWER_BELOW else None
+    return "its decoding was not timed" if value(_reference_of(result, results), DECODE.time) else None
 
 
 def _compared(results: Sequence[Result]) -> list[Result]:
@@ -85,17 +130,22 @@ def _names(results: Sequence[Result], conjunction: str) -> str:
     return f" {conjunction} ".join(result.variant for result in results)
 
 
-def costs_of(result: Result, results: Sequence[Result]) -> str:
-    """Its speed, its size and its quality, as a sentence without an ending."""
+def costs_of(result: Result, results: Sequence[Result], checkpoint: float | None = None) -> str:
+    """Give its speed, its size and its quality, as a sentence without an ending.
+
+    checkpoint: the bytes of the user's own, where they differ from the baseline's.
+    """
     facts = _speeds(result)
     name = size_metric(results)
-    if held := value(result, name):
-        kept = _bytes_kept(result, results, name)
-        share = f" ({percent(kept)} of the original)" if kept else ""
-        facts.append(f"{size(held)} {'on disk' if name == 'disk_bytes' else 'of weights'}{share}")
     # A model may hold more to run than it stores.
-    if name != "disk_bytes" and (stored := value(result, "disk_bytes")):
-        facts.append(f"{size(stored)} on disk")
+    sizes = {each: held for each in (name, "disk_bytes") if (held := value(result, each))}
+    for each, held in sizes.items():
+        fact = f"{size(held)} {'on disk' if each == 'disk_bytes' else 'of weights'}"
+        if checkpoint and each == list(sizes)[-1]:
+            fact += f" ({percent(held / checkpoint)} of your checkpoint)"
+        elif not checkpoint and each == name and (kept := _bytes_kept(result, results, name)):
+            fact += f" ({percent(kept)} of the original)"
+        facts.append(fact)
     accuracies = [result.metrics[name] for name in ("accuracy", "accuracy_change") if name in result.metrics]
     return ", ".join([*facts, *map(_spelled, [*deciding_quality(result), *accuracies])])
 
@@ -118,7 +168,9 @@ def _spelled(metric: Metric) -> str:
     return f"{name} {show(metric).removesuffix('*')}{decibels}{' (simulated)' * metric.simulated}"
 
 
-def _ship(goals: tuple[str, ...], winner: Result | None, results: Sequence[Result]) -> Advice:
+def _ship(
+    goals: tuple[str, ...], winner: Result | None, results: Sequence[Result], checkpoint: float | None
+) -> Advice:
     purpose = f"For {' and for '.join(goals)}"
     if winner is None:
         is_timed = any(clock.speedup in result.metrics for result in results for clock in CLOCKS_IN_ORDER)
@@ -126,7 +178,7 @@ def _ship(goals: tuple[str, ...], winner: Result | None, results: Sequence[Resul
         return Advice(
             f"{purpose}, {'nothing beats' if is_known else 'nothing was timed beside'} the baseline."
         )
-    text = f"{purpose}, ship {winner.variant}: {costs_of(winner, results)}."
+    text = f"{purpose}, ship {winner.variant}: {costs_of(winner, results, checkpoint)}."
     return Advice(text, goals, winner.variant, winner.command)
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from qplug.compress.coverage import measure_coverage
+from qplug.compress.coverage import float_embedding_bytes, measure_coverage
 from qplug.compress.summary import Summary
 from qplug.errors import PluginError
 from qplug.layers.label import compressed_layers
 from qplug.measure.judge import NO_SMALLER, judge
-from qplug.measure.memory import bits_per_weight
+from qplug.measure.memory import bits_per_weight, stored_bytes
 from qplug.measure.metrics import EAGER, Clock
 from qplug.measure.statistics import median_metric, ratios
 from qplug.records import Metric
@@ -21,6 +21,7 @@ from qplug.results import Case, Generation, LayerCounts, Result
 
 # Many plugins might give a metric such a name, so one that gives way can be replaced here without a fault.
 _COMMON_NAMES = {"accuracy", "accuracy_change", "cosine", "kl", "top1_agreement"}
+_MOSTLY_EMBEDDINGS = "float embeddings are most of the file; the option embeddings=true compresses them"
 
 
 @dataclass
@@ -81,9 +82,11 @@ class Row:
             self.notes.append(f"calibrated on {summary.calibration_source}")
 
     def add_bits_per_weight(self, model: nn.Module) -> None:
-        """Add the bits for each weight and the coverage, which says how much of the model they hold for."""
+        """Add the bits for each weight, and say how much of the model they hold for."""
         self.add(Metric("coverage", measure_coverage(model, {}).share))
         layers = list(compressed_layers(model))
+        if layers and float_embedding_bytes(model) > stored_bytes(model) / 2:
+            self.warnings.append(_MOSTLY_EMBEDDINGS)
         if weights := sum(math.prod(label.shape) for _, _, label in layers):
             self.add(Metric("bits_per_weight", bits_per_weight((layer for _, layer, _ in layers), weights)))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import BASELINE, Case, Result
-from qplug.run.checks import check_model, loadable_plugins, settle_pools, wrong_call
+from qplug.run.checks import check_flags_for_exports, check_model, loadable_plugins, settle_pools, wrong_call
 from qplug.run.command import quantize_command
 from qplug.run.inspection import Candidate, with_references
 from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
@@ -46,6 +46,7 @@ class RowScheduler:
         candidates = with_references(candidates)
         runnable = [candidate for candidate in candidates if candidate.status == "ok"]
         needs_model = not candidates or any(candidate.needs_model for candidate in candidates)
+        check_flags_for_exports(model, candidates)
         model = replace(model, plugins=loadable_plugins(workers, MODELS, self._builder))
         metrics = loadable_plugins(workers, METRICS, self._builder)
         if needs_model:
@@ -132,7 +133,8 @@ class RowScheduler:
         results, _ = self._rows(pool, candidate.name, placed, placed.shapes)
         if not candidate.needs_model:
             return results
-        command = quantize_command(job.model, candidate, self._facts[pool.card].cast)
+        facts = self._facts[pool.card]
+        command = quantize_command(job.model, candidate, facts.cast, facts.measuring_flags)
         return [replace(result, command=command) if result.status == "ok" else result for result in results]
 
     def _rows(

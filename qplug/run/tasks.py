@@ -21,6 +21,7 @@ from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.results import BASELINE, Case, Result
 from qplug.run.exporting import export
+from qplug.run.flag_use import check_flags
 from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row
@@ -52,8 +53,13 @@ def prepare(job: Prepare, send: Send) -> None:
             importlib.import_module(requirement.module)
 
 
-def build(model: ModelSpec, send: Send, *, offload: bool = False) -> tuple[Workload, Facts]:
-    """With `offload` the model is built on the CPU, in the dtype that its device would have."""
+def build(
+    model: ModelSpec, send: Send, *, offload: bool = False, metrics: Sequence[str] = ()
+) -> tuple[Workload, Facts]:
+    """With `offload` the model is built on the CPU, in the dtype that its device would have.
+
+    A flag that neither the model nor one of the metric plugins in `metrics` has a use for is refused.
+    """
     device = choose_device(model.device)
     ref, dtype = choose_ref(model.ref, device), choose_dtype(model.dtype, device)
     send(Stage("building the model"))
@@ -61,18 +67,23 @@ def build(model: ModelSpec, send: Send, *, offload: bool = False) -> tuple[Workl
     own_dtype = model.dtype == "auto" or (model.dtype is None and device.type != "cpu")
     settings = replace(model.settings, own_dtype=own_dtype)
     workload = build_workload(ref, home, dtype, settings, model_plugins(model.plugins))
-    description, warnings = describe_workload(ref, workload, settings), workload.warnings
+    warnings = workload.warnings + check_flags(workload, settings, metrics)
+    description = describe_workload(ref, workload, settings)
     if own_dtype and device.type == "cuda" and description["dtype"] == "float32":
         warnings += (_WIDE,)
     return workload, Facts(
-        describe_device(device), description, warnings, cast=None if own_dtype else dtype_name(dtype)
+        describe_device(device),
+        description,
+        warnings,
+        cast=None if own_dtype else dtype_name(dtype),
+        measuring_flags=tuple(workload.measuring_flags),
     )
 
 
 def measure(job: Measure, send: Send) -> None:
     candidate, settings, scratch = job.candidate, job.model.settings, Path(job.scratch)
     # Before the model itself, so that two of them are never held at once.
-    further = [_shape_inputs(job.model, shape, send) for shape in job.shapes[1:]]
+    further = [_shape_inputs(job, shape, send) for shape in job.shapes[1:]]
     workload = _shared_workload(job, further, send) if candidate is None or candidate.needs_model else None
     if candidate is not None and candidate.exports:
         send(Stage("exporting"))
@@ -100,16 +111,16 @@ def measure(job: Measure, send: Send) -> None:
         measure_variant(candidate, [first, *(make() for make in others)], send)
 
 
-def _shape_inputs(model: ModelSpec, shape: Case, send: Send) -> ShapeInputs:
-    model = model.with_settings(shape)
-    inputs = ShapeInputs.of(build(model, send)[0], model.settings)
+def _shape_inputs(job: Measure, shape: Case, send: Send) -> ShapeInputs:
+    model = job.model.with_settings(shape)
+    inputs = ShapeInputs.of(build(model, send, metrics=job.metrics)[0], model.settings)
     gc.collect()
     return inputs
 
 
 def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -> Workload:
     """The workload, proven to be the one that the baseline's worker built."""
-    workload, facts = build(job.model, send)
+    workload, facts = build(job.model, send, metrics=job.metrics)
     own = fingerprint(workload)
     if job.fingerprint is None:
         warnings = (*facts.warnings, *(warning for each in further for warning in each.workload.warnings))
@@ -139,7 +150,7 @@ def _made_once(make: Callable[[], Calibration], stored: Path) -> Calibration:
     data = make()
     batches = list(data.batches)
     with contextlib.suppress(Exception):
-        torch.save((batches, data.source, data.warnings), stored)
+        torch.save((batches, data.source, data.warnings, data.random), stored)
     return replace(data, batches=batches)
 
 

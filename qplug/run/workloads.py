@@ -16,7 +16,6 @@ from qplug.inputs.components import Components
 from qplug.records import Settings, Workload
 from qplug.registry import MODELS, Plugin, load_plugin, plugin_names
 
-_DRAWING_FLAGS = ("height", "width", "frames", "components")
 _UNREPORTED = ("out", "trust_remote_code", "own_dtype", "timed")
 
 
@@ -85,7 +84,7 @@ def build_workload(
                 f"the model plugin {plugin.name!r} failed on {ref}: {one_line(error)}"
             ) from error
         if isinstance(workload, Workload) and isinstance(workload.model, nn.Module):
-            return _ready(workload, plugin, ref, device, settings)
+            return _ready(workload, plugin, ref, device)
         if workload is not None:
             raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
     raise UsageError(
@@ -94,22 +93,17 @@ def build_workload(
     )
 
 
-def _ready(
-    workload: Workload, plugin: Plugin, ref: str, device: torch.device, settings: Settings
-) -> Workload:
+def _ready(workload: Workload, plugin: Plugin, ref: str, device: torch.device) -> Workload:
     """Mend or refuse the slips of a model plugin that would otherwise give wrong figures without a word."""
     places = {weight.device.type for weight in workload.model.parameters()}
     if places and device.type not in places:
         raise PluginError(
             f"the model plugin {plugin.name!r} built {ref} on {min(places)}; it must move it to `device`"
         )
-    warnings = tuple(workload.warnings)
     if not any("settings" in each.argnames for each in plugin.implementations("qplug_build_model")):
-        names = ("batch", "seq_len", "data", "calibration", *_DRAWING_FLAGS)
-        warnings += _unused(settings, names, f"the model plugin {plugin.name!r} takes no `settings`")
-    elif workload.task not in ("diffusion", "other"):
-        warnings += _unused(settings, _DRAWING_FLAGS, "this is no diffusion model")
-    return ready_to_run(replace(workload, warnings=warnings), ref)
+        reason = f"the model plugin {plugin.name!r} takes no `settings`"
+        workload = replace(workload, unused_flags=dict.fromkeys(Settings.MODEL_FLAGS, reason))
+    return ready_to_run(replace(workload, warnings=tuple(workload.warnings)), ref)
 
 
 def ready_to_run(workload: Workload, name: str) -> Workload:
@@ -122,11 +116,6 @@ def ready_to_run(workload: Workload, name: str) -> Workload:
     # A bare tensor would be unpacked into its rows.
     args = (workload.args,) if isinstance(workload.args, torch.Tensor) else tuple(workload.args or ())
     return replace(workload, args=args, kwargs=workload.kwargs or {})
-
-
-def _unused(settings: Settings, names: Iterable[str], reason: str) -> tuple[str, ...]:
-    given = (name for name in names if getattr(settings, name))
-    return tuple(f"--{name.replace('_', '-')} was not used: {reason}" for name in given)
 
 
 def _dtype_of(model: nn.Module) -> torch.dtype | None:

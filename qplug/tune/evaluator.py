@@ -154,8 +154,7 @@ class Evaluator:
             plugins,
             repeats=repeats,
             send=self._relay,
-            # Layers are credited for a step by their bytes, which holds only on a GPU.
-            decoding=decoding and device.type == "cuda",
+            decoding=decoding,
             generations=generations,
         )
 
@@ -164,7 +163,8 @@ class Evaluator:
         if goal.objective == "size":
             return None
         if goal.objective == "decode":
-            if DECODE.time not in self.baseline.metrics:
+            # Layers are credited for a step by their bytes, which holds only for a GPU's graphs.
+            if "graphed_tokens_per_s" not in self.baseline.metrics:
                 needs = "it needs a causal language model of transformers on a CUDA GPU"
                 reason = self.baseline.absent.get("graphed_tokens_per_s", needs)
                 raise UsageError(

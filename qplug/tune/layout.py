@@ -11,7 +11,13 @@ from qplug.report.html.elements import block_elements, preformatted, scrolling, 
 from qplug.report.layout import Figures
 from qplug.results import BASELINE, Report, Tuning
 from qplug.run.layout import RunLayout
-from qplug.run.recommending import costs_of
+from qplug.run.recommending import (
+    beats_checkpoint,
+    checkpoint_bytes,
+    checkpoint_cautions,
+    costs_of,
+    decoding_fault,
+)
 from qplug.variants.recipe import Recipe
 
 WORST_LAYERS_SHOWN = 5
@@ -31,8 +37,17 @@ class TuneLayout(RunLayout):
             return [Advice(f"{purpose}, nothing beats the baseline.")]
         if cause := damage(chosen):
             return [Advice(f"{purpose}, the saved model is badly damaged ({cause}); tighten the limit.")]
-        text = f"{purpose}, ship {chosen.variant}, which is saved in --out: {costs_of(chosen, results)}."
-        return [Advice(text, ("size" if self._tuning.objective == "size" else "speed",), chosen.variant)]
+        goal = "size" if self._tuning.objective == "size" else "speed"
+        checkpoint = checkpoint_bytes(self.report.workload)
+        costs = costs_of(chosen, results, checkpoint)
+        if goal == "speed" and (fault := decoding_fault(chosen, results)):
+            return [Advice(f"{purpose}, the saved model is quicker on a prompt, but {fault}: {costs}.")]
+        if goal == "size" and not beats_checkpoint(chosen, checkpoint):
+            verdict = Advice(f"{purpose}, nothing beats your checkpoint; the saved model has {costs}.")
+        else:
+            text = f"{purpose}, ship {chosen.variant}, which is saved in --out: {costs}."
+            verdict = Advice(text, (goal,), chosen.variant)
+        return [verdict, *map(Advice, checkpoint_cautions([chosen], results, self.report.workload))]
 
     def conclusion(self) -> list[Section]:
         return _conclusion(self._tuning)

@@ -54,7 +54,7 @@ def search(job: Tune, send: Send) -> None:
             raise UsageError(
                 f"{variant}: every mix would train anew; tune without recover, and add it to the recipe"
             )
-    workload, facts = build(job.model, send)
+    workload, facts = build(job.model, send, metrics=job.metrics)
     limit = job.goal.limit
     if limit.is_on_predictions and not _predicts(workload):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"

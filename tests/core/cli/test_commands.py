@@ -136,8 +136,10 @@ def test_an_export_gets_its_reference_first_and_no_torch_time(project):
 
 def test_a_variant_that_measures_a_file_builds_no_model(project):
     project.install("backends", "exporter", EXPORTER)
-    done = project.call("run --model absent.py:build --backends exporter:path=a --format json")
+    done = project.call("run --backends exporter:path=a --format json")
     assert (done.returncode, list(rows(done.stdout))) == (0, ["exporter:path=a"])
+    refused = project.call(f"run --model {MODEL} --backends exporter:path=a")
+    assert refused.returncode == 2 and "leave out --model" in refused.stderr
 
 
 def test_quantize_writes_an_export_and_never_overwrites_one(project):

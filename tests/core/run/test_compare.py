@@ -224,3 +224,38 @@ def test_a_workloads_calibration_is_made_once():
     assert made == [True] and workload.model.training
     with pytest.raises(qplug.UsageError, match="write qplug"):
         qplug.compare(workload.model, ["int8"])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_any_backends_row_says_when_float_embeddings_are_most_of_the_file(tied):
+    import transformers
+
+    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=999, tie_word_embeddings=tied)
+    workload = qplug.Workload(transformers.GPT2LMHeadModel(config), (torch.arange(8)[None],))
+    variants = ["fp8", "int4:protect=false:exclude=lm_head", "dense:embeddings=true"]
+    results = qplug.compare(workload, variants, repeats=1).results
+    assert [result.status for result in results] == ["ok"] * 4
+    said = [any("embeddings are most of the file" in each for each in row.warnings) for row in results]
+    assert said == [False, True, True, False]
+
+
+@pytest.mark.parametrize("kind", ["t5", "whisper"])
+def test_an_encoder_decoder_is_timed_on_decoding_too(kind):
+    import transformers
+    from pretrained_folders import character_tokenizer, tiny_transformer
+
+    if kind == "t5":
+        model = tiny_transformer(kind)
+        model.generation_config.decoder_start_token_id = 0
+        workload = qplug.text_workload(model, character_tokenizer(), qplug.Settings(seq_len=8))
+    else:
+        config = transformers.WhisperConfig(
+            vocab_size=64, d_model=24, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32,
+            decoder_ffn_dim=32, max_source_positions=8, pad_token_id=0, bos_token_id=1, eos_token_id=2,
+            decoder_start_token_id=1, begin_suppress_tokens=None,
+        )  # fmt: skip
+        call = {"input_features": torch.randn(1, 80, 16), "decoder_input_ids": torch.ones(1, 4).long()}
+        workload = qplug.Workload(transformers.WhisperForConditionalGeneration(config), (), call, "speech")
+    row = qplug.compare(workload, ["float"], repeats=1).results[1]
+    assert {"decode_speedup", "decode_tokens_per_s"} <= row.metrics.keys(), row.absent
+    assert len(row.generations) == (3 if kind == "t5" else 0)

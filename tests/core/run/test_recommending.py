@@ -7,6 +7,7 @@ from sample_reports import coreml_report, language_report, report_of, row, withi
 
 from qplug import Metric, Result
 from qplug.report import read_report, render, write_reports
+from qplug.results import Tuning
 
 BASELINE = row("baseline", latency_ms=10.0, weight_bytes=1000)
 NOTHING = "Nothing beats the baseline, so keep the model as it is."
@@ -73,6 +74,50 @@ def test_a_win_within_the_noise_is_none(speedup):
 def test_decoding_decides_before_the_other_clocks():
     prefill = variant("prefill", 2.0, decode_speedup=within(1.4))
     assert winners(prefill, variant("decode", 0.9, decode_speedup=within(2.6)))["speed"] == "decode"
+
+
+@pytest.mark.parametrize(
+    ("figures", "fault"),
+    [
+        ({"decode_speedup": within(0.5)}, "decodes more slowly than the baseline"),
+        ({"decode_speedup": (0.9, 0.7, 1.1)}, "decodes more slowly than the baseline"),
+        ({}, "its decoding was not timed"),
+    ],
+)
+def test_what_decodes_more_slowly_is_not_advised_for_speed(figures, fault):
+    baseline = row("baseline", latency_ms=10.0, decode_step_ms=1.0, weight_bytes=1000)
+    quick, level = variant("quick", 3.0, **figures), variant("level", 1.5, 600, decode_speedup=within(1.0))
+    speed, _, caution = answer_of(report_of(baseline, quick))
+    assert speed == {"text": "For speed, nothing beats the baseline."}
+    assert caution["text"] == f"quick is quicker on a prompt, but {fault}."
+    assert answer_of(report_of(baseline, quick, level))[0]["variant"] == "level"
+
+
+def test_sizes_are_compared_with_the_checkpoint():
+    widened = {"checkpoint_bytes": 500, "dtype": "float32"}
+    large, small = variant("large", 2.0, 480, disk_bytes=550), variant("small", 0.5, 490, disk_bytes=250)
+    speed, size, *cautions = texts(large, small, **widened)
+    assert "ship large" in speed and "480 B of weights, 550 B on disk (110% of your checkpoint)" in speed
+    assert "ship small" in size and "250 B on disk (50% of your checkpoint)" in size
+    assert cautions[0] == "Beside your checkpoint of 500 B, large saves little or nothing."
+    assert "--dtype auto" in cautions[1]
+    assert texts(variant("v"), **widened)[0] == NOTHING
+    assert "(25% of your checkpoint)" in texts(variant("v"), checkpoint_bytes=2000)[1]
+
+
+@pytest.mark.parametrize(
+    ("objective", "figures", "ships"),
+    [
+        ("eager latency", {"decode_speedup": within(0.5)}, False),
+        ("eager latency", {"decode_speedup": within(1.5)}, True),
+        ("size", {"weight_bytes": 500}, False),
+        ("size", {"weight_bytes": 300}, True),
+    ],
+)
+def test_a_tuned_model_is_held_to_the_same_rules(objective, figures, ships):
+    report = report_of(BASELINE, variant("tuned", 2.0, **figures), checkpoint_bytes=500)
+    tuning = Tuning(objective, "rel_error", 0.1, "tuned", {"*": "dense"})
+    assert any("goals" in line for line in answer_of(replace(report, tuning=tuning))) == ships
 
 
 def test_an_export_is_weighed_against_its_own_reference():

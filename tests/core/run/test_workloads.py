@@ -43,8 +43,7 @@ def test_calibration_must_be_a_function():
         build(lambda ref: qplug.Workload(nn.Linear(4, 2), (ROW,), calibration=[ROW]))
 
 
-def test_flags_that_cannot_reach_the_plugin_get_a_warning():
+def test_flags_that_cannot_reach_the_plugin_are_marked_as_unused():
     workload = qplug.Workload(nn.Linear(4, 2), (ROW,))
-    (warning,) = build(lambda ref: workload, seq_len=8).warnings
-    assert warning.startswith("--seq-len was not used")
-    assert build(lambda settings: workload, seq_len=8).warnings == ()
+    assert "takes no `settings`" in build(lambda ref: workload, seq_len=8).unused_flags["seq_len"]
+    assert build(lambda settings: workload, seq_len=8).unused_flags == {}

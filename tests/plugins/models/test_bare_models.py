@@ -50,8 +50,7 @@ def test_sizes_that_a_model_cannot_take(tmp_path):
         with pytest.raises(qplug.UsageError, match=message):
             build(tmp_path / "wan", **flags)
     assert build(tmp_path / "wan", frames=9, **SIZE).kwargs["hidden_states"].shape[2] == 3
-    warnings = build("unet-small", frames=9, components="vae").warnings
-    assert [each.split()[0] for each in warnings] == ["--components", "--frames"]
+    assert {"components", "frames"} <= build("unet-small", frames=9, components="vae").unused_flags.keys()
 
 
 def test_the_random_flux(monkeypatch):

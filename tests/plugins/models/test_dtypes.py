@@ -23,7 +23,7 @@ PLUGIN = """
 
 
 def facts_of(ref, dtype, device="cpu"):
-    spec = ModelSpec(str(ref), device, dtype, qplug.Settings(seq_len=8), ("file", "unet", "hub"))
+    spec = ModelSpec(str(ref), device, dtype, qplug.Settings(), ("file", "unet", "hub"))
     return build(spec, lambda event: None)[1]
 
 
@@ -72,9 +72,9 @@ def test_a_model_without_a_dtype_of_its_own_gets_the_devices(tmp_path):
     assert facts_of("unet-small", "auto").workload["dtype"] == "float32"
     project = Project(tmp_path)
     project.install("models", "mine", PLUGIN)
-    done = project.call("quantize --model mine --backend fp8 --out out --height 8 --format json")
+    done = project.call("quantize --model mine --backend fp8 --out out --format json")
     report = json.loads(done.stdout)
-    assert report["workload"]["dtype"] == "float32" and "--height was not used" in report["warnings"][0]
+    assert report["workload"]["dtype"] == "float32"
 
 
 @pytest.mark.gpu

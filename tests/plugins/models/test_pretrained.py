@@ -38,7 +38,7 @@ def test_speech(tmp_path):
     saved(tmp_path, tiny_transformer("wav2vec2"), transformers.Wav2Vec2FeatureExtractor())
     workload = build(tmp_path, data=tmp_path)
     assert workload.task == "speech" and output_of(workload).isfinite().all()
-    assert "--data was not used" in workload.warnings[0]
+    assert "reads no audio files" in workload.unused_flags["data"]
 
 
 def test_folders_of_images(tmp_path):

@@ -66,10 +66,9 @@ def test_faults_get_one_line(file, ending, message):
         build(f"{file}{ending}")
 
 
-def test_a_batch_size_that_cannot_reach_the_function_gets_a_warning(file):
-    (warning,) = build(f"{file}:positional", batch=32).warnings
-    assert warning.startswith("--batch was not used")
-    assert build(f"{file}:whole", batch=32).warnings == ()
+def test_a_batch_size_that_cannot_reach_the_function_is_marked_as_unused(file):
+    assert "takes no `settings`" in build(f"{file}:positional", batch=32).unused_flags["batch"]
+    assert build(f"{file}:whole", batch=32).unused_flags == {}
 
 
 def test_a_saved_model_of_the_users_class_says_how_to_load_it(tmp_path):

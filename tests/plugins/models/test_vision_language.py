@@ -49,16 +49,16 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, None, "no image"])
-def test_the_vision_layers_are_calibrated_and_timed_without_any_data(tmp_path, template):
+def test_without_images_the_vision_layers_are_timed_and_are_not_calibrated(tmp_path, template):
     workload = build(llava(tmp_path, template), batch=2, **SHORT)
     assert workload.kwargs["pixel_values"].shape == (2, 3, 16, 16)
     summary = qplug.quantize(workload.model, "dense", workload.calibration)
-    assert any("vision_tower" in name for name in summary.quantized)
-    assert not any("never reached" in each for each in summary.warnings)
-    assert (
-        "colour fields" in summary.warnings[0]
-        and "tokens that the model sampled" in summary.calibration_source
-    )
+    is_smoothed = {
+        name: hasattr(workload.model.get_submodule(name), "input_scale") for name in summary.quantized
+    }
+    assert {smoothed for name, smoothed in is_smoothed.items() if "vision_tower" in name} == {False}
+    assert {smoothed for name, smoothed in is_smoothed.items() if "language_model" in name} == {True}
+    assert "give a folder of images as --calibration" in summary.warnings[0]
 
 
 @torch.no_grad()
