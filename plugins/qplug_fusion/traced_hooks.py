@@ -1,4 +1,4 @@
-"""The entry point that fuses any repeated block, from a record of its own `forward`."""
+"""The entry point that fuses any repeated block or decoding step, from what its own `forward` does."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 @qplug.hookimpl
 def qplug_fuse_model(model: nn.Module) -> None:
+    from qplug_fusion.traced.chains.step import fuse_step
     from qplug_fusion.traced.classes import fuse_blocks
 
-    fuse_blocks(model)
+    (fuse_step if "qplug_runs_steps" in vars(model) else fuse_blocks)(model)

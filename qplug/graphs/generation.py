@@ -1,22 +1,22 @@
-"""`qplug.graphed(model).generate`: chooses between the decode loop and transformers' own."""
+"""`qplug.graphed(model).generate`: takes a plugin's decoder, the model's own step, or transformers' loop."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qplug.errors import QplugError, one_line
-from qplug.graphs.decode_loop import cache_name, decode, unsupported_argument
+from qplug.graphs.decode_loop import decode, unsupported_argument
 from qplug.graphs.decoder import Decoder
 from qplug.graphs.model_state import ModelState
-from qplug.graphs.static_steps import ReplayedSteps, static_cache
 from qplug.layers.interception import is_intercepted
 from qplug.layers.mixin import Mixin
 from qplug.measure.capture import CaptureError, on_side_stream, record
@@ -24,7 +24,8 @@ from qplug.records import Skip
 from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 DECODE_LOOP = "qplug's decode loop"
-_REPLAYED, _EAGER = "transformers' loop with replayed steps", "transformers' eager loop"
+REPLAYED_STEPS = "qplug's loop with replayed steps of the model's own"
+EAGER_LOOP = "transformers' eager loop"
 
 
 class GenerationMemoryError(QplugError, torch.OutOfMemoryError):
@@ -43,7 +44,8 @@ class GraphedGenerate:
         self.model, self.own = model, own
         self.implementation: str | None = None
         self.reason: str | None = None
-        self._built: Decoder | Skip | None = None
+        # By implementation. Each is built when a call first gets as far down as that.
+        self._built: dict[str, Decoder | Skip] = {}
         self._state: ModelState | None = None
         self._warned: set[str] = set()
         self._lock = threading.RLock()
@@ -57,11 +59,11 @@ class GraphedGenerate:
 
     def release(self) -> None:
         """Free the cache and the graph."""
-        self._built = self._state = None
+        self._built, self._state = {}, None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            self.implementation, self.reason = _EAGER, "only greedy and sampled decoding are replayed"
+            self.implementation, self.reason = EAGER_LOOP, "only greedy and sampled decoding are replayed"
             output = self._generate(args, kwargs)
             if self.reason is not None and self.reason not in self._warned:
                 self._warned.add(self.reason)
@@ -70,15 +72,10 @@ class GraphedGenerate:
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            output = self._eager_handle().generate(*args, **kwargs)
+            return self._eager_handle().generate(*args, **kwargs)
         except torch.OutOfMemoryError as error:
             # The error's frames hold the cache, so it must be gone before another is raised.
             cause = ". ".join(str(error).split(". ")[:2])
-        else:
-            # A first call builds runners and stacks experts, which must not count as changes.
-            if self._built is not None and self._state is None:
-                self._state = ModelState(self.model)
-            return output
         self.release()
         gc.collect()
         torch.cuda.empty_cache()
@@ -87,62 +84,92 @@ class GraphedGenerate:
             f"a shorter prompt or a smaller max_new_tokens ({cause})"
         )
 
-    def _plain_model(self) -> Any:
-        """Give a twin of the model whose `forward` and `generate` are its own."""
-        plain: Any = object.__new__(type(self.model))
-        taken = ("forward", "generate", "_apply")
-        vars(plain).update({name: value for name, value in vars(self.model).items() if name not in taken})
-        vars(plain).update(self.own)
-        return plain
-
     def _eager_handle(self) -> Any:
         """Give a twin of the model whose greedy and sampled decoding is sent to `_sample`.
 
         transformers then prepares every argument as it always does. Its `custom_generate` would drop some.
         """
-        kind: type = type(self.model)
-        if not hasattr(kind, "_sample") or "generate" in self.own:
-            self.reason = f"{kind.__name__} has a generate() of its own, as under an adapter"
-        handle = self._plain_model()
-        vars(handle).update(_qplug_sample=self._sample)
+        outer = _shallow_twin(self.model)
+        for name in ("forward", "generate", "_apply"):
+            vars(outer).pop(name, None)
+        vars(outer).update(self.own)
+        # peft's wrapper hands the call on to the model within it.
+        inner = outer.get_base_model() if hasattr(type(outer), "get_base_model") else outer
+        if not hasattr(type(inner), "_sample") or "generate" in {**vars(outer), **vars(inner)}:
+            self.reason = f"{type(inner).__name__} has a generate() of its own"
+        handle = _shallow_twin(inner)
+        vars(handle).update(_qplug_sample=functools.partial(self._sample, inner))
         _Redirected.mix_into(handle)
-        return handle
+        return _replacing(outer, inner, handle)
 
-    def _sample(self, handle: Any, tokens: Tensor, **arguments: Any) -> Any:
-        config = arguments["generation_config"]
-        loop = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer")
-        given = {name: value for name, value in arguments.items() if name not in loop}
-        reason = unsupported_argument(config, given) or _unsupported_mode(handle, tokens)
-        decoder = Skip(reason) if reason else self._decoder()
-        if not isinstance(decoder, Skip):
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device_of(tokens):
-                try:
-                    output = decode(decoder, self.model, tokens, **arguments)
-                except CaptureError as error:
-                    # The first capture comes before the first token, and later ones repeat it.
-                    self._built = decoder = Skip(str(error))
-                else:
-                    self.implementation, self.reason = DECODE_LOOP, None
-                    return output
-
-        self.reason, steps = decoder.reason, ReplayedSteps(handle)
-        if (cache := static_cache(handle, tokens, config, given)) is not None:
-            arguments[cache_name()] = cache
-            vars(handle).update(
-                _valid_auto_compile_criteria=lambda *_: True, get_compiled_call=lambda _: steps
-            )
+    def _sample(self, model: Any, handle: Any, tokens: Tensor, **arguments: Any) -> Any:
+        """`model` has its own class and `forward`, and `handle` is its twin that `generate` works on."""
+        reasons: list[str] = []
         with torch.cuda.device_of(tokens):
-            output = type(self.model)._sample(handle, tokens, **arguments)  # type: ignore[attr-defined]
-        self.implementation = _REPLAYED if steps.replays else _EAGER
+            with torch.inference_mode(False), torch.no_grad():
+                output = self._decode(model, handle, tokens, arguments, reasons)
+            self.reason = "; ".join(dict.fromkeys(reasons)) or None
+            if output is None:
+                output = type(model)._sample(handle, tokens, **arguments)
+        # A first call builds runners and stacks experts, which must not count as changes.
+        if self._built and self._state is None:
+            self._state = ModelState(self.model)
         return output
 
-    def _decoder(self) -> Decoder | Skip:
+    def _decode(
+        self, model: Any, handle: Any, tokens: Tensor, arguments: dict[str, Any], reasons: list[str]
+    ) -> Any:
+        """Give the output of the first decoder that serves the call, or `None`. Note why others did not."""
+        loop = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer")
+        given = {name: value for name, value in arguments.items() if name not in loop}
+        if reason := _unsupported_mode(handle, tokens):
+            reasons.append(reason)
+            return None
+        for implementation, decoder in self._decoders(model):
+            reason = (
+                decoder.reason
+                if isinstance(decoder, Skip)
+                else unsupported_argument(arguments["generation_config"], given, handle, decoder)
+                or _beyond_limit(decoder, given, tokens, arguments["stopping_criteria"].max_length)
+            )
+            if isinstance(decoder, Skip) or reason:
+                reasons.append(str(reason))
+                continue
+            try:
+                output = decode(decoder, handle, tokens, **arguments)
+            except CaptureError as error:
+                # The first capture comes before the first token, and later ones repeat it.
+                self._built[implementation] = Skip(str(error))
+                reasons.append(str(error))
+                continue
+            if cause := getattr(decoder, "unfused_because", None):
+                reasons.append(f"its steps are not fused, as {cause}")
+            self.implementation = implementation
+            return output
+        return None
+
+    def _decoders(self, model: Any) -> Iterator[tuple[str, Decoder | Skip]]:
         if self._state is None or not (self._state.same_memory() and self._state.holds()):
             self.release()
-        if self._built is None:
-            with torch.inference_mode(False), torch.no_grad():
-                self._built = _build_decoder(self._plain_model())
-        return self._built
+        for implementation, build in ((DECODE_LOOP, _build_decoder), (REPLAYED_STEPS, _build_own_steps)):
+            if implementation not in self._built:
+                self._built[implementation] = build(model)
+            yield implementation, self._built[implementation]
+
+
+def _shallow_twin(module: nn.Module) -> Any:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+def _replacing(module: Any, old: nn.Module, new: nn.Module) -> Any:
+    """Give a twin of the module that has `new` in the place of `old`."""
+    if module is old or module is None:
+        return new if module is old else None
+    twin = _shallow_twin(module)
+    vars(twin)["_modules"] = {name: _replacing(child, old, new) for name, child in module._modules.items()}
+    return twin
 
 
 class _Redirected(Mixin):
@@ -155,9 +182,24 @@ class _Redirected(Mixin):
 def _unsupported_mode(model: Any, tokens: Tensor) -> str | None:
     if is_intercepted(model):
         return "the model has a hook or a patched forward, as under offloading"
+    if "prepare_inputs_for_generation" in vars(model):
+        return "the model's inputs are prepared by a patch, as under prompt tuning"
     if tokens.device != model.device:
         return "the tokens are not on the model's device"
     return "autocast is on" if torch.is_autocast_enabled(tokens.device.type) else None
+
+
+def _beyond_limit(decoder: Decoder, given: dict[str, Any], tokens: Tensor, max_length: int) -> str | None:
+    limit, embeddings = getattr(decoder, "fixed_frequencies", None), given.get("inputs_embeds")
+    length = max_length + (0 if embeddings is None else embeddings.shape[1] - tokens.shape[1])
+    return f"its rotary frequencies change after {limit} tokens" if limit and length > limit else None
+
+
+def _build_own_steps(model: nn.Module) -> Decoder | Skip:
+    # That package imports transformers, which a model without `generate` does not need.
+    from qplug.graphs.own_step.decoder import own_step_decoder
+
+    return own_step_decoder(model, _capture)
 
 
 def _build_decoder(model: nn.Module) -> Decoder | Skip:

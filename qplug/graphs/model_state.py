@@ -32,6 +32,9 @@ class ModelState(Snapshot):
         tables += [
             each._parameters for each in bare if any(one is not None for one in each._parameters.values())
         ]
+        # Qwen's vision-language models note each prompt's positions in an attribute, which no step reads.
+        pairs = zip(self._tables, self._contents, strict=True)
+        self._noting = [pair for pair in pairs if isinstance(pair[0], dict) and "rope_deltas" in pair[0]]
         self._tables += tables
         self._contents += map(dict, tables)
         layers = [each for each in bare if isinstance(each, QuantizedLayer)]
@@ -50,6 +53,8 @@ class ModelState(Snapshot):
         return self._addresses == list(map(Tensor.data_ptr, self._tensors))
 
     def holds(self) -> bool:
+        for table, contents in self._noting:
+            contents["rope_deltas"] = table.get("rope_deltas")
         return (
             super().holds()
             and not any(self._hooks)

@@ -44,7 +44,7 @@ class StraddleError(Exception):
 
 Make = Callable[..., Node]
 # By operator, with its own parameters. `make(operation, *nodes or numbers)` gives a node.
-_RULES: dict[str, Callable[..., Node | None]] = {
+ELEMENTWISE_RULES: dict[str, Callable[..., Node | None]] = {
     **{name: lambda make, x, _name=name: make(_name, x) for name in ("neg", "rsqrt", "sqrt", "tanh", "erf")},
     **{name: lambda make, x, _name=name: make(_name, x) for name in ("sigmoid", "silu")},
     **dict.fromkeys(("clone", "_to_copy"), lambda make, x, **_: x),
@@ -68,14 +68,16 @@ _RULES: dict[str, Callable[..., Node | None]] = {
 def is_arithmetic(buffer: Buffer) -> bool:
     """Whether a formula may be able to compute it."""
     maker = buffer.maker
-    is_known = isinstance(maker, Call) and buffer.index == 0 and maker.name in (*_RULES, "mean", *_NORMS)
+    is_known = (
+        isinstance(maker, Call) and buffer.index == 0 and maker.name in (*ELEMENTWISE_RULES, "mean", *_NORMS)
+    )
     if maker is None or not (is_known or isinstance(maker, Pieces)) or buffer.layout.size == 0:
         return False
     return all(each.dtype in FLOATS for each in (buffer, *(view.buffer for view in maker.reads)))
 
 
 def is_elementwise(buffer: Buffer) -> bool:
-    return isinstance(buffer.maker, Call) and buffer.maker.name in _RULES
+    return isinstance(buffer.maker, Call) and buffer.maker.name in ELEMENTWISE_RULES
 
 
 class Expressions:
@@ -117,7 +119,7 @@ class Expressions:
         if maker.name in _NORMS:
             return self._norm(buffer, walk, maker, read)
         kwargs = {name: read(argument) for name, argument in maker.kwargs.items()}
-        if (node := _RULES[maker.name](self._make, *map(read, maker.args), **kwargs)) is None:
+        if (node := ELEMENTWISE_RULES[maker.name](self._make, *map(read, maker.args), **kwargs)) is None:
             raise NotInlinedError
         return node
 

@@ -85,8 +85,9 @@ def test_gemma_with_a_vision_tower_writes_text():
 
 def test_phi_fills_its_cache_anew_when_it_turns_to_long_frequencies():
     model = language_model("phi3", original_max_position_embeddings=16)
-    arguments = prompts(12) | WITH_LOGITS | {"max_new_tokens": 12, "use_cache": False}
-    assert_same(*both(model, **arguments))
+    fast, arguments = qplug.graphed(model), prompts(12) | WITH_LOGITS | {"max_new_tokens": 12}
+    assert_same(fast.generate(**arguments), model.generate(**arguments, use_cache=False))
+    assert fast.generate.implementation == DECODE_LOOP
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def wrapped(model):
         (lambda: language_model("llama", hidden_act="relu"), {}, "act_fn is a ReLU"),
         (lambda: language_model("llama", head_dim=24), {}, "no multiple of 16"),
         (lambda: with_adapter(language_model("llama")), {}, "q_proj has an adapter"),
-        (lambda: wrapped(language_model("llama")), {}, "as under an adapter"),
+        (lambda: wrapped(language_model("llama")), {}, "q_proj has an adapter"),
         (lambda: with_hook(language_model("llama")), {}, "layers.0.mlp has a hook"),
         (lambda: with_outer_hook(language_model("llama")), {}, "the model has a hook"),
         (lambda: language_model("Olmoe", **EXPERTS), {}, "knows OlmoeForCausalLM"),
@@ -211,7 +212,7 @@ def test_running_out_of_memory_frees_the_cache_and_names_the_fix():
     model, arguments = language_model("llama"), prompts(4) | {"max_new_tokens": 3}
     fast = qplug.graphed(model)
     expected = fast.generate(**arguments)
-    decoder = weakref.ref(fast.generate._built)
+    decoder = weakref.ref(fast.generate._built[DECODE_LOOP])
 
     def exhaust(tokens, scores):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total")
@@ -286,19 +287,3 @@ def test_long_prompts(family, lengths):
     model, inputs = language_model(family, "cuda", torch.float16), prompts(*lengths, device="cuda")
     output = qplug.graphed(model).generate(**inputs, **WITH_LOGITS, max_new_tokens=4)
     assert divergence(model, inputs, output) < 1e-4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: with_adapter(language_model("llama")),
-        lambda: language_model("GPT2", num_key_value_heads=4),
-        lambda: language_model("Olmoe", **EXPERTS),
-    ],
-    ids=["adapter", "gpt2", "experts"],
-)
-def test_other_models_get_replayed_steps(make):
-    model, arguments = make().cuda(), prompts(4, 9, device="cuda") | {"max_new_tokens": 30}
-    with pytest.warns(UserWarning, match="with replayed steps"):
-        assert torch.equal(qplug.graphed(model).generate(**arguments), model.generate(**arguments))

@@ -1,0 +1,224 @@
+"""The `Decoder` that reads the prompt with the model as it is, and replays the model's own step."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qplug.errors import one_line
+from qplug.graphs.decoder import Capture
+from qplug.graphs.own_step.cache import FixedCache, branch
+from qplug.graphs.own_step.trial import TRIAL_STEPS, compare_steps
+from qplug.graphs.own_step.twin import StepFunctions, frequency_limit, step_twin, twin_of
+from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache
+from qplug.layers.experts import NOT_CAPTURED, uncapturable_experts
+from qplug.layers.interception import is_intercepted
+from qplug.measure.capture import CaptureError
+from qplug.records import Skip
+
+# A generous `max_new_tokens` is seldom reached, so a new cache has room for no more than this many of them.
+_FIRST_ROOM = 1024
+_CAPACITY_STEP = 256
+# Attention reads the empty slots too, so a call does not take over a cache with more of them than this.
+_MAX_SPARE_ROOM = 2048
+
+
+def own_step_decoder(model: Any, capture: Capture) -> OwnStepDecoder | Skip:
+    reason = _wrong_place(model) or next(_obstacles(model), None)
+    return Skip(reason) if reason else OwnStepDecoder(model, capture)
+
+
+def _obstacles(model: Any) -> Iterator[str]:
+    if uncapturable_experts(model):
+        yield NOT_CAPTURED
+    if model.config.is_encoder_decoder:
+        yield "it has an encoder"
+    parameters = inspect.signature(model.forward).parameters
+    if not (model._supports_default_dynamic_cache() and parameters.keys() & CACHE_ARGUMENTS):
+        yield "it does not use transformers' cache"
+    if (kind := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
+        yield f'its attention is {kind}; load it with attn_implementation="sdpa"'
+    for name, module in model.named_modules():
+        if is_intercepted(module):
+            yield f"{name} has a hook or a patched forward"
+        share = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+        if module.training and share:
+            yield "dropout is on; call model.eval()"
+
+
+def _wrong_place(model: Any) -> str | None:
+    return None if model.device.type == "cuda" else "the model is not on a CUDA GPU"
+
+
+class OwnStepDecoder:
+    """A `qplug.Decoder` that keeps its last cache and graph. Any `CaptureError` precedes the first token.
+
+    unfused_because: why the quick form of the step was given up for the plain one, or `None`.
+    fixed_frequencies: the length beyond which the model changes its rotary frequencies, or `None`.
+    """
+
+    _cache: FixedCache
+    _inputs: dict[str, Any]
+    _slot: Tensor
+
+    def __init__(self, model: Any, capture: Capture) -> None:
+        self.unfused_because: str | None = None
+        self.fixed_frequencies = frequency_limit(model)
+        self.is_recurrent = any(hasattr(layer, "conv_states") for layer in empty_cache(model).layers)
+        self._model, self._capture = model, capture
+        self._parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameters)
+        self._twin: Any = None
+        self._replay: Callable[[], Tensor] | None = None
+        # The batch size for which the twin has passed a whole trial.
+        self._tried_size: int | None = None
+
+    def prefill(self, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> Tensor:
+        with _as_capture_error():
+            cache = empty_cache(self._model)
+            inputs = self._own_inputs(cache, tokens, padding, positions, is_first_iteration=True)
+            logits: Tensor = self._model(**inputs).logits[:, -1]
+        self.resume(cache, tokens, padding, positions, max_length)
+        return logits
+
+    def resume(self, cache: Any, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> None:
+        size, length = tokens.shape
+        self._padding, self._max_length = padding, max_length
+        self._first_position = positions[:, -1:] + 1 - length
+        capacity = _rounded(min(max_length, length + _FIRST_ROOM))
+        is_kept = self._replay is not None and self._tried_size == size
+        if not (is_kept and 0 <= self._cache.capacity - capacity <= _MAX_SPARE_ROOM):
+            try:
+                self._prepare(cache, tokens, positions, capacity)
+            except CaptureError as error:
+                if self.unfused_because is not None:
+                    raise
+                self.unfused_because, self._twin, self._tried_size = str(error), None, None
+            if self._twin is None:
+                self._prepare(cache, tokens, positions, capacity)
+        self._cache.load(cache, length)
+        self._set_mask()
+
+    def step(self, tokens: Tensor) -> Tensor:
+        slot = tokens.shape[1] - 1
+        if slot == self._cache.capacity and self._cache.has_attention:
+            self._replay = None
+            self._cache.grow(_rounded(min(2 * slot, self._max_length)))
+            self._new_mask()
+            self._set_inputs(tokens)
+            self._record()
+        self._set_inputs(tokens)
+        assert self._replay is not None
+        return self._replay()
+
+    def fill_cache(self, cache: Any, length: int) -> None:
+        self._cache.fill(cache, length)
+
+    def _prepare(self, cache: Any, tokens: Tensor, positions: Tensor, capacity: int) -> None:
+        """Make the cache, and try and record the step on it."""
+        size, length = tokens.shape
+        is_quick = self.unfused_because is None
+        # The old ones are freed first.
+        self._replay = None
+        vars(self).pop("_cache", None)
+        with _as_capture_error():
+            self._slot = tokens.new_zeros(1)
+            self._cache = FixedCache(cache, self._slot, capacity, rings=is_quick)
+            self._inputs = {name: tokens.new_zeros(size, 1) for name in ("input_ids", "position_ids")}
+            self._new_mask()
+            if self._twin is None:
+                self._twin = step_twin(self._model, is_quick)
+            # A table of positions may end where the call does.
+            if not (count := min(TRIAL_STEPS, self._max_length - length - 1, capacity - length)) > 0:
+                return
+            self._cache.load(cache, length)
+            tokens = torch.cat([tokens, tokens[:, torch.arange(-count, 0) % length]], 1)
+            if self._tried_size != size:
+                self._try(branch(cache), tokens, positions, count)
+                self._tried_size = size if count == TRIAL_STEPS else None
+            self._set_inputs(tokens[:, : length + 1])
+            self._record()
+
+    def _try(self, cache: Any, tokens: Tensor, positions: Tensor, count: int) -> None:
+        """Run the last `count` tokens through the model, as `generate` does, and through the twin."""
+        reference, length = twin_of(self._model), positions.shape[1]
+        later = self._first_position + torch.arange(length, length + count, device=tokens.device)
+        positions = torch.cat([positions, later], 1)
+
+        def own_step(number: int) -> None:
+            so_far = (each[:, : length + number + 1] for each in (tokens, positions))
+            inputs = self._own_inputs(
+                cache, next(so_far), self._padding, next(so_far), next_sequence_length=1
+            )
+            given = inputs.get("position_ids")
+            if given is not None and not (given == later[:, number, None]).all():
+                raise CaptureError("it numbers its positions in a way of its own")
+            reference(**inputs)
+
+        def twin_step(number: int) -> None:
+            self._set_inputs(tokens[:, : length + number + 1])
+            self._logits()
+
+        compare_steps(reference, own_step, self._twin, twin_step, count)
+
+    def _record(self) -> None:
+        """Recording runs the step, which must not count for a recurrent layer."""
+        with self._cache.keeping_states():
+            self._replay = self._capture(self._logits)
+
+    def _logits(self) -> Tensor:
+        inputs = {**self._inputs, self._cache_name: self._cache}
+        self._cache.begin_step()
+        with StepFunctions(is_quick=self.unfused_because is None):
+            logits: Tensor = self._twin(**self._accepted(inputs), use_cache=True, return_dict=True).logits
+        return logits[:, -1]
+
+    def _set_inputs(self, tokens: Tensor) -> None:
+        self._slot.fill_(tokens.shape[1] - 1)
+        self._inputs["input_ids"].copy_(tokens[:, -1:])
+        torch.add(self._first_position, self._slot, out=self._inputs["position_ids"])
+
+    def _new_mask(self) -> None:
+        if self._cache.has_attention:
+            self._inputs["attention_mask"] = _mask(self._padding, self._cache.capacity)
+
+    def _set_mask(self) -> None:
+        if self._cache.has_attention:
+            self._inputs["attention_mask"].copy_(_mask(self._padding, self._cache.capacity))
+
+    def _own_inputs(
+        self, cache: Any, tokens: Tensor, padding: Tensor, positions: Tensor, **stage: Any
+    ) -> dict[str, Any]:
+        """Give the arguments with which `generate` would call the model."""
+        given = {"attention_mask": _mask(padding, tokens.shape[1]), "position_ids": positions}
+        given = self._accepted(given | {"logits_to_keep": 1, self._cache_name: cache})
+        inputs = self._model.prepare_inputs_for_generation(tokens, use_cache=True, **given, **stage)
+        return {**inputs, "return_dict": True}
+
+    def _accepted(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in inputs.items() if name in self._parameters}
+
+
+@contextlib.contextmanager
+def _as_capture_error() -> Iterator[None]:
+    """A model's code may fail in any way on the unexpected, and transformers' loop then takes over."""
+    try:
+        yield
+    except (CaptureError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CaptureError(f"its step fails over a cache of fixed size: {one_line(error)}") from error
+
+
+def _mask(padding: Tensor, length: int) -> Tensor:
+    """Give int64 [batch, length], with zeros for the padding. The causal mask hides the slots to come."""
+    return (torch.arange(length, device=padding.device) >= padding[:, None]).long()
+
+
+def _rounded(capacity: int) -> int:
+    return capacity + -capacity % _CAPACITY_STEP

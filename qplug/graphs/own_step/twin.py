@@ -1,0 +1,103 @@
+"""A second tree of modules over a model's weights, which is fitted for replay in the model's stead."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from qplug.graphs.own_step.attention import Expansion, attend
+from qplug.layers.base import QuantizedLayer
+from qplug.layers.experts import Experts
+from qplug.registry import FUSIONS, load_plugin, plugin_names
+
+
+def twin_of(module: Any) -> Any:
+    """Copy the modules without their hooks. Compressed layers and experts call their originals."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    if isinstance(module, QuantizedLayer | Experts):
+        vars(twin).update(forward=module.forward, qplug_runs_whole=True)
+    else:
+        children = {name: None if each is None else twin_of(each) for name, each in module._modules.items()}
+        vars(twin).update(_modules=children, _buffers=dict(module._buffers))
+    return twin
+
+
+def own_modules(twin: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the modules that the twin does not share with the model, by name."""
+    yield name, twin
+    if "qplug_runs_whole" not in vars(twin):
+        for attribute, child in twin.named_children():
+            yield from own_modules(child, f"{name}.{attribute}".lstrip("."))
+
+
+def step_twin(model: Any, is_quick: bool) -> Any:
+    """Give a twin for steps of one token, to be called within `StepFunctions`.
+
+    A quick one leaves shared and latent keys as they lie in the cache, and is handed to the fusion plugins.
+    """
+    twin, dtype = twin_of(model), model.dtype
+    # Only Hopper's kernel for grouped products takes its offsets from the GPU.
+    has_grouped_kernel = (
+        dtype == torch.bfloat16
+        and model.device.type == "cuda"
+        and torch.cuda.get_device_capability(model.device)[0] == 9
+    )
+    for _, module in own_modules(twin):
+        settings = vars(module)
+        if _frequency_limit(module) is not None:
+            settings["rope_type"] = "default"
+            module._buffers["inv_freq"] = module._buffers["original_inv_freq"]
+        if "has_gate" in settings and "config" in settings:
+            config = settings["config"] = copy.copy(settings["config"])
+            kind = "grouped_mm" if is_quick and has_grouped_kernel else "batched_mm"
+            if config._experts_implementation in (None, "eager", "grouped_mm"):
+                config._experts_implementation_internal = kind
+        if is_quick and getattr(settings.get("config"), "_attn_implementation", None) == "sdpa":
+            if "num_key_value_groups" in settings:
+                settings["num_key_value_groups"] = 1
+            if Expansion.suits(module):
+                settings["expand_kv"] = Expansion(module, dtype)
+    if is_quick:
+        vars(twin)["qplug_runs_steps"] = True
+        for name in plugin_names(FUSIONS):
+            load_plugin(FUSIONS, name).hook.qplug_fuse_model(model=twin)
+    return twin
+
+
+def frequency_limit(model: nn.Module) -> int | None:
+    """Give the length up to which the rotary frequencies stay as they are, if they ever change."""
+    return min(filter(None, map(_frequency_limit, model.modules())), default=None)
+
+
+def _frequency_limit(module: Any) -> int | None:
+    """transformers compares the positions with this on the host, which a step must not do."""
+    kind = vars(module).get("rope_type")
+    if kind not in ("dynamic", "longrope") or "original_inv_freq" not in module._buffers:
+        return None
+    if kind == "dynamic":
+        return int(module.original_max_seq_len)
+    return int(module.config.rope_parameters["original_max_position_embeddings"])
+
+
+class StepFunctions(TorchFunctionMode):
+    """Replaces the torch functions that a capture forbids, and in a quick step those that are slow."""
+
+    def __init__(self, is_quick: bool) -> None:
+        super().__init__()
+        self._is_quick = is_quick
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
+            # transformers makes its masks' zero so, which copies it from the host.
+            return torch.full((), args[0], **kwargs)
+        is_attention = self._is_quick and func is nn.functional.scaled_dot_product_attention
+        output = attend(*args, **kwargs) if is_attention else None
+        return func(*args, **kwargs) if output is None else output

@@ -1,0 +1,203 @@
+"""A model without a description is replayed from its own step. A CPU replays a tape of torch's operators."""
+
+import pytest
+import torch
+from language_models import language_model, prompts
+from peft import LoraConfig, get_peft_model
+from replaying import UNDESCRIBED, Replaying
+
+import qplug
+from qplug.graphs.generation import EAGER_LOOP, REPLAYED_STEPS
+from qplug.graphs.model_state import ModelState
+
+pytestmark = pytest.mark.filterwarnings("ignore:qplug.graphed used")
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+QUICK = ("Glm4MoeLite", "Qwen3Next", "Gemma2")
+
+
+@pytest.fixture(autouse=True)
+def replaying(request, monkeypatch):
+    monkeypatch.setattr("qplug.graphs.own_step.decoder._FIRST_ROOM", 6)
+    monkeypatch.setattr("qplug.graphs.own_step.decoder._CAPACITY_STEP", 8)
+    return None if request.node.get_closest_marker("gpu") else Replaying(monkeypatch)
+
+
+def undescribed(family, *place, **changes):
+    return language_model(family, *place, **UNDESCRIBED[family] | changes)
+
+
+def assert_same(model, fast, implementation=REPLAYED_STEPS, fused=True, **arguments):
+    ours, theirs = (each.generate(**arguments, **WITH_LOGITS) for each in (fast, model))
+    assert fast.generate.implementation == implementation, fast.generate.reason
+    assert implementation == EAGER_LOOP or ("not fused" not in fast.generate.reason) == fused
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=0)
+    return ours
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=[] if each in QUICK else pytest.mark.extended) for each in UNDESCRIBED],
+)
+def test_logits_agree_with_padding_as_the_cache_grows_and_on_later_calls(family, replaying):
+    model = undescribed(family)
+    fast, state = qplug.graphed(model), ModelState(model)
+    assert_same(model, fast, **prompts(3, 10), max_new_tokens=12)
+    captures = len(replaying.tapes)
+    assert captures == (1 if family == "Mamba2" else 2)
+    assert_same(model, fast, **prompts(4, 2), max_new_tokens=6)
+    assert len(replaying.tapes) == captures
+    assert state.holds()
+
+
+@pytest.mark.parametrize("family", ["Gemma2", "FalconH1"])
+def test_a_returned_cache_can_be_continued(family):
+    model = undescribed(family)
+    arguments = prompts(12) | {"max_new_tokens": 9, "return_dict_in_generate": True}
+    end = int(model.generate(**arguments).sequences[0, -3])
+    first = qplug.graphed(model).generate(**arguments, eos_token_id=end)
+    arguments = {"input_ids": first.sequences, "attention_mask": torch.ones_like(first.sequences)}
+    arguments |= WITH_LOGITS | {"max_new_tokens": 3}
+    continued = model.generate(**arguments, past_key_values=first.past_key_values)
+    torch.testing.assert_close(continued.logits, model.generate(**arguments).logits, atol=2e-4, rtol=0)
+
+
+def test_a_sliding_layer_holds_only_its_window_under_eager_attention_too():
+    model = undescribed("Gemma2", attn_implementation="eager")
+    fast = qplug.graphed(model)
+    assert_same(model, fast, **prompts(17, 2), max_new_tokens=7)
+    assert [layer.keys.shape[2] for layer in fast.generate._built[REPLAYED_STEPS]._cache.layers] == [8, 24]
+
+
+def test_a_compressed_block_with_latent_attention_takes_few_launches(replaying):
+    counts = []
+    for layers in (2, 3):
+        model = undescribed("Glm4MoeLite", num_hidden_layers=layers)
+        qplug.quantize(model, "int4:method=nearest:kernel=reference")
+        assert_same(model, qplug.graphed(model), **prompts(5), max_new_tokens=5)
+        counts.append(len(replaying.tapes[-1].calls))
+    # No products are joined on a CPU, and the experts count as one.
+    assert counts[1] - counts[0] <= 28
+
+
+def test_layers_with_one_input_become_one_product(monkeypatch, replaying):
+    joined = []
+
+    def fused_runner(layer, like, others, **_):
+        def product(x):
+            joined.append(layer)
+            return replaying.launch("joined", lambda: [each.runner(x) for each in (layer, *others)])
+
+        return product if len(others) == 1 else None
+
+    model = undescribed("Gemma2", num_hidden_layers=1)
+    qplug.quantize(model, "int4:method=nearest:kernel=reference")
+    monkeypatch.setattr(qplug.QuantizedLinear, "fused_runner", fused_runner)
+    assert_same(model, qplug.graphed(model), **prompts(5), max_new_tokens=5)
+    assert {layer.out_features for layer in joined} == {128, 192}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_adapter_is_replayed_and_its_changes_are_followed(wrapped):
+    model = language_model("llama")
+    adapter = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = get_peft_model(model, adapter) if wrapped else model.add_adapter(adapter) or model
+    fast, arguments = qplug.graphed(model), prompts(5) | {"max_new_tokens": 6}
+    before = assert_same(model, fast, **arguments)
+    next(each for each in model.modules() if hasattr(each, "lora_A")).scaling["default"] = 0.0
+    assert not torch.equal(assert_same(model, fast, **arguments).logits[-1], before.logits[-1])
+
+
+def test_embeddings_and_chunks_go_through_the_models_own_prefill():
+    model, inputs = undescribed("Lfm2"), prompts(9, 4)
+    fast, embeddings = qplug.graphed(model), model.get_input_embeddings()(inputs["input_ids"]).detach()
+    assert_same(model, fast, **inputs, prefill_chunk_size=4, max_new_tokens=5)
+    assert_same(
+        model, fast, inputs_embeds=embeddings, attention_mask=inputs["attention_mask"], max_new_tokens=9
+    )
+
+
+def test_a_call_may_end_at_the_last_learned_position():
+    model = undescribed("GPT2", max_position_embeddings=8)
+    fast = qplug.graphed(model)
+    for length in (7, 6, 2):
+        assert_same(model, fast, **prompts(length), max_length=8)
+
+
+def test_frequencies_that_change_are_replayed_only_until_they_do():
+    scaling = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model = undescribed("Olmoe", rope_parameters=scaling, max_position_embeddings=12)
+    fast = qplug.graphed(model)
+    assert_same(model, fast, **prompts(5), max_length=12)
+    assert_same(model, fast, EAGER_LOOP, **prompts(5), max_length=16)
+    assert "change after 12 tokens" in fast.generate.reason
+    assert_same(model, fast, **prompts(5), max_length=12)
+
+
+def counting(module, x, cache):
+    module.steps = 0 if x.shape[1] > 1 else module.steps + 1
+    return x * (1 + module.steps / 1000)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (counting, "keeps state outside its cache"),
+        (lambda module, x, cache: x * 2 if x.sum() > 0 else x, "cannot be captured"),
+        (lambda module, x, cache: x * cache.layers[0].keys.shape[2], "layers.1 gives another result"),
+    ],
+    ids=["counter", "host read", "length of the cache"],
+)
+def test_what_a_replay_would_get_wrong_runs_eagerly(change, reason):
+    model = undescribed("Olmoe")
+
+    class Changed(type(model.model.layers[1])):
+        def forward(self, x, **arguments):
+            return super().forward(change(self, x, arguments["past_key_values"]), **arguments)
+
+    model.model.layers[1].__class__ = Changed
+    fast = qplug.graphed(model)
+    assert_same(model, fast, EAGER_LOOP, **prompts(5), max_new_tokens=6)
+    assert reason in fast.generate.reason
+
+
+def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
+    def run_chain(chain, inputs, outputs):
+        for output in outputs:
+            output.zero_()
+
+    monkeypatch.setattr("qplug_fusion.traced.chains.pending.run_chain", run_chain)
+    model = undescribed("Gemma2")
+    assert_same(model, qplug.graphed(model), fused=False, **prompts(5, 9), max_new_tokens=9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "variant", "dtype"),
+    [
+        *((family, "float", torch.float16) for family in UNDESCRIBED),
+        *((family, "int4:method=nearest", torch.bfloat16) for family in QUICK),
+        ("Olmoe", "float", torch.bfloat16),
+        ("Olmoe", "float", torch.float32),
+        ("Glm4Moe", "dense", torch.bfloat16),
+    ],
+)
+def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
+    monkeypatch.setattr("qplug.graphs.own_step.decoder._CAPACITY_STEP", 32)
+    model = undescribed(family, "cuda", dtype)
+    qplug.quantize(model, variant)
+    fast, inputs = qplug.graphed(model), prompts(3, 20, 11, device="cuda")
+    for _ in range(2):
+        ours = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=24, do_sample=True)
+        assert fast.generate.implementation == REPLAYED_STEPS, fast.generate.reason
+        assert "not fused" not in fast.generate.reason
+        theirs = model.generate(
+            **inputs,
+            **WITH_LOGITS,
+            max_new_tokens=24,
+            prefix_allowed_tokens_fn=lambda row, so_far, ours=ours: [int(ours.sequences[row, len(so_far)])],
+        )
+        found, expected = torch.stack(ours.logits), torch.stack(theirs.logits)
+        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # A few tokens may go to another of two nearly tied experts.
+        assert errors.quantile(0.8) < (0.06 if dtype == torch.bfloat16 else 0.01)

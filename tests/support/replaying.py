@@ -1,0 +1,118 @@
+"""Runs a model's replayed steps on a CPU, under a stand-in for a CUDA graph that is as strict as one."""
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from qplug.layers.base import QuantizedLayer
+from qplug.layers.experts import Experts
+from qplug.measure.capture import CaptureError
+from qplug_kernels.chains import reference
+
+HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Tape(TorchDispatchMode):
+    """Notes each operator with its very tensors and numbers. A replay runs those again, and no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        is_indexing = name == "index" and not any(getattr(each, "dtype", 0) == torch.bool for each in args[1])
+        if (HOST_READS & set(func.tags) and not is_indexing) or name == "lift_fresh":
+            raise CaptureError(f"a step cannot be captured in a CUDA graph: it calls {name}")
+        result = func(*args, **kwargs)
+        is_launch = not (func.is_view or "empty" in name or name in ("_unsafe_view", "set_"))
+        if is_launch and torch.Tag.inplace_view not in func.tags and not any_meta(result):
+            self.note(name, lambda: func(*args, **kwargs), result)
+        return result
+
+    def note(self, name, call, result):
+        self.calls.append((name, call, result))
+
+    def replay(self):
+        for _, call, result in self.calls:
+            for place, value in zip(pytree.tree_leaves(result), pytree.tree_leaves(call()), strict=True):
+                if place is not value and isinstance(place, torch.Tensor):
+                    place.copy_(value)
+
+
+def any_meta(result):
+    return any(getattr(leaf, "is_meta", False) for leaf in pytree.tree_leaves(result))
+
+
+class Replaying:
+    """`tapes` has what each capture launched, and `chains` every chain that ran."""
+
+    def __init__(self, monkeypatch, fuse=True):
+        self.tapes, self.chains, self._taping = [], set(), None
+        monkeypatch.setattr("qplug.graphs.generation._capture", self.capture)
+        monkeypatch.setattr("qplug.graphs.own_step.decoder._wrong_place", lambda model: None)
+        monkeypatch.setattr("qplug_fusion.traced.chains.step.can_fuse", lambda x: fuse)
+        monkeypatch.setattr("qplug_fusion.traced.chains.pending.run_chain", self.run_chain)
+        for kind in (QuantizedLayer, Experts):
+            monkeypatch.setattr(kind, "forward", self._as_one_launch(kind.forward))
+        monkeypatch.setattr("qplug.graphs.own_step.decoder.uncapturable_experts", lambda model: False)
+
+    def _as_one_launch(self, forward):
+        def launch(*args, **kwargs):
+            with _disable_current_modes():
+                return self.launch("compressed", lambda: forward(*args, **kwargs))
+
+        return launch
+
+    def run_chain(self, chain, inputs, outputs):
+        self.chains.add(chain)
+        self.launch("chain", lambda: reference.run_chain(chain, inputs, outputs))
+
+    def launch(self, name, call):
+        tape, self._taping = self._taping, None
+        result, self._taping = call(), tape
+        if tape:
+            tape.note(name, call, result)
+        return result
+
+    def capture(self, step):
+        step()
+        self._taping = tape = Tape()
+        try:
+            with tape:
+                output = step()
+        finally:
+            self._taping = None
+        self.tapes.append(tape)
+        return lambda: (tape.replay(), output)[1]
+
+
+LATENT = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 32,
+}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GROUPED = ROUTED | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# None of these has a description. They are settings for `language_models.language_model`.
+UNDESCRIBED = {
+    "Glm4MoeLite": LATENT | ROUTED | {"num_key_value_heads": 4},
+    "DeepseekV3": LATENT | GROUPED | {"num_key_value_heads": 4},
+    "Glm4Moe": GROUPED | {"head_dim": 32},
+    "Olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "Qwen3Next": HYBRID
+    | DELTA
+    | {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 32, "linear_num_value_heads": 4}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "Lfm2": {"layer_types": ["conv", "full_attention"]},
+    "GraniteMoeHybrid": HYBRID | MAMBA | {"num_local_experts": 4, "shared_intermediate_size": 32},
+    "FalconH1": MAMBA | {"mamba_d_ssm": 256},
+    "Mamba2": {"num_heads": 8, "head_dim": 32, "state_size": 8, "n_groups": 1, "chunk_size": 8},
+    "Gemma2": {"head_dim": 32, "sliding_window": 5},
+    "GPT2": {"num_key_value_heads": 4},
+}
