@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import repeat
-from operator import attrgetter, contains, is_
+from operator import attrgetter, is_
 
 from torch import Tensor, nn
 
@@ -28,23 +27,23 @@ class ModelState(Snapshot):
         in_experts = {part for each in modules if isinstance(each, Experts) for part in each.modules()}
         bare = dict.fromkeys(each for each in modules if each in in_experts and _is_bare(each))
         super().__init__(vars(each) for each in modules if each not in bare)
-        tables = [each._buffers if isinstance(each, QuantizedLayer) else each._modules for each in bare]
-        tables += [
-            each._parameters for each in bare if any(one is not None for one in each._parameters.values())
-        ]
         # Qwen's vision-language models note each prompt's positions in an attribute, which no step reads.
         pairs = zip(self._tables, self._contents, strict=True)
         self._noting = [pair for pair in pairs if isinstance(pair[0], dict) and "rope_deltas" in pair[0]]
-        self._tables += tables
-        self._contents += map(dict, tables)
-        layers = [each for each in bare if isinstance(each, QuantizedLayer)]
-        self._attributes = list(map(vars, layers))
-        self._hooks = [hooks for each in layers for hooks in (each._forward_pre_hooks, each._forward_hooks)]
 
-        self._tensors = [*model.parameters(), *model.buffers()]
+        layers = [each for each in bare if isinstance(each, QuantizedLayer)]
+        self._children = Snapshot(each._modules for each in bare if each._modules)
+        self._stored = Snapshot(table for each in layers for table in (each._buffers, each._parameters))
+        self._clearings = RunnerCache.clearings
+        # A new hook or a patched `forward` adds an entry to one of these.
+        self._growing = [*map(vars, layers), *(each._forward_pre_hooks for each in layers)]
+        self._growing += [each._forward_hooks for each in layers]
+        self._entries = sum(map(len, self._growing))
+
+        self._tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        caches = (vars(each).get("_cache") for each in modules)
-        self._caches = [each for each in caches if isinstance(each, RunnerCache) and not each.is_stale()]
+        caches = (each._cache for each in modules if isinstance(each, QuantizedLayer))
+        self._caches = [cache for cache in caches if not cache.is_stale()]
         self._runners = [cache.runner for cache in self._caches]
         self._versions = [cache.bias_version for cache in self._caches]
 
@@ -55,10 +54,13 @@ class ModelState(Snapshot):
     def holds(self) -> bool:
         for table, contents in self._noting:
             contents["rope_deltas"] = table.get("rope_deltas")
+        if (clearings := RunnerCache.clearings) != self._clearings and self._stored.holds():
+            self._clearings = clearings
         return (
-            super().holds()
-            and not any(self._hooks)
-            and not any(map(contains, self._attributes, repeat("forward")))
+            clearings == self._clearings
+            and super().holds()
+            and self._children.holds()
+            and sum(map(len, self._growing)) == self._entries
             and all(map(is_, map(attrgetter("runner"), self._caches), self._runners))
             and self._versions == list(map(attrgetter("bias._version"), self._caches))
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,9 @@ class RunnerCache:
     Threads that build a runner or fuse one hold `lock`. A call reads the cache without it.
     """
 
+    # This counts the clearings of all caches, so that one look tells that no layer has been given a tensor.
+    clearings: ClassVar[int] = 0
+
     __slots__ = (
         "addresses",
         "bias",
@@ -66,6 +69,7 @@ class RunnerCache:
         self.clear()
 
     def clear(self) -> None:
+        RunnerCache.clearings += 1
         self.runner: Any = None
         # The last request to fuse, and the runner's answer.
         self.fusion: tuple[object, Any] = (None, None)
