@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import itertools
@@ -17,9 +16,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qplug.errors import UsageError, one_line
+from qplug.graphs.effects import Attributes, NotReplayableError, Outcome
 from qplug.graphs.model_state import ModelState
 from qplug.measure.attention_masks import MaskReads, mask_reads
-from qplug.measure.capture import CaptureError, record, side_stream
+from qplug.measure.capture import CaptureError, on_side_stream, record
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -28,7 +28,7 @@ _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 class _Capture:
     graph: torch.cuda.CUDAGraph
     inputs: list[Any]
-    output: Any
+    outcome: Outcome
     state: ModelState
     masks: MaskReads
 
@@ -40,6 +40,8 @@ class GraphedForward:
         self.model, self.eager, self.max_graphs = model, eager, max_graphs
         # By the arguments' description and the masks that were chosen. The least recently used comes first.
         self.captures: dict[tuple[Hashable, tuple[bool, ...]], _Capture] = {}
+        # By the arguments' description, why a call runs eagerly.
+        self.refusals: dict[Hashable, str] = {}
         self.stream: torch.cuda.Stream | None = None
         self.lock = threading.Lock()
 
@@ -64,25 +66,39 @@ class GraphedForward:
             return self.eager(*args, **kwargs)
         if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
             return self.eager(*args, **kwargs)
-        leaves, structure = pytree.tree_flatten(self._with_timestep_tensor(args, kwargs))
+        arguments = self._with_timestep_tensor(args, kwargs)
+        leaves, structure = pytree.tree_flatten(arguments)
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         key = (structure, autocast, *map(_describe, leaves))
-        with self.lock, torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
-            self._follow_last_call()
-            # Whether a batch is padded shows only in a replay, so the graph used last is tried first.
-            for place in [place for place in reversed(self.captures) if place[0] == key]:
-                capture = self.captures.pop(place)
-                if not capture.state.same_memory():
-                    continue
-                output = _replay(capture, leaves)
-                # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
-                if capture.state.holds():
-                    self.captures[place] = capture
-                    if capture.masks.were_right():
-                        return output
-            capture = self._capture(leaves, structure)
-            self.captures[key, tuple(capture.masks.answers)] = capture
-            return _replay(capture, leaves)
+        with self.lock:
+            try:
+                if (reason := self.refusals.get(key)) is None:
+                    with torch.cuda.device(held.device), torch.inference_mode(False), torch.no_grad():
+                        return self._replayed(key, arguments, leaves, structure)
+            except NotReplayableError as error:
+                reason = str(error)
+        warnings.warn(f"qplug.graphed runs this call eagerly, as {reason}", stacklevel=1)
+        with torch.no_grad():
+            return self.eager(*args, **kwargs)
+
+    def _replayed(self, key: Hashable, arguments: Any, leaves: list[Any], structure: pytree.TreeSpec) -> Any:
+        self._follow_last_call()
+        # Whether a batch is padded shows only in a replay, so the graph used last is tried first.
+        for place in [place for place in reversed(self.captures) if place[0] == key]:
+            _require_apart(self.captures[place].outcome, arguments)
+            capture = self.captures.pop(place)
+            if not capture.state.same_memory():
+                continue
+            for static, leaf in zip(capture.inputs, leaves, strict=True):
+                if isinstance(leaf, Tensor):
+                    static.copy_(leaf)
+            capture.graph.replay()
+            # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
+            if capture.state.holds():
+                self.captures[place] = capture
+                if capture.masks.were_right():
+                    return capture.outcome.deliver(arguments)
+        return self._capture(key, arguments, leaves, structure)
 
     def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """A denoiser would copy a plain number to the GPU itself, which no graph can record."""
@@ -101,32 +117,48 @@ class GraphedForward:
             stream.wait_stream(self.stream)
         self.stream = stream
 
-    def _capture(self, leaves: list[Any], structure: pytree.TreeSpec) -> _Capture:
+    def _capture(self, key: Hashable, arguments: Any, leaves: list[Any], structure: pytree.TreeSpec) -> Any:
+        """Give the output of an eager call, and record the next. A replay too would update buffers twice."""
         inputs = [leaf.to("cuda", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-        def call() -> Any:
-            args, kwargs = pytree.tree_unflatten(inputs, structure)
-            return self.eager(*args, **kwargs)
+        def call() -> Outcome:
+            return Outcome.of(self.eager, pytree.tree_unflatten(inputs, structure))
 
         if len(self.captures) == self.max_graphs:
             del self.captures[next(iter(self.captures))]
         pool = next((capture.graph.pool() for capture in self.captures.values()), None)
         # Weights that autocast has cached are freed when its block ends, long before the graph is.
         uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(side_stream(torch.cuda.current_device())), uncached:
+        with on_side_stream(), uncached:
             # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
             with mask_reads() as eager:
-                call()
+                first = call()
+            _require_apart(first, arguments)
+            attributes = Attributes(self.model)
             try:
                 with mask_reads(eager.answers) as masks:
-                    graph, output = record([call], pool)
+                    graph, outcome = record([call], pool)
             except Exception as error:
                 raise CaptureError(
                     f"this call cannot be captured in a CUDA graph, so make it on the model itself: "
                     f"{one_line(error)}"
                 ) from error
-        return _Capture(graph, inputs, output, ModelState(self.model), masks)
+            finally:
+                changed = attributes.restore()
+        if changed is None:
+            capture = _Capture(graph, inputs, outcome, ModelState(self.model), masks)
+            self.captures[key, tuple(masks.answers)] = capture
+        else:
+            self.refusals[key] = f"the model sets its attribute {changed!r}, which a replay would not"
+        output = first.deliver(arguments)
+        # The side stream may use the eager call's memory again as soon as it is freed.
+        torch.cuda.current_stream().synchronize()
+        return output
+
+
+def _require_apart(outcome: Outcome, arguments: Any) -> None:
+    if not outcome.suits(arguments):
+        raise NotReplayableError("it writes into an input that shares its memory with another")
 
 
 def _describe(leaf: Any) -> tuple[object, ...]:
@@ -141,14 +173,3 @@ def _describe(leaf: Any) -> tuple[object, ...]:
             "make this call on the model itself"
         )
     return type(leaf), leaf
-
-
-def _replay(capture: _Capture, leaves: list[Any]) -> Any:
-    for static, leaf in zip(capture.inputs, leaves, strict=True):
-        if isinstance(leaf, Tensor):
-            static.copy_(leaf)
-    capture.graph.replay()
-    # An object that is no container, such as a KV cache, can hold tensors of the graph too.
-    return pytree.tree_map(
-        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), capture.output
-    )

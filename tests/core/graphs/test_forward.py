@@ -9,6 +9,7 @@ from language_models import language_model
 from torch import nn
 
 import qplug
+from qplug.graphs.effects import Attributes, NotReplayableError, Outcome
 from qplug.graphs.model_state import ModelState
 
 
@@ -158,7 +159,7 @@ def test_the_least_recently_used_graph_goes(model, max_graphs):
     for rows in (1, 2, 1, 3):
         input = sample(rows)
         assert torch.equal(twin(input), model(input))
-    assert [len(capture.output) for capture in twin.forward.captures.values()] == [1, 3][-max_graphs:]
+    assert [len(capture.outcome.output) for capture in twin.forward.captures.values()] == [1, 3][-max_graphs:]
 
 
 @pytest.mark.gpu
@@ -220,3 +221,75 @@ def test_it_stands_in_a_diffusers_pipeline(device):
     pipeline.unet = qplug.graphed(pipeline.unet)
     torch.testing.assert_close(images(), expected)
     assert len(pipeline.unet.forward.captures) == (device == "cuda")
+
+
+class Writer(nn.Module):
+    """It changes a tensor, a list and a dictionary that it is given, and a buffer of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x, residuals, features):
+        self.calls += 1
+        features["sum"] = x.add_(self.calls) + residuals.pop(0)
+        return x, features
+
+
+def written_arguments(device):
+    torch.manual_seed(0)
+    return torch.randn(3, device=device), list(torch.randn(2, 3, device=device)), {"kept": 1}
+
+
+def on_copies(model):
+    def call(*arguments):
+        return Outcome.of(model, copy.deepcopy((arguments, {}))).deliver((arguments, {}))
+
+    return call
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.inference_mode(False)
+def test_what_a_call_writes_reaches_the_caller_once(device):
+    model = Writer().to(device)
+    twin = (qplug.graphed if device == "cuda" else on_copies)(copy.deepcopy(model))
+    for _ in range(3):
+        ours, theirs = written_arguments(device), written_arguments(device)
+        last, output = ours[1][1], twin(*ours)
+        torch.testing.assert_close((output, ours), (model(*theirs), theirs))
+        assert output[0] is ours[0] and output[1] is ours[2] and ours[1][0] is last
+
+
+@torch.inference_mode(False)
+def test_copies_cannot_stand_for_inputs_that_overlap_or_change_shape():
+    x = torch.zeros(4)
+    outcome = Outcome.of(lambda a, b: a.add_(1) + b, ((x.clone(), x.clone()), {}))
+    assert outcome.suits(((x, x.clone()), {}))
+    assert not outcome.suits(((x, x.view(4)), {}))
+    with pytest.raises(NotReplayableError, match="shape"):
+        Outcome.of(lambda a: a.unsqueeze_(0), ((x,), {}))
+
+
+class Counter(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+def test_what_a_recording_sets_in_a_model_is_undone():
+    model = Counter(2, 2)
+    model(torch.ones(2))
+    attributes = Attributes(model)
+    assert attributes.restore() is None
+    model(torch.ones(2))
+    assert (attributes.restore(), model.calls) == ("calls", 1)
+
+
+@pytest.mark.gpu
+def test_a_model_that_counts_in_python_runs_eagerly():
+    model, input = Counter(64, 64).cuda(), sample()
+    twin = qplug.graphed(copy.deepcopy(model))
+    with pytest.warns(UserWarning, match="sets its attribute 'calls'"):
+        assert all(torch.equal(twin(input), model(input)) for _ in range(3))
