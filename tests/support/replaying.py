@@ -1,6 +1,7 @@
 """Runs a model's replayed steps on a CPU, under a stand-in for a CUDA graph that is as strict as one."""
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -40,6 +41,15 @@ class Tape(TorchDispatchMode):
                     place.copy_(value)
 
 
+class NoLists(TorchFunctionMode):
+    """On a CPU this read of a tensor is no operator."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.tolist:
+            raise CaptureError("a step cannot be captured in a CUDA graph: it calls tolist")
+        return func(*args, **kwargs or {})
+
+
 def any_meta(result):
     return any(getattr(leaf, "is_meta", False) for leaf in pytree.tree_leaves(result))
 
@@ -59,7 +69,7 @@ class Replaying:
 
     def _as_one_launch(self, forward):
         def launch(*args, **kwargs):
-            with _disable_current_modes():
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
                 return self.launch("compressed", lambda: forward(*args, **kwargs))
 
         return launch
@@ -79,7 +89,7 @@ class Replaying:
         step()
         self._taping = tape = Tape()
         try:
-            with tape:
+            with tape, NoLists():
                 output = step()
         finally:
             self._taping = None
@@ -114,5 +124,9 @@ UNDESCRIBED = {
     "FalconH1": MAMBA | {"mamba_d_ssm": 256},
     "Mamba2": {"num_heads": 8, "head_dim": 32, "state_size": 8, "n_groups": 1, "chunk_size": 8},
     "Gemma2": {"head_dim": 32, "sliding_window": 5},
+    "NemotronH": ROUTED
+    | {"layers_block_type": ["mamba", "moe", "attention"], "head_dim": 32, "n_groups": 1, "chunk_size": 8}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8}
+    | {"moe_shared_expert_intermediate_size": 32, "num_hidden_layers": 3},
     "GPT2": {"num_key_value_heads": 4},
 }

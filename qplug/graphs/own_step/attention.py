@@ -27,10 +27,14 @@ class Expansion:
         self.keys, self.values = weight.view(-1, sum(widths), weight.shape[1]).split(widths, 1)
 
     @staticmethod
-    def suits(attention: nn.Module) -> bool:
+    def suits(attention: Any, cache: Any) -> bool:
+        """Return whether the module caches latents, and expands them by a plain layer."""
         layer = getattr(attention, "kv_b_proj", None)
         is_plain = type(layer) is nn.Linear or isinstance(layer, QuantizedLinear)
-        return hasattr(attention, "expand_kv") and is_plain and getattr(layer, "bias", None) is None
+        if not (hasattr(attention, "expand_kv") and is_plain and getattr(layer, "bias", None) is None):
+            return False
+        keys = cache.layers[attention.layer_idx].keys
+        return bool(keys.shape[1] == 1 and keys.shape[-1] == attention.kv_lora_rank)
 
     def __call__(self, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
         """Take the latents and the keys' rotary part, both [batch, 1, slots, width], and mark the second."""

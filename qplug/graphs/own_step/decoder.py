@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -73,6 +74,8 @@ class OwnStepDecoder:
         self._model, self._capture = model, capture
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameters)
+        learned = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self._known_positions: int = self.fixed_frequencies or learned or sys.maxsize
         self._twin: Any = None
         self._replay: Callable[[], Tensor] | None = None
         # The batch size for which the twin has passed a whole trial.
@@ -90,7 +93,7 @@ class OwnStepDecoder:
         size, length = tokens.shape
         self._padding, self._max_length = padding, max_length
         self._first_position = positions[:, -1:] + 1 - length
-        capacity = _rounded(min(max_length, length + _FIRST_ROOM))
+        capacity = _rounded(min(max(max_length, length + TRIAL_STEPS), length + _FIRST_ROOM))
         is_kept = self._replay is not None and self._tried_size == size
         if not (is_kept and 0 <= self._cache.capacity - capacity <= _MAX_SPARE_ROOM):
             try:
@@ -132,13 +135,15 @@ class OwnStepDecoder:
             self._inputs = {name: tokens.new_zeros(size, 1) for name in ("input_ids", "position_ids")}
             self._new_mask()
             if self._twin is None:
-                self._twin = step_twin(self._model, is_quick)
-            # A table of positions may end where the call does.
-            if not (count := min(TRIAL_STEPS, self._max_length - length - 1, capacity - length)) > 0:
+                self._twin = step_twin(self._model, cache, is_quick)
+            if self._max_length - length <= 1:
                 return
+            # A trial must not pass the end of a table of positions, unless the call does.
+            count = min(TRIAL_STEPS, max(self._max_length - 1, self._known_positions) - length)
             self._cache.load(cache, length)
             tokens = torch.cat([tokens, tokens[:, torch.arange(-count, 0) % length]], 1)
-            if self._tried_size != size:
+            # Unless transformers vouches for a model over a static cache, its code may go by the capacity.
+            if self._tried_size != size or not self._model._can_compile_fullgraph:
                 self._try(branch(cache), tokens, positions, count)
                 self._tried_size = size if count == TRIAL_STEPS else None
             self._set_inputs(tokens[:, : length + 1])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qplug.graphs.own_step.attention import Expansion, attend
@@ -37,8 +37,8 @@ def own_modules(twin: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Modul
             yield from own_modules(child, f"{name}.{attribute}".lstrip("."))
 
 
-def step_twin(model: Any, is_quick: bool) -> Any:
-    """Give a twin for steps of one token, to be called within `StepFunctions`.
+def step_twin(model: Any, cache: Any, is_quick: bool) -> Any:
+    """Give a twin for steps of one token, to be called within `StepFunctions`. `cache` holds a prompt.
 
     A quick one leaves shared and latent keys as they lie in the cache, and is handed to the fusion plugins.
     """
@@ -62,7 +62,7 @@ def step_twin(model: Any, is_quick: bool) -> Any:
         if is_quick and getattr(settings.get("config"), "_attn_implementation", None) == "sdpa":
             if "num_key_value_groups" in settings:
                 settings["num_key_value_groups"] = 1
-            if Expansion.suits(module):
+            if Expansion.suits(module, cache):
                 settings["expand_kv"] = Expansion(module, dtype)
     if is_quick:
         vars(twin)["qplug_runs_steps"] = True
@@ -98,6 +98,16 @@ class StepFunctions(TorchFunctionMode):
         if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
             # transformers makes its masks' zero so, which copies it from the host.
             return torch.full((), args[0], **kwargs)
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+            args = args[0], _without_lone_list(args[1])
         is_attention = self._is_quick and func is nn.functional.scaled_dot_product_attention
         output = attend(*args, **kwargs) if is_attention else None
         return func(*args, **kwargs) if output is None else output
+
+
+def _without_lone_list(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Falcon takes a head with `[..., [-2], :]`, which copies the list from the host."""
+    picks = [each for each in index if not (each is ... or isinstance(each, slice))]
+    if len(picks) != 1 or type(picks[0]) is not list or list(map(type, picks[0])) != [int]:
+        return index
+    return tuple(slice(each[0], each[0] + 1 or None) if each is picks[0] else each for each in index)

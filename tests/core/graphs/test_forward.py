@@ -101,7 +101,7 @@ def test_a_change_of_the_model_is_noticed(change):
 
 def test_a_new_runner_is_noticed():
     model = Denoiser()
-    qplug.quantize(model, "dense")
+    qplug.quantize(model, "dense:kernel=reference")
     before_use = ModelState(model)
     model(torch.randn(2, 64))
     state = ModelState(model)
