@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qplug.checkpoint.ownership import check_empty
+from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.state import check_storable
 from qplug.checkpoint.ties import true_ties
 from qplug.checkpoint.unused_tensors import ROLE as UNUSED
@@ -54,22 +53,18 @@ def export(
     if not any(compressed_layers(model)):
         raise UsageError("the model has no compressed layer to export; call qplug.quantize first")
     check_storable(model.state_dict())
-    companions = _with_unused(model, companions or {})
-    try:
-        check_empty(path)
-        # Beside or in the destination, so that a rename can finish the work.
-        home = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
-        with (
-            tempfile.TemporaryDirectory(prefix=".qplug-exporting", dir=home) as staging,
-            torch.no_grad(),
-            true_ties(model),
-        ):
+    further = _with_unused(model, companions or {})
+
+    def write(staging: Path) -> None:
+        with torch.no_grad(), true_ties(model):
             plugin.hook.qplug_write_format(
-                model=model, layers=_LayerCodes(model), companions=companions, destination=Path(staging)
+                model=model, layers=_LayerCodes(model), companions=further, destination=staging
             )
-            return _move(Path(staging), path)
+
+    try:
+        return write_export(path, write) or path
     except FormatError as reason:
-        advice = _advice(plugin, model, companions)
+        advice = _advice(plugin, model, companions or {})
         raise FormatError(f"{format} cannot hold this model: {reason}; {advice}") from reason
     except QplugError:
         raise
@@ -133,11 +128,3 @@ def _advice(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> 
     except UsageError as error:
         return str(error)
     return f"quantize the whole float model as {variant}"
-
-
-def _move(staging: Path, path: Path) -> Path:
-    products = sorted(staging.iterdir())
-    is_file = len(products) == 1 and products[0].suffix == path.suffix != "" and not path.is_dir()
-    (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
-    moved = [product.rename(path if is_file else path / product.name) for product in products]
-    return moved[0] if len(moved) == 1 else path

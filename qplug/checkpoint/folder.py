@@ -1,4 +1,4 @@
-"""Replaces a saved folder's files all or nothing. Importing this imports no torch.
+"""Replaces a saved folder's files all or nothing, and reads one save of it. Importing this imports no torch.
 
 A save is written to a hidden subfolder, and one rename of that subfolder commits it. Its files then move up,
 the manifest last, and the next save finishes that if it was cut short. Swapping whole folders would be
@@ -14,20 +14,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qplug.checkpoint.manifest import MANIFEST, read_manifest
-from qplug.checkpoint.ownership import check_replaceable, check_unedited, results_in, set_aside
+from qplug.checkpoint.export_folder import visitors
+from qplug.checkpoint.manifest import MANIFEST, Manifest, read_manifest, verifying_once
+from qplug.checkpoint.ownership import check_replaceable, check_unedited, outdated, results_in, set_aside
+from qplug.checkpoint.staging import flush, flush_all, locked, staged
 from qplug.errors import CheckpointError
 
 # `qplug tune` checks its folder, claims it with this file, and saves there at the end.
 TUNING_JOURNAL = ".qplug-tuning.json"
-_WRITING = ".qplug-writing"
 _COMMITTED = ".qplug-committed"
-_LOCK = ".qplug-lock"
 
 
 def is_saved(folder: str | os.PathLike[str]) -> bool:
     """Whether `folder` looks like the work of `qplug.save`. Only loading shows whether it is intact."""
-    return os.path.isfile(Path(folder, MANIFEST)) or _is_interrupted(Path(folder))  # noqa: PTH113
+    return os.path.isfile(Path(folder, MANIFEST)) or is_interrupted(Path(folder))  # noqa: PTH113
+
+
+def is_interrupted(folder: Path) -> bool:
+    """Whether a save is committed, and not all of its files have moved up."""
+    committed = folder / _COMMITTED
+    return os.path.isfile(committed / MANIFEST) and not committed.is_symlink()  # noqa: PTH113
 
 
 def saved_bytes(folder: str | os.PathLike[str]) -> int:
@@ -36,30 +42,35 @@ def saved_bytes(folder: str | os.PathLike[str]) -> int:
     return sum(Path(folder, name).stat().st_size for name in names)
 
 
+def latest_manifest(folder: Path) -> Manifest:
+    return read_manifest(folder / _COMMITTED if is_interrupted(folder) else folder)
+
+
 @contextmanager
 def latest_save(folder: Path) -> Iterator[Path]:
-    """A folder to read the last committed save from. Nothing in `folder` changes."""
-    if not _is_interrupted(folder):
-        yield folder
-        return
-    # Some of its files have moved up and some have not, and the libraries want them side by side.
-    committed = folder / _COMMITTED
-    with tempfile.TemporaryDirectory(prefix="qplug-") as gathered:
-        for name in (*read_manifest(committed).files, MANIFEST):
-            source = committed / name if (committed / name).exists() else folder / name
-            Path(gathered, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(gathered, name).symlink_to(source.absolute())
-        yield Path(gathered)
+    """Give a folder to read the last committed save from. Nothing in `folder` changes.
+
+    The block ends in `CheckpointError` if another save came meanwhile, since it may have read parts of both.
+    A lock would do too, but a reader may not be able to write one.
+    """
+    before = _version(folder)
+    try:
+        with verifying_once(), _gathered(folder) as path:
+            yield path
+    except Exception:
+        _refuse_change(folder, before)
+        raise
+    _refuse_change(folder, before)
 
 
 def check_destination(folder: Path) -> None:
     """Raise `CheckpointError` unless `folder` is absent, is empty or holds an earlier save."""
     _refuse_file(folder)
     try:
-        if not folder.exists() or _is_interrupted(folder):
+        _refuse_linked_commit(folder)
+        if not folder.exists() or is_interrupted(folder):
             return
-        ours = (_WRITING, _COMMITTED, _LOCK)
-        occupied = any(not entry.name.startswith(ours) for entry in folder.iterdir())
+        occupied = any(entry.name != _COMMITTED for entry in visitors(folder))
         if not occupied or ((folder / TUNING_JOURNAL).exists() and not os.path.lexists(folder / MANIFEST)):
             return
         try:
@@ -74,104 +85,101 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(folder: Path, *, keep_results: bool) -> Iterator[Path]:
-    """An empty folder to write a save in. If the block ends normally, that save replaces the earlier one.
+def replacing(folder: Path, *, keep_results: bool, shares_folder: bool = False) -> Iterator[Path]:
+    """Give an empty folder to write a save in. If the block ends normally, it replaces the earlier save.
 
     keep_results: whether the recipe and the report in `folder` describe the new save.
+    shares_folder: whether the folder may hold anything, as the manifest's field of this name says.
     """
-    with _locked(folder):
+    _refuse_file(folder)
+    with locked(folder, wait=True):
         _finish_interrupted_save(folder)
-        check_destination(folder)
-        for abandoned in folder.glob(f"{_WRITING}*"):
-            shutil.rmtree(abandoned)
-        staging = folder / _WRITING
-        staging.mkdir()
-        try:
+        if not shares_folder:
+            check_destination(folder)
+        with staged(folder) as staging:
             yield staging
-            for path in (*staging.rglob("*"), staging):
-                _flush(path)
+            flush_all(staging)
             check_replaceable(staging, folder)
-            if not keep_results:
+            # In a folder that others write in, a report is qplug's only beside a save of qplug's.
+            if not keep_results and (is_saved(folder) or not shares_folder):
                 set_aside(folder, results_in(folder))
             staging.rename(folder / _COMMITTED)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
         _move_up(folder)
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Makes the folder and waits for other saves to it. A new folder that stays empty is removed again."""
-    from filelock import FileLock
+def _gathered(folder: Path) -> Iterator[Path]:
+    if not is_interrupted(folder):
+        yield folder
+        return
+    # Some of its files have moved up and some have not, and the libraries want them side by side.
+    committed = folder / _COMMITTED
+    manifest = read_manifest(committed)
+    names = {*manifest.files, MANIFEST}
+    if manifest.shares_folder:
+        names |= {path.name for path in folder.iterdir() if path.is_file()} - outdated(manifest, folder)
+    with tempfile.TemporaryDirectory(prefix="qplug-") as gathered:
+        for name in names:
+            source = committed / name if (committed / name).exists() else folder / name
+            Path(gathered, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(gathered, name).symlink_to(source.absolute())
+        yield Path(gathered)
 
-    _refuse_file(folder)
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+
+def _version(folder: Path) -> object:
+    """Every step of a save from its commit on changes this. The manifest moves last, so it is read last."""
+    pending = sorted((folder / _COMMITTED).rglob("*")) if is_interrupted(folder) else []
     try:
-        with FileLock(folder / _LOCK):
-            try:
-                yield
-            finally:
-                # Safe while it is held: filelock starts again when the file that it has locked is gone.
-                with suppress(OSError):
-                    (folder / _LOCK).unlink()
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return pending
+    return pending, status.st_ino, status.st_mtime_ns
+
+
+def _refuse_change(folder: Path, before: object) -> None:
+    if _version(folder) != before:
+        raise CheckpointError(f"{folder} was saved again while it was being loaded; load it again")
 
 
 def _refuse_file(folder: Path) -> None:
-    if os.path.isfile(folder):  # noqa: PTH113 (Path's own raises for a folder that may not be searched)
-        raise CheckpointError(f"cannot save to {folder}: it is a file; name a folder")
+    # Path's own test raises for a folder that may not be searched.
+    if obstacle := next(filter(os.path.isfile, (folder, *folder.parents)), None):
+        which = "it" if obstacle == folder else obstacle
+        raise CheckpointError(f"cannot save to {folder}: {which} is a file; name a folder")
 
 
-def _is_interrupted(folder: Path) -> bool:
-    committed = folder / _COMMITTED
-    return os.path.isfile(committed / MANIFEST) and not committed.is_symlink()  # noqa: PTH113
+def _refuse_linked_commit(folder: Path) -> None:
+    if (folder / _COMMITTED).is_symlink():
+        raise CheckpointError(f"will not save through the link {folder / _COMMITTED}; remove it")
 
 
 def _finish_interrupted_save(folder: Path) -> None:
-    committed = folder / _COMMITTED
-    if committed.is_symlink():
-        raise CheckpointError(f"will not save through the link {committed}; remove it")
-    if _is_interrupted(folder):
-        check_replaceable(committed, folder)
+    _refuse_linked_commit(folder)
+    if is_interrupted(folder):
+        check_replaceable(folder / _COMMITTED, folder)
         _move_up(folder)
-    elif committed.exists():
-        shutil.rmtree(committed)
+    elif (folder / _COMMITTED).exists():
+        shutil.rmtree(folder / _COMMITTED)
 
 
 def _move_up(folder: Path) -> None:
     """Move a committed save into place. Each step may be repeated, and none needs room for a file."""
     committed = folder / _COMMITTED
-    new = read_manifest(committed).files.keys()
-    old = read_manifest(folder).files.keys() if (folder / MANIFEST).exists() else set[str]()
+    new = read_manifest(committed)
     try:
-        _flush(folder)
-        for stale in (folder / name for name in old - new):
+        flush(folder)
+        for stale in (folder / name for name in outdated(new, folder)):
             stale.unlink(missing_ok=True)
             if stale.parent != folder:
                 with suppress(OSError):
                     stale.parent.rmdir()
-        for name in (*new, MANIFEST):
+        for name in (*new.files, MANIFEST):
             if (committed / name).exists():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (committed / name).replace(folder / name)
-        _flush(folder)
+        flush(folder)
         shutil.rmtree(committed)
     except OSError as error:
         raise CheckpointError(
             f"cannot move the files of a finished save from {committed} into {folder}: {error.strerror}"
         ) from error
-
-
-def _flush(path: Path) -> None:
-    """Without this, a power cut after a rename could leave the new name on an empty file."""
-    if path.is_dir() and os.name == "nt":
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -18,6 +18,7 @@ from torch import nn
 from qplug.checkpoint import sentence_files
 from qplug.checkpoint.library_form import SavedConfig
 from qplug.checkpoint.manifest import ModelEntry
+from qplug.checkpoint.tensor_files import Layout
 from qplug.errors import CheckpointError, suggest
 
 ROLES = ("tokenizer", "processor", "pipeline", sentence_files.ROLE)
@@ -47,7 +48,7 @@ def ties_unknown_to_library(model: nn.Module, ties: Mapping[str, str]) -> list[s
     return [name for name, first in ties.items() if known.get(name, name) != known.get(first, first)]
 
 
-def write_model_config(folder: Path, model: nn.Module, pipeline: Any, saved: SavedConfig) -> ModelEntry:
+def write_model_config(folder: Path, model: nn.Module, pipeline: Any) -> ModelEntry:
     subfolder = "." if pipeline is None else _component_name(pipeline, model)
     (folder / subfolder).mkdir(exist_ok=True)
     architecture = type(model).__name__
@@ -56,17 +57,29 @@ def write_model_config(folder: Path, model: nn.Module, pipeline: Any, saved: Sav
     if library == "transformers":
         config = copy.deepcopy(subject.config)
         config.architectures, config.dtype = [architecture], subject.dtype
+        # It would name the source's file of weights.
+        vars(config).pop("transformers_weights", None)
+        _write_own_code(folder / subfolder, subject, config)
         config.to_json_file(folder / subfolder / _CONFIG)
         if getattr(subject, "generation_config", None) is not None:
             subject.generation_config.to_json_file(folder / subfolder / _GENERATION_CONFIG)
         attention = config._attn_implementation if config._attn_implementation in _ATTENTION else None
     elif library == "diffusers":
         subject.save_config(folder / subfolder)
-    if library and saved.groups:
-        declare_layers(folder / subfolder, saved)
-    if library and getattr(sys.modules[library], architecture, None) is not type(model):
+    if library and getattr(sys.modules[library], architecture, None) is not getattr(
+        model, "own_class", type(model)
+    ):
         library = None
     return ModelEntry(library, architecture, subfolder, attention)
+
+
+def _write_own_code(folder: Path, model: Any, config: Any) -> None:
+    """Copy a model's own Python files, for `from_pretrained`. `qplug.load` never runs them."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for part in (model, config):
+        if part._auto_class is not None:
+            custom_object_save(part, folder, config=config)
 
 
 def declare_layers(folder: Path, saved: SavedConfig) -> None:
@@ -102,7 +115,7 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
     return cast(nn.Module, model)
 
 
-def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any]) -> None:
+def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any], layout: Layout) -> None:
     # A processor goes after the tokenizer: both write a chat template, and its own also places images.
     for role, companion in sorted(companions.items(), key=lambda item: item[0] == "processor"):
         if role not in ROLES:
@@ -112,15 +125,15 @@ def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, An
         elif role == "pipeline":
             companion.save_config(folder)
             for name, component in companion.components.items():
-                if component is not None and component is not model:
-                    _write_pretrained(folder / name, name, component)
+                if component is not None and _uncompiled(component) is not model:
+                    _write_pretrained(folder / name, name, component, **_layout_options(component, layout))
         else:
             _write_pretrained(folder, role, companion)
 
 
-def read_companion(folder: Path, role: str, model: nn.Module, entry: ModelEntry) -> Any:
+def read_companion(folder: Path, role: str, model: nn.Module, entry: ModelEntry, variant: str | None) -> Any:
     if role == "pipeline":
-        return _read_pipeline(folder, model, entry.config_folder)
+        return _read_pipeline(folder, model, entry.config_folder, variant)
     if role == sentence_files.ROLE:
         return folder.resolve()
     import transformers
@@ -154,18 +167,27 @@ def model_class(entry: ModelEntry) -> Any:
 def _component_name(pipeline: Any, model: nn.Module) -> str:
     components: Mapping[str, Any] = getattr(pipeline, "components", {})
     for name, component in components.items():
-        if component is model:
+        if _uncompiled(component) is model:
             return name
     raise CheckpointError("the model is not a component of the pipeline that is to be saved with it")
 
 
-def _write_pretrained(folder: Path, name: str, companion: Any) -> None:
+def _uncompiled(component: Any) -> Any:
+    return getattr(component, "_orig_mod", component)
+
+
+def _layout_options(component: Any, layout: Layout) -> dict[str, Any]:
+    options = {"variant": layout.variant, "max_shard_size": layout.file_bytes}
+    return {name: value for name, value in options.items() if value and isinstance(component, nn.Module)}
+
+
+def _write_pretrained(folder: Path, name: str, companion: Any, **options: Any) -> None:
     if not hasattr(companion, "save_pretrained"):
         raise CheckpointError(f"the {name} has no save_pretrained(), so it cannot be saved with the model")
-    companion.save_pretrained(folder)
+    companion.save_pretrained(folder, **options)
 
 
-def _read_pipeline(folder: Path, model: nn.Module, component: str) -> Any:
+def _read_pipeline(folder: Path, model: nn.Module, component: str, variant: str | None) -> Any:
     import diffusers
 
     index = json.loads((folder / "model_index.json").read_bytes())
@@ -180,6 +202,11 @@ def _read_pipeline(folder: Path, model: nn.Module, component: str) -> Any:
         raise CheckpointError(f"diffusers has no pipeline {index.get('_class_name')!r}; upgrade it")
     subject: Any = model
     pipeline = kind.from_pretrained(  # type: ignore[attr-defined]
-        folder, **{component: model}, dtype=subject.dtype, use_safetensors=True, local_files_only=True
+        folder,
+        **{component: model},
+        dtype=subject.dtype,
+        variant=variant,
+        use_safetensors=True,
+        local_files_only=True,
     )
     return pipeline.to(subject.device)

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qplug.checkpoint.fused_projections import find_fused
 from qplug.checkpoint.layers import check_rebuilds, describe_layer, find_loaders
-from qplug.checkpoint.manifest import FORMAT_VERSION, LayerEntry, check_version
+from qplug.checkpoint.manifest import FORMAT_VERSION, FileEntry, LayerEntry, check_version
 from qplug.checkpoint.state import owner_of
 from qplug.compress.holders import holders
 from qplug.compress.walk import find_layers
@@ -58,6 +59,8 @@ class SavedConfig:
     backends: Mapping[str, str]
     groups: list[LayerGroup]
     aliases: Mapping[str, str] = field(default_factory=dict)
+    fused_projections: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, FileEntry] = field(default_factory=dict)
 
     @property
     def layers(self) -> dict[str, LayerEntry]:
@@ -88,7 +91,7 @@ def describe_model(model: nn.Module) -> SavedConfig:
         groups.setdefault(json.dumps(asdict(group)), group).names.append(name)
     plugins = [loader.plugin for loader in loaders.values()]
     backends = {plugin.name: f"{plugin.package}>={plugin.version}" for plugin in plugins}
-    return SavedConfig(backends, list(groups.values()), _aliases(model))
+    return SavedConfig(backends, list(groups.values()), _aliases(model), find_fused(model))
 
 
 def _aliases(model: nn.Module) -> dict[str, str]:
@@ -113,9 +116,10 @@ def with_guards(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tens
             for name in site.names:
                 if f"{name}.{GUARD}" in stored:
                     stored[f"{name}.{_OWN_WEIGHT}"] = stored[f"{name}.{GUARD}"]
-                stored[f"{name}.{GUARD}"] = torch.zeros(1, dtype=dtype)
+                stored[f"{name}.{GUARD}"] = torch.zeros(1, dtype=dtype, device="cpu")
     for name, holder in holders(model):
-        stored |= {f"{name}.{key}".lstrip("."): torch.zeros(1) for key in holder.former_parameters}
+        for key in holder.former_parameters:
+            stored[f"{name}.{key}".lstrip(".")] = torch.zeros(1, device="cpu")
     return stored
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,6 +20,7 @@ MANIFEST = "qplug.json"
 FORMAT = "qplug"
 FORMAT_VERSION = 2
 _TEXT_SUFFIXES = {".jinja", ".json", ".txt"}
+_VERIFIED: ContextVar[set[tuple[Path, str]] | None] = ContextVar("verified", default=None)
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,20 @@ class Manifest:
     tensor_files: list[str]
     files: Mapping[str, FileEntry]
     aliases: Mapping[str, str] = field(default_factory=dict)
+    attributes: list[str] = field(default_factory=list)
+    fused_projections: Mapping[str, str] = field(default_factory=dict)
+    shares_folder: bool = False
+    variant: str | None = None
 
 
 def describe_file(path: Path) -> FileEntry:
     with path.open("rb") as file:
         return FileEntry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def describe_files(paths: Sequence[Path]) -> dict[Path, FileEntry]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(paths, pool.map(describe_file, paths), strict=True))
 
 
 def is_as_saved(path: Path, saved: FileEntry) -> bool:
@@ -117,12 +130,33 @@ def verify_manifest(folder: Path) -> None:
         )
 
 
-def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+@contextmanager
+def verifying_once() -> Iterator[None]:
+    """Within one load a file is hashed once, though an auto class, a model and its quantizer each ask."""
+    verified = _VERIFIED.get()
+    token = _VERIFIED.set(set() if verified is None else verified)
+    try:
+        yield
+    finally:
+        _VERIFIED.reset(token)
+
+
+def verify_files(folder: Path, files: Mapping[str, FileEntry], names: Iterable[str]) -> None:
     """Refuse changed weights or architectures. People do edit the other files, so those get a warning."""
-    for name in names:
-        path, saved = folder / name, manifest.files[name]
+    if (verified := _VERIFIED.get()) is None:
+        verified = set()
+    keys = {name: ((folder / name).resolve(), files[name].sha256) for name in names}
+    with ThreadPoolExecutor() as pool:
+        checks = {
+            name: pool.submit(is_as_saved, folder / name, files[name])
+            for name, key in keys.items()
+            if key not in verified
+        }
+    for name, check in checks.items():
+        path, saved = folder / name, files[name]
         try:
-            if is_as_saved(path, saved):
+            if check.result():
+                verified.add(keys[name])
                 continue
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}; copy the whole folder") from error
@@ -130,7 +164,9 @@ def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None
             fault = f"{path} is truncated or was altered: it has {size} of its {saved.bytes} bytes"
         else:
             fault = f"{path} was altered after saving (its SHA-256 checksum differs)"
-        if path.suffix == ".safetensors" or path.name == "config.json":
+        if path.name == "config.json":
+            raise CheckpointError(f"{fault}; restore it or save again, or delete {MANIFEST} to keep an edit")
+        if path.suffix == ".safetensors":
             raise CheckpointError(f"{fault}; restore it or save again")
         warnings.warn(fault, stacklevel=3)
 

@@ -1,15 +1,21 @@
-"""What a save may replace in its folder: only what an earlier save wrote. Importing this imports no torch."""
+"""What a save may replace in its folder. Importing this imports no torch.
+
+`qplug.save` replaces only what an earlier save wrote. `save_pretrained` shares its folder, as the libraries'
+own does: it replaces the model that is there, whoever wrote it, and leaves all else.
+"""
 
 from __future__ import annotations
 
 import itertools
 import os
+import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from qplug.checkpoint.export_folder import check_empty as check_empty
 from qplug.checkpoint.manifest import MANIFEST, Manifest, is_as_saved, read_manifest
-from qplug.errors import CheckpointError, UsageError
+from qplug.errors import CheckpointError
 
 RECIPE = "recipe.toml"
 _REPORTS = ("report.json", "report.md", "report.csv", "report.html")
@@ -18,21 +24,29 @@ _FIX = "move it away or name another folder"
 
 def check_replaceable(source: Path, folder: Path) -> None:
     """Raise unless the save in `source` can take the place of that in `folder` with no loss to the user."""
-    new = read_manifest(source).files
-    arriving = {name for name in new if (source / name).exists()}
+    new = read_manifest(source)
+    arriving = {name for name in new.files if (source / name).exists()}
     for name in arriving:
         _refuse_links(source, name)
-        _refuse_links(folder, name)
-    if (folder / MANIFEST).exists():
-        earlier = read_manifest(folder)
+    earlier = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    if new.shares_folder:
+        _check_sharing(new, earlier, folder)
+        return
+    if earlier:
         # The others have been replaced already, by a save that was then interrupted.
-        leaving = [name for name in earlier.files if name in arriving or name not in new]
-        check_unedited(folder, earlier, leaving)
-        arriving -= earlier.files.keys()
-    for name in sorted(arriving):
+        check_unedited(
+            folder, earlier, [name for name in earlier.files if name in arriving or name not in new.files]
+        )
+    check_vacant(folder, arriving, earlier.files if earlier else ())
+
+
+def check_vacant(folder: Path, names: Iterable[str], replaceable: Collection[str]) -> None:
+    """Raise if anything but the `replaceable` files stands where files of these names are to go."""
+    for name in sorted(names):
+        _refuse_links(folder, name)
         path = folder / name
         obstacle = path if os.path.lexists(path) else next(filter(Path.is_file, path.parents), None)
-        if obstacle:
+        if obstacle and name not in replaceable:
             raise CheckpointError(f"will not overwrite {obstacle}, which no earlier save wrote; {_FIX}")
 
 
@@ -49,9 +63,21 @@ def check_unedited(folder: Path, earlier: Manifest, names: Iterable[str]) -> Non
             raise CheckpointError(f"will not overwrite {path}, which was edited after saving; {_FIX}")
 
 
-def check_empty(path: Path) -> None:
-    if path.is_file() or (path.is_dir() and any(path.iterdir())):
-        raise UsageError(f"{path} is not empty, and an export overwrites nothing; give a new folder")
+def outdated(new: Manifest, folder: Path) -> set[str]:
+    """Name the files in `folder` that go when the save of this manifest takes its place there."""
+    if not new.shares_folder:
+        earlier = read_manifest(folder).files if (folder / MANIFEST).exists() else {}
+        return earlier.keys() - new.files.keys()
+    tag = re.escape(f".{new.variant}") if new.variant else ""
+    stem = "(model|diffusion_pytorch_model)"
+    weights = rf"{stem}{tag}(-\d+-of-\d+)?\.safetensors|{stem}\.safetensors\.index{tag}\.json"
+    pattern = re.compile(rf"{weights}|qplug-.*\.safetensors(\.index\.json)?|qplug\.json")
+    homes = {folder, *(folder / Path(name).parent for name in new.files if name.endswith(".safetensors"))}
+    found = [path for home in homes for path in home.glob("*") if pattern.fullmatch(path.name)]
+    if new.model.config_folder != ".":
+        # At the top of a pipeline's folder only the buffers are the save's own.
+        found = [path for path in found if path.parent != folder or path.name.startswith("qplug-buffers")]
+    return {path.relative_to(folder).as_posix() for path in found} - {*new.files, MANIFEST}
 
 
 def results_in(folder: Path) -> list[str]:
@@ -79,6 +105,14 @@ def set_aside(folder: Path, names: Sequence[str]) -> None:
 def describe_set_aside(aside: Path) -> str:
     names = ", ".join(sorted(path.name for path in aside.iterdir()))
     return f"moved what described an earlier model ({names}) to {aside}"
+
+
+def _check_sharing(new: Manifest, earlier: Manifest | None, folder: Path) -> None:
+    check_vacant(folder, new.files, {name for name in new.files if (folder / name).is_file()})
+    # A folder has one manifest and one list of compressed layers, so the earlier tensors would not load.
+    kept = set(earlier.tensor_files if earlier else ()) - new.files.keys() - outdated(new, folder)
+    if others := sorted(name for name in kept if (folder / name).exists()):
+        raise CheckpointError(f"{folder} holds another save, with {others[0]}; {_FIX}")
 
 
 def _refuse_links(folder: Path, name: str) -> None:

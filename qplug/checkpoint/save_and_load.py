@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,24 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from qplug.checkpoint import libraries, sentence_files, unused_tensors
-from qplug.checkpoint.folder import latest_save, replacing
-from qplug.checkpoint.layers import (
-    finalize_loaded,
-    find_loaders,
-    rebuild_layer,
-)
-from qplug.checkpoint.library_form import describe_model, is_holder_guard, with_guards, without_guard
-from qplug.checkpoint.manifest import (
-    FORMAT_VERSION,
-    Manifest,
-    describe_file,
-    read_manifest,
-    verify_files,
-    verify_manifest,
-    write_manifest,
-)
-from qplug.checkpoint.state import assign_state, check_fit, collect_state, owner_of
-from qplug.checkpoint.tensor_files import read_tensors, split_ties, write_tensors
+from qplug.checkpoint.contents import LibraryCall, foreseen_files, write_contents
+from qplug.checkpoint.folder import check_destination, is_interrupted, is_saved, latest_save, replacing
+from qplug.checkpoint.fused_projections import fuse_as_saved
+from qplug.checkpoint.layers import finalize_loaded, find_loaders, rebuild_layer
+from qplug.checkpoint.library_form import is_holder_guard, without_guard
+from qplug.checkpoint.manifest import Manifest, read_manifest, verify_files, verify_manifest
+from qplug.checkpoint.ownership import check_vacant
+from qplug.checkpoint.plain_attributes import assign_attributes
+from qplug.checkpoint.state import assign_state, check_fit, owner_of
+from qplug.checkpoint.tensor_files import read_tensors
 from qplug.checkpoint.unsealed import companion_roles, find_unsealed, load_unsealed
 from qplug.compress.holders import opened_as_saved
 from qplug.compress.walk import find_layers, require_module
@@ -52,64 +43,49 @@ def save(
     companions: what to save with it, by role: "tokenizer", "processor", "pipeline" (the diffusers
         pipeline that `model` is a component of), or "sentence_transformer" (the `SentenceTransformer` that
         holds `model`, or the folder of one). A plain `SentenceTransformer` given as `model` keeps its
-        pooling and further layers without that.
+        pooling and further layers without that. Tensors of the model's checkpoint that its class does not
+        load are saved too, unless the role "unused_tensors" gives others by name, or `{}` for none.
     """
     write_checkpoint(model, Path(folder), companions or {}, keep_results=False)
 
 
 def write_checkpoint(
-    model: nn.Module, folder: Path, companions: Mapping[str, Any], *, keep_results: bool
+    model: nn.Module,
+    folder: Path,
+    companions: Mapping[str, Any],
+    *,
+    keep_results: bool,
+    call: LibraryCall | None = None,
 ) -> None:
-    """`save`. With `keep_results`, the recipe and the report in the folder are this model's, and stay."""
+    """Save. With `keep_results`, the recipe and the report in the folder are this model's, and stay."""
+    model, companions = _subject(model, companions)
+    with (
+        _explained(f"cannot save to {folder}"),
+        replacing(folder, keep_results=keep_results, shares_folder=call is not None) as staging,
+    ):
+        write_contents(staging, model, companions, call)
+
+
+def check_saveable(model: nn.Module, folder: Path, companions: Mapping[str, Any]) -> None:
+    """Raise now what `save` would raise after the model is compressed, for its folder or its companions."""
+    model, companions = _subject(model, companions)
+    check_destination(folder)
+    with _explained(f"cannot save to {folder}"):
+        names = foreseen_files(model, companions)
+        if folder.is_dir() and not is_interrupted(folder):
+            check_vacant(folder, names, read_manifest(folder).files if is_saved(folder) else ())
+
+
+def _subject(model: nn.Module, companions: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    """Find the model whose tensors are written, and make what holds it a companion."""
     require_module(model)
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    companions = {role: value for role, value in companions.items() if value is not None}
+    given = {role: value for role, value in companions.items() if value is not None}
     if (inner := sentence_files.inner_model(model)) is not None:
-        model, companions = inner, {sentence_files.ROLE: model, **companions}
-    if isinstance(model, Components) and "pipeline" in companions:
-        model, companions["pipeline"] = next(model.children()), with_model(companions["pipeline"], model)
-    with _explained(f"cannot save to {folder}"), replacing(folder, keep_results=keep_results) as staging:
-        given = companions.pop(unused_tensors.ROLE, None)
-        unused = unused_tensors.unused_tensors(model) if given is None else given
-        state, transient = collect_state(model)
-        saved = describe_model(model)
-        entry = libraries.write_model_config(staging, model, companions.get("pipeline"), saved)
-        libraries.write_companions(staging, model, companions)
-        tensor_files, ties = _write_state(staging, entry.config_folder, model, state, transient)
-        if unused:
-            write_tensors(staging / entry.config_folder, unused_tensors.STEM, unused)
-        paths = sorted(path for path in staging.rglob("*") if path.is_file())
-        writers = ["qplug-quant", "torch", *filter(None, [entry.library])]
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            written_by={name: importlib.metadata.version(name) for name in writers},
-            model=entry,
-            companions=list(companions),
-            backends=saved.backends,
-            layers=saved.layers,
-            ties=ties,
-            transient=transient,
-            tensor_files=[path.relative_to(staging).as_posix() for path in tensor_files],
-            files={path.relative_to(staging).as_posix(): describe_file(path) for path in paths},
-            aliases=saved.aliases,
-        )
-        write_manifest(staging, manifest)
-
-
-def _write_state(
-    folder: Path, subfolder: str, model: nn.Module, state: Mapping[str, Tensor], transient: list[str]
-) -> tuple[list[Path], dict[str, str]]:
-    """The tensor files and the ties. The libraries would complain of transient buffers, so those go apart."""
-    buffers = {name: state[name] for name in transient}
-    stored = with_guards(model, {name: tensor for name, tensor in state.items() if name not in buffers})
-    distinct, ties = split_ties(stored)
-    distinct |= {name: stored[name] for name in libraries.ties_unknown_to_library(model, ties)}
-    paths = write_tensors(folder / subfolder, libraries.weights_stem(model), distinct)
-    if buffers:
-        distinct, buffer_ties = split_ties(buffers)
-        paths += write_tensors(folder, "qplug-buffers", distinct)
-        ties |= buffer_ties
-    return paths, ties
+        return inner, {sentence_files.ROLE: model, **given}
+    if isinstance(model, Components) and "pipeline" in given:
+        return next(model.children()), given | {"pipeline": with_model(given["pipeline"], model)}
+    return model, given
 
 
 def load(
@@ -128,28 +104,27 @@ def load(
     The folder may be read-only, and its files may be links, as in the hub's cache. Raises `CheckpointError`
     for a damaged file, a newer format, a backend that is not installed, or a tensor that does not fit.
     """
-    with (
-        _explained(f"cannot load {folder}"),
-        latest_save(_local(folder)) as path,
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        if entry := find_unsealed(path):
-            return load_unsealed(path, entry, model, device)
-        manifest = read_manifest(path)
-        loaders = find_loaders(manifest.layers, manifest.backends)
-        verify_manifest(path)
-        verify_files(path, manifest, _own_files(manifest))
-        if model is None:
-            model = libraries.build_skeleton(path, manifest.model)
-        require_module(model)
-        target = _device_of(model) if device is None else torch.device(device)
-        tensors = read_tensors((path / name for name in manifest.tensor_files), target)
+    with _explained(f"cannot load {folder}"), torch.inference_mode(False), torch.no_grad():
+        with latest_save(_local(folder)) as path:
+            if entry := find_unsealed(path):
+                return load_unsealed(path, entry, model, device)
+            manifest = read_manifest(path)
+            loaders = find_loaders(manifest.layers, manifest.backends)
+            verify_manifest(path)
+            verify_files(path, manifest.files, _own_files(manifest))
+            if model is None:
+                model = libraries.build_skeleton(path, manifest.model)
+            require_module(model)
+            target = _device_of(model) if device is None else torch.device(device)
+            tensors = read_tensors((path / name for name in manifest.tensor_files), target)
+            unused = unused_tensors.map_saved(path / name for name in _own_files(manifest))
         tensors |= {alias: tensors[first] for alias, first in manifest.ties.items()}
-        inner = sentence_files.inner_model(model) if sentence_files.ROLE in manifest.companions else None
-        with opened_as_saved(inner or model, manifest.layers, manifest.aliases):
-            _restore(inner or model, manifest, loaders, tensors, target)
-        unused_tensors.keep_unused(inner or model, (path / name for name in _own_files(manifest)))
+        may_be_held = sentence_files.ROLE in manifest.companions or manifest.shares_folder
+        inner = (sentence_files.inner_model(model) if may_be_held else None) or model
+        fuse_as_saved(inner, manifest.fused_projections)
+        with opened_as_saved(inner, manifest.layers, manifest.aliases):
+            _restore(inner, manifest, loaders, tensors, target)
+        unused_tensors.keep(inner, unused)
         finalize_loaded(model.eval(), loaders.values())
     return model
 
@@ -158,13 +133,15 @@ def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[st
     """What was saved with a model, by role. A pipeline is built around `model`, on the same device."""
     with _explained(f"cannot load the companions in {folder}"), latest_save(_local(folder)) as path:
         if entry := find_unsealed(path):
-            roles = companion_roles(path)
+            roles, variant = companion_roles(path), None
         else:
             manifest = read_manifest(path)
             verify_manifest(path)
-            verify_files(path, manifest, sorted(manifest.files.keys() - _own_files(manifest)))
-            entry, roles = manifest.model, [role for role in manifest.companions if role in libraries.ROLES]
-        return {role: libraries.read_companion(path, role, model, entry) for role in roles}
+            verify_files(path, manifest.files, sorted(manifest.files.keys() - _own_files(manifest)))
+            entry, variant = manifest.model, manifest.variant
+            roles = companion_roles(path) if manifest.shares_folder else manifest.companions
+        known = (role for role in roles if role in libraries.ROLES)
+        return {role: libraries.read_companion(path, role, model, entry, variant) for role in known}
 
 
 def _local(folder: str | os.PathLike[str]) -> Path:
@@ -222,7 +199,9 @@ def _restore(
     }
     check_fit(model, others, manifest.transient, by_layer)
     # Nothing below can be refused, so the model changes only now.
+    attributes = {name: others.pop(name) for name in manifest.attributes}
     assign_state(model, others, device)
+    assign_attributes(model, attributes, device, only_empty=manifest.model.library is not None)
     for name, module in replacements.items():
         sites[name].put(module)
 

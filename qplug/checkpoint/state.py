@@ -7,36 +7,59 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
+from qplug.checkpoint.tensor_files import split_ties
 from qplug.compress.walk import find_layers
 from qplug.errors import CheckpointError
 from qplug.layers.label import label_of
 
 
-def collect_state(model: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
-    """All tensors to save, and the names of those that are non-persistent buffers.
+def collect_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Give the `state_dict()` and the non-persistent buffers.
 
     Those are saved because a skeleton on the meta device has no values for them, and a cast changes them.
     """
     state = dict(model.state_dict())
-    sites = find_layers(model).values()
-    compressed = tuple(f"{name}." for site in sites if label_of(site.module) for name in site.names)
+    compressed = _compressed_names(model)
     transient = {
         name: buffer
         for name, buffer in model.named_buffers(remove_duplicate=False)
-        if name not in state and not name.startswith(compressed)
+        if name not in state and owner_of(name, compressed) is None
     }
-    state |= transient
-    check_storable(state)
-    return state, list(transient)
+    check_storable(state | transient)
+    return state, transient
+
+
+def with_given_values(
+    model: nn.Module, state: Mapping[str, Tensor], given: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Put the `state_dict=` of `save_pretrained` in the place of the model's own. It may omit tied names."""
+    check_storable(given)
+    ties, compressed = split_ties(state)[1], _compressed_names(model)
+    shared = {ties.get(name, name): given[name] for name in reversed(list(state)) if name in given}
+    values = {}
+    for name, own in state.items():
+        if (first := shared.get(ties.get(name, name))) is None:
+            raise CheckpointError(f"state_dict= lacks {name!r}, without which the model would not load")
+        value = given.get(name, first)
+        if value.shape != own.shape or (value.dtype != own.dtype and owner_of(name, compressed)):
+            raise CheckpointError(
+                f"state_dict= has {name!r} as {value.dtype} {list(value.shape)}, but the model has "
+                f"{own.dtype} {list(own.shape)}; take it from the model's state_dict() after quantizing"
+            )
+        # A copy of a `state_dict()` has lost its ties.
+        values[name] = first if value is first or torch.equal(value, first.to(value.device)) else value
+    return values
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    )
 
 
 def check_storable(state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
-        if (
-            type(tensor) not in (Tensor, nn.Parameter)
-            or tensor.layout != torch.strided
-            or tensor.is_quantized
-        ):
+        if not is_plain(tensor):
             raise CheckpointError(f"cannot save {name!r}: safetensors holds only plain, dense tensors")
         if tensor.is_meta:
             raise CheckpointError(f"cannot save {name!r}: it is on the meta device; save before offloading")
@@ -81,6 +104,10 @@ def owner_of(name: str, layers: Collection[str]) -> str | None:
         if name in layers:
             return name
     return None
+
+
+def _compressed_names(model: nn.Module) -> set[str]:
+    return {name for site in find_layers(model).values() if label_of(site.module) for name in site.names}
 
 
 def _listing(names: Collection[str]) -> str:

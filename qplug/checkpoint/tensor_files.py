@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,6 +17,14 @@ from qplug.errors import CheckpointError
 
 # Saving holds one file's tensors on the host, and loading maps one file, so this bounds their extra memory.
 FILE_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The `variant` and the `max_shard_size` of `save_pretrained`, where it gives them."""
+
+    variant: str | None = None
+    file_bytes: int | None = None
 
 
 def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -30,11 +39,12 @@ def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
     return {name: tensors[name] for name in first_names.values()}, ties
 
 
-def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> list[Path]:
+def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], layout: Layout) -> list[Path]:
     """As transformers and diffusers lay them out: in one file, or in several with an index."""
-    parts = list(_parts(tensors))
+    parts = list(_parts(tensors, layout.file_bytes or FILE_BYTES))
+    tag = f".{layout.variant}" if layout.variant else ""
     suffixes = [f"-{number:05}-of-{len(parts):05}" for number in range(1, len(parts) + 1)]
-    paths = [folder / f"{stem}{suffix if len(parts) > 1 else ''}.safetensors" for suffix in suffixes]
+    paths = [folder / f"{stem}{tag}{suffix if len(parts) > 1 else ''}.safetensors" for suffix in suffixes]
     for path, part in zip(paths, parts, strict=True):
         save_file(_on_host(part), path, metadata={"format": "pt"})
         # safetensors makes its files private to their owner, whatever the umask says.
@@ -44,7 +54,7 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> lis
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {key: path.name for path, part in zip(paths, parts, strict=True) for key in part},
         }
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1) + "\n")
+        (folder / f"{stem}.safetensors.index{tag}.json").write_text(json.dumps(index, indent=1) + "\n")
     return paths
 
 
@@ -65,11 +75,11 @@ def read_tensors(paths: Iterable[Path], device: torch.device) -> dict[str, Tenso
     return {key: each.to(device, copy=True) for path in paths for key, each in map_tensors([path]).items()}
 
 
-def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def _parts(tensors: Mapping[str, Tensor], file_bytes: int) -> Iterator[dict[str, Tensor]]:
     part: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():
-        if part and size + tensor.nbytes > FILE_BYTES:
+        if part and size + tensor.nbytes > file_bytes:
             yield part
             part, size = {}, 0
         part[name] = tensor

@@ -15,9 +15,9 @@ def true_ties(model: Any) -> Iterator[None]:
     """For a while the configuration says so if the head has a weight of its own. Other runtimes go by it."""
     with ExitStack() as changes:
         if _has_own_head(model):
-            changes.enter_context(_attributes_set(model, all_tied_weights_keys={}))
+            changes.enter_context(attributes_set(model, all_tied_weights_keys={}))
             for config in (model.config, model.config.get_text_config()):
-                changes.enter_context(_attributes_set(config, tie_word_embeddings=False))
+                changes.enter_context(attributes_set(config, tie_word_embeddings=False))
         yield
 
 
@@ -37,7 +37,7 @@ def _has_own_head(model: Any) -> bool:
 
 
 @contextmanager
-def _attributes_set(owner: object, **values: object) -> Iterator[None]:
+def attributes_set(owner: object, **values: object) -> Iterator[None]:
     earlier = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
     try:

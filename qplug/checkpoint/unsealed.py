@@ -1,4 +1,4 @@
-"""Opens what `save_pretrained` wrote: the same format as `qplug.save` writes, but with no manifest."""
+"""Opens a save with no manifest, as `save_pretrained` once wrote, or as a float pipeline may hold one."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from qplug.checkpoint.manifest import MANIFEST, ModelEntry
 from qplug.errors import CheckpointError
 from qplug.json_format import read_json
 
+DENOISERS = ("transformer", "unet")
 _ROLE_FILES = {
     "pipeline": "model_index.json",
     "tokenizer": "tokenizer_config.json",
@@ -29,14 +30,19 @@ def find_unsealed(folder: Path) -> ModelEntry | None:
         return None
     subfolders = ["."]
     if (folder / _ROLE_FILES["pipeline"]).is_file():
-        subfolders = ["transformer", "unet", *sorted(path.name for path in folder.iterdir() if path.is_dir())]
+        subfolders = [*DENOISERS, *sorted(path.name for path in folder.iterdir() if path.is_dir())]
     for subfolder in subfolders:
-        config = _config(folder / subfolder)
-        if config.get("quantization_config", {}).get("quant_method") == METHOD:
+        if declares_layers(folder / subfolder):
+            config = _config(folder / subfolder)
             if "_class_name" in config:
                 return ModelEntry("diffusers", config["_class_name"], subfolder, None)
             return ModelEntry("transformers", config["architectures"][0], subfolder, None)
     return None
+
+
+def declares_layers(folder: Path) -> bool:
+    """Whether the folder's `config.json` lists compressed layers."""
+    return bool((_config(folder).get("quantization_config") or {}).get("quant_method") == METHOD)
 
 
 def load_unsealed(
@@ -44,7 +50,7 @@ def load_unsealed(
 ) -> nn.Module:
     if skeleton is not None:
         raise CheckpointError(
-            f"{folder} was written by save_pretrained, and takes no model=; "
+            f"{folder} has no {MANIFEST}, and so takes no model=; "
             "leave that out, or call from_pretrained of the model's class"
         )
     folder = folder / entry.config_folder

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qplug.checkpoint.libraries import library_of
 from qplug.checkpoint.library_form import METHOD
 from qplug.checkpoint.tensor_files import map_tensors
+from qplug.errors import CheckpointError
 from qplug.json_format import read_json
 
 ROLE = "unused_tensors"
@@ -48,11 +49,14 @@ def unused_tensors(model: nn.Module) -> Mapping[str, Tensor]:
     return {} if folder is None else _read_source(folder, model)
 
 
-def keep_unused(model: nn.Module, files: Iterable[Path]) -> None:
+def map_saved(files: Iterable[Path]) -> dict[str, Tensor]:
+    """Map those among the files of a save."""
+    return map_tensors(path for path in files if path.match(f"{STEM}*.safetensors"))
+
+
+def keep(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Give a loaded model those of its save, which it then has even if that folder is replaced."""
-    vars(model)[_ATTRIBUTE] = _Mapped(
-        map_tensors(path for path in files if path.match(f"{STEM}*.safetensors"))
-    )
+    vars(model)[_ATTRIBUTE] = _Mapped(tensors)
 
 
 def _source_folder(model: Any) -> Path | None:
@@ -86,7 +90,13 @@ def _read_source(folder: Path, model: Any) -> dict[str, Tensor]:
     fields = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     quantization = fields.get("quantization_config") or {}
     if quantization.get("quant_method") == METHOD:
-        return map_tensors(sorted(folder.glob(f"{STEM}*.safetensors")))
+        files = [folder / name for name in quantization.get("files", ()) if name.startswith(STEM)]
+        if absent := [path.name for path in files if not path.exists()]:
+            raise CheckpointError(
+                f"from_pretrained did not fetch {absent[0]} of {model.config.name_or_path}, so its tensors "
+                "would be lost; load the model with qplug.load"
+            )
+        return map_saved(files)
     tensors = _source_tensors(folder) if fields else {}
     if not tensors or (skeleton := _source_skeleton(folder, fields, model)) is None:
         return {}

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
-from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor, nn
@@ -16,16 +13,22 @@ from torch import Tensor, nn
 from qplug.checkpoint.library_form import METHOD
 from qplug.hf.config import QplugConfig
 from qplug.hf.float_layers import FloatLayers
+from qplug.hf.folders import wrap_from_pretrained, wrap_save_pretrained
 from qplug.hf.placeholder import Placeholder
 from qplug.hf.quantizer import SharedQuantizer
 from qplug.hf.saved_layers import SavedLayers
-from qplug.hf.saving import attributes_set, stored_state, wrap_save_pretrained
 
 
 def register(modeling_utils: ModuleType) -> None:
     AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = QplugConfig
     AUTO_QUANTIZER_MAPPING[METHOD] = QplugQuantizer
-    wrap_save_pretrained(modeling_utils.ModelMixin, _declared)
+    wrap_save_pretrained(modeling_utils.ModelMixin)
+    wrap_from_pretrained(modeling_utils.ModelMixin)
+
+
+def register_pipelines(pipeline_utils: ModuleType) -> None:
+    wrap_save_pretrained(pipeline_utils.DiffusionPipeline)
+    wrap_from_pretrained(pipeline_utils.DiffusionPipeline)
 
 
 class QplugQuantizer(SharedQuantizer, DiffusersQuantizer):  # type: ignore[misc]
@@ -33,15 +36,9 @@ class QplugQuantizer(SharedQuantizer, DiffusersQuantizer):  # type: ignore[misc]
     use_keep_in_fp32_modules = True
     supports_parallel_loading = False
 
-    def __init__(self, config: QplugConfig, *, saving: nn.Module | None = None, **options: Any) -> None:
+    def __init__(self, config: QplugConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        self._saving = saving
         self._sized: list[Placeholder] = []
-
-    def get_state_dict_and_metadata(
-        self, state: dict[str, Tensor], **_: Any
-    ) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return state if self._saving is None else stored_state(self._saving, state), {}
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         if not self.pre_quantized:
@@ -71,10 +68,3 @@ class QplugQuantizer(SharedQuantizer, DiffusersQuantizer):  # type: ignore[misc]
         self, model: Any, value: Tensor, key: str, device: Any, *args: Any, **_: Any
     ) -> None:
         self._float.take(key, value.to(device))
-
-
-@contextmanager
-def _declared(model: Any, config: QplugConfig) -> Iterator[None]:
-    settings = FrozenDict({**model.config, "quantization_config": config})
-    with attributes_set(model, hf_quantizer=QplugQuantizer(config, saving=model), _internal_dict=settings):
-        yield

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -16,28 +16,29 @@ from qplug.checkpoint.library_form import METHOD
 from qplug.errors import CheckpointError
 from qplug.hf.config import QplugConfig
 from qplug.hf.float_layers import FloatLayers
-from qplug.hf.placeholder import Placeholder
+from qplug.hf.folders import wrap_from_pretrained, wrap_save_pretrained
+from qplug.hf.placeholder import Placeholder, shown_as_float
 from qplug.hf.quantizer import SharedQuantizer
+from qplug.hf.resizing import wrap_resize
 from qplug.hf.saved_layers import SavedLayers
-from qplug.hf.saving import attributes_set, stored_state, wrap_save_pretrained
 
 
 def register(modeling_utils: ModuleType) -> None:
     register_quantization_config(METHOD)(QplugConfig)
     register_quantizer(METHOD)(QplugQuantizer)
-    wrap_save_pretrained(modeling_utils.PreTrainedModel, _declared)
+    wrap_save_pretrained(modeling_utils.PreTrainedModel)
+    wrap_from_pretrained(modeling_utils.PreTrainedModel)
+    wrap_resize(modeling_utils.PreTrainedModel)
 
 
 class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return stored_state(model, model.state_dict()), {}
-
     def _process_model_before_weight_loading(
         self, model: Any, *, checkpoint_files: list[str] | None, device_map: object, **_: Any
     ) -> None:
+        _initialize_around_placeholders(model)
         if not self.pre_quantized:
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             self._float = FloatLayers(model, self.quantization_config, device_map, tied)
@@ -45,13 +46,25 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
         if checkpoint_files is None:
             raise CheckpointError("compressed layers load from a folder or a hub name, not from state_dict=")
         self._saved = SavedLayers(self.quantization_config.to_dict(), checkpoint_files)
-        self._saved.hold_places(model, is_saved_class=model.config.architectures == [type(model).__name__])
+        self._is_saved_class = model.config.architectures == [type(model).__name__]
+        self._saved.hold_places(model, None if self._is_saved_class else _renaming(model))
         # Patterns for all layers at once, since transformers tries each of them on each tensor.
-        patterns = {re.sub(r"\d+", r"\\d+", re.escape(key)) + "$" for key in self._saved.keys}
+        keys = self._saved.keys
+        if not self._is_saved_class:
+            keys |= set(map(_renaming(model), keys))
+        patterns = {re.sub(r"\d+", r"\\d+", re.escape(key)) + "$" for key in keys}
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *patterns,
         }
+
+    def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
+        """A save has the model's own tensors, which must not be transposed or joined a second time."""
+        if "_saved" not in vars(self):
+            return conversions
+        return (
+            [] if self._is_saved_class else [each for each in conversions if isinstance(each, WeightRenaming)]
+        )
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For device maps, and for the memory that transformers reserves. A code takes a byte at most."""
@@ -60,7 +73,8 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return not self.pre_quantized and self._float.wants(param_name)
+        # An adapter is loaded with the same quantizer, after that has finished.
+        return "_float" in vars(self) and self._float.wants(param_name)
 
     def get_quantize_ops(self) -> QplugQuantizer:
         return self
@@ -74,11 +88,21 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
         return tensors
 
 
-@contextmanager
-def _declared(model: Any, config: QplugConfig) -> Iterator[None]:
-    # With no conversions to undo, the tensors keep the names that the config gives their layers.
-    with (
-        attributes_set(model, hf_quantizer=QplugQuantizer(config), _weight_conversions=[]),
-        attributes_set(model.config, quantization_config=config),
-    ):
-        yield
+def _initialize_around_placeholders(model: Any) -> None:
+    """A parent's initializer may reach into its layers, as Whisper's encoder does for its positions."""
+
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        del model._initialize_missing_keys
+        with shown_as_float(model):
+            model._initialize_missing_keys(*args, **kwargs)
+
+    model._initialize_missing_keys = initialize
+
+
+def _renaming(model: Any) -> Callable[[str], str]:
+    """Give the rule by which this class takes another's tensors, as a text model takes a larger model's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return lambda key: str(rename_source_key(key, renamings, [])[0])

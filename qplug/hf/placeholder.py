@@ -5,14 +5,18 @@ The libraries cast, initialize and replace the tensors that they find, so they n
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from accelerate import cpu_offload
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import Tensor, nn
 
+from qplug.checkpoint.ties import attributes_set
 from qplug.compress.walk import Site
+from qplug.layers.experts import Experts
+from qplug.layers.stacks import stacks_of
 
 Build = Callable[[torch.device, torch.dtype], nn.Module]
 
@@ -28,12 +32,13 @@ class Placeholder(nn.Module):
         self.weight = nn.Parameter(guard)
         self.stored_bytes = stored_bytes
         self._site, self._build = site, build
+        layer = site.module
+        self.float_form = {
+            name: torch.empty_like(each, device="meta") for name, each in layer.named_parameters()
+        }
+        # Parents' initializers read these.
+        vars(self).update({name: each for name, each in vars(layer).items() if type(each) is int}, bias=None)
         site.put(self)
-
-    @property
-    def bias(self) -> Tensor:
-        """For the initializers of parents, which expect one."""
-        return self.weight
 
     def give_way(self) -> None:
         """Put the real layer here, under the hooks that a device map calls for."""
@@ -46,6 +51,21 @@ class Placeholder(nn.Module):
             else:
                 add_hook_to_module(layer, AlignDevicesHook(hook.execution_device))
         self._site.put(layer.eval())
+
+
+@contextmanager
+def shown_as_float(model: nn.Module) -> Iterator[None]:
+    """For a while placeholders and separate experts show the tensors that they had, on the meta device."""
+    shown: dict[nn.Module, dict[str, Tensor]] = {
+        module: module.float_form for module in model.modules() if isinstance(module, Placeholder)
+    }
+    with ExitStack() as changes:
+        for module, tensors in shown.items():
+            changes.enter_context(attributes_set(module, **tensors))
+        for module in model.modules():
+            if isinstance(module, Experts):
+                changes.enter_context(attributes_set(module, **stacks_of(module, torch.device("meta"))))
+        yield
 
 
 def replace_placeholders(model: nn.Module) -> None:

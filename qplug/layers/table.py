@@ -25,6 +25,13 @@ class Table(Holder, nn.Embedding):
     def weight(self) -> Tensor:  # type: ignore[override]
         return self.rows.weight
 
+    def close(self) -> None:
+        """Become the plain table again. Its rows must be a float layer."""
+        weight = self.rows.get_parameter("weight")
+        del self.rows, self.former_parameters
+        self.__class__ = self.own_class  # type: ignore[assignment]
+        self.register_parameter("weight", weight)
+
     def forward(self, input: Tensor) -> Tensor:
         rows = self.rows
         if not isinstance(rows, QuantizedLinear):

@@ -18,19 +18,20 @@ _HEADS = (
 )  # fmt: skip
 # Each value is a limit for the settings of these names, where a configuration has them.
 _LIMITS = {
-    1: "first_k_dense_replace n_group topk_group num_dense_layers n_shared_experts",
+    1: "first_k_dense_replace n_group topk_group num_dense_layers n_shared_experts n_groups",
     2: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
     "attention_heads num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k top_k_experts "
     "linear_num_key_heads linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
     "encoder_layers decoder_layers num_decoder_layers num_encoder_layers depth",
-    4: "num_experts num_local_experts n_routed_experts moe_num_experts",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
     16: "qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size",
     32: "head_dim d_kv d_head v_head_dim qk_head_dim kv_lora_rank q_lora_rank linear_key_head_dim rotary_dim "
-    "linear_value_head_dim global_head_dim index_head_dim kv_channels hidden_size_per_layer_input",
+    "linear_value_head_dim global_head_dim index_head_dim kv_channels hidden_size_per_layer_input "
+    "mamba_d_head mamba_head_dim",
     64: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim projection_dim out_hidden_size "
     "word_embed_proj_dim moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size",
     128: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_inner hidden_dim "
-    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim",
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim mamba_d_ssm",
     512: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size vocab_size_per_layer_input",
     2048: "max_position_embeddings",
 }
@@ -115,6 +116,8 @@ def _shrunk(fields):
             value = min(value, _LIMIT_OF[name])
         elif type(value) is int and str(name).endswith(("_token_id", "_token_index")) and value >= 512:
             value = 256 + value % 256
+        elif name == "depths" and value:
+            value = [1] * len(value)
         elif isinstance(value, list) and len(value) == depth > 2:
             # A setting for each layer. Two that differ keep both kinds of a hybrid.
             value = [value[0], next((each for each in value if each != value[0]), value[0])]

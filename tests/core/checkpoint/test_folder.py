@@ -12,8 +12,9 @@ import torch
 from command_line import MODEL, Project
 
 import qplug
-from qplug.checkpoint import save_and_load
+from qplug.checkpoint import contents as save_contents
 from qplug.checkpoint.folder import TUNING_JOURNAL, check_destination
+from qplug.checkpoint.save_and_load import check_saveable
 
 INPUT = torch.linspace(-2, 2, 192).view(3, 64)
 TOKENS = torch.arange(1, 9)[None]
@@ -134,6 +135,19 @@ def test_an_edited_file_is_neither_overwritten_nor_deleted(tmp_path, written):
     assert (tmp_path / "a.txt").read_text() == "edited"
 
 
+def test_what_a_save_would_refuse_is_known_before_the_work(tmp_path):
+    save(tmp_path, "a.txt")
+    (tmp_path / "b.txt").write_text("mine")
+    check_saveable(tiny_models.mlp(), tmp_path, {"tokenizer": Files("a.txt", "c.txt")})
+    for folder, companions, message in [
+        (tmp_path, {"tokenizer": Files("b.txt")}, "b.txt, which no earlier save wrote"),
+        (tmp_path, {"tokenizer": object()}, "has no save_pretrained"),
+        (tmp_path / "b.txt/out", {}, "b.txt is a file"),
+    ]:
+        with pytest.raises(qplug.CheckpointError, match=message):
+            check_saveable(tiny_models.mlp(), folder, companions)
+
+
 def test_damaged_tensors_can_be_saved_again(tmp_path):
     save(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 10)
@@ -172,9 +186,9 @@ def test_changed_line_endings_spoil_nothing(tmp_path, monkeypatch, saved, found)
         for path in folder.glob("*.json"):
             path.write_text(path.read_text(), newline=newline)
 
-    model, write = tiny_models.llama(), save_and_load.write_tensors
+    model, write = tiny_models.llama(), save_contents.write_tensors
     monkeypatch.setattr(
-        save_and_load,
+        save_contents,
         "write_tensors",
         lambda folder, *rest: convert(folder, saved) or write(folder, *rest),
     )

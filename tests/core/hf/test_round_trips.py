@@ -16,6 +16,7 @@ from fake_backends import PlainInt8, install_backend, linear_only
 from language_models import language_model
 from pretrained_folders import character_tokenizer, tiny_transformer
 from safetensors.torch import load_file, save_file
+from small_transformers import small_model
 from torch import nn
 
 import qplug
@@ -250,9 +251,67 @@ def test_damage_raises(tmp_path, make, edit, change, message):
     model = make()
     batch = (torch.randn(8, 3, 8, 8), 5) if make is unet else torch.randint(50, (8, 16))
     compressed(model, "dense", [batch]).save_pretrained(tmp_path)
+    # Without its checksums, as `save_pretrained` once wrote it.
+    (tmp_path / "qplug.json").unlink()
+    edit_config(tmp_path, lambda config: config.pop("files"))
     edit(tmp_path, change)
     with pytest.raises((qplug.CheckpointError, ValueError, RuntimeError), match=message):
         type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+@pytest.mark.parametrize("make", [tiny_models.llama, unet])
+@pytest.mark.parametrize("damaged", ["*model.safetensors", "config.json", "without a manifest"])
+def test_both_ways_of_loading_refuse_the_same_damage(tmp_path, make, saver, damaged):
+    SAVERS[saver](model := compressed(make(), "fp8"), tmp_path)
+    if damaged == "config.json":
+        edit_config(tmp_path, lambda config: config.update(note=1))
+    else:
+        (path,) = tmp_path.glob("*model.safetensors")
+        path.write_bytes(path.read_bytes()[:-64] + bytes(range(64)))
+    if damaged == "without a manifest":
+        (tmp_path / "qplug.json").unlink()
+    for load in (qplug.load, type(model).from_pretrained):
+        with pytest.raises(qplug.CheckpointError, match="altered"):
+            load(tmp_path)
+
+
+def test_save_pretrained_replaces_the_model_in_a_folder_and_leaves_all_else(tmp_path):
+    model = tiny_models.llama()
+    model.save_pretrained(tmp_path)
+    character_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "report.json").write_text("mine")
+    compressed(model).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert not (tmp_path / "model.safetensors").exists() and (tmp_path / "report.json").exists()
+    assert qplug.load_companions(tmp_path, model).keys() == {"tokenizer"}
+    assert_same_state(qplug.load(tmp_path, tiny_models.llama()), model)
+    with pytest.raises(qplug.CheckpointError, match="holds another save"):
+        model.save_pretrained(tmp_path, variant="fp16")
+    (plain := tiny_models.llama()).save_pretrained(tmp_path)
+    assert_same_state(type(model).from_pretrained(tmp_path), plain)
+
+
+@pytest.mark.parametrize("size", ["20KB", "1GB"])
+def test_a_variant(tmp_path, size):
+    model, pipeline = compressed(tiny_models.llama()), tiny_models.ddim_pipeline()
+    model.save_pretrained(tmp_path / "model", variant="small", max_shard_size=size)
+    assert_same_state(type(model).from_pretrained(tmp_path / "model", variant="small"), model)
+    compressed(pipeline.unet)
+    pipeline.save_pretrained(tmp_path / "pipeline", variant="fp16", max_shard_size=size)
+    loaded = type(pipeline).from_pretrained(tmp_path / "pipeline", variant="fp16")
+    assert_same_state(loaded.unet, pipeline.unet)
+    assert qplug.load_companions(tmp_path / "pipeline", loaded.unet).keys() == {"pipeline"}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+def test_the_text_model_of_a_vision_language_save(tmp_path, model_type):
+    model = compressed(small_model(model_type), "int4:embeddings=true")
+    qplug.save(model, tmp_path)
+    text, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and not hasattr(text.model, "visual")
+    torch.testing.assert_close(output(text), output(model))
+    half = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert {each.dtype for each in half.parameters()} == {torch.bfloat16}
 
 
 def test_pickled_files_are_refused(tmp_path):

@@ -77,6 +77,19 @@ def test_a_wrong_variant(tmp_path, variant, message):
         type(model).from_pretrained(tmp_path, quantization_config=QplugConfig(variant))
 
 
+def test_a_folder_with_an_adapter(tmp_path):
+    peft, model = pytest.importorskip("peft"), tiny_models.llama()
+    model.save_pretrained(tmp_path / "base")
+    load, tokens = type(model).from_pretrained, torch.arange(8)[None]
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(load(tmp_path / "base"), lora).save_pretrained(tmp_path / "adapter")
+    expected = load(tmp_path / "base", quantization_config=QplugConfig("fp8"))
+    expected.load_adapter(str(tmp_path / "adapter"))
+    loaded = load(tmp_path / "adapter", quantization_config=QplugConfig("fp8"))
+    assert isinstance(loaded.model.layers[0].self_attn.q_proj.base_layer, qplug.QuantizedLinear)
+    assert torch.equal(loaded(tokens).logits, expected(tokens).logits)
+
+
 @pytest.mark.gpu
 def test_the_gpu_never_holds_the_float_model(tmp_path):
     from language_models import language_model

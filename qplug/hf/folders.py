@@ -1,0 +1,145 @@
+"""Sends `save_pretrained` and `from_pretrained` through the writer and the checks of `qplug.save` and `load`.
+
+The classes are wrapped and no model is marked, since a user may compress a part and then save the whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from qplug.checkpoint.contents import LibraryCall
+from qplug.checkpoint.folder import is_interrupted, is_saved, latest_manifest, latest_save
+from qplug.checkpoint.library_form import METHOD
+from qplug.checkpoint.manifest import read_manifest, verify_files, verify_manifest
+from qplug.checkpoint.save_and_load import write_checkpoint
+from qplug.checkpoint.tensor_files import Layout
+from qplug.checkpoint.unsealed import DENOISERS, declares_layers
+from qplug.errors import CheckpointError
+from qplug.layers.label import compressed_layers
+
+_SOURCE = "pretrained_model_name_or_path"
+_HUB_OPTIONS = ("commit_message", "create_pr", "private", "token")
+
+
+def wrap_save_pretrained(base: Any) -> None:
+    """Wrap the base class of a library's models or pipelines. What is all float is saved as ever."""
+    save = base.save_pretrained
+    signature = inspect.signature(save)
+
+    @functools.wraps(save)
+    def save_pretrained(subject: Any, *args: Any, **kwargs: Any) -> Any:
+        if (model := _compressed_model(subject)) is None:
+            return save(subject, *args, **kwargs)
+        bound = signature.bind(subject, *args, **kwargs)
+        bound.apply_defaults()
+        return _save(subject, model, {**bound.arguments, **kwargs})
+
+    base.save_pretrained = save_pretrained
+
+
+def wrap_from_pretrained(base: Any) -> None:
+    """Wrap the base class of a library's models, pipelines or auto classes. It checks only qplug's saves."""
+    load = base.from_pretrained.__func__
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        source = args[0] if args else kwargs.get(_SOURCE)
+        is_path = isinstance(source, str | os.PathLike)
+        if not is_path or (found := _save_around(Path(source, kwargs.get("subfolder") or ""))) is None:
+            return load(cls, *args, **kwargs)
+        folder, part = found
+        with latest_save(folder) as path:
+            _verify(path, part)
+            if path == folder:
+                return load(cls, *args, **kwargs)
+            options = {name: value for name, value in kwargs.items() if name not in (_SOURCE, "subfolder")}
+            return load(cls, str(path / part), *args[1:], **options)
+
+    base.from_pretrained = classmethod(from_pretrained)
+
+
+def wrap_auto_classes(modeling_auto: ModuleType) -> None:
+    """These read the configuration before they call the model's class. Each has a copy of the method."""
+    for kind in modeling_auto._BaseAutoModelClass.__subclasses__():
+        wrap_from_pretrained(kind)
+
+
+def _compressed_model(subject: Any) -> nn.Module | None:
+    """Give the model itself, or the first compressed component of a pipeline, if it is for qplug to save."""
+    if isinstance(subject, nn.Module):
+        # With an adapter, transformers saves that alone.
+        saves_adapter = hasattr(subject, "get_adapter_state_dict") and subject._hf_peft_config_loaded
+        return subject if not saves_adapter and any(compressed_layers(subject)) else None
+    names = sorted(subject.config, key=lambda name: name not in DENOISERS)
+    parts = (vars(subject).get(name) for name in names)
+    return next(
+        (each for each in parts if isinstance(each, nn.Module) and any(compressed_layers(each))), None
+    )
+
+
+def _save(subject: Any, model: nn.Module, options: Mapping[str, Any]) -> None:
+    from accelerate.utils import convert_file_size_to_int
+
+    other = getattr(model, "hf_quantizer", None)
+    if other is not None and other.quantization_config.quant_method != METHOD:
+        raise CheckpointError("the model is also quantized by another library; compress its float form")
+    if not options.get("safe_serialization", True) or options.get("use_flashpack"):
+        raise CheckpointError("compressed layers are saved as safetensors only; use the default format")
+    if not options.get("is_main_process", True):
+        return
+    folder, size, variant = Path(options["save_directory"]), options["max_shard_size"], options["variant"]
+    layout = Layout(variant, size and convert_file_size_to_int(size))
+    companions = {} if subject is model else {"pipeline": subject}
+    call = LibraryCall(layout, options.get("state_dict"))
+    write_checkpoint(model, folder, companions, keep_results=False, call=call)
+    if options["push_to_hub"]:
+        further = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        if variant and "variant" in inspect.signature(subject.push_to_hub).parameters:
+            further["variant"] = variant
+        subject.push_to_hub(options.get("repo_id", folder.name), **further)
+
+
+def _save_around(path: Path) -> tuple[Path, str] | None:
+    """Find the save that `path` is or is a component of, and give its folder and the component's name."""
+    parent = Path(os.path.abspath(path)).parent  # noqa: PTH100 (a component may be a link)
+    name = Path(os.path.abspath(path)).name  # noqa: PTH100
+    is_part = is_saved(parent) and _lists(parent, name)
+    if is_part and (is_interrupted(parent) or not is_saved(path)):
+        return parent, name
+    return (path, ".") if is_saved(path) else None
+
+
+def _lists(folder: Path, subfolder: str) -> bool:
+    try:
+        return f"{subfolder}/config.json" in latest_manifest(folder).files
+    except CheckpointError:
+        # Its own readers are told. A folder that only lies in it must stay readable.
+        return False
+
+
+def _verify(folder: Path, part: str) -> None:
+    """Verify the files of the one model. A pipeline's components each come here in their turn."""
+    manifest = read_manifest(folder)
+    config = Path(manifest.model.config_folder, "config.json").as_posix()
+    # A library alone may have saved a float model over this one, and knows nothing of the manifest.
+    if config in manifest.files and _is_float_now(folder / config):
+        return
+    verify_manifest(folder)
+    names = [name for name in manifest.files if Path(name).parent == Path(part)]
+    own = [name for name in names if ".safetensors" in name or Path(name).name == "config.json"]
+    verify_files(folder, manifest.files, own)
+
+
+def _is_float_now(config: Path) -> bool:
+    try:
+        return config.is_file() and not declares_layers(config.parent)
+    except (OSError, ValueError):
+        return False
