@@ -60,7 +60,7 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], layout
 
 def map_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
     """Map the files' tensors, whose values are read only when they are used."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in paths:
         try:
             with safe_open(path, framework="pt") as file:

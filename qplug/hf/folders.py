@@ -52,8 +52,9 @@ def wrap_from_pretrained(base: Any) -> None:
     @functools.wraps(load)
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
         source = args[0] if args else kwargs.get(_SOURCE)
-        is_path = isinstance(source, str | os.PathLike)
-        if not is_path or (found := _save_around(Path(source, kwargs.get("subfolder") or ""))) is None:
+        subfolder = kwargs.get("subfolder") or ""
+        found = _save_around(Path(source, subfolder)) if isinstance(source, str | os.PathLike) else None
+        if found is None:
             return load(cls, *args, **kwargs)
         folder, part = found
         with latest_save(folder) as path:

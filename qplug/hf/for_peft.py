@@ -44,7 +44,7 @@ def register(lora_layers: ModuleType) -> None:
             raise UsageError("compressed experts are read-only; merge an adapter before quantizing them")
         return merge(adapter, *args, **kwargs)
 
-    BaseTuner._inject_parameters = inject_parameters  # type: ignore[assignment,method-assign]
+    BaseTuner._inject_parameters = inject_parameters
     wrapper.get_param, wrapper._activate_lora, wrapper.merge = get_stack, activate_lora, merge_unless_separate
 
 

@@ -153,14 +153,19 @@ def test_an_adapter_on_stacked_experts(tmp_path, family, when):
 @pytest.mark.parametrize("size", [-8, 8])
 def test_resizing_a_compressed_table(tmp_path, tied, size):
     model = todays_model("Qwen3Moe", tie_word_embeddings=tied)
-    qplug.quantize(model, "int4:embeddings=true:protect=false:kernel=reference")
-    before, tokens = logits(model), model.config.vocab_size
+    qplug.quantize(model, "int4:embeddings=true:protect=false")
+    tokens = model.config.vocab_size
+
+    def first_rows():
+        return [each.weight[: tokens - 8] for each in (model.model.embed_tokens, model.lm_head)]
+
+    before = first_rows()
     assert model.resize_token_embeddings(tokens) is model.get_input_embeddings()
     with pytest.warns(UserWarning, match="float after resizing"):
         model.resize_token_embeddings(tokens + size, mean_resizing=False)
     assert logits(model).shape[-1] == tokens + size
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
-    torch.testing.assert_close(logits(model)[..., : tokens - 8], before[..., : tokens - 8])
+    torch.testing.assert_close(first_rows(), before, rtol=0, atol=0)
     for _ in ("float", "compressed again"):
         model.save_pretrained(tmp_path)
         for load in (qplug.load, type(model).from_pretrained):
