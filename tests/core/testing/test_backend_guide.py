@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import tiny_models
 import torch
@@ -82,8 +83,13 @@ def test_the_whole_guide_runs(follow):
     layer = hook(case={"k": 32, "n": 8}, options=options, device=device, dtype=torch.half, seed=0)
     assert layer(torch.ones(32).half()).shape == (8,)
 
-    qplug.quantize(model := tiny_models.mlp(), "int4")
-    assert qplug.export(model, project.folder / "exported", "codes").name == "codes.npz"
+    convolution = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3))
+    exported = {name: tiny_models.mlp() for name in ("mine", "levels", "int4")} | {"mine:bits=4": convolution}
+    for number, (variant, model) in enumerate(exported.items()):
+        qplug.quantize(model, f"{variant}:protect=false")
+        with numpy.load(qplug.export(model, project.folder / f"codes{number}", "codes")) as arrays:
+            weight = torch.from_numpy(arrays["0.values"] * arrays["0.scales"])
+        torch.testing.assert_close(weight, model[0].dequantize().flatten(1))
 
     install(DOCS / "example-plugin", project.site)
     done = project.call("run --model example-mlp --backends mine,archive --repeats 3 --format json")
@@ -99,3 +105,12 @@ def test_the_example_plugin_passes(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for variant in ("example", "example:bits=3"):
         assert set(check_backend(variant).values()) == {"passed"}
+
+
+def test_the_guides_fusion_gives_its_block_a_forward(follow):
+    follow(GUIDE)
+    head = type("MyHead", (torch.nn.Module,), {})()
+    head.norm, head.linear = torch.nn.LayerNorm(64), torch.nn.Linear(64, 16)
+    qplug.quantize(torch.nn.Sequential(head), "int4:protect=false")
+    input = torch.randn(2, 64)
+    assert torch.equal(head(input), head.linear(head.norm(input)))
