@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 # Tells whether these names hold a column that can be read.
 Recognize = Callable[[list[str]], bool]
+NUMBER = re.compile(r"\s*-?\d{1,18}(\.\d+)?\s*")
 
 # The rarer in prose, the earlier, since the first wins a tie.
 _SEPARATORS = "\t;|,"
@@ -43,7 +45,7 @@ def take_sample(lines: Iterator[str]) -> list[str]:
 
 
 def find_header(lines: list[str], recognize: Recognize) -> Header | None:
-    """Take the first line that is not blank, unless it names no known column and is a title to one that does.
+    """Take the first line that is not blank, unless it is a title to one that names a known column.
 
     `lines` are the first of the file. The result is `None` if all are blank.
     """
@@ -52,15 +54,21 @@ def find_header(lines: list[str], recognize: Recognize) -> Header | None:
     # This is how a file tells Excel its separator.
     if lines and len(told := lines[0].strip('"\n').removeprefix("sep=")) == 1 and "sep=" in lines[0]:
         separators, filled = told, filled[1:]
-    first = None
+    found, is_known = None, False
     for index in filled[: _MAX_LINES_ABOVE + 1]:
         header = _separated(lines, index, separators, recognize)
-        first = first or header
-        if recognize(header.rows([lines[index]])[0]) and (
-            header is first or _is_under_title(header, lines[first.index : index], lines)
+        names, *rows = filter(None, header.rows(lines[index:]))
+        if found is None:
+            found, is_known = header, recognize(names)
+            # A title may be one word that would name a column too, such as "Content".
+            if is_known and _count_filled(names) > 1:
+                break
+        elif recognize(names) and (
+            _heads_numbers(names, rows)
+            or (not is_known and _is_under_title(header, lines[found.index : index], names, rows))
         ):
             return header
-    return first
+    return found
 
 
 def _has_cells(line: str) -> bool:
@@ -81,9 +89,18 @@ def _separated(lines: list[str], index: int, separators: str, recognize: Recogni
     return max(ranks, key=ranks.__getitem__)
 
 
-def _is_under_title(header: Header, above: list[str], lines: list[str]) -> bool:
+def _heads_numbers(names: list[str], rows: list[list[str]]) -> bool:
+    """Whether a name stands over a column of numbers, which is no place for a row of data."""
+    if not rows or any(map(NUMBER.fullmatch, names)):
+        return False
+    columns = zip(names, *rows, strict=False)
+    return len(names) > 1 and any(
+        name.strip() and all(map(NUMBER.fullmatch, cells)) for name, *cells in columns
+    )
+
+
+def _is_under_title(header: Header, above: list[str], names: list[str], rows: list[list[str]]) -> bool:
     """Whether the lines above are no table's own, of which this one would be a row that says "text"."""
-    names, *rows = filter(None, header.rows(lines[header.index :]))
     if len(names) > 1 and 2 * sum(len(row) > 1 for row in rows) < len(rows):
         return False
     if not _has_cells(above[-1]):

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qplug.errors import UsageError
-from qplug.inputs.csv_header import Header, Recognize, find_header, take_sample
+from qplug.inputs.csv_header import NUMBER, Header, Recognize, find_header, take_sample
 from qplug.inputs.tables import Rows
 from qplug.inputs.text_files import MAX_CHARACTERS, Warn, read_lines
 
 _QUOTING = "put a cell that holds a separator or a quote in quotes, and double the quotes inside it"
-_NUMBER = re.compile(r"\s*-?\d{1,18}(\.\d+)?\s*")
 _FENCE = "```"
 
 
@@ -61,10 +60,7 @@ class _Splitter:
             try:
                 row = next(self._reader(taken), None)
             except csv.Error as error:
-                # The line after a faulty one tells whether that is a whole row.
-                if len(taken) == 1:
-                    next(self._take(taken), None)
-                if not self._are_alike(taken[:2]):
+                if not self._is_whole_row(taken):
                     raise UsageError(f"{place}: not a valid row ({error}); {_QUOTING}") from error
                 is_bare = True
             else:
@@ -93,6 +89,17 @@ class _Splitter:
         cells = line.removesuffix("\n").split(self._header.separator)
         return [cell.lstrip(" ") for cell in cells] if self._header.is_spaced else cells
 
+    def _is_whole_row(self, taken: list[str]) -> bool:
+        """Whether the first line, which breaks the rules of quoting, is a row by itself."""
+        if len(self._split_plainly(taken[0])) != self._width:
+            return False
+        if self._header.separator == "\t" or taken[0].count('"') % 2 == 0:
+            return True
+        # A quote is still open, so the next line may be the rest of its cell.
+        if len(taken) == 1:
+            next(self._take(taken), None)
+        return self._are_alike(taken[:2])
+
     def _are_alike(self, lines: list[str]) -> bool:
         """Whether each line that is not blank would be a whole row, with numbers in the same columns."""
         first, *others = filter(str.strip, lines)
@@ -100,16 +107,18 @@ class _Splitter:
         for line in others:
             plain = self._split_plainly(line)
             rows.append(plain if len(plain) == self._width else self._header.rows([line])[0])
-        numbers = {tuple(bool(_NUMBER.fullmatch(cell)) for cell in row) for row in rows}
+        numbers = {tuple(bool(NUMBER.fullmatch(cell)) for cell in row) for row in rows}
         return len(numbers) == 1 and all(len(row) == self._width and row[0].strip() for row in rows)
 
     def _are_rows(self, lines: list[str], place: str) -> bool:
         """Whether what reads as one cell of several lines is rows, of which two have a bare quote."""
-        if not self._are_alike(lines):
-            return False
         columns = zip(*map(self._split_plainly, filter(str.strip, lines)), strict=False)
-        numbers = [[*map(float, column)] for column in columns if all(map(_NUMBER.fullmatch, column))]
-        is_counted = any(all(b == a + 1 for a, b in itertools.pairwise(column)) for column in numbers)
+        numbers = [[*map(float, column)] for column in columns if all(map(NUMBER.fullmatch, column))]
+        is_counted = any(
+            len(column) > 1 and all(b == a + 1 for a, b in itertools.pairwise(column)) for column in numbers
+        )
+        if not self._are_alike(lines):
+            return is_counted and len(lines) > 2
         # A cell's own lines often hold commas, and seldom tabs.
         has_tabs = self._header.separator == "\t"
         if is_counted or (numbers and has_tabs):

@@ -100,6 +100,8 @@ def test_tables_as_people_type_them(tmp_path, content):
         "Exported,today\nBy,Al\n,\n",
         "Exported:,today\n",
         "Details,\n",
+        "Content,\n",
+        "Reviews, March 2024\n",
     ],
 )
 @pytest.mark.parametrize(("name", "column"), [("Text", None), ("body", "body")])
@@ -121,7 +123,7 @@ def test_a_row_that_says_text_is_no_header(tmp_path, name, rows):
     "texts",
     [
         ['"Never again she said', "It rained", 'It measures 12"', "More"],
-        ['"Never" she said', 'a 12" screen', '"Open', "End"],
+        ['"Never" she said', "42", 'a 12" screen', '"Open', "End"],
         ["First", '"Last'],
     ],
 )
@@ -154,6 +156,7 @@ def test_a_long_cell(tmp_path):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: 3 cells under 2 columns"),
         ("a.csv", 'id,text\n1,"a "b"\nc, d"', "line 2: not a valid row"),
         ("a.tsv", 'by\ttext\nAl\t"a\nBo\t12"', "line 2: a quote opens here .* could also be a row"),
+        ("a.csv", 'id,text\n1,"a, b\n2,c\n3,12"', "line 2: 3 cells under 2 columns"),
         ("a.csv", 'label,text\n1,"a\n0,b\n0,12"', "line 2: a quote opens here"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc\td', "line 4: 3 cells"),
         ("a.csv", "text,text\na,b", "two columns have one name"),
