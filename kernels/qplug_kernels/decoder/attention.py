@@ -14,12 +14,12 @@ from torch import Tensor
 from qplug_kernels.decoder.rows import SOURCES, VECTOR, row_stride
 from qplug_kernels.decoder.terms import Heads, LayerCache
 from qplug_kernels.runtime import ELEMENT_TYPES, DeviceInfo, KernelSpec, device_info
-from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime.overlapped import launch_overlapped, one_block_each, with_addresses
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 # 16 must divide a head's features, and those of them that are rotated.
 WIDTH_STEP, MAX_WIDTH = 16, 512
-_PROMPT_THREADS = 256
+_STORE_PROMPT, _PROMPT_THREADS = SOURCES / "store_prompt.cu", 256
 # These are attend.cu's.
 TILE_KEYS, _MAX_QUERIES = 16, 8
 _MAX_SPLITS = 32
@@ -76,7 +76,7 @@ def _macros(heads: Heads, rotated: int, dtype: torch.dtype) -> dict[str, str | i
 
 def prompt_spec(heads: Heads, rotated: int, dtype: torch.dtype) -> KernelSpec:
     macros = _macros(heads, rotated, dtype) | {"BLOCK_THREADS": _PROMPT_THREADS}
-    return KernelSpec(SOURCES / "store_prompt.cu", "store_prompt", tuple(macros.items()))
+    return KernelSpec(_STORE_PROMPT, "store_prompt", tuple(macros.items()))
 
 
 def step_spec(heads: Heads, rotated: int, dtype: torch.dtype, step: Step) -> KernelSpec:
@@ -109,14 +109,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Layer
     warps, queries = step = Step.fitting(heads, batch, cache.keys.shape[2], device)
     runs = heads.keys * ceil_div(group, queries)
     splits = max(1, min(device.multiprocessors // (batch * runs), _MAX_SPLITS))
+    blocks, shared_bytes = one_block_each(batch * runs * splits, step.shared_bytes(heads), device)
     output = query.new_empty(batch, 1, heads.queries * heads.width)
     launch_overlapped(
         step_spec(heads, cache.cosines.shape[-1], query.dtype, step),
         query.device,
         _AttendParams,
-        max(batch * runs * splits, device.multiprocessors),
+        blocks,
         32 * warps,
-        step.shared_bytes(heads),
+        shared_bytes,
         heads=_fields(query, key, value, heads, cache),
         slot=cache.slot,
         padding=cache.padding,
@@ -133,7 +134,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Layer
     return output
 
 
-def _fields(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> dict[str, Any]:
+def _fields(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> Any:
     fields: dict[str, Any] = {name: getattr(cache, name) for name in ("cosines", "sines", "keys", "values")}
     for role, projection in {"query": query, "key": key, "value": value}.items():
         fields |= {role: projection, f"{role}_stride": row_stride(projection)}
@@ -142,4 +143,4 @@ def _fields(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Laye
         fields.update(query_norm=first.weight, key_norm=second.weight)
         fields.update(norm_epsilon=first.epsilon, norm_offset=first.offset)
     sizes = {"slots": cache.cosines.shape[1], "capacity": cache.keys.shape[2]}
-    return fields | sizes | {"query_heads": heads.queries, "kv_heads": heads.keys}
+    return _Heads(**with_addresses(fields), **sizes, query_heads=heads.queries, kv_heads=heads.keys)

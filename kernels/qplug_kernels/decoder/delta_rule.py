@@ -10,20 +10,20 @@ from torch import Tensor
 
 from qplug_kernels.decoder.rows import SOURCES
 from qplug_kernels.decoder.terms import DeltaRule, DeltaState
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
-from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, device_info
+from qplug_kernels.runtime.overlapped import launch_overlapped, one_block_each
 from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, structure
 
 # A lane takes four features of a head.
 WIDTH_STEP, MAX_WIDTH = 4, 128
-_PROMPT_CHUNK = 8
+_SOURCE, _PROMPT_CHUNK = SOURCES / "delta_rule.cu", 8
 
 _Params = structure(
     "DeltaRuleParams",
     pointers("projected gates strengths steps taps log_rates step_biases norm_weight"),
     pointers("slot padding history state output"),
     floats("norm_epsilon"),
-    integers("tokens key_heads value_heads"),
+    integers("batch tokens key_heads value_heads"),
 )
 
 
@@ -47,7 +47,7 @@ def spec(rule: DeltaRule, dtype: torch.dtype, is_prompt: bool) -> KernelSpec:
         "CHUNK": _PROMPT_CHUNK if is_prompt else 1,
         "PROMPT": is_prompt,
     }
-    return KernelSpec(SOURCES / "delta_rule.cu", "delta_rule", tuple(macros.items()))
+    return KernelSpec(_SOURCE, "delta_rule", tuple(macros.items()))
 
 
 def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaState, is_prompt: bool) -> Tensor:
@@ -58,13 +58,17 @@ def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaStat
     """
     projected, gates, strengths, steps = inputs
     output, (lanes, warps) = torch.empty_like(gates), _lanes_and_warps(rule)
+    blocks, shared_bytes = len(gates) * rule.value_heads, 0
+    if not is_prompt:
+        state_bytes = 32 * warps // lanes * 4 * rule.key_width * 4
+        blocks, shared_bytes = one_block_each(blocks, state_bytes, device_info(gates.device))
     launch_overlapped(
         spec(rule, gates.dtype, is_prompt),
         gates.device,
         _Params,
-        (rule.value_heads, len(gates), 1),
+        blocks,
         32 * (warps + 3),
-        0 if is_prompt else 32 * warps // lanes * 4 * rule.key_width * 4,
+        shared_bytes,
         projected=projected,
         gates=gates,
         strengths=strengths,
@@ -75,6 +79,7 @@ def apply_delta_rule(inputs: Sequence[Tensor], rule: DeltaRule, state: DeltaStat
         norm_weight=rule.norm.weight,
         output=output,
         norm_epsilon=rule.norm.epsilon,
+        batch=len(gates),
         tokens=gates.shape[1],
         key_heads=rule.key_heads,
         value_heads=rule.value_heads,

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from qplug_kernels.decoder.terms import Pending, RmsNorm
-from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
-from qplug_kernels.runtime.overlapped import launch_overlapped
+from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, device_info
+from qplug_kernels.runtime.overlapped import launch_overlapped, one_block_each
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 SOURCES = Path(__file__).with_name("cuda")
 VECTOR = 8
 _THREADS = 256
+# Up to this many rows go on to a product that has one block for each multiprocessor.
+_FEW_ROWS = 8
 
 _NORMS = ("norm", "after", "first_norm", "second_norm")
 _Norm = structure("Norm", pointers("weight"), floats("epsilon offset"))
@@ -25,7 +27,7 @@ _NormParams = structure(
     [(name, _Norm) for name in _NORMS],
     pointers("input first second gain sum output"),
     floats("addend_gain"),
-    integers("features"),
+    integers("features rows"),
 )
 _GateParams = structure("GateParams", pointers("gates values output"), integers("features stride"))
 _NOTHING = Pending(())
@@ -60,12 +62,17 @@ def rms_norm(x: Tensor, norm: RmsNorm, pending: Pending | None = None) -> tuple[
     first, second, *_ = (*pending.addends, None, None)
     gain = torch.float32 if pending.gain is None else pending.gain.dtype
     norms = zip_longest(_NORMS, (norm, pending.after, *pending.norms))
+    count = x.numel() // features
+    blocks, shared_bytes = (
+        one_block_each(count, 0, device_info(x.device)) if count <= _FEW_ROWS else (count, 0)
+    )
     launch_overlapped(
         norm_spec(x.dtype, features, len(pending.addends), pending.after is not None, gain),
         x.device,
         _NormParams,
-        x.numel() // features,
+        blocks,
         _norm_threads(features),
+        shared_bytes,
         input=x,
         first=first,
         second=second,
@@ -74,7 +81,8 @@ def rms_norm(x: Tensor, norm: RmsNorm, pending: Pending | None = None) -> tuple[
         output=output,
         addend_gain=pending.addend_gain,
         features=features,
-        **{name: RmsNorm.fields(each, "") for name, each in norms},
+        rows=count,
+        **{name: RmsNorm.fields(each) for name, each in norms},
     )
     return total, output
 

@@ -27,12 +27,9 @@ class RmsNorm:
         return cls(module.weight.detach(), module.eps) if suited else None
 
     @staticmethod
-    def fields(norm: RmsNorm | None, prefix: str = "norm_") -> dict[str, Tensor | float | None]:
-        """A norm, or the lack of one, as the fields of a kernel's parameters."""
-        values = (None, 0, 0) if norm is None else (norm.weight, norm.epsilon, norm.offset)
-        return {
-            prefix + name: value for name, value in zip(("weight", "epsilon", "offset"), values, strict=True)
-        }
+    def fields(norm: RmsNorm | None) -> tuple[int | None, float, float]:
+        """Give a kernel the weight's address, the epsilon and the offset of a norm, or blanks."""
+        return (None, 0, 0) if norm is None else (norm.weight.data_ptr(), norm.epsilon, norm.offset)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from qplug_kernels.runtime.overlapped import launch_overlapped
 from qplug_kernels.runtime.params import ceil_div, integers, next_power_of_two, pointers, structure
 from qplug_kernels.weight_only.layout import BAND
 
+_ROUND_PICKS = SOURCES / "round_picks.cu"
 _MMA_SIZES, _WGMMA_SIZES = (8, 16, 32, 64), (8, 16, 32, 64, 96, 144, 160)
 
 _Params = structure(
@@ -30,7 +32,6 @@ _RoundParams = structure(
     pointers("experts input codes scales"),
     integers("picks_a_row"),
 )
-_wgmma_function = functools.cache(wgmma_function)
 
 
 def group_size(picks: int, experts: int, has_wgmma: bool) -> int:
@@ -54,11 +55,17 @@ class ExpertTile:
 
     @classmethod
     def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool, shared_bytes: int) -> ExpertTile:
+        """The choices are fitted to packed weights on an H200."""
         depth = 2 if projection.storage.unpacking else 1
         if has_wgmma and tokens >= 32:
-            tile = cls(tokens, 8, 1, depth, 4, 2 if tokens <= 32 else 1, wgmma=True)
+            stages, resident = (3, 2) if tokens <= 64 else (4, 1)
+            tile = cls(tokens, 8, 1, depth, stages, resident, wgmma=True)
+        elif tokens > 8:
+            tile = cls(tokens, 4, 1, depth, 3, 6 if tokens == 16 else 3)
         else:
-            tile = cls(tokens, 4, 1, depth, 3, 6 if tokens <= 16 else 3)
+            # Long rows are split, since large blocks would leave the last few to run alone.
+            splits = 2 if projection.storage.slices > 16 else 1
+            tile = cls(tokens, 4 // splits, splits, depth, 3, 8)
         while tile.shared_bytes(projection) > shared_bytes:
             tile = replace(tile, stages=tile.stages - 1)
         return tile
@@ -74,16 +81,7 @@ class ExpertTile:
         )
 
     def spec(self, projection: Projection, is_early: bool) -> KernelSpec:
-        macros = (
-            projection.macros
-            | {name.upper(): size for name, size in vars(self).items()}
-            | {"EARLY": is_early}
-        )
-        operand = "f16" if projection.dtype == torch.float16 else "bf16"
-        multiply = (
-            _wgmma_function("multiply", self.tokens, operand, a_in_registers=True) if self.wgmma else ""
-        )
-        return KernelSpec(SOURCES / "by_expert.cu", "by_expert", tuple(macros.items()), multiply)
+        return _spec(self, projection.macros, is_early)
 
     def run(
         self, projection: Projection, x: Tensor, experts: Tensor, groups: Groups, is_early: bool
@@ -116,12 +114,20 @@ class ExpertTile:
         return output
 
 
+@functools.cache
+def _spec(tile: ExpertTile, macros: tuple[tuple[str, str | int], ...], is_early: bool) -> KernelSpec:
+    own = [(name.upper(), size) for name, size in vars(tile).items()]
+    operand: Any = "f16" if ("ELEMENT", "Half") in macros else "bf16"
+    multiply = wgmma_function("multiply", tile.tokens, operand, a_in_registers=True) if tile.wgmma else ""
+    return KernelSpec(SOURCES / "by_expert.cu", "by_expert", (*macros, *own, ("EARLY", is_early)), multiply)
+
+
 def round_spec(projection: Projection) -> tuple[KernelSpec, int]:
     """The kernel that rounds the inputs of INT8 experts, and its threads."""
     vectors = projection.storage.row_bytes // 8
     threads = min(256, max(32, next_power_of_two(vectors // 2)))
-    macros = projection.macros | {"BLOCK_THREADS": threads, "ROW_VECTORS": ceil_div(vectors, threads)}
-    return KernelSpec(SOURCES / "round_picks.cu", "round_picks", tuple(macros.items())), threads
+    own = ("BLOCK_THREADS", threads), ("ROW_VECTORS", ceil_div(vectors, threads))
+    return KernelSpec(_ROUND_PICKS, "round_picks", (*projection.macros, *own)), threads
 
 
 def _round_picks(projection: Projection, x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:

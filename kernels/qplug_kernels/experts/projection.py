@@ -53,13 +53,14 @@ class Projection:
         self.field = ProjectionField(
             table.data_ptr(), self.experts, storage.channels, storage.features, storage.row_bytes
         )
-        self.macros = (storage.unpacking.macros() if storage.unpacking else {}) | {
+        macros = (storage.unpacking.macros() if storage.unpacking else {}) | {
             "ELEMENT": ELEMENT_TYPES[dtype],
             "KIND": storage.kind,
             "GATE": "SILU" if gate == CLAMPED else (gate or "no_gate").upper(),
             "CLAMPED": gate == CLAMPED,
             "ROTATES": storage.rotates,
         }
+        self.macros = tuple(macros.items())
 
     def _input_scale(self, matrix: Matrix) -> Tensor:
         return self._ones if matrix.input_scale is None else matrix.input_scale

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from qplug_kernels.experts.projection import SOURCES
-from qplug_kernels.experts.terms import GivenPicks, Picks, RouterRule, ScoredPicks
+from qplug_kernels.experts.terms import GivenPicks, Picks, ScoredPicks
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec
 from qplug_kernels.runtime.overlapped import launch_overlapped
-from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, structure
+from qplug_kernels.runtime.params import address_of, ceil_div, floats, integers, pointers, structure
 
 # A lane holds a pick, and a thread of `sort.cu` an expert.
 MAX_PICKS, MAX_EXPERTS = 32, 1024
@@ -50,10 +50,15 @@ def pick_macros(picks: Picks) -> tuple[tuple[str, int], ...]:
     return ("PICKS", picks.per_token), ("LOGITS", logits), ("SHARED", shared is not None)
 
 
-def pick_fields(picks: Picks) -> dict[str, Any]:
-    rule = picks.rule if isinstance(picks, ScoredPicks) else RouterRule(0)
-    fields = picks._asdict() | vars(rule)
-    return {name: fields.get(name) for name, *_ in PicksField._fields_}
+def picks_field(picks: Picks, chosen: GivenPicks | None = None) -> Any:
+    """Describe the picks to a kernel. Scored ones may have a place to write what is `chosen`."""
+    if isinstance(picks, GivenPicks):
+        return PicksField(*map(address_of, picks))
+    rule, addresses = (
+        picks.rule,
+        map(address_of, (*(chosen or (None, None)), *picks[1:], picks.rule.expert_scales)),
+    )
+    return PicksField(*addresses, rule.logit_scale, rule.gain, rule.normalizes)
 
 
 @functools.cache
@@ -73,7 +78,7 @@ def combine_spec(dtype: torch.dtype, picks: int) -> KernelSpec:
 def choose(scored: ScoredPicks) -> GivenPicks:
     logits, chosen = scored.logits, scored.blank()
     spec, blocks = choose_spec(logits.dtype, pick_macros(scored)), ceil_div(len(logits), _CHOOSING_WARPS)
-    fields = pick_fields(scored) | chosen._asdict()
+    fields = picks_field(scored, chosen)
     launch_overlapped(
         spec, logits.device, _ChooseParams, blocks, 32 * _CHOOSING_WARPS, picks=fields, tokens=len(logits)
     )

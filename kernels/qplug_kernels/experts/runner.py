@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qplug_kernels.decoder import rows
 from qplug_kernels.decoder.terms import RmsNorm
-from qplug_kernels.experts import by_token, routing
+from qplug_kernels.experts import routing
 from qplug_kernels.experts.by_expert import ExpertTile, group_size
 from qplug_kernels.experts.by_token import TokenTile
 from qplug_kernels.experts.gates import CLAMPED, gate_of
@@ -22,7 +22,6 @@ from qplug_kernels.weight_only.product import KERNEL_DTYPES
 
 # Beyond this many, sorting the picks costs less than reading an expert again for each of its tokens.
 _MAX_LONE_TOKENS = 4
-_STATIC_BYTES = 4096
 
 
 class GroupedExperts:
@@ -52,6 +51,7 @@ class GroupedExperts:
         self._has_wgmma = self._device.is_hopper and all(
             each.storage.allows_wgmma for each in (self.widening, self.narrowing)
         )
+        self._fitted: dict[tuple[int, int], tuple[TokenTile, TokenTile] | None] = {}
         # An overlapping launch reads the weights before it waits for the kernel in front of it.
         torch.cuda.current_stream(self.narrowing.device).synchronize()
 
@@ -85,16 +85,13 @@ class GroupedExperts:
 
     def _token_tiles(self, tokens: int, picks: int) -> tuple[TokenTile, TokenTile] | None:
         """`None` unless the tokens are so few that they seldom share an expert."""
-        if picks > by_token.MAX_PICKS or tokens > max(
-            1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (4 * picks))
-        ):
+        if tokens > max(1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (4 * picks))):
             return None
-        first, second = (
-            TokenTile.fitting(self.widening, picks, False),
-            TokenTile.fitting(self.narrowing, picks, True),
-        )
-        needed = max(first.shared_bytes(self.widening), second.shared_bytes(self.narrowing))
-        return (first, second) if needed < self._device.shared_bytes - _STATIC_BYTES else None
+        if (tokens, picks) not in self._fitted:
+            first = TokenTile.fitting(self.widening, tokens, picks, False, self._device)
+            second = TokenTile.fitting(self.narrowing, tokens, picks, True, self._device)
+            self._fitted[tokens, picks] = (first, second) if first and second else None
+        return self._fitted[tokens, picks]
 
 
 def matrix_of(layer: Any) -> Matrix | None:

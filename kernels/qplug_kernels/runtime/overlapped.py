@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from qplug_kernels.runtime.compiler import KernelSpec
+from qplug_kernels.runtime.device import DeviceInfo
 from qplug_kernels.runtime.launch import Extent, Launch, PlanCache, load_kernel
 
+# This much of a block's half is left for the shared memory that its kernel declares itself.
+_STATIC_BYTES = 8192
 _launches: PlanCache[Launch] = PlanCache()
 
 
@@ -24,18 +26,29 @@ def launch_overlapped(
     /,
     **fields: Any,
 ) -> None:
-    """Give every field each time. A tensor stands for its address, and a mapping for a nested structure."""
+    """Give every field each time. A tensor stands for its address."""
     key = (spec, device, grid, block, shared_bytes)
     launch = _launches.plans.get(key) or _launches.add(
         key, Launch(load_kernel(spec, device, shares=True), params, grid, block, shared_bytes, overlap=True)
     )
-    _fill(launch.params, fields)
+    launch.params.__init__(**with_addresses(fields))
     launch()
 
 
-def _fill(structure: Any, fields: Mapping[str, Any]) -> None:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            _fill(getattr(structure, name), value)
-        else:
-            setattr(structure, name, value.data_ptr() if isinstance(value, torch.Tensor) else value)
+def with_addresses(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a structure, with each tensor's address in its place."""
+    return {
+        name: value.data_ptr() if isinstance(value, torch.Tensor) else value for name, value in fields.items()
+    }
+
+
+def one_block_each(blocks: int, shared_bytes: int, device: DeviceInfo) -> tuple[int, int]:
+    """Raise a small grid and its shared memory, so that each multiprocessor gives it exactly half its room.
+
+    The blocks of the next kernel go wherever there is room. A product whose blocks land two to a
+    multiprocessor takes twice as long, and so does each one after it. Idle blocks must therefore hold their
+    places until the kernel in front has finished.
+    """
+    if blocks > device.multiprocessors:
+        return blocks, shared_bytes
+    return device.multiprocessors, max(shared_bytes, device.half_shared_bytes - _STATIC_BYTES)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,10 +15,15 @@ from qplug_kernels.decoder import attention
 from qplug_kernels.decoder.terms import Heads, LayerCache
 from qplug_kernels.runtime import nvidia_capability
 
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # From Hopper on, cuDNN is the quickest. But it plans anew for each length, which takes longer than most
 # prompts do, so it gets only long ones, padded to few lengths.
 _LONG_PROMPT, _LENGTH_STEP = 2048, 256
+_CUDNN_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 # With a mask, this many queries go at a time, so that neither it nor the work outside a window grows large.
 _MASKED_QUERIES = 1024
 # Flash attention and cuDNN take no wider heads.
@@ -58,7 +66,7 @@ def _attend_masked(
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: Tensor | None) -> Tensor:
     """All are [batch, heads, tokens, width]. Without the mask `seen`, the attention is causal."""
-    length, first, backends = queries.shape[2], 0, _BACKENDS
+    length, first, takes_cudnn = queries.shape[2], 0, False
     if heads.sinks is not None:
         first = int(seen is None)
         queries, keys, values = _with_sinks(queries, keys, values, heads.sinks.float() / heads.scale, first)
@@ -67,10 +75,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: T
         # The one kernel that takes these wants a key head for each query head.
         keys, values = (each.repeat_interleave(heads.queries // heads.keys, 1) for each in (keys, values))
     elif length >= _LONG_PROMPT and nvidia_capability(queries.device) >= (9, 0):
-        backends = [SDPBackend.CUDNN_ATTENTION, *backends]
+        takes_cudnn = True
         slots = keys.shape[2] + -keys.shape[2] % _LENGTH_STEP
         queries, keys, values = (lengthened(each, slots) for each in (queries, keys, values))
-    with sdpa_kernel(backends, set_priority=True):
+    with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if takes_cudnn else _without_cudnn():
         mixed = functional.scaled_dot_product_attention(
             queries,
             keys,
@@ -81,6 +89,17 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: T
             enable_gqa=keys.shape[1] < heads.queries,
         )
     return mixed[:, :, first : first + length, : heads.width]
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`sdpa_kernel` would take the host longer than the attention of a short prompt takes the GPU."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _with_sinks(

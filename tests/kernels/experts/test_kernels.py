@@ -98,8 +98,8 @@ def test_the_products_compile(index):
     first, second = Projection(widening, BLOCKS[index][3], dtype), Projection([narrowing[:1]], None, dtype)
     picks, has_wgmma = scored(1, 70, 3, dtype, "cpu", shared=True), index in (0, 1, 5)
     specs = [
-        TokenTile.fitting(first, 4, combines=False).spec(first, picks, with_norm=True),
-        TokenTile.fitting(second, 4, combines=True).spec(second, picks.blank(), with_norm=False),
+        TokenTile.fitting(first, 1, 4, False, H100).spec(first, picks, with_norm=True),
+        TokenTile.fitting(second, 1, 4, True, H100).spec(second, picks.blank(), with_norm=False),
         ExpertTile.fitting(first, 8, has_wgmma, H100.shared_bytes).spec(first, is_early=False),
         ExpertTile.fitting(second, 144 if has_wgmma else 32, has_wgmma, H100.shared_bytes).spec(
             second, is_early=True

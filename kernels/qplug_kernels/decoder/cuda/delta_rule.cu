@@ -37,8 +37,11 @@ struct Params {
   float* state;                // [batch, value_heads, VALUE_WIDTH, KEY_WIDTH]
   Element* output;             // like the gates
   float norm_epsilon;
-  int tokens, key_heads, value_heads;
+  int batch, tokens, key_heads, value_heads;
 };
+
+DEVICE int own_sequence(const Params& params) { return blockIdx.x / params.value_heads; }
+DEVICE int own_head(const Params& params) { return blockIdx.x % params.value_heads; }
 
 struct Chunk {
   alignas(16) float vectors[CHUNK][3][WIDEST];  // by role
@@ -68,13 +71,13 @@ class Convolution {
       : channels(2 * params.key_heads * KEY_WIDTH + params.value_heads * VALUE_WIDTH),
         first_slot(first_slot),
         padding(padding) {
-    const int head = blockIdx.x, sharers = params.value_heads / params.key_heads, column = threadIdx.x % 32 * 4;
+    const int head = own_head(params), sharers = params.value_heads / params.key_heads, column = threadIdx.x % 32 * 4;
     const int channel = role * params.key_heads * KEY_WIDTH + column +
                         (role == VALUE ? head * VALUE_WIDTH : head / sharers * KEY_WIDTH);
     exists = column < (role == VALUE ? VALUE_WIDTH : KEY_WIDTH);
     is_owner = exists && (role == VALUE || head % sharers == 0);
-    projected = params.projected + i64(blockIdx.y) * params.tokens * channels + channel;
-    history = params.history + i64(blockIdx.y) * TAPS * channels + channel;
+    projected = params.projected + i64(own_sequence(params)) * params.tokens * channels + channel;
+    history = params.history + i64(own_sequence(params)) * TAPS * channels + channel;
 #pragma unroll
     for (int i = 0; i < TAPS; i++) taps[i] = load_four(params.taps + channel * TAPS + 4 * i, exists);
   }
@@ -113,7 +116,7 @@ class State {
   DEVICE State(const Params& params, int first)
       : column(threadIdx.x / LANES * OWN_COLUMNS + first),
         exists(STATE_WARPS * 32 / LANES * OWN_COLUMNS == VALUE_WIDTH || column < VALUE_WIDTH) {
-    const i64 row = (i64(blockIdx.y) * params.value_heads + blockIdx.x) * VALUE_WIDTH + column;
+    const i64 row = i64(blockIdx.x) * VALUE_WIDTH + column;
     stored = reinterpret_cast<float4*>(params.state + row * KEY_WIDTH) + threadIdx.x % LANES;
   }
 
@@ -193,7 +196,7 @@ DEVICE void prepare(Chunk& chunk, int token, Role role, const Convolution& convo
 
 // Where a token's number for this block's head lies, in [batch, tokens, value_heads].
 DEVICE i64 head_at(const Params& params, int token) {
-  return (i64(blockIdx.y) * params.tokens + token) * params.value_heads + blockIdx.x;
+  return (i64(own_sequence(params)) * params.tokens + token) * params.value_heads + own_head(params);
 }
 
 DEVICE void write_outputs(const Params& params, const Chunk& chunk, int start) {
@@ -248,11 +251,11 @@ DEVICE void serve_state(const Params& params, Chunk (&chunks)[2], int count, Rol
   const int lane = threadIdx.x % 32, column = 4 * lane;
   const bool has_gates = role == KEY && column < VALUE_WIDTH;
   if constexpr (PROMPT) wait_for_previous_kernel();
-  const int first_slot = PROMPT ? 0 : *params.slot, padding = params.padding[blockIdx.y];
+  const int first_slot = PROMPT ? 0 : *params.slot, padding = params.padding[own_sequence(params)];
   const Convolution convolution(params, role, first_slot, padding);
   const Four norm_weight = load_four(params.norm_weight + column, has_gates);
-  const float rate = __expf(to_float(params.log_rates[blockIdx.x])),
-              step_bias = to_float(params.step_biases[blockIdx.x]);
+  const float rate = __expf(to_float(params.log_rates[own_head(params)])),
+              step_bias = to_float(params.step_biases[own_head(params)]);
   Four window[TAPS - 1 + CHUNK];
 #pragma unroll
   for (int i = 0; i < TAPS - 1; i++) window[CHUNK + i] = convolution.input(first_slot + i + 1 - TAPS);
@@ -300,6 +303,8 @@ extern "C" __global__ __launch_bounds__(THREADS,
                                         PROMPT ? 1 : 2) void delta_rule(const __grid_constant__ Params params) {
   __shared__ Chunk chunks[2];
   allow_next_kernel();
+  // An idle block only holds its place.
+  if (own_sequence(params) >= params.batch) return wait_for_previous_kernel();
   // Through a shuffle, so that the compiler knows it to be uniform.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), count = PROMPT ? ceil_div(params.tokens, CHUNK) : 1;
   if (warp >= STATE_WARPS) serve_state(params, chunks, count, Role(warp - STATE_WARPS));

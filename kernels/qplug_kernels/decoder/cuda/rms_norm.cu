@@ -1,4 +1,5 @@
-// RMSNorm of each row, after the residual has taken in what was waiting for it. A block takes one row.
+// RMSNorm of each row, after the residual has taken in what was waiting for it. A block takes one row, and those
+// past the last only hold their places.
 //
 // One or two ADDENDS may wait. Two get a norm each, and AFTER puts one more on their sum. The residual is then
 // (input + addend_gain * that) * gain.
@@ -21,7 +22,7 @@ struct Params {
   Element* sum;      // the new residual
   Element* output;
   float addend_gain;
-  int features;
+  int features, rows;
 };
 
 // A thread's part of a row. Each operation rounds, as it does in the model.
@@ -70,6 +71,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void rms_norm(const __gri
   const int features = params.features;
   const i64 start = i64(blockIdx.x) * features;
   allow_next_kernel();
+  if (blockIdx.x >= params.rows) return wait_for_previous_kernel();
   // What is not used is not read.
   const Row weight(params.norm.weight, features), after(params.after.weight, features);
   const Row first_weight(params.first_norm.weight, features), second_weight(params.second_norm.weight, features);

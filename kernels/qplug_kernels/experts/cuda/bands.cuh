@@ -228,21 +228,20 @@ DEVICE void multiply_slot(Total (&sums)[4], u32 slot, const u32 (&tokens)[2][4])
 #endif
 }
 
-// What turns the sums of a lane's two channels into outputs. It is asked for long before those are ready.
+// What turns the sums of two neighbouring channels into outputs. It is asked for long before those are ready.
 struct Finish {
   u32 biases = 0;
   float2 scales = {};
 
   Finish() = default;
 
-  DEVICE Finish(const Projection& projection, const Weights& weights, int band_channel) {
-    const int channel = band_channel + lane() / 4 * 2;
+  DEVICE Finish(const Projection& projection, const Weights& weights, int channel) {
     if (channel >= projection.channels) return;
     if (weights.bias) biases = *reinterpret_cast<const u32*>(weights.bias + channel);
     if constexpr (Kind::ROUNDS) scales = *reinterpret_cast<const float2*>(weights.scales + 4 * channel);
   }
 
-  DEVICE float2 operator()(Total first, Total second, float token_scale) const {
+  DEVICE float2 operator()(float first, float second, float token_scale) const {
     const float2 bias = unpack_pair<Element>(biases);
     if constexpr (!Kind::ROUNDS) return {first + bias.x, second + bias.y};
     return {first * token_scale * scales.x + bias.x, second * token_scale * scales.y + bias.y};

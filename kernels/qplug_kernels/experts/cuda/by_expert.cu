@@ -185,7 +185,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_expert(const 
   };
 #pragma unroll
   for (int stage = 0; stage < AHEAD; stage++) fetch(stage);
-  const Finish finishes[2] = {{projection, first, channel}, {projection, second, second_channel}};
+  const Finish finishes[2] = {{projection, first, channel + lane() / 4 * 2},
+                              {projection, second, second_channel + lane() / 4 * 2}};
   if (threadIdx.x < TOKENS)
     members.picks[threadIdx.x] = pick,
     members.starts[threadIdx.x] = u32(pick) / params.picks_a_row * (params.input_bytes / 16);

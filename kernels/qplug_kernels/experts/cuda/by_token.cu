@@ -1,14 +1,15 @@
 // One projection of the experts for a very few tokens, where the time is mostly latency and so each launch counts.
 //
-// The first projection takes on the RMSNorm and the choice of experts, and a block has one band of one pick. The second
-// COMBINES: a block has one band of all of a token's picks, and adds them to the residual. Each warp takes a share of
-// K, and streams it through a ring of its own with DEPTH slices. The grid is [bands, picks or tokens].
+// The first projection takes on the RMSNorm and the choice of experts, and a block has some bands of one pick. The
+// second COMBINES: a block has some bands of all of a token's picks, and adds them to the residual. Each warp takes a
+// share of K in each band, and streams it through a ring of its own with DEPTH slices.
 //
-// The first projection lets the next kernel start only once the router has finished. The second can therefore choose
-// the same experts, and fetch their weights, while the first still runs.
+// As in matvec.cuh, there is a block for each multiprocessor and it takes at most half of that, so it starts beside the
+// kernel in front. The first projection lets the next kernel start only once the router has finished. The second can
+// therefore choose the same experts, and fetch their weights, while the first still runs.
 //
-// Macros: SPLITS warps for each pick; DEPTH; FEATURES; RESIDENT blocks on a multiprocessor; COMBINES; RMS_NORM;
-// ROTATES; those of bands.cuh and picks.cuh.
+// Macros: SPLITS warps for each pick; the most BANDS of a block; DEPTH; FEATURES; COMBINES; RMS_NORM; ROTATES; those of
+// bands.cuh and picks.cuh.
 #include "bands.cuh"
 #include "int8_codes.cuh"
 #include "picks.cuh"
@@ -17,10 +18,10 @@ constexpr int ROWS = COMBINES ? PICKS : 1;
 constexpr int ROW_THREADS = 32 * SPLITS, THREADS = ROWS * ROW_THREADS;
 constexpr int WARP_SLICES = ceil_div(ceil_div(FEATURES, Kind::SLICE_FEATURES), SPLITS);
 constexpr int PADDED_FEATURES = SPLITS * WARP_SLICES * Kind::SLICE_FEATURES;
-constexpr int ROW_BYTES = SPLITS * WARP_SLICES * SLICE_BYTES;
 constexpr int VECTORS = ceil_div(PADDED_FEATURES, VECTOR* ROW_THREADS);
-
-constexpr int SLOT_BYTES = SOURCES * Kind::SLOT_BYTES, RING_BYTES = DEPTH * SLOT_BYTES;
+// A pick's sums come in pairs of channels, which its threads share out.
+constexpr int PAIRS = BANDS * SOURCES * BAND / 2, OWN_PAIRS = ceil_div(PAIRS, ROW_THREADS);
+constexpr int BAND_OUTPUTS = BAND >> CLAMPED, OWN_OUTPUTS = ceil_div(BANDS * BAND_OUTPUTS, THREADS);
 
 struct Params {
   Projection projection;
@@ -30,6 +31,28 @@ struct Params {
   const Element* addend;       // like the output, or null
   Element* output;             // [tokens * PICKS, outputs], or with COMBINES [tokens, outputs]
   float norm_epsilon, norm_offset;
+  int output_rows, row_blocks;  // blocks that share a row of the output
+};
+
+struct Storage {
+  u8 rings[ROWS * SPLITS][DEPTH][SOURCES][Kind::SLOT_BYTES];
+  u8 inputs[ROWS][SPLITS * WARP_SLICES * SLICE_BYTES];
+  // By band, source and pair of channels. The first split's place then takes the pick's finished outputs.
+  float2 sums[ROWS][SPLITS][PAIRS];
+  float scratch[ROWS * SPLITS];
+};
+
+// The bands of a row of the output are dealt out among its blocks. A block past the last row gets none that exist, and
+// goes through the motions so as to hold its multiprocessor.
+struct Share {
+  int row, first_band, stride;
+
+  DEVICE explicit Share(const Params& params)
+      : row(blockIdx.x / params.row_blocks), first_band(blockIdx.x % params.row_blocks), stride(params.row_blocks) {
+    if (row >= params.output_rows) row = 0, first_band = ceil_div(params.projection.channels, BAND);
+  }
+
+  DEVICE int channel(int band) const { return (first_band + band * stride) * BAND; }
 };
 
 // The part of a token's row that one of ROW_THREADS threads holds.
@@ -71,30 +94,105 @@ struct RowPart {
   }
 };
 
-// Each of a band's outputs is the sum of the warps' parts, through the gate if there is one.
-DEVICE void write_band(const Params& params, const float (&parts)[THREADS / 32][SOURCES][BAND], i64 offset,
-                       Element addend) {
-  auto total = [&](int source, int channel) {
-    float sum = 0;
+// A warp's way through its slices of each band.
+class Stream {
+ public:
+  DEVICE Stream(const Params& params, const Share& share, const Weights* entry, Storage& storage, int warp)
+      : projection(params.projection),
+        share(share),
+        weights{entry[0], entry[SOURCES - 1]},
+        ring(shared_address(storage.rings[warp])),
+        first_slice(warp % SPLITS * WARP_SLICES) {
+    projection.features = FEATURES;
 #pragma unroll
-    for (int warp = 0; warp < THREADS / 32; warp++) sum += parts[warp][source][channel];
-    return sum;
-  };
-  const int i = threadIdx.x;
-  const float result = CLAMPED        ? gated(total(0, 2 * i), total(0, 2 * i + 1))
-                       : SOURCES == 2 ? gated(total(0, i), total(SOURCES - 1, i))
-                                      : total(0, i);
-  params.output[offset] = from_float<Element>(result + to_float(addend));
-}
+    for (int step = 0; step < DEPTH; step++) fetch(step, step / WARP_SLICES, step % WARP_SLICES);
+  }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const __grid_constant__ Params params) {
+  DEVICE void multiply(const u8* input, float2* results) const {
+    constexpr int UNROLLED = BANDS * WARP_SLICES <= DEPTH ? BANDS : 1;
+    int slot = 0;
+#pragma unroll UNROLLED
+    for (int band = 0; band < BANDS; band++) {
+      Total sums[SOURCES][4] = {};
+#pragma unroll
+      for (int slice = 0; slice < WARP_SLICES; slice++) {
+        u32 tokens[2][4];
+        load_tokens<true>(tokens, shared_address(input) + (first_slice + slice) * SLICE_BYTES);
+        wait_for_copies<DEPTH - 1>();
+        __syncwarp();
+#pragma unroll
+        for (int source = 0; source < SOURCES; source++) multiply_slot(sums[source], address_of(slot, source), tokens);
+        __syncwarp();
+        fetch(slot, band + (slice + DEPTH) / WARP_SLICES, (slice + DEPTH) % WARP_SLICES);
+        slot = slot + 1 == DEPTH ? 0 : slot + 1;
+      }
+#pragma unroll
+      for (int source = 0; source < SOURCES; source++)
+        if (lane() % 4 == 0)
+          results[(band * SOURCES + source) * BAND / 2 + lane() / 4] = {float(sums[source][0]), float(sums[source][2])};
+    }
+  }
+
+ private:
+  Projection projection;
+  Share share;
+  Weights weights[2];
+  u32 ring;
+  int first_slice;
+
+  DEVICE u32 address_of(int slot, int source) const { return ring + (slot * SOURCES + source) * Kind::SLOT_BYTES; }
+
+  DEVICE void fetch(int slot, int band, int slice) const {
+#pragma unroll
+    for (int source = 0; source < SOURCES; source++)
+      if (band < BANDS)
+        Kind(projection, weights[source], share.channel(band)).fetch<1>(address_of(slot, source), first_slice + slice);
+    commit_copies();
+  }
+};
+
+// One output of the block, whose addend is asked for long before the sums are ready.
+struct Output {
+  Element* destination = nullptr;
+  Element addend = {};
+  int index;
+
+  Output() = default;
+
+  DEVICE Output(const Params& params, const Share& share, int index) : index(index) {
+    const int outputs = params.projection.channels >> CLAMPED;
+    const int output = (share.channel(index / BAND_OUTPUTS) >> CLAMPED) + index % BAND_OUTPUTS;
+    if (index >= BANDS * BAND_OUTPUTS || output >= outputs) return;
+    destination = params.output + i64(share.row) * outputs + output;
+    if (COMBINES && params.addend) addend = params.addend[i64(share.row) * outputs + output];
+  }
+
+  DEVICE void write(const Storage& storage) const {
+    if (!destination) return;
+    auto total = [&](int source, int channel) {
+      float sum = 0;
+#pragma unroll
+      for (int row = 0; row < ROWS; row++)
+        sum += reinterpret_cast<const float*>(
+            storage.sums[row][0])[(index / BAND_OUTPUTS * SOURCES + source) * BAND + channel];
+      return sum;
+    };
+    const int i = index % BAND_OUTPUTS;
+    const float result = CLAMPED        ? gated(total(0, 2 * i), total(0, 2 * i + 1))
+                         : SOURCES == 2 ? gated(total(0, i), total(SOURCES - 1, i))
+                                        : total(0, i);
+    *destination = from_float<Element>(result + to_float(addend));
+  }
+};
+
+extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared[];
-  __shared__ __align__(8) float parts[THREADS / 32][SOURCES][BAND], scratch[THREADS / 32];
+  Storage& storage = *reinterpret_cast<Storage*>(shared);
   const Projection& projection = params.projection;
+  const Share share(params);
   // Through a shuffle, so that the compiler knows it to be uniform.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = warp / SPLITS;
-  const int token = COMBINES ? blockIdx.y : blockIdx.y / PICKS, place = COMBINES ? row : blockIdx.y % PICKS;
-  const int channel = blockIdx.x * BAND, first_slice = warp % SPLITS * WARP_SLICES;
+  const int token = COMBINES ? share.row : share.row / PICKS, place = COMBINES ? row : share.row % PICKS;
   RowPart input, norm_weight;
   if constexpr (!COMBINES) {
     if constexpr (RMS_NORM) norm_weight.load(params.norm_weight);
@@ -109,22 +207,14 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const _
   const u32 expert = __shfl_sync(ALL_LANES, of_lane.expert, place);
   const bool exists = expert < projection.experts;
   const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
-  const Weights weights[2] = {entry[0], entry[SOURCES - 1]};
-  const Kind bands[2] = {{projection, weights[0], channel}, {projection, weights[1], channel}};
-  const u32 ring = shared_address(shared) + warp * RING_BYTES;
-  auto fetch = [&](int slot, int slice) {
+  const float* input_scale = Kind::ROUNDS ? entry->input_scale : nullptr;
+  const Stream stream(params, share, entry, storage, warp);
+  auto pair_of = [](int i) -> int { return i * ROW_THREADS + threadIdx.x % ROW_THREADS; };
+  Finish finishes[OWN_PAIRS];
 #pragma unroll
-    for (int source = 0; source < SOURCES; source++)
-      if (slice < WARP_SLICES)
-        bands[source].fetch<1>(ring + slot * SLOT_BYTES + source * Kind::SLOT_BYTES, first_slice + slice);
-    commit_copies();
-  };
-#pragma unroll
-  for (int slot = 0; slot < DEPTH; slot++) fetch(slot, slot);
-  Finish finishes[SOURCES];
-#pragma unroll
-  for (int source = 0; source < SOURCES; source++) finishes[source] = Finish(projection, weights[source], channel);
-  const float* input_scale = weights[0].input_scale;
+  for (int i = 0; i < OWN_PAIRS; i++)
+    if (const int pair = pair_of(i), part = pair / (BAND / 2); pair < PAIRS)
+      finishes[i] = Finish(projection, entry[part % SOURCES], share.channel(part / SOURCES) + 2 * pair % BAND);
   const float pick_weight = COMBINES ? __shfl_sync(ALL_LANES, of_lane.weight, place) : 1;
 
   if constexpr (COMBINES) {
@@ -133,40 +223,26 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_token(const _
     wait_for_previous_kernel();
     input.load(params.input + (i64(token) * PICKS + place) * FEATURES);
   }
-  const int outputs = projection.channels >> CLAMPED, output = (channel >> CLAMPED) + threadIdx.x;
-  const bool writes = threadIdx.x < BAND >> CLAMPED && output < outputs;
-  const i64 offset = i64(blockIdx.y) * outputs + output;
-  const Element addend = writes && params.addend ? params.addend[offset] : Element{};
-  if constexpr (RMS_NORM) input.normalize(norm_weight, params.norm_epsilon, params.norm_offset, scratch);
-  u8* const staged = shared + THREADS / 32 * RING_BYTES + row * ROW_BYTES;
-  const float token_scale = input.stage(staged, input_scale, scratch);
+  Output outputs[OWN_OUTPUTS];
+#pragma unroll
+  for (int i = 0; i < OWN_OUTPUTS; i++) outputs[i] = Output(params, share, i * THREADS + threadIdx.x);
+  if constexpr (RMS_NORM) input.normalize(norm_weight, params.norm_epsilon, params.norm_offset, storage.scratch);
+  const float token_scale = input.stage(storage.inputs[row], input_scale, storage.scratch);
+  __syncthreads();
+  stream.multiply(storage.inputs[row], storage.sums[row][warp % SPLITS]);
   __syncthreads();
 
-  Total sums[SOURCES][4] = {};
-  const u32 first_input = shared_address(staged) + first_slice * SLICE_BYTES;
-  for (int start = 0; start < WARP_SLICES; start += DEPTH)
 #pragma unroll
-    for (int slot = 0; slot < DEPTH; slot++) {
-      if (WARP_SLICES % DEPTH && start + slot >= WARP_SLICES) break;
-      u32 tokens[2][4];
-      load_tokens<true>(tokens, first_input + (start + slot) * SLICE_BYTES);
-      wait_for_copies<DEPTH - 1>();
-      __syncwarp();
+  for (int i = 0; i < OWN_PAIRS; i++)
+    if (const int pair = pair_of(i); pair < PAIRS) {
+      float2 sum = {};
 #pragma unroll
-      for (int source = 0; source < SOURCES; source++)
-        multiply_slot(sums[source], ring + slot * SLOT_BYTES + source * Kind::SLOT_BYTES, tokens);
-      __syncwarp();
-      fetch(slot, start + slot + DEPTH);
+      for (int split = 0; split < SPLITS; split++)
+        sum.x += storage.sums[row][split][pair].x, sum.y += storage.sums[row][split][pair].y;
+      sum = finishes[i](sum.x, sum.y, token_scale);
+      storage.sums[row][0][pair] = exists ? float2{sum.x * pick_weight, sum.y * pick_weight} : float2{};
     }
-#pragma unroll
-  for (int source = 0; source < SOURCES; source++) {
-    // Only the first of a pick's warps adds the bias.
-    if (first_slice) finishes[source].biases = 0;
-    const float2 part = finishes[source](sums[source][0], sums[source][2], token_scale);
-    if (lane() % 4 == 0)
-      *reinterpret_cast<float2*>(&parts[warp][source][lane() / 2]) =
-          exists ? float2{part.x * pick_weight, part.y * pick_weight} : float2{};
-  }
   __syncthreads();
-  if (writes) write_band(params, parts, offset, addend);
+#pragma unroll
+  for (int i = 0; i < OWN_OUTPUTS; i++) outputs[i].write(storage);
 }
