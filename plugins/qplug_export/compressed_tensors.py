@@ -13,8 +13,14 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 import qplug
-from qplug_export.compressed_tensors_rules import FORMAT, check_architecture, misfits, schemes_of
-from qplug_export.experts import expert_layers, router_key, stored_apart
+from qplug_export.compressed_tensors_rules import (
+    FORMAT,
+    check_architecture,
+    misfits,
+    naming_model,
+    schemes_of,
+)
+from qplug_export.experts import expert_layers, float_experts_apart, stored_apart
 from qplug_export.parts import exported_parts, outlines_of
 from qplug_export.served_names import Scheme, groups_and_ignored
 from qplug_export.skeleton import linear_layers, skeleton_of
@@ -35,11 +41,11 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
         layer = key.removesuffix(".weight")
         for name, codes in stored_apart(model, layer, part) if layer in experts else [(layer, part)]:
             packed |= {f"{name}.{role}": tensor for role, tensor in _tensors(codes).items()}
-    stored = {router_key(model, key): each for key, each in revert_weight_conversion(model, floats).items()}
+    stored = revert_weight_conversion(naming_model(model), float_experts_apart(model, floats))
     unused = dict(companions.get("unused_tensors", {}))
     if clashing := unused.keys() & {*stored, *packed}:
         raise qplug.UsageError(f"the unused tensor {min(clashing)!r} has the name of one of the model's")
-    stored |= unused
+    stored = stored | unused
     save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
 
     config = copy.deepcopy(model.config)
@@ -93,5 +99,5 @@ def _quantization_config(
         "quant_method": FORMAT,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        **groups_and_ignored(model, schemes, (name for name in (*layers, *matrices) if name not in others)),
+        **groups_and_ignored(model, schemes, [name for name in (*layers, *matrices) if name not in others]),
     }

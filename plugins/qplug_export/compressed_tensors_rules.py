@@ -41,15 +41,26 @@ def check_architecture(model: Any, companions: Mapping[str, Any]) -> None:
     # A compressed layer keeps the `nf` of the Conv1D that it replaced.
     if any(isinstance(module, Conv1D) or hasattr(module, "nf") for module in model.modules()):
         raise qplug.UsageError(f"{FORMAT} has no scheme for GPT-2's Conv1D layers; {SAVE_INSTEAD}")
-    experts = set(expert_layers(model))
-    names = {f"{name}.weight": torch.empty(0) for name in linear_layers(model) if name not in experts}
-    if renamed := names.keys() - revert_weight_conversion(model, names).keys():
-        raise qplug.UsageError(
-            f"other runtimes know {min(renamed)!r} of {type(model).__name__} by another name, which qplug "
-            f"cannot give it in {FORMAT}; {SAVE_INSTEAD}"
-        )
+    naming_model(model)
     if unknown := companions.keys() - set(_COMPANIONS):
         raise qplug.UsageError(f"{FORMAT} has no place for the {min(unknown)}; {SAVE_INSTEAD}")
+
+
+def naming_model(model: Any) -> Any:
+    """Give the model for which `revert_weight_conversion` gives the stored names. No layer may be renamed.
+
+    A skeleton gives those of the architecture's first checkpoints, which the servers know best. A loaded
+    model gives those of its own checkpoint.
+    """
+    skeleton = skeleton_of(model)
+    names = {f"{name}.weight": torch.empty(0) for name in linear_layers(skeleton)}
+    for candidate in (skeleton, model):
+        if not (renamed := names.keys() - revert_weight_conversion(candidate, names).keys()):
+            return candidate
+    raise qplug.UsageError(
+        f"other runtimes know {min(renamed)!r} of {type(model).__name__} by another name, which qplug "
+        f"cannot give it in {FORMAT}; {SAVE_INSTEAD}"
+    )
 
 
 def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:

@@ -1,15 +1,15 @@
-"""Gives compressed experts the names and the separate gates that their original checkpoints have."""
+"""Gives experts the names and the separate gates under which their readers look for them."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import qplug
 from qplug_export.advice import joined
@@ -78,10 +78,17 @@ def stored_apart(model: Any, name: str, codes: qplug.Codes) -> Iterator[tuple[st
         yield stored, replace(codes, values=values, scales=scales.float() if is_wide else scales)
 
 
-def router_key(model: Any, key: str) -> str:
-    """transformers restores a router's first name only if it was the one to change it."""
-    parent = _NAMES.get(model.config.model_type, ("mlp",))[0]
-    return key.replace(".mlp.gate.", f".{parent}.gate.")
+def float_experts_apart(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """transformers gives each expert of Llama 4 layers of its own whenever a checkpoint is compressed."""
+    apart = dict(tensors)
+    for name, module in model.named_modules():
+        if type(module).__name__ == "Llama4TextExperts":
+            # The stacks are [experts, inputs, outputs].
+            gate, up = apart.pop(f"{name}.gate_up_proj").chunk(2, -1)
+            stacks = {"gate_proj": gate, "up_proj": up, "down_proj": apart.pop(f"{name}.down_proj")}
+            for role, stack in stacks.items():
+                apart |= {f"{name}.{index}.{role}.weight": weight.T for index, weight in enumerate(stack)}
+    return apart
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -27,6 +27,14 @@ _FUSED = {
     ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),
     ("in_proj_b", "in_proj_a"): ("in_proj_ba",),
 }
+# transformers pays no heed to `ignore` when it stacks experts. Unless the group that mentions them has 8-bit
+# floats, it looks for packed ones, and fills those that it misses with random numbers. With this group it
+# takes the weights as they are, since they have no scales. Its target is no layer, and is ignored too.
+_FLOAT_EXPERTS = {
+    "format": "float-quantized",
+    "weights": {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel", "dynamic": False},
+    "targets": [r"re:.*\.experts$"],
+}
 
 
 def fused_layers(names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
@@ -37,7 +45,7 @@ def fused_layers(names: Collection[str]) -> Iterator[tuple[list[str], list[str]]
                 yield parts, [f"{parent}.{whole}" for whole in wholes]
 
 
-def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Iterable[str]) -> dict[str, Any]:
+def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Collection[str]) -> dict[str, Any]:
     """Give `config_groups` and `ignore`. `floats` names all that a reader may take for a float layer."""
     members = defaultdict(list)
     for name, scheme in schemes.items():
@@ -56,6 +64,8 @@ def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Iterab
         else:
             targets = _spellings(model, members[key])
         groups[f"group_{number}"] = json.loads(key[1]) | {"targets": targets}
+    if any(map(is_expert, floats)) and not any(map(is_expert, schemes)):
+        groups["float_experts"] = _FLOAT_EXPERTS
     return {"config_groups": groups, "ignore": _ignored(model, floats, schemes)}
 
 
@@ -72,7 +82,7 @@ def _ignored(model: Any, floats: Iterable[str], compressed: Collection[str]) -> 
     if taken:
         experts = [rf"re:{re.escape(block)}\.experts\..*" for block in blocks if block not in taken]
     else:
-        experts = [r"re:.*\.experts\..*"] if blocks else []
+        experts = [r"re:.*\.experts(\..*)?$"] if blocks else []
     single = [name for name in names if ".experts." not in name or name.partition(".experts.")[0] in taken]
     # SGLang ignores each layer whose name merely contains a plain entry.
     listing = "\n".join(_spellings(model, compressed))

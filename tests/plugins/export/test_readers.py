@@ -84,6 +84,29 @@ def test_experts_and_routers_are_found(tmp_path, family, block, variant, held):
     assert served_as(config, f"model.layers.1.{block}.gate") == "float"
 
 
+@pytest.mark.parametrize(
+    ("family", "variant", "tolerance"),
+    [
+        ("Qwen3Moe", EXACT, 1e-5),
+        ("Mixtral", "dense:rotate=false:smooth=false", 0.05),
+        ("Llama4Text", EXACT, 1e-5),
+    ],
+)
+def test_transformers_loads_float_experts_beside_compressed_layers(tmp_path, family, variant, tolerance):
+    model = todays_model(family)
+    exported(model, f"{variant}:exclude=*.experts.*", tmp_path)
+    assert relative_error(logits(reloaded(model, tmp_path)), logits(model)) < tolerance
+
+
+def test_float_experts_get_their_first_names_whatever_they_were_loaded_from(tmp_path):
+    model = todays_model("Mixtral")
+    model.save_pretrained(tmp_path / "float", save_original_format=False)
+    exported(type(model).from_pretrained(tmp_path / "float"), "fp8:exclude=*.experts.*", tmp_path / "out")
+    assert "model.layers.1.block_sparse_moe.experts.3.w2.weight" in load_file(
+        tmp_path / "out/model.safetensors"
+    )
+
+
 def test_a_float_layer_does_not_hide_one_whose_name_contains_its_own(tmp_path):
     model = language_model("llama")
     model.model.layers[0].mlp.gate = torch.nn.Linear(8, 8)
