@@ -205,11 +205,16 @@ def _build_own_steps(model: nn.Module) -> Decoder | Skip:
 def _build_decoder(model: nn.Module) -> Decoder | Skip:
     for name in plugin_names(FUSIONS):
         decoder: Decoder | Skip | None = load_plugin(FUSIONS, name).hook.qplug_build_decoder(
-            model=model, capture=_capture
+            model=model, capture=_capture_for(model)
         )
         if decoder is not None:
             return decoder
     return Skip(f"no fusion plugin knows {type(model).__name__}")
+
+
+def _capture_for(model: Any) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+    """Off the GPU there is no graph to record, and each step runs as it is."""
+    return _capture if model.device.type == "cuda" else lambda step: step
 
 
 def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

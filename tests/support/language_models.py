@@ -122,4 +122,3 @@ def decode_with_references(monkeypatch):
     monkeypatch.setattr(family, "_wrong_place", lambda model: None)
     monkeypatch.setattr(delta_rule, "apply_delta_rule", reference.apply_delta_rule)
     monkeypatch.setattr(runner, "GroupedExperts", ReferenceExperts)
-    monkeypatch.setattr("qplug.graphs.generation._capture", lambda step: step)

@@ -16,12 +16,12 @@ from qplug_kernels.experts.by_token import TokenTile
 from qplug_kernels.experts.gates import CLAMPED, gate_of
 from qplug_kernels.experts.projection import Projection
 from qplug_kernels.experts.terms import GivenPicks, Matrix, Picks, ScoredPicks
-from qplug_kernels.runtime import device_info
+from qplug_kernels.runtime import device_info, gpu_obstacle
 from qplug_kernels.weight_only.layout import BAND
 from qplug_kernels.weight_only.product import KERNEL_DTYPES
 
 # Beyond this many, sorting the picks costs less than reading an expert again for each of its tokens.
-_MAX_LONE_TOKENS = 4
+_MAX_LONE_TOKENS = 8
 
 
 class GroupedExperts:
@@ -85,7 +85,7 @@ class GroupedExperts:
 
     def _token_tiles(self, tokens: int, picks: int) -> tuple[TokenTile, TokenTile] | None:
         """`None` unless the tokens are so few that they seldom share an expert."""
-        if tokens > max(1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (4 * picks))):
+        if tokens > max(1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (2 * picks))):
             return None
         if (tokens, picks) not in self._fitted:
             first = TokenTile.fitting(self.widening, tokens, picks, False, self._device)
@@ -106,7 +106,7 @@ def experts_runner(
     experts: Sequence[Sequence[Any]], activate: Callable[[Tensor], Tensor], dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
     """The method of this name that docs/contributing/writing-a-backend.md describes, for built-in layers."""
-    if dtype not in KERNEL_DTYPES or not experts[0][0].weight.is_cuda:
+    if dtype not in KERNEL_DTYPES or gpu_obstacle(experts[0][0].weight.device):
         return None
     widening, narrowing = (
         list(filter(None, map(matrix_of, layers))) for layers in zip(*experts, strict=True)

@@ -9,6 +9,7 @@ import numpy
 import pytest
 import tiny_models
 import torch
+import transformers
 from command_line import Project, rows, values
 
 import qplug
@@ -114,3 +115,21 @@ def test_the_guides_fusion_gives_its_block_a_forward(follow):
     qplug.quantize(torch.nn.Sequential(head), "int4:protect=false")
     input = torch.randn(2, 64)
     assert torch.equal(head(input), head.linear(head.norm(input)))
+
+
+class MyBigramModel(transformers.PreTrainedModel, transformers.GenerationMixin):
+    def __init__(self):
+        super().__init__(transformers.PreTrainedConfig(vocab_size=50, num_hidden_layers=0))
+        self.table = torch.nn.Embedding(50, 50)
+
+    def forward(self, input_ids, **kwargs):
+        return transformers.modeling_outputs.CausalLMOutputWithPast(logits=self.table(input_ids))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_guides_decoder_gives_the_models_own_tokens(follow, device):
+    follow(GUIDE)
+    model, prompt = MyBigramModel().eval().to(device), torch.tensor([[3, 4], [5, 6]], device=device)
+    expected, fast = model.generate(prompt, max_new_tokens=8), qplug.graphed(model)
+    assert torch.equal(fast.generate(prompt, max_new_tokens=8), expected)
+    assert fast.generate.reason is None

@@ -109,7 +109,7 @@ def assert_same_writing(fast, model, **arguments):
 def growing(monkeypatch):
     """Caches start small, and recording a step runs it, as on a GPU."""
     decode_with_references(monkeypatch)
-    monkeypatch.setattr("qplug.graphs.generation._capture", lambda step: (step(), step)[1])
+    monkeypatch.setattr("qplug.graphs.generation._capture_for", lambda model: lambda step: (step(), step)[1])
     monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
     monkeypatch.setattr("qplug_fusion.language.decoder._CAPACITY_STEP", 4)
 
@@ -126,7 +126,7 @@ def test_a_sliding_layer_holds_only_its_window(growing):
     fast = qplug.graphed(language_model("gpt-oss", sliding_window=20))
     cache = fast.generate(**prompts(70), max_new_tokens=2, **WITH_LOGITS).past_key_values
     assert [layer.keys.shape[2] for layer in cache.layers] == [19, 71]
-    assert [state.cache.keys.shape[2] for state in fast.generate._built[0]._states] == [20, 72]
+    assert [state.cache.keys.shape[2] for state in fast.generate._built[DECODE_LOOP]._states] == [20, 72]
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5", "gemma4"])
