@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,15 @@ class Outcome:
             raise NotReplayableError("it changes the shape or the storage of an input")
         contents = {place: copy.copy(parts[place]) for place in changed if place not in written}
         return cls(output, parts, written, contents)
+
+    def with_unseen_writes(self, arguments: tuple[Any, Any]) -> Outcome:
+        """Add the tensors that now differ from the caller's. torch counts no write through `.data`."""
+        differing = {
+            place
+            for place, (part, given) in enumerate(zip(self.parts, parts_of(arguments), strict=True))
+            if isinstance(part, Tensor) and not _has_same_bytes(part, given)
+        }
+        return replace(self, written=sorted({*self.written, *differing}))
 
     def suits(self, arguments: tuple[Any, Any]) -> bool:
         """Return whether nothing that the call changes is also another of these arguments."""
@@ -85,6 +94,14 @@ def parts_of(tree: Any) -> Iterator[Any]:
     if isinstance(tree, tuple | list | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from parts_of(item)
+
+
+def _has_same_bytes(part: Tensor, given: Tensor) -> bool:
+    """NaN would differ from itself."""
+    dense = (
+        each.to(part.device).flatten().clone(memory_format=torch.contiguous_format) for each in (part, given)
+    )
+    return torch.equal(*(each.view(torch.uint8) for each in dense))
 
 
 def _summary(part: Any) -> list[Any]:

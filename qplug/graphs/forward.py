@@ -8,7 +8,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -132,7 +132,7 @@ class GraphedForward:
         with on_side_stream(), uncached:
             # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
             with mask_reads() as eager:
-                first = call()
+                first = call().with_unseen_writes(arguments)
             _require_apart(first, arguments)
             attributes = Attributes(self.model)
             try:
@@ -146,6 +146,7 @@ class GraphedForward:
             finally:
                 changed = attributes.restore()
         if changed is None:
+            outcome = replace(outcome, written=sorted({*first.written, *outcome.written}))
             capture = _Capture(graph, inputs, outcome, ModelState(self.model), masks)
             self.captures[key, tuple(masks.answers)] = capture
         else:

@@ -8,7 +8,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -199,7 +199,8 @@ def _build_own_steps(model: nn.Module) -> Decoder | Skip:
     # That package imports transformers, which a model without `generate` does not need.
     from qplug.graphs.own_step.decoder import own_step_decoder
 
-    return own_step_decoder(model, _capture)
+    # Its `fill_cache` replaces `keys_and_values`.
+    return cast("Decoder | Skip", own_step_decoder(model, _capture))
 
 
 def _build_decoder(model: nn.Module) -> Decoder | Skip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter, is_
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -36,7 +37,10 @@ class ModelState(Snapshot):
         self._stored = Snapshot(table for each in layers for table in (each._buffers, each._parameters))
         self._clearings = RunnerCache.clearings
         # A new hook or a patched `forward` adds an entry to one of these.
-        self._growing = [*map(vars, layers), *(each._forward_pre_hooks for each in layers)]
+        self._growing: list[dict[Any, Any]] = [
+            *map(vars, layers),
+            *(each._forward_pre_hooks for each in layers),
+        ]
         self._growing += [each._forward_hooks for each in layers]
         self._entries = sum(map(len, self._growing))
 

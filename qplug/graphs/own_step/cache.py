@@ -48,8 +48,8 @@ class FixedCache(cache_utils.Cache):  # type: ignore[misc]
         """Make more room, one layer at a time, so that the cache is never held twice."""
         self.capacity = capacity
         for layer in self._slotted:
-            is_ring = self.rings and layer.window is not None
-            layer.grow(min(capacity, layer.window + -layer.window % _RING_STEP) if is_ring else capacity)
+            window = layer.window if self.rings else None
+            layer.grow(capacity if window is None else min(capacity, window + -window % _RING_STEP))
             layer.wraps = layer.room < capacity
 
     def begin_step(self) -> None:

@@ -270,6 +270,13 @@ def test_copies_cannot_stand_for_inputs_that_overlap_or_change_shape():
         Outcome.of(lambda a: a.unsqueeze_(0), ((x,), {}))
 
 
+@torch.inference_mode(False)
+def test_a_write_that_torch_does_not_count_is_found():
+    arguments = (torch.ones(2), torch.tensor(torch.nan), torch.ones(1).expand(0, 3), torch.ones(1).bool()), {}
+    outcome = Outcome.of(lambda x, *others: x.data.zero_(), copy.deepcopy(arguments))
+    assert (outcome.written, outcome.with_unseen_writes(arguments).written) == ([], [0])
+
+
 class Counter(nn.Linear):
     calls = 0
 

@@ -71,7 +71,7 @@ class Deferring(TorchDispatchMode):
             return None
         if kwargs.get("device") not in (None, self._device) or any(type(leaf) is complex for leaf in leaves):
             return None
-        described = tuple(
+        described: Any = tuple(
             (Tensor, leaf.dtype, leaf.shape, leaf.stride())
             if isinstance(leaf, Tensor)
             else (type(leaf), leaf)

@@ -70,7 +70,9 @@ class Pending:
             self.bound.add(number)
         self.values.append(value)
         if counts is not None:
-            largest = max(math.prod(each.shape) for each in (*self.values, *value.reads))
+            largest = max(
+                *(each.size for each in self.values), *(math.prod(each.shape) for each in value.reads)
+            )
             staged = sum(each.size for each in self.values if each.operation in STAGED)
             fewest = max(largest / limits.MAX_SHARE, staged / limits.MAX_STAGED_FLOATS)
             self.block_counts = counts = frozenset(count for count in counts if count >= fewest)

@@ -61,6 +61,7 @@ class _Products:
         if layer not in self._joined or not x.is_contiguous() or x.data_ptr() % 16:
             return own(x)
         fused, others = self._joined[layer]
+        first: Tensor
         first, *rest = (output.contiguous() for output in fused(x))
         self._early.update(
             (other, (x, x._version, output)) for other, output in zip(others, rest, strict=True)
