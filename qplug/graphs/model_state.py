@@ -6,6 +6,7 @@ from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from qplug.layers.base import QuantizedLayer
 from qplug.layers.experts import Experts
@@ -34,15 +35,12 @@ class ModelState(Snapshot):
 
         layers = [each for each in bare if isinstance(each, QuantizedLayer)]
         self._children = Snapshot(each._modules for each in bare if each._modules)
-        self._stored = Snapshot(table for each in layers for table in (each._buffers, each._parameters))
-        self._clearings = RunnerCache.clearings
-        # A new hook or a patched `forward` adds an entry to one of these.
-        self._growing: list[dict[Any, Any]] = [
-            *map(vars, layers),
-            *(each._forward_pre_hooks for each in layers),
-        ]
-        self._growing += [each._forward_hooks for each in layers]
-        self._entries = sum(map(len, self._growing))
+        # These need a look only if some layer, of any model, has been given a tensor or a hook.
+        tables = attrgetter("_buffers", "_parameters", "_forward_pre_hooks", "_forward_hooks")
+        self._counted, self._counts = Snapshot(table for each in layers for table in tables(each)), _counts()
+        # A patched `forward` adds an entry to one of these.
+        self._attributes: list[dict[str, Any]] = list(map(vars, layers))
+        self._entries = sum(map(len, self._attributes))
 
         self._tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -58,16 +56,20 @@ class ModelState(Snapshot):
     def holds(self) -> bool:
         for table, contents in self._noting:
             contents["rope_deltas"] = table.get("rope_deltas")
-        if (clearings := RunnerCache.clearings) != self._clearings and self._stored.holds():
-            self._clearings = clearings
+        if (counts := _counts()) != self._counts and self._counted.holds():
+            self._counts = counts
         return (
-            clearings == self._clearings
+            counts == self._counts
             and super().holds()
             and self._children.holds()
-            and sum(map(len, self._growing)) == self._entries
+            and sum(map(len, self._attributes)) == self._entries
             and all(map(is_, map(attrgetter("runner"), self._caches), self._runners))
             and self._versions == list(map(attrgetter("bias._version"), self._caches))
         )
+
+
+def _counts() -> tuple[int, int]:
+    return RunnerCache.clearings, RemovableHandle.next_id
 
 
 def _is_bare(module: nn.Module) -> bool:

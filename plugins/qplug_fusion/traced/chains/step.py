@@ -61,8 +61,8 @@ class _Products:
         if layer not in self._joined or not x.is_contiguous() or x.data_ptr() % 16:
             return own(x)
         fused, others = self._joined[layer]
-        first: Tensor
-        first, *rest = (output.contiguous() for output in fused(x))
+        outputs: list[Tensor] = [output.contiguous() for output in fused(x)]
+        first, *rest = outputs
         self._early.update(
             (other, (x, x._version, output)) for other, output in zip(others, rest, strict=True)
         )
