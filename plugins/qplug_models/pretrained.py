@@ -78,7 +78,10 @@ def _load(source: Source, device: torch.device, dtype: torch.dtype | None, trust
     try:
         if source.kind == "file":
             return load_single_file(source, dtype)
-        if qplug.is_saved(source.ref):
+        # Only transformers runs a model's own code.
+        if qplug.is_saved(source.ref) and not (
+            source.config.get("auto_map") and source.model_class() is None
+        ):
             return _load_saved(source.ref, device, dtype)
         if source.kind == "transformers":
             return _load_transformers(source, dtype, trusted)

@@ -72,6 +72,8 @@ def check_saveable(model: nn.Module, folder: Path, companions: Mapping[str, Any]
     check_destination(folder)
     with _explained(f"cannot save to {folder}"):
         names = foreseen_files(model, companions)
+        # Held from now on, since their folder may be gone when the work is done.
+        unused_tensors.keep(model, unused_tensors.unused_tensors(model))
         if folder.is_dir() and not is_interrupted(folder):
             check_vacant(folder, names, read_manifest(folder).files if is_saved(folder) else ())
 

@@ -136,7 +136,9 @@ def _verify(folder: Path, part: str) -> None:
     verify_manifest(folder)
     names = [name for name in manifest.files if Path(name).parent == Path(part)]
     own = [name for name in names if ".safetensors" in name or Path(name).name == "config.json"]
-    verify_files(folder, manifest.files, own)
+    # The libraries do not read qplug's further files, and a download may have left them out.
+    present = [name for name in own if not Path(name).match("qplug-*") or (folder / name).exists()]
+    verify_files(folder, manifest.files, present)
 
 
 def _is_float_now(config: Path) -> bool:

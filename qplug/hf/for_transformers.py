@@ -58,6 +58,14 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
             *patterns,
         }
 
+    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        super().postprocess_model(model, **kwargs)
+        # Some models, as Jamba, would take another path than the model that was saved.
+        for module in model.modules():
+            if hasattr(module, "config"):
+                vars(module.config).pop("_is_quantized", None)
+        return model
+
     def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
         """A save has the model's own tensors, which must not be transposed or joined a second time."""
         if "_saved" not in vars(self):

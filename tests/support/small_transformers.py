@@ -27,7 +27,7 @@ _LIMITS = {
     16: "qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size",
     32: "head_dim d_kv d_head v_head_dim qk_head_dim kv_lora_rank q_lora_rank linear_key_head_dim rotary_dim "
     "linear_value_head_dim global_head_dim index_head_dim kv_channels hidden_size_per_layer_input "
-    "mamba_d_head mamba_head_dim",
+    "mamba_head_dim",
     64: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim projection_dim out_hidden_size "
     "word_embed_proj_dim moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size",
     128: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_inner hidden_dim "
@@ -37,6 +37,19 @@ _LIMITS = {
 }
 _LIMIT_OF = {name: limit for limit, names in _LIMITS.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "depth")
+
+
+# A configuration works these out again.
+_DERIVED = (
+    "out_features",
+    "out_indices",
+    "stage_names",
+    "per_layer_config",
+    "_name_or_path",
+    "output_attentions",
+)
+# These are set whatever the default is.
+_FIXED = {"num_kv_shared_layers": 0, "mamba_d_head": 32, "vocabulary_map": {}}
 
 
 class TooOddError(Exception):
@@ -110,12 +123,25 @@ def _shrunk(fields):
     depth = next((fields[name] for name in _DEPTHS if type(fields.get(name)) is int), 0)
     small = {}
     for name, value in fields.items():
-        if isinstance(value, dict) and name not in ("id2label", "label2id"):
+        if name in _DERIVED:
+            continue
+        if name in _FIXED:
+            value = _FIXED[name]
+        elif value is None and name in (
+            "vocab_size",
+            "n_routed_experts",
+            "n_shared_experts",
+            "num_experts_per_tok",
+        ):
+            value = _LIMIT_OF[name]
+        elif isinstance(value, dict) and name not in ("id2label", "label2id"):
             value = _shrunk(value)
         elif type(value) is int and name in _LIMIT_OF:
             value = min(value, _LIMIT_OF[name])
         elif type(value) is int and str(name).endswith(("_token_id", "_token_index")) and value >= 512:
             value = 256 + value % 256
+        elif name == "num_heads" and isinstance(value, list):
+            value = [2] * len(value)
         elif name == "depths" and value:
             value = [1] * len(value)
         elif isinstance(value, list) and len(value) == depth > 2:

@@ -3,12 +3,21 @@
 import pytest
 import torch
 from small_transformers import TooOddError, inputs_for, model_types, output_of, small_model
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import qplug
+from qplug.checkpoint.unused_tensors import unused_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # One of each kind that has gone wrong.
-QUICK = ("whisper", "marian", "pegasus")
+QUICK = ("whisper", "marian", "pegasus", "falcon_mamba")
+
+
+def built(model_type):
+    try:
+        return small_model(model_type)
+    except TooOddError as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.mark.parametrize(
@@ -16,10 +25,7 @@ QUICK = ("whisper", "marian", "pegasus")
     [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in model_types()],
 )
 def test_it_comes_back_whichever_way_it_went(tmp_path, model_type):
-    try:
-        model = small_model(model_type)
-    except TooOddError as reason:
-        pytest.skip(str(reason))
+    model = built(model_type)
     inputs = inputs_for(model)
     if not qplug.quantize(model, "dense:embeddings=true").quantized:
         pytest.skip("it has no layer to compress")
@@ -31,3 +37,14 @@ def test_it_comes_back_whichever_way_it_went(tmp_path, model_type):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0, equal_nan=True)
         if inputs:
             torch.testing.assert_close(output_of(loaded, inputs), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type", [name for name in model_types() if get_checkpoint_conversion_mapping(name)]
+)
+def test_no_tensor_that_transformers_renames_is_taken_for_unused(tmp_path, model_type):
+    model = built(model_type)
+    model.save_pretrained(tmp_path)
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert len(unused_tensors(loaded)) <= len(report["unexpected_keys"])

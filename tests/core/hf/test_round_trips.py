@@ -349,3 +349,33 @@ def test_without_the_import_loading_raises(tmp_path):
             save(model, tmp_path / f"{family}-{name}")
     done = subprocess.run([sys.executable, "-c", NEW_PROCESS, tmp_path], capture_output=True, text=True)
     assert done.stdout == "4\n", done.stderr
+
+
+OWN_CODE = """
+import transformers
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_models_own_code_goes_with_it(tmp_path, monkeypatch, saver):
+    from pretrained_folders import build
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    tiny_models.llama().save_pretrained(source := tmp_path / "float")
+    (source / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    own = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+    model = compressed(transformers.AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True))
+    SAVERS[saver](model, tmp_path / "out")
+    assert (tmp_path / "out/own.py").exists()
+    assert torch.equal(
+        output(build(tmp_path / "out", trust_remote_code=True, seq_len=16).model), output(model)
+    )
