@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -55,10 +56,19 @@ def export(
     check_storable(model.state_dict())
     further = _with_unused(model, companions or {})
 
+    if unused := _Watched(further.get(UNUSED, {})):
+        further[UNUSED] = unused
+
     def write(staging: Path) -> None:
         with torch.no_grad(), true_ties(model):
             plugin.hook.qplug_write_format(
                 model=model, layers=_LayerCodes(model), companions=further, destination=staging
+            )
+        if unread := sorted(unused.unread):
+            warnings.warn(
+                f"{format} left out {len(unread)} tensors of the model's checkpoint, such as {unread[0]!r}; "
+                "qplug.save keeps them",
+                stacklevel=2,
             )
 
     try:
@@ -92,6 +102,23 @@ def _with_unused(model: nn.Module, companions: Mapping[str, Any]) -> dict[str, A
     given = {role: value for role, value in companions.items() if value is not None}
     unused = given.pop(UNUSED) if UNUSED in given else unused_tensors(model)
     return given | {UNUSED: unused} if unused else given
+
+
+class _Watched(Mapping[str, torch.Tensor]):
+    """Tells which tensors a format passed over, as one would that has never heard of them."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors, self.unread = tensors, set(tensors)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        self.unread.discard(name)
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 class _LayerCodes(Mapping[str, Codes]):

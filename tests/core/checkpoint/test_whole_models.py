@@ -9,6 +9,7 @@ import tiny_models
 import torch
 import transformers
 from expert_models import logits, todays_model
+from fake_backends import install_plugin
 from safetensors.torch import load_file, save_file
 from small_transformers import small_model
 from torch import nn
@@ -16,6 +17,7 @@ from torch import nn
 import qplug
 from qplug.checkpoint.ties import true_ties
 from qplug.checkpoint.unused_tensors import unused_tensors
+from qplug.registry import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no smaller")
 DRAFTER = {"mtp.fc.weight": torch.randn(64, 128), "model.layers.2.eh_proj.weight": torch.randn(8, 8).half()}
@@ -47,6 +49,20 @@ def test_tensors_that_the_class_does_not_load_go_from_save_to_save(tmp_path, mod
     torch.testing.assert_close({key: stored(tmp_path / "second")[key] for key in DRAFTER}, DRAFTER)
     qplug.save(model, tmp_path / "second", companions={"unused_tensors": {}})
     assert not stored(tmp_path / "second").keys() & DRAFTER.keys()
+
+
+def test_a_format_that_passes_over_them_is_found_out(tmp_path, monkeypatch):
+    class Forgetful:
+        @qplug.hookimpl
+        def qplug_write_format(self, companions, destination):
+            save_file(
+                {"one": companions["unused_tensors"]["mtp.fc.weight"]}, destination / "model.safetensors"
+            )
+
+    install_plugin(monkeypatch, FORMATS, "forgetful", Forgetful())
+    qplug.quantize(model := tiny_models.mlp(), "fp8")
+    with pytest.warns(UserWarning, match=r"forgetful left out 1 tensors .*eh_proj"):
+        qplug.export(model, tmp_path, "forgetful", companions={"unused_tensors": DRAFTER})
 
 
 def test_parts_that_the_user_left_out_stay_out(tmp_path):
@@ -166,8 +182,9 @@ def test_resizing_a_compressed_table(tmp_path, tied, size):
     assert logits(model).shape[-1] == tokens + size
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     torch.testing.assert_close(first_rows(), before, rtol=0, atol=0)
-    for _ in ("float", "compressed again"):
+    for is_compressed_again in (False, True):
+        if is_compressed_again:
+            assert qplug.quantize(model, "int4:embeddings=true").quantized
         model.save_pretrained(tmp_path)
         for load in (qplug.load, type(model).from_pretrained):
             assert torch.equal(logits(load(tmp_path)), logits(model))
-        qplug.quantize(model, "int4:embeddings=true")
