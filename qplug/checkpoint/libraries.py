@@ -63,7 +63,7 @@ def write_model_config(folder: Path, model: nn.Module, pipeline: Any) -> ModelEn
         config.to_json_file(folder / subfolder / _CONFIG)
         if getattr(subject, "generation_config", None) is not None:
             subject.generation_config.to_json_file(folder / subfolder / _GENERATION_CONFIG)
-        attention = config._attn_implementation if config._attn_implementation in _ATTENTION else None
+        attention = _attention_of(model)
     elif library == "diffusers":
         subject.save_config(folder / subfolder)
     if library and getattr(sys.modules[library], architecture, None) is not getattr(
@@ -71,6 +71,13 @@ def write_model_config(folder: Path, model: nn.Module, pipeline: Any) -> ModelEn
     ):
         library = None
     return ModelEntry(library, architecture, subfolder, attention)
+
+
+def _attention_of(model: Any) -> str | None:
+    """Loading gives it to every part, so a model whose parts differ is left to the library's choice."""
+    parts: list[Any] = [part for part in model.modules() if library_of(part) == "transformers"]
+    first, *others = {part.config._attn_implementation for part in parts}
+    return str(first) if first in _ATTENTION and not others else None
 
 
 def _write_own_code(folder: Path, model: Any, config: Any) -> None:
