@@ -85,6 +85,8 @@ def _other_windows(model: Any, described: LanguageModel) -> str | None:
 
 def _wrong_place(model: Any) -> str | None:
     like = like_of(next(each for each in model.get_decoder().modules() if isinstance(each, nn.Embedding)))
+    if not like.is_cuda:
+        return "the model is not on an NVIDIA GPU"
     if reason := gpu_obstacle(like.device):
         return reason
     if like.dtype not in KERNEL_DTYPES:
