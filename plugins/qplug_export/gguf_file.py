@@ -59,8 +59,7 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
         rows, kind = _floats(part) if isinstance(part, Tensor) else _blocks(key, part)
         if writer.arch == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
             rows = interleave_halves(rows, head_size_of(model))
-        if (name := names.get_name(key, try_suffixes=(".weight", ".bias"))) is None:
-            raise qplug.UsageError(f"llama.cpp has no place for {key!r}; delete it from the model")
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(name, rows.contiguous().view(torch.uint8).numpy(), raw_dtype=kind)
         kinds.add(kind)
     main = next(kind.name for kind in (*TYPES.values(), *_FLOATS.values(), Kind.F32) if kind in kinds)

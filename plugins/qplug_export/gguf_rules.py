@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Kind
 
 import qplug
 from qplug_export.advice import Rules
+from qplug_export.parts import float_state
 from qplug_export.skeleton import check_fits_skeleton, linear_layers, skeleton_of
 from qplug_export.smoothing import output_gains
 
@@ -21,10 +22,9 @@ def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
     """Give the reason for each layer that is in the way. Raises `FormatError` if float ones would not do."""
     skeleton = skeleton_of(model)
     check_fits_skeleton(model, layers, skeleton)
-    modules = dict(skeleton.named_modules())
-    for name, module in model.named_modules():
-        if name.removesuffix(".rows") not in modules and (name in layers or module.state_dict()):
-            raise qplug.UsageError(f"llama.cpp has no place for {name!r}; delete it from the model")
+    state = float_state(model, layers).keys() | {f"{name.removesuffix('.rows')}.weight" for name in layers}
+    if extra := state - skeleton.state_dict().keys():
+        raise qplug.UsageError(f"llama.cpp has no place for {min(extra)!r}; delete it from the model")
     reasons = {}
     for name, codes in layers.items():
         if codes.format.levels not in TYPES or codes.format.zero_point:

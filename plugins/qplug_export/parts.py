@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,14 @@ def outlines_of(layers: Mapping[str, qplug.Codes]) -> dict[str, qplug.Codes]:
         name: codes.map_rows(lambda rows: rows[:1].clone().expand(rows.shape))
         for name, codes in layers.items()
     }
+
+
+def float_state(model: Any, layers: Iterable[str]) -> dict[str, Tensor]:
+    """Give the model's state outside the compressed layers."""
+    compressed = set(map(model.get_submodule, layers))
+    modules = model.named_modules(remove_duplicate=False)
+    inner = tuple(f"{name}." for name, module in modules if module in compressed)
+    return {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(inner)}
 
 
 def exported_parts(
@@ -38,11 +46,7 @@ def exported_parts(
         )
         if (bias := model.get_submodule(name).bias) is not None:
             yield f"{name}.bias", scaled(bias.detach().cpu(), gains.get(name))
-    compressed = set(map(model.get_submodule, layers))
-    inner = tuple(
-        f"{name}." for name, each in model.named_modules(remove_duplicate=False) if each in compressed
-    )
-    state = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(inner)}
+    state = float_state(model, layers)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     for key, tensor in state.items():
         source = state.get(ties.get(key))

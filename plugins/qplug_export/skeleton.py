@@ -12,6 +12,8 @@ from torch import nn
 
 import qplug
 
+_DESCRIBE = "make model.config describe the model"
+
 
 def skeleton_of(model: Any) -> Any:
     """Build the float model of the same class and configuration on the meta device."""
@@ -28,6 +30,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
 def check_fits_skeleton(model: Any, layers: Mapping[str, qplug.Codes], skeleton: Any) -> None:
     """Refuse a model that was cut or resized by hand, of which a reader would load another."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    _check_biases(modules, skeleton)
     shapes = {modules[name]: codes.values.shape for name, codes in layers.items()}
     state = model.state_dict()
     # A class may leave a part out by an argument, as BERT does its pooler.
@@ -47,8 +50,15 @@ def check_fits_skeleton(model: Any, layers: Mapping[str, qplug.Codes], skeleton:
             found = "lacks it" if shape is None else f"has {list(shape)}"
             raise qplug.UsageError(
                 f"the configuration asks for {key!r} of the shape {list(expected.shape)}, but the model "
-                f"{found}; make model.config describe the model"
+                f"{found}; {_DESCRIBE}"
             )
+
+
+def _check_biases(modules: Mapping[str, nn.Module], skeleton: Any) -> None:
+    for name, layer in linear_layers(skeleton).items():
+        if name in modules and (getattr(modules[name], "bias", None) is None) != (layer.bias is None):
+            wish = "no bias" if layer.bias is None else "a bias"
+            raise qplug.UsageError(f"the configuration asks for {wish} in {name!r}; {_DESCRIBE}")
 
 
 def tied_layers(skeleton: Any) -> list[str]:

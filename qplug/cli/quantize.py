@@ -1,12 +1,12 @@
 """`qplug quantize`."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from qplug.checkpoint.ownership import check_empty, describe_set_aside, free_subfolder
+from qplug.checkpoint.export_folder import check_empty
+from qplug.checkpoint.ownership import describe_set_aside, free_subfolder
 from qplug.cli import flags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
@@ -33,8 +33,7 @@ def quantize(
     offload: Annotated[
         bool, typer.Option("--offload", help="Keep the model on the CPU, and move one block at a time.")
     ] = False,
-    # A limit would throw away all that was done, and a large model takes hours.
-    timeout: flags.Timeout = math.inf,
+    timeout: flags.Timeout = flags.NO_LIMIT,
     format: flags.Format = "table",
 ) -> None:
     """Compress one model and save it."""

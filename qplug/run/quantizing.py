@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-from qplug.checkpoint import exporting
+from qplug.checkpoint import exporting, unused_tensors
+from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.folder import saved_bytes
-from qplug.checkpoint.save_and_load import save
+from qplug.checkpoint.save_and_load import check_saveable, save
 from qplug.compress.calibration.source import calibration_for
 from qplug.measure.memory import stored_bytes
 from qplug.records import Context, Metric, Workload
@@ -76,11 +77,14 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
 def _planned(
     job: Quantize, workload: Workload, has_inputs: bool, send: Send
 ) -> tuple[Recipe | str, list[str]]:
-    """Give the variant as the job's format can hold it, and a note on each change."""
+    """Refuse now what could not be written after the work. Give the variant, and a note on each change."""
     given, model = variant_of(job.candidate), workload.model
     if job.format is None:
+        check_saveable(model, Path(job.out), workload.companions)
         return given, []
     send(Stage(f"checking that {job.format} can hold it"))
+    # Their folder may be gone when the work is done.
+    unused_tensors.keep(model, unused_tensors.unused_tensors(model))
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
     context = Context(choose_device(job.model.device), dtype, has_inputs, workload.random_weights)
     return ExportPlanner(load_plugin(FORMATS, job.format), model, workload.companions, context).plan(given)
@@ -89,11 +93,10 @@ def _planned(
 def _export_whole(job: Quantize, workload: Workload, send: Send) -> Result:
     out, scratch = Path(job.out), Path(job.scratch)
     send(Stage("exporting"))
-    # Written aside, so that an export that fails leaves nothing in `out`.
-    staging = scratch / "product"
-    result = export(job.candidate.name, workload, job.model.settings, staging, scratch, repeats=0)
+    products = scratch / "product"
+    result = export(job.candidate.name, workload, job.model.settings, products, scratch, repeats=0)
     if result.status == "ok":
+        # As a folder already, `out` cannot be taken for the name of a single product.
         out.mkdir(parents=True, exist_ok=True)
-        for product in staging.iterdir():
-            shutil.move(product, out)
+        write_export(out, lambda staging: [shutil.move(each, staging) for each in products.iterdir()])
     return result

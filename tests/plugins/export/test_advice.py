@@ -94,6 +94,34 @@ def test_the_advice_of_the_function_works(tmp_path, make, variant, format, messa
         export(model, advice, other, tmp_path / str(number))
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "format", "message"),
+    [
+        ("model.layers.0.mlp.up_proj", "bias", TENSORS, "asks for no bias"),
+        ("model.layers.0.mlp.up_proj", "bias", "gguf", "asks for no bias"),
+        ("model", "extra", "gguf", r"no place for 'model\.extra'"),
+    ],
+)
+def test_a_tensor_that_the_reader_would_drop_is_refused_before_the_work(owner, name, format, message):
+    model = llama(mlp_bias=False)()
+    model.get_submodule(owner).register_parameter(name, torch.nn.Parameter(torch.ones(192)))
+    with pytest.raises(qplug.UsageError, match=message):
+        exports.planned(model, "int4", format, companions())
+
+
+def test_a_save_that_would_overwrite_a_users_file_is_refused_before_the_work(tmp_path, monkeypatch):
+    project, model = Project(tmp_path), llama()()
+    model.save_pretrained(tmp_path / "llama")
+    companions()["tokenizer"].save_pretrained(tmp_path / "llama")
+    qplug.quantize(model, "fp8")
+    qplug.save(model, tmp_path / "out")
+    project.write("out/tokenizer.json", "mine")
+    monkeypatch.setattr("qplug.run.quantizing.compress", lambda *_, **__: 1 / 0)
+    done = project.call("quantize --model llama --backend fp8 --out out")
+    assert "tokenizer.json" in done.stdout + done.stderr
+    assert done.returncode and (tmp_path / "out/tokenizer.json").read_text() == "mine"
+
+
 def test_a_refusal_comes_before_the_calibration_data_is_read(tmp_path):
     project = Project(tmp_path)
     NARROW().save_pretrained(tmp_path / "llama")
