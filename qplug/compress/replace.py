@@ -16,6 +16,7 @@ from qplug.compress.walk import PlainLayer, Site, inherit, plain_layer
 from qplug.errors import PluginError, UsageError
 from qplug.layers.foreign_linear import make_drop_in
 from qplug.layers.label import LayerLabel, compressed_layers, set_label, spell_options
+from qplug.layers.padded_encoder import keep_padding
 from qplug.layers.weight_lookup import allow_weight_lookup
 from qplug.records import Context, Plan, Skip, Statistics
 from qplug.registry import FUSIONS, load_plugin, plugin_names
@@ -149,8 +150,9 @@ def fit(replacement: nn.Module, site: Site, layer: PlainLayer, label: LayerLabel
 
 
 def fuse_model(model: nn.Module) -> None:
-    """Ready a compressed model for diffusers' loaders, and hand it to the fusion plugins if a layer asks."""
+    """Ready the modules around compressed layers, and hand the model to fusion plugins if a layer asks."""
     allow_weight_lookup(model)
+    keep_padding(model)
     if any(getattr(layer, "fusable", False) for _, layer, _ in compressed_layers(model)):
         for name in plugin_names(FUSIONS):
             load_plugin(FUSIONS, name).hook.qplug_fuse_model(model=model)

@@ -19,7 +19,7 @@ from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 # Each `Mixin` that has a `pickled_as` enters itself here when it is defined.
 MIXINS: dict[str, Any] = {}
-_MODULES_WITH_MIXINS = ("experts", "foreign_linear", "table")
+_MODULES_WITH_MIXINS = ("experts", "foreign_linear", "padded_encoder", "table")
 
 
 def rebuild_layer(label_fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -1,6 +1,7 @@
 """Models of transformers, diffusers, peft and torch still work after `quantize`."""
 
 import copy
+import pickle
 
 import pytest
 import tiny_models
@@ -74,3 +75,32 @@ def test_a_transformer_encoder_with_padding_runs_the_compressed_layers():
     assert (
         0 < relative_error(model(input, src_key_padding_mask=padding)[~padding], reference[~padding]) < 0.02
     )
+
+
+class ScaledEncoder(nn.TransformerEncoder):
+    def forward(self, src, **masks):
+        return super().forward(2 * src, **masks)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", [nn.TransformerEncoder, ScaledEncoder])
+@pytest.mark.parametrize("call", ["packed", "float mask", "holes", "causal", "gradients", "unpadded"])
+def test_a_padded_transformer_encoder_gives_what_it_gave(tmp_path, kind, call):
+    def build():
+        norm = nn.LayerNorm(64)
+        nn.init.ones_(norm.bias)
+        return kind(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 2, norm).eval()
+
+    model, input = build(), torch.randn(2, 5, 64)
+    padding = torch.tensor([[0, 1, 0, 1, 0] if call == "holes" else [0, 0, 0, 1, 1], [0] * 5]).bool()
+    if call == "float mask":
+        padding = torch.zeros(2, 5).masked_fill(padding, -torch.inf)
+    masks = {"src_key_padding_mask": None if call == "unpadded" else padding}
+    if call == "causal":
+        masks["mask"] = torch.ones(5, 5).triu(1).bool()
+    with torch.set_grad_enabled(call == "gradients"):
+        reference = model(input, **masks)
+        qplug.quantize(model, "dense")
+        qplug.save(model, tmp_path)
+        for each in (model, qplug.load(tmp_path, build()), pickle.loads(pickle.dumps(model))):
+            assert 0 < relative_error(each(input, **masks), reference) < 0.01
