@@ -140,7 +140,8 @@ class Settings:
 class Calibration:
     """Batches to calibrate on (each a tensor, a tuple of arguments or a dict), and where they came from.
 
-    random: true for inputs that were drawn at random, and may be nothing like the real ones.
+    random: true for inputs that were drawn at random, and may be nothing like the real ones. A backend that
+        can do without data is then told that there is none.
     """
 
     batches: Sequence[Any]

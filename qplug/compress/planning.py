@@ -85,14 +85,31 @@ def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str
     return tuple(f"the glob {glob!r} matches no layer" for glob in idle)
 
 
+def _plan_for_random_data(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
+    """Plan as if there were no data, unless the backend then declines, or makes no plans that could tell."""
+    with_data = plan_variant(resolved, context)
+    if not resolved.plugin.implements("qplug_plan_backend"):
+        return with_data
+    without = plan_variant(resolved, replace(context, calibrated=False))
+    return with_data if isinstance(without, Skip) else without
+
+
 def plan_work(
-    layer_filter: LayerFilter, variant: VariantLike, context: Context, summary: Summary
+    layer_filter: LayerFilter,
+    variant: VariantLike,
+    context: Context,
+    summary: Summary,
+    *,
+    random_data: bool = False,
 ) -> dict[str, PlannedVariant]:
-    """The variant for each layer that passes the filters, in order. The others go in the summary."""
+    """Give the variant for each layer that passes the filters, in order. The others go in the summary.
+
+    random_data: whether the calibration data is random, and so can do more harm than having none.
+    """
     sites, known_as = layer_filter.sites, names_of(layer_filter.sites)
     work: dict[str, PlannedVariant] = {}
     for resolved, names in _assign(variant, known_as, summary):
-        planned = plan_variant(resolved, context)
+        planned = (_plan_for_random_data if random_data else plan_variant)(resolved, context)
         if isinstance(planned, Skip):
             summary.skipped.update(dict.fromkeys(names, planned.reason))
             continue

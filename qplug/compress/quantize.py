@@ -35,6 +35,9 @@ from qplug.records import Calibration, Context, Skip, Statistics
 
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
 
+_RANDOM_USED = "calibrated on random inputs, which can be worse than none; give real calibration data"
+_RANDOM_UNUSED = "not calibrated, since there are only random inputs; give real calibration data"
+
 
 def quantize(
     model: nn.Module,
@@ -78,14 +81,20 @@ def quantize(
         if own_data:
             calibration = own_calibration(model, recovery)
         context = _context(model, sites, target, calibration is not None, random_weights)
-        work = plan_work(LayerFilter(model, sites), variant, context, summary)
+        layer_filter = LayerFilter(model, sites)
+        work = plan_work(layer_filter, variant, context, summary)
         refuse_nonfinite(sites[name] for name in work)
-        batches: list[Any] = []
+        data = calibration if _needs_data(work) else None
+        data = data() if callable(data) else data
+        # Random weights have no real inputs for random ones to differ from.
+        if isinstance(data, Calibration) and data.random and not random_weights:
+            summary.notes = summary.warnings = ()
+            work = plan_work(layer_filter, variant, context, summary, random_data=True)
+            summary.warnings += (_RANDOM_USED if _needs_data(work) else _RANDOM_UNUSED,)
+        # It would keep the float layers alive.
+        del layer_filter
+        batches = _calibration_batches(data, summary) if data is not None and _needs_data(work) else []
         recovers = any(planned.resolved.core.recover for planned in work.values())
-        if calibration is not None and (
-            recovers or any(planned.plan.statistics for planned in work.values())
-        ):
-            batches = _calibration_batches(calibration, summary)
         session = Session(model, work, [] if own_data else batches, recovery, context) if recovers else None
         still_open = planning.pop_all()
 
@@ -134,8 +143,11 @@ def refuse_nonfinite(sites: Iterable[Site]) -> None:
                 )
 
 
-def _calibration_batches(calibration: CalibrationLike, summary: Summary) -> list[Any]:
-    data = calibration() if callable(calibration) else calibration
+def _needs_data(work: Mapping[str, PlannedVariant]) -> bool:
+    return any(planned.plan.statistics or planned.resolved.core.recover for planned in work.values())
+
+
+def _calibration_batches(data: Iterable[Any] | Calibration, summary: Summary) -> list[Any]:
     if isinstance(data, Calibration):
         summary.calibration_source = data.source
         summary.warnings += data.warnings

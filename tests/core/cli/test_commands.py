@@ -74,7 +74,7 @@ def test_a_quantized_folder_runs_as_a_model(project):
     assert done.returncode == 0, done.stderr
     row = rows(done.stdout)["recipe"]
     assert row["layers"] == {"quantized": 1, "skipped": {"left alone by the recipe": 1}}
-    assert any("calibrated on random inputs" in warning for warning in row["warnings"])
+    assert any("there are only random inputs" in warning for warning in row["warnings"])
     assert values(row)["disk_bytes"] == sum(
         file.stat().st_size for file in (project.folder / "saved").iterdir()
     )

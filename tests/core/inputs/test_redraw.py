@@ -16,7 +16,7 @@ def test_data_is_redrawn_and_structure_is_kept():
     workload = qplug.Workload(Model(), (pixels, ids), {"structure": structure})
     calibration = calibration_for(workload, qplug.Settings(calibration_samples=2))
     first, second = calibration.batches
-    assert "random inputs" in calibration.warnings[0]
+    assert calibration.random
     assert first["structure"] is structure
     assert first["pixels"].dtype == torch.float16
     assert abs(first["pixels"].mean() - 10) < 0.3 and abs(first["pixels"].std() - 3) < 0.3

@@ -259,3 +259,21 @@ def test_an_encoder_decoder_is_timed_on_decoding_too(kind):
     row = qplug.compare(workload, ["float"], repeats=1).results[1]
     assert {"decode_speedup", "decode_tokens_per_s"} <= row.metrics.keys(), row.absent
     assert len(row.generations) == (3 if kind == "t5" else 0)
+
+
+@pytest.mark.parametrize(
+    ("default", "uncalibrated", "insistent"),
+    [
+        ("dense", "dense:smooth=false", "dense:smooth=true"),
+        ("int4", "int4:method=nearest", "int4:method=gptq"),
+        ("sparse", "sparse:smooth=false:prune=magnitude", "sparse:prune=sparsegpt"),
+    ],
+)
+def test_random_inputs_calibrate_only_a_variant_that_insists(default, uncalibrated, insistent):
+    model = nn.Sequential(nn.Linear(128, 64))
+    rows = torch.randn(64, 128) * torch.logspace(-1, 2, 128)
+    _, *results = qplug.compare(model, rows, [default, uncalibrated, insistent], repeats=1).results
+    errors = [result.metrics["rel_error"].value for result in results]
+    assert errors[0] == errors[1] != errors[2]
+    said = [[each.partition(",")[0] for each in row.warnings if "random" in each] for row in results]
+    assert said == [["not calibrated"], [], ["calibrated on random inputs"]]
