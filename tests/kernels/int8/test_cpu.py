@@ -243,7 +243,7 @@ def test_a_processor_that_gets_a_strided_convolution_wrong_runs_the_reference_fo
     def faulty(self, *arguments):
         output = convolve(self, *arguments)
         is_hit = output.shape[2] <= 2 if fault == "narrow" else self._packed_shape is not None
-        return output + (is_hit and self._geometry[0] != (1, 1))
+        return output + 1000 * (is_hit and self._geometry[0] != (1, 1))
 
     strided = ConvGeometry.of(torch.nn.Conv2d(1, 1, 3, 2, 1))
     weights = random_weights(8, 16, sparse=False, taps=9, device="cpu")

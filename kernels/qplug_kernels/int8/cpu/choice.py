@@ -26,6 +26,8 @@ _THREE_BY_THREE = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 _TRIAL_OUTPUTS = 61
 _MAX_TRIAL_CHANNELS = 320
 _MAX_TRIAL_FEATURES = 9 * _MAX_TRIAL_CHANNELS
+# FP32 rounds the largest sums, and oneDNN may subtract the zero point's share from a sum that is rounded.
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 def obstacle(geometry: ConvGeometry | None = None) -> str | None:
@@ -88,9 +90,10 @@ def _is_right(build: _Builder, geometry: ConvGeometry | None, clipped: bool = Fa
             codes = draw(MAX_CODE, *shape, channels)
             codes[0] = MAX_CODE
             expected = _exact_sums(codes, matrix, geometry) * 0.5 * scale + bias
-            # A convolution's weights are packed anew for a shape that comes twice. FP32 rounds large sums.
-            outputs = (product(codes, 0.5, bias).double() for _ in range(2))
-            if not all(torch.allclose(output, expected, rtol=1e-6, atol=0) for output in outputs):
+            tolerance = _ROUNDING * expected.abs().max()
+            # A convolution's weights are packed anew for a shape that comes twice.
+            errors = ((product(codes, 0.5, bias) - expected).abs().max() for _ in range(2))
+            if not all(error <= tolerance for error in errors):
                 return False
     except RuntimeError:
         return False
