@@ -9,6 +9,7 @@ from dataclasses import replace
 import qplug
 
 _TEXT_TASKS = ("causal-lm", "encoder", "encoder-decoder")
+_PLAIN_TEXT = (".txt", ".md", ".rst")
 _OWN_INPUTS = "give the model with its inputs as file.py:function"
 
 
@@ -25,7 +26,7 @@ def with_flag_use(workload: qplug.Workload, settings: qplug.Settings) -> qplug.W
 def _unused(workload: qplug.Workload, settings: qplug.Settings) -> Iterator[tuple[str, str]]:
     """Yield the names of flags, joined by spaces, with their reason. A later reason replaces an earlier."""
     task, pipeline = workload.task, workload.companions.get("pipeline")
-    if not any(path and not qplug.holds_images(path) for path in (settings.data, settings.calibration)):
+    if not any(map(_may_have_columns, (settings.data, settings.calibration))):
         yield "column", "neither --data nor --calibration names a file of records"
     if pipeline is not None:
         # Sampling refuses the sizes and the prompts that a pipeline does not take.
@@ -49,6 +50,10 @@ def _unused(workload: qplug.Workload, settings: qplug.Settings) -> Iterator[tupl
         yield "seq_len", "this model has no length of text to set"
     if task == "speech":
         yield "data calibration samples column", f"qplug reads no audio files; {_OWN_INPUTS}"
+
+
+def _may_have_columns(path: str | None) -> bool:
+    return bool(path and not path.lower().endswith(_PLAIN_TEXT) and not qplug.holds_images(path))
 
 
 def _measuring(workload: qplug.Workload, settings: qplug.Settings) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,9 +119,6 @@ class RowScheduler:
         if candidate.needs_model and pool.card not in self._proven:
             return [Result(candidate.name, "skipped", _NO_BASELINE)]
         product = Path("exports", pool.slug(candidate.name))
-        if candidate.exports and pool.out and pool.out != pool.products:
-            # The job replaces an earlier run's product, but only on its own machine.
-            shutil.rmtree(pool.out / product, ignore_errors=True)
         pool.expect({candidate.name: _preparation(pool, candidate, job.model)})
         proven = self._proven.get(pool.card, job)
         placed = replace(
@@ -130,7 +127,11 @@ class RowScheduler:
             destination=str((pool.products or pool.scratch) / product),
             shapes=() if candidate.exports else proven.shapes,
         )
-        results, _ = self._rows(pool, candidate.name, placed, placed.shapes)
+
+        def measure() -> list[Result]:
+            return self._rows(pool, candidate.name, placed, placed.shapes)[0]
+
+        results = _replacing(pool.out / product, measure) if candidate.exports and pool.out else measure()
         if not candidate.needs_model:
             return results
         facts = self._facts[pool.card]
@@ -182,6 +183,25 @@ class RowScheduler:
         self._finished.add((pool.card, first.variant))
         self._builder.write()
         pool.progress(first.variant, first)
+
+
+def _replacing(product: Path, export: Callable[[], list[Result]]) -> list[Result]:
+    """Keep an earlier run's product aside while `export` runs, and put it back unless that succeeds."""
+    # No row's file name has a tilde. If this one exists, a run was killed and left `product` unfinished.
+    earlier = product.with_name(f"{product.name}~")
+    if product.exists() and not earlier.exists():
+        product.rename(earlier)
+    shutil.rmtree(product, ignore_errors=True)
+    results: list[Result] = []
+    try:
+        results = export()
+    finally:
+        if results and results[0].status == "ok":
+            shutil.rmtree(earlier, ignore_errors=True)
+        elif earlier.exists():
+            shutil.rmtree(product, ignore_errors=True)
+            earlier.rename(product)
+    return results
 
 
 def _job_for(pool: Pool, job: Measure) -> Measure:

@@ -184,3 +184,21 @@ def test_shapes_are_picked_by_a_dimension_or_given_outright():
 def test_exit_status(statuses, expected):
     results = tuple(map(Result, ["baseline", "a", "b"], statuses.split()))
     assert exit_status(Report({}, {}, results)) == expected
+
+
+def test_an_export_that_fails_leaves_the_earlier_runs_product(project):
+    exporter = """
+        import pathlib, qplug
+
+        @qplug.hookimpl
+        def qplug_export_model(destination):
+            name = pathlib.Path("name").read_text()
+            (destination / name).touch()
+            assert name != "half"
+            return qplug.Export(str(destination), "mine")
+    """
+    project.install("backends", "mine", exporter)
+    for name, status, kept in [("first", 0, "first"), ("half", 1, "first"), ("second", 0, "second")]:
+        project.write("name", name)
+        assert project.call(f"run --model {MODEL} --backends mine --out out").returncode == status
+        assert [path.name for path in project.folder.glob("out/exports/*/*")] == [kept]

@@ -74,6 +74,8 @@ def test_a_pipeline_refuses_a_length_and_a_column_that_it_lacks(tmp_path):
 def test_samples_and_columns_need_data_that_has_them(tmp_path):
     (text := tmp_path / "text.jsonl").write_text(json.dumps({"text": "Some words. " * 99}))
     assert {"samples", "column"} <= accepted(workload_of("bert", tmp_path, data=text, seq_len=8))
+    plain = text.rename(tmp_path / "text.txt")
+    assert "column" not in accepted(workload_of("bert", tmp_path, data=plain, seq_len=8))
     images = accepted(workload_of("vit", tmp_path / "other", data=write_images(tmp_path / "images", [1])))
     assert "samples" in images and "column" not in images
 
