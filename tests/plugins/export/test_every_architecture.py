@@ -21,8 +21,7 @@ def compressed(model_type, variant, format, companions):
         variant = exports.planned(model, variant, format, companions)
     except qplug.UsageError as refusal:
         pytest.skip(f"refused before the work: {refusal}")
-    if (inputs := inputs_for(model)) is None:
-        pytest.skip("the float model does not run")
+    inputs = inputs_for(model)
     if not qplug.quantize(model, variant).quantized:
         pytest.skip("it has no layer to compress")
     return model, inputs
@@ -36,6 +35,8 @@ def test_compressed_tensors(tmp_path, model_type, variant, tolerance):
     qplug.export(model, tmp_path, "compressed-tensors")
     loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()), report
+    if inputs is None:
+        pytest.skip("all tensors were loaded, but the float model does not run either")
     assert relative_error(output_of(loaded, inputs), output_of(model, inputs)) < tolerance
 
 
