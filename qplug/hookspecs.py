@@ -118,6 +118,7 @@ def qplug_fuse_model(model: nn.Module) -> None:
 
     Runs after the backends have finalized a model in which some layer is `fusable`. Like
     `qplug_finalize_model` it must leave the keys of `state_dict()` as they are, and may run more than once.
+    It also runs on the twin that `qplug.graphed` makes for replayed steps, which has `qplug_runs_steps`.
     """
 
 
@@ -127,7 +128,7 @@ def qplug_build_decoder(model: nn.Module, capture: Capture) -> Decoder | Skip | 
 
     Runs on the first call of `qplug.graphed(model).generate`, and again after the model has changed. Leave
     the model as it is. Return `None` for a family that is not this plugin's, and `Skip(reason)` for a model
-    that the decoder would get wrong; transformers' own loop then runs, with a warning that gives the reason.
+    that the decoder would get wrong; the model's own step is then replayed, with a warning that says why.
     """
 
 
@@ -171,6 +172,15 @@ def qplug_plan_format(
     model that was refused. Raise `qplug.UsageError` for a backend, an architecture or a tokenizer that no
     option would mend. `None` means that the variant will do as it is. `core_options` has those that
     every backend takes, such as `embeddings`, as text and without the ones that are not set.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_check_format(model: nn.Module, layers: Mapping[str, Codes]) -> Mapping[str, str] | None:
+    """For an export format: map globs for the layers that it cannot hold to the reasons.
+
+    Runs before calibration, on a draft that cannot be called. The codes have their true shapes and formats,
+    but not their values. Raise `qplug.FormatError` if leaving layers float would not help.
     """
 
 

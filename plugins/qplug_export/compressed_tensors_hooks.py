@@ -26,7 +26,7 @@ def qplug_plan_format(
     return RULES.plan(model, backend, options, core_options)
 
 
-@qplug.hookimpl(optionalhook=True)
+@qplug.hookimpl
 def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
     from qplug_export.advice import globs_for
     from qplug_export.compressed_tensors_rules import misfits

@@ -6,6 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +104,16 @@ def _plain(layer: nn.Linear | nn.Conv2d, tensors: Mapping[str, Tensor]) -> nn.Mo
     plain._parameters = dict(layer._parameters)
     plain.load_state_dict({name: tensor.detach() for name, tensor in tensors.items()}, assign=True)
     vars(plain)["qplug_implementation"] = IMPLEMENTATION
+    if isinstance(plain, nn.Linear):
+        vars(plain)["experts_runner"] = experts_runner
     return plain
+
+
+def experts_runner(*arguments: Any) -> Any:
+    """Pickles of a plain layer name this function, which leaves the kernels free to move theirs."""
+    from qplug_kernels.experts import runner
+
+    return runner.experts_runner(*arguments)
 
 
 def _stored(weight: Tensor, channels_last: bool) -> dict[str, Tensor]:

@@ -52,7 +52,9 @@ class Int8Layer(nn.Module):
 
 
 class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, override]
-    experts_runner = staticmethod(runner.experts_runner)
+    @property
+    def experts_runner(self) -> Any:
+        return None if "positions" in self._buffers else runner.experts_runner
 
     def int8_weights(self) -> Int8Weights:
         return self._weights(self.in_features)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import qplug
+from qplug_models.flags import with_flag_use
 
 if TYPE_CHECKING:
     import torch
@@ -55,5 +56,4 @@ def qplug_build_model(
     build = pkgutil.resolve_name(_BUILDERS[name])
     if name in LANGUAGE_MODELS:
         build = functools.partial(build, name)
-    workload: qplug.Workload = build(int(layers[1]) if layers else None, device, dtype, seed, settings)
-    return workload
+    return with_flag_use(build(int(layers[1]) if layers else None, device, dtype, seed, settings), settings)

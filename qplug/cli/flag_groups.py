@@ -18,8 +18,8 @@ from qplug.results import Case
 from qplug.run.jobs import ModelSpec
 
 _MODEL_HELP = (
-    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, flux, vit-large, org/name, a folder, "
-    "file.safetensors or file.py:function."
+    "unet (the default on CUDA), unet-small (on the CPU), llama-8b, qwen3-30b-a3b, flux, vit-large, "
+    "org/name, a folder, file.safetensors or file.py:function."
 )
 
 

@@ -246,10 +246,10 @@ def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
 
 
 def experts_notes(model: nn.Module, compressed: Iterable[str]) -> tuple[str, ...]:
-    """Say so if any of these layers is an expert's, and its class offers no grouped product."""
+    """Say so if any of these layers is an expert's, and offers no grouped product."""
     is_ungrouped = (
         isinstance(model.get_submodule(stack_of(name)), Experts)
-        and not hasattr(type(model.get_submodule(name)), "experts_runner")
+        and not getattr(model.get_submodule(name), "experts_runner", None)
         for name in compressed
     )
     return ("compressed experts run one after another, with no grouped kernel",) if any(is_ungrouped) else ()

@@ -174,13 +174,8 @@ def stack_of(layer: str) -> str:
 def uncapturable_experts(model: nn.Module) -> bool:
     """Return whether some experts would run one after another, on inputs of their own dtype."""
     blocks = (module for module in model.modules() if isinstance(module, Experts))
-    return any(
-        block.grouped_runner(next(block.expert(0).children()).weight.dtype).run is None for block in blocks
-    )  # type: ignore[arg-type]
-
-
-def has_separate_experts(model: nn.Module) -> bool:
-    return any(isinstance(module, Experts) for module in model.modules())
+    firsts: list[tuple[Experts, Any]] = [(block, next(block.expert(0).children())) for block in blocks]
+    return any(block.grouped_runner(first.weight.dtype).run is None for block, first in firsts)
 
 
 def _projections(module: nn.Module) -> tuple[str, str]:

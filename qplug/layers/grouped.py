@@ -27,14 +27,14 @@ class GroupedRunner:
         dtype: torch.dtype,
     ) -> None:
         self._dtype, self._settings, self._parts = dtype, Snapshot(map(vars, parts)), parts
-        self._biases = [bias for part in parts for bias in part._parameters.values() if bias is not None]
-        self._tensors = [*self._biases, *(each for part in parts for each in part.buffers(recurse=False))]
+        self._parameters = [each for part in parts for each in part._parameters.values() if each is not None]
+        self._tensors = [*self._parameters, *(each for part in parts for each in part.buffers(recurse=False))]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         pairs = [tuple(expert.children()) for expert in experts]
-        self._layers = [layer for pair in pairs for layer in pair if isinstance(layer, QuantizedLayer)]
+        self._first = pairs[0][0]
         self.run: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-        is_plain = len(self._layers) == 2 * len(pairs) and not any(map(is_intercepted, parts))
-        if is_plain and (offer := getattr(self._layers[0], "experts_runner", None)):
+        is_plain = all(len(pair) == 2 for pair in pairs) and not any(map(is_intercepted, parts))
+        if is_plain and (offer := getattr(self._first, "experts_runner", None)):
             with torch.inference_mode(False), torch.no_grad():
                 self.run = offer(pairs, activate, dtype)
 
@@ -45,11 +45,14 @@ class GroupedRunner:
 
     def __call__(self, inputs: Tensor, picks: Tensor, weights: Tensor) -> Tensor | None:
         """Map [tokens, features] by the picks and their weights [tokens, k], or give `None` to decline."""
-        if self.run is None or is_intercepted(self._parts[0]) or self._layers[0]._cache.decoding:
+        is_decoded = isinstance(self._first, QuantizedLayer) and self._first._cache.decoding
+        if self.run is None or is_intercepted(self._parts[0]) or is_decoded:
             return None
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (inputs, weights, *self._biases)):
+        if torch.is_grad_enabled() and any(
+            each.requires_grad for each in (inputs, weights, *self._parameters)
+        ):
             return None
-        if inputs.device != self._tensors[0].device or inputs.shape[1] != self._layers[0].in_features:
+        if inputs.device != self._tensors[0].device or inputs.shape[1] != self._first.in_features:
             return None
         if not inputs.is_contiguous() or inputs.data_ptr() % ALIGNMENT:
             inputs = inputs.clone(memory_format=torch.contiguous_format)

@@ -35,7 +35,7 @@ class ExportPlanner:
     def plan(self, given: Recipe | str) -> tuple[Recipe | str, list[str]]:
         """Give the variant as the format can hold it, and a note on each change. Raises `UsageError`."""
         variant, notes = self._settled(given)
-        if hasattr(self.plugin.hook, "qplug_check_format"):
+        if self.plugin.implements("qplug_check_format"):
             draft = draft_of(self.model, variant, self.context)
             reason, globs = self._obstacle(draft)
             if reason:
@@ -60,8 +60,7 @@ class ExportPlanner:
                 misfits = self.plugin.hook.qplug_check_format(model=draft, layers=outlines_of(draft))
         except FormatError as error:
             return str(error), ()
-        # Without its specification, the hook gives a list of results.
-        misfits = (misfits[0] if isinstance(misfits, list) else misfits) or {}
+        misfits = misfits or {}
         return next(iter(misfits.values()), None), misfits
 
     def _amendment(self, given: Recipe | str, draft: nn.Module, globs: Collection[str]) -> str | None:

@@ -23,7 +23,10 @@ from qplug.workers.interface import Pool
 # The settings that may name a file or a folder. They may also name what every machine can download.
 _DATA = ("data", "calibration")
 # These mean the built-in models beside a folder of the same name that holds no model, such as an `--out`.
-_BUILT_IN = ("unet", "unet-small", "unet-xl", "llama-8b", "flux", "vit-large", "vit-base")
+_BUILT_IN = (
+    *("unet", "unet-small", "unet-xl", "flux", "vit-large", "vit-base", "llama-8b", "gpt-oss-20b"),
+    *("qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3.5-27b", "gemma4-31b", "gemma4-26b-a4b"),
+)
 _MODEL_FILES = ("config.json", "model_index.json")
 
 

@@ -52,7 +52,8 @@ class Step(NamedTuple):
     def fitting(cls, heads: Heads, batch: int, capacity: int, device: DeviceInfo) -> Step:
         group = heads.queries // heads.keys
         step = cls(8 if heads.width <= 128 else 4, min(group, _MAX_QUERIES))
-        if step.shared_bytes(heads) > device.shared_bytes:
+        # A larger block would leave no room for the next kernel's, which would then land unevenly.
+        if step.shared_bytes(heads) > device.half_shared_bytes:
             step = step._replace(warps=2)
         # While there are multiprocessors to spare, a block takes only what its threads finish in one round.
         blocks = batch * heads.keys * ceil_div(capacity, TILE_KEYS * step.warps)

@@ -52,6 +52,7 @@ class GroupedExperts:
             each.storage.allows_wgmma for each in (self.widening, self.narrowing)
         )
         self._fitted: dict[tuple[int, int], tuple[TokenTile, TokenTile] | None] = {}
+        self._expert_tiles: dict[int, list[ExpertTile]] = {}
         # An overlapping launch reads the weights before it waits for the kernel in front of it.
         torch.cuda.current_stream(self.narrowing.device).synchronize()
 
@@ -73,19 +74,21 @@ class GroupedExperts:
 
     def multiply(self, x: Tensor, experts: Tensor, groups: routing.Groups) -> Tensor:
         """Both products, from [tokens, features] to [tokens * picks, features]."""
-        first, second = (
-            ExpertTile.fitting(each, groups.size, self._has_wgmma, self._device.shared_bytes)
-            for each in (self.widening, self.narrowing)
-        )
-        widened = self._activated(first.run(self.widening, x, experts, groups, is_early=False))
-        return second.run(self.narrowing, widened, experts, groups, is_early=True)
+        if groups.size not in self._expert_tiles:
+            self._expert_tiles[groups.size] = [
+                ExpertTile.fitting(each, groups.size, self._has_wgmma, self._device.shared_bytes)
+                for each in (self.widening, self.narrowing)
+            ]
+        first, second = self._expert_tiles[groups.size]
+        widened = self._activated(first.run(self.widening, x, experts, groups, next=self.narrowing))
+        return second.run(self.narrowing, widened, experts, groups, next=None)
 
     def _activated(self, widened: Tensor) -> Tensor:
         return widened if self._activate is None else self._activate(widened).to(widened.dtype).contiguous()
 
     def _token_tiles(self, tokens: int, picks: int) -> tuple[TokenTile, TokenTile] | None:
         """`None` unless the tokens are so few that they seldom share an expert."""
-        if tokens > max(1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (2 * picks))):
+        if tokens > max(1, min(_MAX_LONE_TOKENS, self.narrowing.experts // (4 * picks))):
             return None
         if (tokens, picks) not in self._fitted:
             first = TokenTile.fitting(self.widening, tokens, picks, False, self._device)

@@ -50,16 +50,18 @@ class RoutedExperts:
 
     def mix(self, residual: Residual, adds: bool) -> tuple[Tensor, Tensor]:
         """Give the whole residual and the experts' output, to which the residual is added if `adds`."""
-        x, outputs = self._router(residual)
+        x, normalized, outputs = self._router.keeping_norm(residual)
         logits, *gates = (each.flatten(0, 1) for each in outputs)
         addend = x if adds else None
         if self._apart is not None:
             own = self._apart.branch(Residual(x))[1] * gates.pop().sigmoid().view(*x.shape[:2], 1)
             addend = own if addend is None else addend + own
         picks = ScoredPicks(self._rule, logits, *gates)
-        output = self._run(
-            x.flatten(0, 1), picks, self._norm, None if addend is None else addend.flatten(0, 1)
-        )
+        addend = None if addend is None else addend.flatten(0, 1)
+        if normalized is not None and self._router.norm is self._norm:
+            output = self._run(normalized.flatten(0, 1), picks, None, addend)
+        else:
+            output = self._run(x.flatten(0, 1), picks, self._norm, addend)
         return x, output.view_as(x)
 
     def __call__(self, residual: Residual) -> Residual:

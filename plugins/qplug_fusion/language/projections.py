@@ -23,22 +23,27 @@ class Reading:
     """Layers that read the normalized residual. With a `gate` they give one output."""
 
     def __init__(self, norm: RmsNorm, layers: Sequence[nn.Linear], gate: str | None = None) -> None:
-        self._layers, self._norm, self._gate = layers, norm, gate
+        self._layers, self.norm, self._gate = layers, norm, gate
         self._with_norm, self._without_norm = _fused(layers, norm, gate), _fused(layers, None, gate)
 
     def __call__(self, residual: Residual) -> tuple[Tensor, list[Tensor]]:
         """Give the whole residual, and the outputs."""
+        x, _, outputs = self.keeping_norm(residual)
+        return x, outputs
+
+    def keeping_norm(self, residual: Residual) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """Give those, and between them the normalized residual if it had to be written out."""
         x, pending = residual
         if pending is None and self._with_norm and _takes(self._with_norm, x):
-            return x, _listed(self._with_norm(x))
-        x, normalized = rows.rms_norm(x, self._norm, pending)
+            return x, None, _listed(self._with_norm(x))
+        x, normalized = rows.rms_norm(x, self.norm, pending)
         if self._without_norm and _takes(self._without_norm, x):
-            return x, _listed(self._without_norm(normalized))
+            return x, normalized, _listed(self._without_norm(normalized))
         outputs = [_call(layer, normalized) for layer in self._layers]
         if self._gate:
             gates, values = outputs if len(outputs) == 2 else outputs[0].chunk(2, -1)
             outputs = [rows.apply_gate(gates, values, self._gate)]
-        return x, outputs
+        return x, normalized, outputs
 
 
 class Writing:

@@ -36,7 +36,10 @@ def attend_prompt(
     """Fill the cache, and map the projections [batch, tokens, features] to [batch, tokens, heads * width]."""
     queries, keys, values = attention.store_prompt(query, key, value, heads, cache)
     length = queries.shape[2]
-    if padded or (heads.window or length) < length:
+    is_plain = heads.sinks is None and (heads.window or length) >= length
+    if not padded and not is_plain and queries.is_cuda and heads.width <= _MAX_FLASH_WIDTH:
+        mixed = _attend_in_window(queries, keys, values, heads)
+    elif padded or not is_plain:
         starts = range(0, length, _MASKED_QUERIES)
         mixed = torch.cat(
             [_attend_masked(queries, keys, values, start, heads, cache.padding) for start in starts], 2
@@ -47,6 +50,29 @@ def attend_prompt(
     if heads.is_gated:
         mixed = mixed * query.unflatten(-1, (-1, 2, heads.width))[..., 1, :].sigmoid()
     return mixed.flatten(2).contiguous()
+
+
+def _attend_in_window(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
+    """Only the operator beneath `scaled_dot_product_attention` takes a window, and gives its log sums."""
+    length = queries.shape[2]
+    mixed, log_sums, *_ = torch.ops.aten._flash_attention_forward.default(
+        *(each.transpose(1, 2) for each in (queries, keys, values)),
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=length,
+        max_k=length,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=heads.scale,
+        window_size_left=min(heads.window or length, length) - 1,
+        window_size_right=0,
+    )
+    output: Tensor = mixed.transpose(1, 2)
+    if heads.sinks is not None:
+        # A sink takes its share of the softmax, and has no value.
+        output.mul_((log_sums - heads.sinks[:, None]).sigmoid_()[..., None])
+    return output
 
 
 def _attend_masked(
@@ -65,12 +91,11 @@ def _attend_masked(
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: Tensor | None) -> Tensor:
-    """All are [batch, heads, tokens, width]. Without the mask `seen`, the attention is causal."""
-    length, first, takes_cudnn = queries.shape[2], 0, False
-    if heads.sinks is not None:
-        first = int(seen is None)
-        queries, keys, values = _with_sinks(queries, keys, values, heads.sinks.float() / heads.scale, first)
-        seen = None if seen is None else functional.pad(seen, (1, 0), value=True)
+    """All are [batch, heads, tokens, width]. Without the mask `seen`, it is causal and has no sinks."""
+    length, takes_cudnn = queries.shape[2], False
+    if heads.sinks is not None and seen is not None:
+        queries, keys, values = _with_sinks(queries, keys, values, heads.sinks.float() / heads.scale)
+        seen = functional.pad(seen, (1, 0), value=True)
     if seen is not None or heads.width > _MAX_FLASH_WIDTH:
         # The one kernel that takes these wants a key head for each query head.
         keys, values = (each.repeat_interleave(heads.queries // heads.keys, 1) for each in (keys, values))
@@ -88,7 +113,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, seen: T
             scale=heads.scale,
             enable_gqa=keys.shape[1] < heads.queries,
         )
-    return mixed[:, :, first : first + length, : heads.width]
+    return mixed[:, :, :length, : heads.width]
 
 
 @contextlib.contextmanager
@@ -102,14 +127,12 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _with_sinks(
-    queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor, idle_queries: int
-) -> list[Tensor]:
+def _with_sinks(queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor) -> list[Tensor]:
     """Put a key in front that has no value, and whose product with each head's queries is its score.
 
     torch's kernels know no sinks, so heads get 8 more features. Two of them carry a score to 16 bits.
     """
-    queries = functional.pad(queries, (0, 8, idle_queries, 0))
+    queries = functional.pad(queries, (0, 8))
     keys, values = (functional.pad(each, (0, 8, 1, 0)) for each in (keys, values))
     coarse = scores.to(queries.dtype)
     queries[..., -2:] = torch.stack([coarse, scores - coarse], 1)[:, None]

@@ -178,14 +178,15 @@ def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
         *((family, "float", torch.float16) for family in UNDESCRIBED),
         *((family, "int4:method=nearest", torch.bfloat16) for family in QUICK),
         ("Olmoe", "float", torch.bfloat16),
-        ("Olmoe", "float", torch.float32),
+        *(("Olmoe", None, dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)),
         ("Glm4Moe", "dense", torch.bfloat16),
     ],
 )
 def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
     monkeypatch.setattr("qplug.graphs.own_step.decoder._CAPACITY_STEP", 32)
     model = undescribed(family, "cuda", dtype)
-    qplug.quantize(model, variant)
+    if variant:
+        qplug.quantize(model, variant)
     fast, inputs = qplug.graphed(model), prompts(3, 20, 11, device="cuda")
     for _ in range(2):
         ours = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=24, do_sample=True)
