@@ -34,7 +34,7 @@ def sampling_weights(scores: Tensor, top_k: int | None, top_p: float | None, min
         from transformers import TopPLogitsWarper
 
         # Any number of tokens may be kept, so only a sort finds them.
-        scores = TopPLogitsWarper(top_p)(None, scores)  # type: ignore[arg-type]
+        scores = TopPLogitsWarper(top_p)(None, scores)
     if top_k is None:
         weights = (scores - _chunks(scores).amax(-1).amax(-1, keepdim=True)).exp_()
     else:

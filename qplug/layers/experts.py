@@ -83,7 +83,8 @@ class Experts(Holder):
         if held is None or held[0] != children or not held[1].holds(dtype):
             experts, parts = list(map(self.expert, range(self.num_experts))), list(self.modules())[1:]
             # The runner must not keep its module alive.
-            activate = functools.partial(type(self)._activate, weakref.proxy(self))
+            proxy: Any = weakref.proxy(self)
+            activate = functools.partial(type(self)._activate, proxy)
             held = vars(self)[_GROUPED] = children, GroupedRunner(experts, parts, activate, dtype)
         runner: GroupedRunner = held[1]
         return runner

@@ -54,7 +54,8 @@ class Projection:
         self.field = ProjectionField(
             table.data_ptr(), self.experts, storage.channels, storage.features, storage.row_bytes
         )
-        macros = (storage.unpacking.macros() if storage.unpacking else {}) | {
+        macros: dict[str, str | int] = {
+            **(storage.unpacking.macros() if storage.unpacking else {}),
             "ELEMENT": ELEMENT_TYPES[dtype],
             "KIND": storage.kind,
             "GATE": "SILU" if gate == CLAMPED else (gate or "no_gate").upper(),

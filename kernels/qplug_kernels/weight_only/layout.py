@@ -84,8 +84,8 @@ def unpack_codes(packed: Tensor, outputs: int, features: int) -> Tensor:
 
 def by_band(values: Tensor, count: int) -> Tensor:
     """Arrange a number for each group, [N, groups], as [bands, count, 16] with zeros in the rest."""
-    padded = functional.pad(values, (0, count - values.shape[1], 0, -len(values) % BAND))
-    return padded.unflatten(0, (-1, BAND)).mT.contiguous()
+    padded: Tensor = functional.pad(values, (0, count - values.shape[1], 0, -len(values) % BAND))
+    return padded.reshape(-1, BAND, count).mT.contiguous()
 
 
 def by_row(values: Tensor, outputs: int, count: int | None = None) -> Tensor:

@@ -19,7 +19,8 @@ from qplug_kernels.experts.terms import Matrix, RouterRule, ScoredPicks
 
 def linear_of(router: nn.Module) -> nn.Linear:
     """A linear layer over the `weight` of one of transformers' routers, and over its `bias` if it has one."""
-    layer = nn.Linear(*router.get_parameter("weight").T.shape, device="meta")
+    experts, features = router.get_parameter("weight").shape
+    layer = nn.Linear(features, experts, device="meta")
     layer._parameters.update({"bias": None} | router._parameters)
     return layer
 

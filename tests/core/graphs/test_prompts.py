@@ -5,22 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from language_models import GEMMA, SIZES, language_model, prompts, varied
+from language_models import language_model, prompts
+from vision_language_models import HYBRID, IMAGE, gemma3, gemma4, qwen
 
 from qplug.graphs.decode_loop import decode, unsupported_argument
 from qplug.graphs.prompt import empty_cache
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 5}
-HYBRID = SIZES | {
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
-}
-IMAGE = 95
 
 
 class TextDecoder:
@@ -79,49 +70,6 @@ def assert_served(model, start, call, reference=None):
     torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=0)
     assert ours.past_key_values.get_seq_length() == decoder.length
     return ours, theirs
-
-
-def with_image(count, marks, end=-2):
-    inputs = prompts(12, 9)
-    inputs["input_ids"].clamp_(max=IMAGE - 1)[:, 12 + end - count : 12 + end] = IMAGE
-    return inputs | {marks: (inputs["input_ids"] == IMAGE).long()}
-
-
-def qwen(end=-2):
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
-    config = transformers.Qwen3_5Config(
-        text_config=HYBRID, vision_config=vision | {"out_hidden_size": 128}, image_token_id=IMAGE
-    )
-    images = {"pixel_values": torch.randn(48, 24), "image_grid_thw": torch.tensor([[1, 4, 6]] * 2)}
-    inputs = with_image(6, "mm_token_type_ids", end) | images
-    return varied(transformers.Qwen3_5ForConditionalGeneration(config)), inputs
-
-
-def gemma3():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=SIZES | GEMMA,
-        vision_config=vision | {"image_size": 8, "patch_size": 2},
-        image_token_index=IMAGE,
-        mm_tokens_per_image=4,
-    )
-    inputs = with_image(4, "token_type_ids") | {"pixel_values": torch.randn(2, 3, 8, 8)}
-    return varied(transformers.Gemma3ForConditionalGeneration(config)), inputs
-
-
-def gemma4():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision |= {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
-    text = {"sliding_window": 9, "head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
-    config = transformers.Gemma4Config(
-        text_config=SIZES | text | {"layer_types": GEMMA["layer_types"]},
-        vision_config=vision,
-        image_token_id=IMAGE,
-    )
-    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, -1, -1)
-    images = {"pixel_values": torch.rand(2, 16, 12), "image_position_ids": places}
-    inputs = with_image(4, "mm_token_type_ids") | images
-    return varied(transformers.Gemma4ForConditionalGeneration(config)), inputs
 
 
 @pytest.mark.parametrize("make", [qwen, gemma3, gemma4])

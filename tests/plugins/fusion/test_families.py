@@ -8,6 +8,7 @@ from language_models import SIZES, decode_with_references, language_model, promp
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+from vision_language_models import gemma4, qwen
 
 import qplug
 from qplug.graphs.generation import DECODE_LOOP
@@ -146,6 +147,12 @@ def test_states_go_to_transformers_and_come_from_it(growing, family):
     torch.testing.assert_close(resumed.logits, fresh.logits, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("make", [qwen, gemma4])
+def test_a_prompt_with_an_image_decodes_in_the_loop(growing, make):
+    model, inputs = make()
+    assert_same_writing(qplug.graphed(model), model, **inputs, max_new_tokens=12)
+
+
 @pytest.mark.parametrize("family", ["granite", "gpt-oss", "qwen3.5 experts"])
 def test_compressed_experts_take_the_loop(growing, family):
     model = language_model(family)
@@ -182,6 +189,17 @@ def test_a_model_that_the_parts_would_get_wrong_steps_aside(growing, family, cha
         assert torch.equal(fast.generate(**arguments), model.generate(**arguments))
 
 
+@torch.no_grad()
+def relative_errors(fast, model, inputs):
+    """Of the logits for each token that the loop writes, against one eager call on the whole text."""
+    output = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=30, min_new_tokens=30, do_sample=True)
+    assert (fast.generate.implementation, fast.generate.reason) == (DECODE_LOOP, None)
+    mask = nn.functional.pad(inputs["attention_mask"], (0, 30), value=1)
+    whole = model(output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    expected = whole.logits[:, -31:-1].float()
+    return (torch.stack(output.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "variant"),
@@ -191,7 +209,6 @@ def test_a_model_that_the_parts_would_get_wrong_steps_aside(growing, family, cha
         ("wider shared expert", "int4"),
     ],
 )
-@torch.no_grad()
 def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
     monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
     model = language_model(family, "cuda", torch.float16)
@@ -199,14 +216,30 @@ def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
         qplug.quantize(model, variant)
     fast = qplug.graphed(model)
     for lengths in [(240,), (3, 14, 1) * 4, (5,)]:
-        inputs = prompts(*lengths, device="cuda")
-        output = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=30, do_sample=True)
-        assert (fast.generate.implementation, fast.generate.reason) == (DECODE_LOOP, None)
-        mask = nn.functional.pad(inputs["attention_mask"], (0, 30), value=1)
-        whole = model(
-            output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)
-        ).logits
-        expected = whole[:, max(lengths) - 1 : -1].float()
-        errors = (torch.stack(output.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        errors = relative_errors(fast, model, prompts(*lengths, device="cuda"))
         # A router that is nearly tied may pick another expert for a token now and then.
         assert errors.quantile(0.8) < (0.1 if variant == "dense" else 0.01)
+
+
+@pytest.mark.hub
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("device", "dtype", "variant", "limit"),
+    [
+        ("cpu", torch.float32, None, 1e-4),
+        pytest.param("cuda", torch.float16, None, 0.01, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.float16, "int4:method=nearest", 0.01, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_first_blocks_of_a_real_granite_agree(monkeypatch, device, dtype, variant, limit):
+    if device == "cpu":
+        decode_with_references(monkeypatch)
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2, dtype=dtype).to(
+        device
+    )
+    if variant:
+        qplug.quantize(model, variant)
+    fast = qplug.graphed(model)
+    for lengths in [(40,), (3, 14, 9)]:
+        assert relative_errors(fast, model, prompts(*lengths, device=device)).quantile(0.8) < limit
