@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-CHUNK = 128
+CHUNK, _SMALL_CHUNK = 512, 16
 # Any `top_p` keeps one token, and this one is still above zero in float32.
 _MIN_TOP_P = 1e-30
 
@@ -50,9 +50,11 @@ def _chunks(scores: Tensor) -> Tensor:
 
 def _top_scores(scores: Tensor, count: int) -> Tensor:
     """Give the largest scores [batch, count], falling. They lie in as many chunks with the largest maxima."""
-    chunks = _chunks(scores)
-    best = chunks.amax(-1).topk(min(count, chunks.shape[1]), sorted=False).indices
-    return chunks.gather(1, best[:, :, None].expand(-1, -1, CHUNK)).flatten(1).topk(count).values
+    for width in (CHUNK, _SMALL_CHUNK):
+        chunks = scores.view(len(scores), -1, width)
+        best = chunks.amax(-1).topk(min(count, chunks.shape[1]), sorted=False).indices
+        scores = chunks.gather(1, best[:, :, None].expand(-1, -1, width)).flatten(1)
+    return scores.topk(count).values
 
 
 def _outside_top_p(scores: Tensor, top: Tensor, top_p: float) -> Tensor:

@@ -12,21 +12,19 @@ from torch import Tensor
 
 from qplug_kernels.experts.projection import SOURCES, Projection, ProjectionField
 from qplug_kernels.experts.routing import Groups
-from qplug_kernels.runtime import KernelSpec, device_info, wgmma_function
+from qplug_kernels.runtime import KernelSpec, wgmma_function
 from qplug_kernels.runtime.overlapped import launch_overlapped
 from qplug_kernels.runtime.params import ceil_div, integers, next_power_of_two, pointers, structure
 from qplug_kernels.weight_only.layout import BAND
 
 _ROUND_PICKS = SOURCES / "round_picks.cu"
-# About this much could be read while one kernel ends and the next one starts.
-_HANDOVER_BYTES = 12 << 20
 _MMA_SIZES, _WGMMA_SIZES = (8, 16, 32, 64), (8, 16, 32, 64, 96, 144, 160)
 
 _Params = structure(
     "ByExpertParams",
     [("projection", ProjectionField)],
-    pointers("groups order input token_scales output next_table"),
-    integers("input_bytes picks_a_row channel_tiles next_bytes"),
+    pointers("groups order input token_scales output"),
+    integers("input_bytes picks_a_row channel_tiles"),
 )
 _RoundParams = structure(
     "RoundParams",
@@ -86,25 +84,21 @@ class ExpertTile:
         return _spec(self, projection.macros, is_early)
 
     def run(
-        self, projection: Projection, x: Tensor, experts: Tensor, groups: Groups, next: Projection | None
+        self, projection: Projection, x: Tensor, experts: Tensor, groups: Groups, is_early: bool
     ) -> Tensor:
         """Map a row for each token or for each pick, [rows, K], to [picks, N].
 
-        `next` is the projection that follows. Without one, a kernel must have run since the sort.
+        `is_early` promises that another kernel has run since the groups were sorted.
         """
         output, scales = x.new_empty(experts.numel(), projection.outputs), None
         if projection.storage.rounds_inputs:
-            x, scales = _round_picks(projection, x, experts)
+            (x, scales), is_early = _round_picks(projection, x, experts), True
         tiles = ceil_div(projection.storage.channels, self.units * 2 // projection.sources * BAND)
-        blocks, next_bytes = tiles * len(groups.groups), 0
-        if next is not None and blocks <= self.resident * device_info(x.device).multiprocessors:
-            # All blocks end at about the same time, and memory would then stand idle.
-            next_bytes = min(next.code_bytes // tiles, _HANDOVER_BYTES // blocks)
         launch_overlapped(
-            self.spec(projection, is_early=next is None or scales is not None),
+            self.spec(projection, is_early),
             x.device,
             _Params,
-            blocks,
+            tiles * len(groups.groups),
             32 * self.units * self.splits,
             self.shared_bytes(projection),
             projection=projection.field,
@@ -116,8 +110,6 @@ class ExpertTile:
             input_bytes=x.shape[1] * x.itemsize,
             picks_a_row=len(output) // len(x),
             channel_tiles=tiles,
-            next_table=next and next.field.table,
-            next_bytes=next_bytes,
         )
         return output
 

@@ -48,7 +48,6 @@ class Projection:
             raise ValueError("the gates and the values of an expert are not smoothed alike")
         if storage.features % 8 or storage.channels % 8:
             raise ValueError("8 does not divide the widths of its experts")
-        self.code_bytes = first.codes.nbytes
         self.outputs = storage.channels // (2 if gate == CLAMPED else 1)
         self._held.append(table := torch.tensor([addresses for _, addresses in entries], device=self.device))
         self.field = ProjectionField(

@@ -80,8 +80,8 @@ class GroupedExperts:
                 for each in (self.widening, self.narrowing)
             ]
         first, second = self._expert_tiles[groups.size]
-        widened = self._activated(first.run(self.widening, x, experts, groups, next=self.narrowing))
-        return second.run(self.narrowing, widened, experts, groups, next=None)
+        widened = self._activated(first.run(self.widening, x, experts, groups, is_early=False))
+        return second.run(self.narrowing, widened, experts, groups, is_early=True)
 
     def _activated(self, widened: Tensor) -> Tensor:
         return widened if self._activate is None else self._activate(widened).to(widened.dtype).contiguous()

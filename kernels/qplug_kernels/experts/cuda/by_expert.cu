@@ -33,9 +33,7 @@ struct Params {
   const u8* input;            // [picks / picks_a_row, input_bytes]
   const float* token_scales;  // [picks], for a kind that rounds its inputs
   Element* output;            // [picks, outputs]
-  const Weights* next_table;  // [experts], of the projection that follows
   int input_bytes, picks_a_row, channel_tiles;
-  int next_bytes;  // of that projection's codes, for each block to bring to L2 as it ends
 };
 
 // A stage takes this many 16-byte chunks of each token, and the threads copy this many tokens at once.
@@ -179,8 +177,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_expert(const 
 
   const int pick = threadIdx.x < count ? __ldcg(params.order + group.y + threadIdx.x) : 0;
   const Weights first = projection.table[group.x * SOURCES], second = projection.table[group.x * SOURCES + SOURCES - 1];
-  const bool looks_ahead = TOKENS == 8 && !EARLY && params.next_bytes;
-  const u8* const next_codes = looks_ahead ? params.next_table[group.x].codes : nullptr;
   const int second_channel = channel + UNIT_CHANNELS - BAND;
   const Kind bands[2] = {{projection, first, channel}, {projection, second, second_channel}};
   const u32 own_ring = kept(shared_address(shared) + weight_ring + warp * WARP_BYTES);
@@ -219,9 +215,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_expert(const 
 #endif
     __syncthreads();
     if (!WGMMA) fetch(stage + AHEAD), gather(stage + AHEAD);
-    if (looks_ahead && stage == stages - 1)
-      for (int offset = 128 * threadIdx.x; offset < params.next_bytes; offset += 128 * THREADS)
-        prefetch_to_l2(next_codes + blockIdx.x % params.channel_tiles * params.next_bytes + offset);
 #pragma unroll
     for (int slot = 0; slot < DEPTH; slot++) {
       const int slice = split * DEPTH + slot;
