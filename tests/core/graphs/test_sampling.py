@@ -12,7 +12,7 @@ from language_models import decode_with_references, language_model, prompts
 import qplug
 from qplug.graphs.chooser import Chooser, Processors, Settings, chooser_for
 from qplug.graphs.generation import DECODE_LOOP
-from qplug.graphs.sampling import sampling_weights
+from qplug.graphs.sampling import CHUNK, sampling_weights
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CHAT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
@@ -48,7 +48,7 @@ def tied_logits(vocabulary, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("top_k", [None, 1, 2, 20, 300, 10**6])
 def test_the_filters_give_transformers_distribution(top_k, device, stable_sort):
-    scores = tied_logits(6400, device)
+    scores = tied_logits(12 * CHUNK, device)
     for top_p in (None, 0.0, 0.3137, 0.8123, 0.9713):
         for min_p in (None, 0.1, 1.0):
             expected = warpers(top_k, top_p, min_p)(None, scores).softmax(-1)
