@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from types import ModuleType
@@ -21,6 +22,7 @@ from qplug.hf.placeholder import Placeholder, shown_as_float
 from qplug.hf.quantizer import SharedQuantizer
 from qplug.hf.resizing import wrap_resize
 from qplug.hf.saved_layers import SavedLayers
+from qplug.layers.label import compressed_layers
 
 
 def register(modeling_utils: ModuleType) -> None:
@@ -29,6 +31,8 @@ def register(modeling_utils: ModuleType) -> None:
     wrap_save_pretrained(modeling_utils.PreTrainedModel)
     wrap_from_pretrained(modeling_utils.PreTrainedModel)
     wrap_resize(modeling_utils.PreTrainedModel)
+    for name in ("dtype", "device"):
+        _answer_without_parameters(modeling_utils.ModuleUtilsMixin, name)
 
 
 class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
@@ -94,6 +98,21 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
             self._float.take(key, tensors.pop(key))
             missing_keys.discard(key)
         return tensors
+
+
+def _answer_without_parameters(base: type, name: str) -> None:
+    """transformers asks the first parameter, and OLMo has none left once its tables are compressed."""
+    ask = getattr(base, name).fget
+
+    @functools.wraps(ask)
+    def answer(model: Any) -> Any:
+        try:
+            return ask(model)
+        except StopIteration:
+            _, layer, _ = next(compressed_layers(model))
+            return getattr(layer.weight, name)
+
+    setattr(base, name, property(answer))
 
 
 def _initialize_around_placeholders(model: Any) -> None:

@@ -174,8 +174,11 @@ def stack_of(layer: str) -> str:
 
 def uncapturable_experts(model: nn.Module) -> bool:
     """Return whether some experts would run one after another, on inputs of their own dtype."""
-    blocks = (module for module in model.modules() if isinstance(module, Experts))
-    firsts: list[tuple[Experts, Any]] = [(block, next(block.expert(0).children())) for block in blocks]
+    blocks = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+    # PEFT's adapter on the stacks hooks each expert only while it is called.
+    if any(name.endswith(".base_layer") for name in blocks):
+        return True
+    firsts: list[tuple[Experts, Any]] = [(each, next(each.expert(0).children())) for each in blocks.values()]
     return any(block.grouped_runner(first.weight.dtype).run is None for block, first in firsts)
 
 

@@ -314,6 +314,12 @@ def test_the_text_model_of_a_vision_language_save(tmp_path, model_type):
     assert {each.dtype for each in half.parameters()} == {torch.bfloat16}
 
 
+def test_a_model_with_no_parameter_left_generates():
+    model = compressed(small_model("olmo").bfloat16(), "int4:embeddings=true")
+    assert not list(model.parameters()) and (model.dtype, model.device.type) == (torch.bfloat16, "cpu")
+    assert model.generate(TOKENS, min_new_tokens=2, max_new_tokens=2).shape == (2, 11)
+
+
 def test_pickled_files_are_refused(tmp_path):
     with pytest.raises(qplug.CheckpointError, match="safetensors only"):
         compressed(unet()).save_pretrained(tmp_path, safe_serialization=False)
