@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from qplug.checkpoint.export_folder import check_empty as check_empty
 from qplug.checkpoint.manifest import MANIFEST, Manifest, is_as_saved, read_manifest
 from qplug.errors import CheckpointError
 
