@@ -59,7 +59,7 @@ def test_the_filters_give_transformers_distribution(top_k, device, stable_sort):
 
 @pytest.mark.parametrize(("ties", "top_p"), [(4, 0.5), (4, 0.75), (5, 0.8), (10, 0.9), (10, 0.7), (20, 0.95)])
 def test_ties_that_fill_top_p_exactly(ties, top_p, stable_sort):
-    scores = torch.full((1, 256), -math.inf).index_fill_(1, 11 * torch.arange(ties), 3.0)
+    scores = torch.full((1, 2 * CHUNK), -math.inf).index_fill_(1, 11 * torch.arange(ties), 3.0)
     for top_k in (1, 3, 50):
         expected = warpers(top_k, top_p)(None, scores).isfinite()
         assert torch.equal(sampling_weights(scores, top_k, top_p, None) > 0, expected)
