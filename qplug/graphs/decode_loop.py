@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -58,9 +58,10 @@ def decode(
     stopping_criteria: Any,
     generation_config: Any,
     streamer: Any = None,
+    confirm: Callable[[], None] = lambda: None,
     **arguments: Any,
 ) -> Any:
-    """Give what `generate` returns.
+    """Give what `generate` returns. `confirm` is called before the first token is chosen.
 
     Each step is queued before the host looks at the token of the one before. The host has seen that token
     when it queues the next choice, so it keeps track of the finished rows at no cost to the GPU.
@@ -81,7 +82,7 @@ def decode(
     # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
     runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
 
-    logits, unnamed = read_prompt(decoder, model, tokens, config, arguments, max_length)
+    logits, unnamed = read_prompt(decoder, model, tokens, config, arguments, max_length, confirm)
     chooser = chooser_for(decoder, processors.settings, logits)
     chooser.start(tokens, processors.min_lengths)
     while True:

@@ -94,7 +94,7 @@ class GraphedForward:
                     static.copy_(leaf)
             capture.graph.replay()
             # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
-            if capture.state.holds():
+            if capture.state.holds() and capture.state.experts.holds():
                 self.captures[place] = capture
                 if capture.masks.were_right():
                     return capture.outcome.deliver(arguments)

@@ -32,6 +32,10 @@ class GenerationMemoryError(QplugError, torch.OutOfMemoryError):
     """`generate` has run out of GPU memory. Code that catches torch's own error catches this one too."""
 
 
+class _ExpertsChangedError(Exception):
+    """A call must start again with new decoders. No token has been chosen yet."""
+
+
 class GraphedGenerate:
     """Stands in a model's `generate`.
 
@@ -107,7 +111,13 @@ class GraphedGenerate:
         reasons: list[str] = []
         with torch.cuda.device_of(tokens):
             with torch.inference_mode(False), torch.no_grad():
-                output = self._decode(model, handle, tokens, arguments, reasons)
+                try:
+                    output = self._decode(model, handle, tokens, arguments, reasons)
+                except _ExpertsChangedError as error:
+                    # Its frames hold the old cache.
+                    error.__traceback__ = None
+                    self.release()
+                    output = self._decode(model, handle, tokens, arguments, reasons := [])
             self.reason = "; ".join(dict.fromkeys(reasons)) or None
             if output is None:
                 output = type(model)._sample(handle, tokens, **arguments)
@@ -125,7 +135,11 @@ class GraphedGenerate:
         if reason := _unsupported_mode(handle, tokens):
             reasons.append(reason)
             return None
+        confirm = functools.cache(self._confirm_experts)
         for implementation, decoder in self._decoders(model):
+            if implementation == REPLAYED_STEPS:
+                # Here the model itself reads the prompt, and a new hook must not see it twice.
+                confirm()
             reason = (
                 decoder.reason
                 if isinstance(decoder, Skip)
@@ -136,7 +150,7 @@ class GraphedGenerate:
                 reasons.append(str(reason))
                 continue
             try:
-                output = decode(decoder, handle, tokens, **arguments)
+                output = decode(decoder, handle, tokens, confirm=confirm, **arguments)
             except CaptureError as error:
                 # The first capture comes before the first token, and later ones repeat it.
                 self._built[implementation] = Skip(str(error))
@@ -147,6 +161,10 @@ class GraphedGenerate:
             self.implementation = implementation
             return output
         return None
+
+    def _confirm_experts(self) -> None:
+        if self._state is not None and not self._state.experts.holds():
+            raise _ExpertsChangedError
 
     def _decoders(self, model: Any) -> Iterator[tuple[str, Decoder | Skip]]:
         if self._state is None or not (self._state.same_memory() and self._state.holds()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -46,12 +46,19 @@ def unsupported_prompt(decoder: Any, model: Any, config: Any, arguments: Mapping
 
 
 def read_prompt(
-    decoder: Any, model: Any, tokens: Tensor, config: Any, arguments: Mapping[str, Any], max_length: int
+    decoder: Any,
+    model: Any,
+    tokens: Tensor,
+    config: Any,
+    arguments: Mapping[str, Any],
+    max_length: int,
+    confirm: Callable[[], None],
 ) -> tuple[Tensor, int]:
     """Start the decoder, and give the logits [batch, vocabulary] of the first new token.
 
     The second result counts the leading slots that were given only as `inputs_embeds`. `generate` leaves
-    them out of its sequences, and the decoder gets zeros for their tokens.
+    them out of its sequences, and the decoder gets zeros for their tokens. `confirm` may end the call with
+    an error. It runs while the GPU works on a decoder's `prefill`, or else before the model reads the prompt.
     """
     embeddings = arguments.get("inputs_embeds")
     unnamed = 0 if embeddings is None else embeddings.shape[1] - tokens.shape[1]
@@ -63,8 +70,11 @@ def read_prompt(
     else:
         positions = axes[0].to(slots.device).expand_as(slots)
     if _beyond_prefill(model, config, arguments) is None:
-        return decoder.prefill(slots, padding, positions, max_length), unnamed
+        logits = decoder.prefill(slots, padding, positions, max_length)
+        confirm()
+        return logits, unnamed
 
+    confirm()
     # The call's own cache may be a static one.
     cache = empty_cache(model)
     given = {name: cache if name in CACHE_ARGUMENTS else value for name, value in arguments.items()}

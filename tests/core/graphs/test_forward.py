@@ -54,7 +54,7 @@ def model():
 
 
 def holds(state):
-    return state.same_memory() and state.holds()
+    return state.same_memory() and state.holds() and state.experts.holds()
 
 
 def sample(rows=4):

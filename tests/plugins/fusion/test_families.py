@@ -165,6 +165,21 @@ def test_compressed_experts_take_the_loop(growing, family):
     assert (torch.stack(ours.logits, 1) - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_change_to_one_expert_reaches_the_first_token(monkeypatch, device):
+    if device == "cpu":
+        decode_with_references(monkeypatch)
+    model = language_model("mixtral", device, torch.bfloat16, num_experts_per_tok=4)
+    qplug.quantize(model, "int4:method=nearest")
+    fast, arguments = qplug.graphed(model), prompts(9, device=device) | WITH_LOGITS | {"max_new_tokens": 2}
+    before = fast.generate(**arguments).logits
+    layer = model.model.layers[0].mlp.experts.expert(2).down_proj
+    layer.scales.data = layer.scales * -8
+    after = fast.generate(**arguments).logits
+    assert fast.generate.implementation == DECODE_LOOP and not torch.equal(after[0], before[0])
+    torch.testing.assert_close(after, qplug.graphed(model).generate(**arguments).logits, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "variant", "reason"),
     [

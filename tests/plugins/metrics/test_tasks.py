@@ -83,6 +83,7 @@ def test_the_accuracy_is_what_lm_eval_gives_by_itself(tmp_path, folder, manager)
 @pytest.mark.gpu
 @pytest.mark.parametrize("takes_turns", [False, True])
 def test_a_gpu_gives_the_accuracies_of_a_cpu(tmp_path, folder, monkeypatch, takes_turns):
+    pytest.importorskip("lm_eval")
     if takes_turns:
         monkeypatch.setattr("qplug.run.placement._SPARE_SHARE", 1.0)
     tasks = str(write_quiz(tmp_path / "quiz.jsonl", 40))
