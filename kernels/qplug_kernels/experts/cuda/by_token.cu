@@ -208,10 +208,6 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const bool exists = expert < projection.experts;
   const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
   const float* input_scale = Kind::ROUNDS ? entry->input_scale : nullptr;
-  // Ahead of the weights, behind which it would wait for microseconds.
-  if constexpr (Kind::ROUNDS)
-    for (int column = threadIdx.x % ROW_THREADS * 8; column < FEATURES; column += ROW_THREADS * 8)
-      prefetch_to_l1(input_scale + column);
   const Stream stream(params, share, entry, storage, warp);
   auto pair_of = [](int i) -> int { return i * ROW_THREADS + threadIdx.x % ROW_THREADS; };
   Finish finishes[OWN_PAIRS];
@@ -222,6 +218,8 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const float pick_weight = COMBINES ? __shfl_sync(ALL_LANES, of_lane.weight, place) : 1;
 
   if constexpr (COMBINES) {
+    if (const int column = threadIdx.x % ROW_THREADS * 32; Kind::ROUNDS && column < FEATURES)
+      prefetch_to_l2(input_scale + column);
     wait_for_previous_kernel();
     input.load(params.input + (i64(token) * PICKS + place) * FEATURES);
   }

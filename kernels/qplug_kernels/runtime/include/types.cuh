@@ -72,7 +72,6 @@ DEVICE void load_shared(u32 (&words)[4], u32 address) {
 }
 
 // Fetches a 128-byte line. Unlike a load, that is safe whatever the kernel in front still writes.
-DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // For a pass between two kernels that go forward. It starts on what the first has left in L2, and ends on what the
