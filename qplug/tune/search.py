@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
-from qplug.checkpoint.save_and_load import write_checkpoint
+from qplug.checkpoint.save_and_load import check_saveable, write_checkpoint
 from qplug.compress.calibration.source import calibration_for
 from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
@@ -59,6 +59,8 @@ def search(job: Tune, send: Send) -> None:
     if limit.is_on_predictions and not _predicts(workload):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"
         raise UsageError(f"{flag} needs a causal language model or a classifier, and --data to measure it on")
+    if not job.survey:
+        check_saveable(workload.model, Path(job.out), workload.companions)
     send(facts)
     # Otherwise the backward passes would keep every layer's input, for gradients that nobody wants.
     workload.model.requires_grad_(False)
