@@ -7,7 +7,6 @@ from diffusers import FluxTransformer2DModel
 
 import qplug
 from qplug_models.denoiser import denoiser_workload
-from qplug_models.flags import with_flag_use
 from qplug_models.random_weights import with_random_weights
 
 _DOUBLE_BLOCKS = 19
@@ -21,4 +20,4 @@ def workload(
     double = -(-layers // 3)
     sizes = {"num_layers": double, "num_single_layers": layers - double, "guidance_embeds": True}
     model = with_random_weights(lambda: FluxTransformer2DModel(**sizes), device, dtype, seed)
-    return with_flag_use(denoiser_workload(model, settings, seed, random_weights=True), settings)
+    return denoiser_workload(model, settings, seed, random_weights=True)

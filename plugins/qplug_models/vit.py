@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModel, ViTConfig
 
 import qplug
-from qplug_models.flags import with_flag_use
 from qplug_models.random_weights import with_random_weights
 from qplug_models.vision import vision_workload
 
@@ -38,4 +37,4 @@ def _workload(
 ) -> qplug.Workload:
     build = functools.partial(AutoModel.from_config, config, dtype=dtype)
     model = with_random_weights(build, device, dtype, seed)
-    return with_flag_use(replace(vision_workload(model, None, settings), random_weights=True), settings)
+    return replace(vision_workload(model, None, settings), random_weights=True)

@@ -27,17 +27,14 @@ def cache_name() -> str:
 
 
 def unsupported_argument(
-    config: Any, arguments: Mapping[str, Any], model: Any = None, decoder: Decoder | None = None
+    config: Any, arguments: Mapping[str, Any], model: Any, decoder: Decoder
 ) -> str | None:
-    """Say why the loop cannot serve a call, given the model's arguments as `generate` has prepared them.
-
-    Without the model and its decoder, the answer is that for a decoder which takes only plain text.
-    """
+    """Say why the loop cannot serve a call, given the model's arguments as `generate` has prepared them."""
     if config.output_attentions or config.output_hidden_states:
         return "attentions or hidden states are asked for"
-    if has_own_cache(config, arguments):
+    if _has_own_cache(config, arguments):
         return "the call asks for a cache of its own"
-    if model is not None and not config.use_cache:
+    if not config.use_cache:
         # The model then reads the whole sequence at each step, which dynamic rotary scaling turns anew.
         return "use_cache is False"
     if config.is_assistant:
@@ -45,7 +42,7 @@ def unsupported_argument(
     return unsupported_prompt(decoder, model, config, arguments)
 
 
-def has_own_cache(config: Any, arguments: Mapping[str, Any]) -> bool:
+def _has_own_cache(config: Any, arguments: Mapping[str, Any]) -> bool:
     given = any(getattr(arguments.get(name), "_is_user_defined", False) for name in CACHE_ARGUMENTS)
     return given or config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window")
 

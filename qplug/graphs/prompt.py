@@ -119,10 +119,10 @@ def _is_plain_text(model: Any, name: str, value: Any) -> bool:
     if name == "logits_to_keep":
         # A tensor picks other tokens than the last.
         return isinstance(value, int)
-    if name == "token_type_ids" and model is not None:
+    if name == "token_type_ids":
         # PaliGemma's zeros mark the tokens that see each other in both directions.
         return not (value.any() or _embeds_token_types(model) or model.config.model_type == "paligemma")
-    if name in ("token_type_ids", "mm_token_type_ids"):
+    if name == "mm_token_type_ids":
         return not value.any()
     return name in _SWITCHES and not value
 
@@ -130,8 +130,7 @@ def _is_plain_text(model: Any, name: str, value: Any) -> bool:
 def _embeds_token_types(model: Any) -> bool:
     """GPT-2 and its kin add a type's embedding at every step. A vision model's types only mark its images."""
     return (
-        model is not None
-        and model.config.get_text_config(decoder=True) is model.config
+        model.config.get_text_config(decoder=True) is model.config
         and "token_type_ids" in inspect.signature(type(model).forward).parameters
     )
 

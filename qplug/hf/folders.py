@@ -110,8 +110,8 @@ def _save(subject: Any, model: nn.Module, options: Mapping[str, Any]) -> None:
 
 def _save_around(path: Path) -> tuple[Path, str] | None:
     """Find the save that `path` is or is a component of, and give its folder and the component's name."""
-    parent = Path(os.path.abspath(path)).parent  # noqa: PTH100 (a component may be a link)
-    name = Path(os.path.abspath(path)).name  # noqa: PTH100
+    absolute = Path(os.path.abspath(path))  # noqa: PTH100 (a component may be a link)
+    parent, name = absolute.parent, absolute.name
     is_part = is_saved(parent) and _lists(parent, name)
     if is_part and (is_interrupted(parent) or not is_saved(path)):
         return parent, name

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from qplug.errors import UsageError
 from qplug.inputs.images import holds_images
+from qplug.measure.environment import DISTRIBUTION
 from qplug.records import Settings, Workload
-from qplug.registry import METRICS, REPORTS, find_entry_point, load_plugin, package_of
+from qplug.registry import METRICS, load_plugin
 from qplug.run.decode_timing import can_decode
 
 _ONLY_MEASURES = "it concerns what is measured, and qplug quantize measures nothing"
@@ -49,6 +50,5 @@ def _read_by_the_core(workload: Workload, settings: Settings) -> Iterator[str]:
 
 def _may_read_flags(metric: str) -> bool:
     plugin = load_plugin(METRICS, metric)
-    own_package, _ = package_of(find_entry_point(REPORTS, "run"))
     takes_settings = any("settings" in each.argnames for each in plugin.implementations("qplug_measure"))
-    return takes_settings and plugin.package != own_package
+    return takes_settings and plugin.package != DISTRIBUTION

@@ -16,6 +16,7 @@ from qplug.inputs.files import is_data_file
 from qplug.inputs.questions import is_question_file, task_names
 from qplug.inputs.text_files import list_files
 from qplug.measure.environment import DISTRIBUTION
+from qplug.registry import METRICS, MODELS
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 from qplug.workers.interface import Pool
@@ -70,7 +71,7 @@ def _data_files(folder: Path, ref: str | None) -> Iterator[tuple[Path, bool]]:
 def _has_other_readers() -> bool:
     """Whether a plugin of someone else's gets the settings, and so may open any file of the data."""
     points = importlib.metadata.entry_points()
-    plugins = [*points.select(group="qplug.models"), *points.select(group="qplug.metrics")]
+    plugins = [*points.select(group=MODELS), *points.select(group=METRICS)]
     return any(plugin.dist is None or plugin.dist.name != DISTRIBUTION for plugin in plugins)
 
 

@@ -16,6 +16,7 @@ from qplug_kernels.int8.cpu.products import PlainMatrix, Product, pack
 from qplug_kernels.int8.cpu.saturation import SplitCodes, SplitWeights, clip_pairs
 from qplug_kernels.int8.geometry import ConvGeometry
 from qplug_kernels.int8.weights import MAX_CODE
+from qplug_kernels.runtime.params import ceil_div
 
 _Builder = Callable[[Tensor, Tensor], Product]
 
@@ -79,7 +80,7 @@ def _is_right(build: _Builder, geometry: ConvGeometry | None, clipped: bool = Fa
         return torch.randint(-limit, limit + 1, shape, generator=generator, dtype=torch.int8, device="cpu")
 
     taps = math.prod(geometry.kernel_size) if geometry else 1
-    channels = min(-(-_MAX_TRIAL_FEATURES // taps), _MAX_TRIAL_CHANNELS)
+    channels = min(ceil_div(_MAX_TRIAL_FEATURES, taps), _MAX_TRIAL_CHANNELS)
     matrix = draw(MAX_CODE, _TRIAL_OUTPUTS, taps * channels)
     matrix[0], matrix[1] = MAX_CODE, -MAX_CODE
     matrix = clip_pairs(matrix) if clipped else matrix
