@@ -12,10 +12,12 @@ from qplug.weight_format import E4M3, WeightFormat
 if TYPE_CHECKING:
     from torch import Tensor
 
+_BY_GROUP, _BY_BLOCK = ("scales", "zero_points", "minimums"), ("outer_scales", "outer_minimums")
+
 
 @dataclass(init=False)
 class Codes:
-    """A linear layer's weight in a `WeightFormat`. Each weight is its value times its group's scale.
+    """A linear layer's weight in a `WeightFormat`. A weight is its value times its scale, less its minimum.
 
     values: [N, K], the levels less their zero points. They are integers for a range, and floats for a table.
     scales: [N, groups], of any float dtype. The last group may be short.
@@ -24,6 +26,7 @@ class Codes:
     input_scale: FP32 [K], which the input is multiplied by first, or `None`.
     zero_points: [N, groups], the levels that were subtracted, if the format has them.
     outer_scales: [N, blocks], the units that the scales are stored in, if the format has them.
+    minimums, outer_minimums: as the scales and their units, if the format has them.
 
     The codes of stacked experts have one more axis in front.
     """
@@ -35,6 +38,8 @@ class Codes:
     input_scale: Tensor | None
     zero_points: Tensor | None
     outer_scales: Tensor | None
+    minimums: Tensor | None
+    outer_minimums: Tensor | None
 
     def __init__(
         self,
@@ -48,6 +53,8 @@ class Codes:
         format: WeightFormat | None = None,
         zero_points: Tensor | None = None,
         outer_scales: Tensor | None = None,
+        minimums: Tensor | None = None,
+        outer_minimums: Tensor | None = None,
     ) -> None:
         if format is None:
             if bits is None:
@@ -57,6 +64,7 @@ class Codes:
         self.values, self.scales, self.format = values, scales, format
         self.rounds_inputs, self.input_scale = rounds_inputs, input_scale
         self.zero_points, self.outer_scales = zero_points, outer_scales
+        self.minimums, self.outer_minimums = minimums, outer_minimums
 
     @property
     def bits(self) -> int:
@@ -80,10 +88,26 @@ class Codes:
 
     def dequantize(self) -> Tensor:
         """The FP32 weight [..., N, K], without `input_scale`."""
-        return self.for_each_feature(self.scales.float()) * self.values.float()
+        weight = self.for_each_feature(self.scales.float()) * self.values.float()
+        return weight if self.minimums is None else weight.sub_(self.for_each_feature(self.minimums))
+
+    def regroup(self, group: int | None) -> Codes:
+        """The same weights in groups of a size that divides the present one, which repeat its numbers."""
+        if group == self.group:
+            return self
+        if group is None or (self.group or group) % group:
+            raise UsageError(f"groups of {self.group} cannot be split into groups of {group}")
+        count = -(-self.values.shape[-1] // group)
+        repeats = self.group // group if self.group else count
+        changes: dict[str, Any] = {
+            name: each.repeat_interleave(repeats, -1)[..., :count]
+            for name in _BY_GROUP
+            if (each := getattr(self, name)) is not None
+        }
+        return replace(self, format=replace(self.format, group=group), **changes)
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> Codes:
         """Apply a function to each tensor that has the axis N, as to pick an expert or some of the rows."""
-        tensors = {name: getattr(self, name) for name in ("values", "scales", "zero_points", "outer_scales")}
+        tensors = {name: getattr(self, name) for name in ("values", *_BY_GROUP, *_BY_BLOCK)}
         changes: dict[str, Any] = {name: function(each) for name, each in tensors.items() if each is not None}
         return replace(self, **changes)

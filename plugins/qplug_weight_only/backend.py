@@ -4,60 +4,45 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import qplug
+from qplug_weight_only.options import Options
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-GROUPS = (128, 64, 32)
 # An FP16 scale is about a group's largest weight over the largest level, and error feedback can raise that.
 _MAX_SCALE = 2**14
 
 
 @dataclass(frozen=True)
-class Options:
-    method: Literal["auto", "gptq", "nearest"] = field(
-        default="auto", metadata={"help": "auto is gptq, given calibration data"}
-    )
-    kernel: Literal["auto", "sm90", "sm80", "cpu", "reference"] = field(
-        default="auto", metadata={"help": "the implementation; auto picks it by device"}
-    )
-
-
-@dataclass(frozen=True)
-class _Group:
-    group: Literal[128, 64, 32] = field(
-        default=128,
-        metadata={"help": "weights that share a scale; fewer in a layer that this does not divide"},
-    )
-
-
-@dataclass(frozen=True)
-class GroupOptions(Options, _Group):
-    """Adds the option `group`, which is listed first."""
-
-
-@dataclass(frozen=True)
 class WeightOnlyBackend:
-    """A backend for one format. With `has_group_option`, users choose the group in place of the format's."""
+    """A backend for one format, which its options may change.
+
+    `fallback` is the format of a layer whose width the format's blocks do not divide.
+    """
 
     summary: str
     format: qplug.WeightFormat
-    has_group_option: bool = False
+    options: type[Options] = Options
+    fallback: qplug.WeightFormat | None = None
+
+    def format_for(self, options: Options, features: int) -> qplug.WeightFormat:
+        """The format of a layer of this width."""
+        format = options.apply(self.format, features)
+        return self.fallback if self.fallback and features % (format.block or 1) else format
 
     @qplug.hookimpl
     def qplug_describe_backend(self) -> qplug.Backend:
-        options = GroupOptions if self.has_group_option else Options
-        return qplug.Backend(self.summary, options, statistics=("hessian",))
+        return qplug.Backend(self.summary, self.options, statistics=("hessian",))
 
     @qplug.hookimpl
     def qplug_plan_backend(self, options: Options, context: qplug.Context) -> qplug.Plan | qplug.Skip:
         from qplug_weight_only.layer import kernel_refusal
 
-        if reason := kernel_refusal(self._format(options, GROUPS[0]), options.kernel, context.device):
+        if reason := kernel_refusal(options.apply(self.format), options.kernel, context.device):
             return qplug.Skip(reason)
         if options.method == "nearest":
             return qplug.Plan(options)
@@ -78,7 +63,7 @@ class WeightOnlyBackend:
 
         if not isinstance(layer, nn.Linear):
             return qplug.Skip("linear layers only")
-        format = self._format(options, layer.in_features)
+        format = self.format_for(options, layer.in_features)
         if refusal := _range_refusal(layer.weight, format):
             return refusal
         return WeightOnlyLinear.from_codes(
@@ -93,7 +78,7 @@ class WeightOnlyBackend:
 
         from qplug_weight_only.layer import WeightOnlyLinear
 
-        format = self._format(options, layers[0].in_features)
+        format = self.format_for(options, layers[0].in_features)
         weights = torch.stack([layer.weight for layer in layers])
         if _range_refusal(weights, format):
             return None
@@ -113,7 +98,7 @@ class WeightOnlyBackend:
 
         if not isinstance(layer, nn.Linear):
             raise ValueError(f"this backend holds linear layers only, not {layer}")
-        loaded = WeightOnlyLinear(layer, tensors, self._format(options, layer.in_features), options.kernel)
+        loaded = WeightOnlyLinear(layer, tensors, self.format_for(options, layer.in_features), options.kernel)
         loaded.packed.check()
         return loaded
 
@@ -124,17 +109,11 @@ class WeightOnlyBackend:
 
         return TrainableCodes(layer.export_codes()) if isinstance(layer, WeightOnlyLinear) else None
 
-    def _format(self, options: Options, features: int) -> qplug.WeightFormat:
-        """The group is the largest up to the option that divides the features, or else the smallest."""
-        if not isinstance(options, GroupOptions):
-            return self.format
-        fitting = (size for size in GROUPS if size <= options.group and features % size == 0)
-        return replace(self.format, group=next(fitting, GROUPS[-1]))
-
 
 def _range_refusal(weight: Tensor, format: qplug.WeightFormat) -> qplug.Skip | None:
-    limit = _MAX_SCALE * max(map(abs, format.levels))
-    if format.scales == "fp16" and max(abs(float(end)) for end in weight.aminmax()) > limit:
+    # A minimum is about as large as the weights themselves.
+    limit = _MAX_SCALE * (1 if format.minimums else max(map(abs, format.levels)))
+    if (format.scales == "fp16" or format.block) and max(abs(float(end)) for end in weight.aminmax()) > limit:
         return qplug.Skip(f"weights beyond {limit:g}, which 16-bit scales cannot span")
     return None
 

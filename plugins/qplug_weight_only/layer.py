@@ -18,11 +18,10 @@ from qplug_kernels.weight_only import cpu
 from qplug_kernels.weight_only.layout import Tiles, Unpacking
 from qplug_kernels.weight_only.reference import ReferenceRunner
 from qplug_kernels.weight_only.runner import CudaRunner
-from qplug_weight_only.backend import GROUPS
 from qplug_weight_only.packed import PackedWeight
 
 # These formats have kernels, and any other runs on the reference.
-UNPACKINGS = {qplug.WeightFormat(range(-8, 8), group): Unpacking("Int4", 4, group) for group in GROUPS}
+UNPACKINGS = {qplug.WeightFormat(range(-8, 8), group): Unpacking("Int4", 4, group) for group in (128, 64, 32)}
 _NO_KERNEL = "this format has no kernel"
 
 

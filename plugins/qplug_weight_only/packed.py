@@ -18,8 +18,8 @@ from qplug_kernels.weight_only.layout import BAND, TILE_FEATURES, by_band, by_ro
 class PackedWeight:
     """A weight [N, K] as `layout.py` of the kernels arranges it.
 
-    tensors: `codes` and `scales`, and `zero_points` and `outer_scales` if the format has them. The codes and
-        the zero points are places among the format's levels.
+    tensors: `codes` and `scales`, and `zero_points`, `minimums`, `outer_scales` and `outer_minimums` if the
+        format has them. The codes and the zero points are places among the format's levels.
     """
 
     format: qplug.WeightFormat
@@ -39,8 +39,11 @@ class PackedWeight:
         }
         if codes.zero_points is not None:
             tensors["zero_points"] = by_band(format.indices_of(codes.zero_points), groups)
-        if outer is not None:
-            tensors["outer_scales"] = by_band(outer, outer.shape[1])
+        if codes.minimums is not None:
+            tensors["minimums"] = by_band(format.store_scales(codes.minimums, codes.outer_minimums), groups)
+        for name, units in (("outer_scales", outer), ("outer_minimums", codes.outer_minimums)):
+            if units is not None:
+                tensors[name] = by_band(units, units.shape[1])
         return cls(format, tensors, outputs, features)
 
     def to_codes(self) -> qplug.Codes:
@@ -50,6 +53,9 @@ class PackedWeight:
         values = format.levels_at(unpack_codes(self.tensors["codes"], outputs, self.in_features))
         scales = format.load_scales(rows["scales"], outer := rows.get("outer_scales"))
         codes = qplug.Codes(values, scales, format=format, outer_scales=outer)
+        if format.minimums:
+            codes.outer_minimums = rows.get("outer_minimums")
+            codes.minimums = format.load_scales(rows["minimums"], codes.outer_minimums)
         if format.zero_point:
             codes.zero_points = format.levels_at(rows["zero_points"])
             values.sub_(codes.for_each_feature(codes.zero_points))
@@ -71,11 +77,10 @@ class PackedWeight:
         for name in sorted(found.keys() | expected.keys()):
             if (given := found.get(name, "missing")) != (wanted := expected.get(name, "absent")):
                 raise ValueError(f'"{name}" must be {wanted}, but is {given}')
-        outer = self.tensors.get("outer_scales")
-        if not format.load_scales(self.tensors["scales"], None).isfinite().all() or not (
-            outer is None or outer.isfinite().all()
-        ):
-            raise ValueError('"scales" holds NaN or inf')
+        for name in sorted(found.keys() - {"codes", "zero_points"}):
+            stored = self.tensors[name]
+            if not (stored if "outer" in name else format.load_scales(stored, None)).isfinite().all():
+                raise ValueError(f'"{name}" holds NaN or inf')
         count = len(format.levels)
         if count < 2**format.bits and int(unpack_codes(self.tensors["codes"], *shape).max()) >= count:
             raise ValueError(f'"codes" holds one beyond the {count} levels')

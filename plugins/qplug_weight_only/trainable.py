@@ -37,7 +37,8 @@ class TrainableCodes(qplug.Trainable):
         self.growth = nn.Parameter(torch.zeros_like(self._scales))
 
     def forward(self) -> Tensor:
-        return self._by_row(self._values() * self._grown_scales())
+        weights, minimums = self._values() * self._grown_scales(), self._start.minimums
+        return self._by_row(weights if minimums is None else weights - minimums[:, :, None])
 
     def tensors(self) -> Mapping[str, Tensor]:
         scales = self._grown_scales()[:, :, 0].clamp(-_MAX_SCALE, _MAX_SCALE)

@@ -6,6 +6,7 @@ Tensors here are transposed, so that a column of the layer is contiguous.
 from __future__ import annotations
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch.nn import functional
 from qplug.codes import Codes
 from qplug.methods.error_feedback import feed_errors_back
 from qplug.methods.hessian import inverse_hessian_factor
-from qplug.methods.scale_search import Grid, gather_along, search_scales
+from qplug.methods.scale_search import Grid, codes_of, gather_along, search_scales
 from qplug.records import Statistics
 from qplug.weight_format import WeightFormat
 
@@ -33,26 +34,18 @@ def round_weight(weight: Tensor, format: WeightFormat, statistics: Statistics | 
     features = weight.shape[-1]
     group = format.group or features
     if statistics is None or statistics.hessian is None:
-        grid, outer = search_scales(columns, columns.new_ones(columns.shape[:-1]), format)
+        grid, units = search_scales(columns, columns.new_ones(columns.shape[:-1]), format)
         each = _of_columns(
             grid, torch.arange(features, device=weight.device).expand(columns.shape[:-1]), group
         )
-        values = format.round_(columns.mul_(each.inverses()), each.zero_points)
+        values = each.levels(columns, each.inverses(), format, out=columns)
     else:
         # The scales are fixed before the columns are reordered, so that the groups stay contiguous.
         energy = statistics.hessian.diagonal(dim1=-2, dim2=-1)
         importance = (energy / energy.mean(-1, keepdim=True)).nan_to_num() + _DAMPING
-        grid, outer = search_scales(columns, importance, format)
+        grid, units = search_scales(columns, importance, format)
         values = _sweep(columns, grid, format, *_order_and_factor(statistics.hessian, statistics.first))
-
-    dtype = format.levels_at(columns.new_empty(0, dtype=torch.uint8)).dtype
-    return Codes(
-        values.mT.to(dtype),
-        format.load_scales(format.store_scales(grid.scales.mT, outer), outer),
-        format=format,
-        zero_points=None if grid.zero_points is None else grid.zero_points.mT.to(dtype),
-        outer_scales=outer,
-    )
+    return codes_of(values, grid, units, format)
 
 
 def _of_columns(grid: Grid, columns: Tensor, group: int) -> Grid:
@@ -65,14 +58,15 @@ def _sweep(columns: Tensor, grid: Grid, format: WeightFormat, order: Tensor, fac
     ordered = gather_along(columns, order[..., None], -2)
 
     @functools.lru_cache(maxsize=1)
-    def run_from(start: int) -> list[tuple[Tensor, ...]]:
+    def run_from(start: int) -> list[tuple[Tensor, Tensor, Grid]]:
         run = _of_columns(grid, order[..., start : start + _RUN], format.group or order.shape[-1])
-        parts = (columns[..., start : start + _RUN, :], run.scales, run.inverses(), run.zero_points)
-        return list(zip(*(each.split(1, -2) for each in parts if each is not None), strict=True))
+        fields = (itertools.repeat(None) if each is None else each.split(1, -2) for each in run)
+        levels, inverses = columns[..., start : start + _RUN, :].split(1, -2), run.inverses().split(1, -2)
+        return list(zip(levels, inverses, map(Grid, *fields), strict=True))
 
     def settle(index: int, pending: Tensor) -> Tensor:
-        levels, scales, inverses, *zero_points = run_from(index - index % _RUN)[index % _RUN]
-        return format.round_(torch.mul(pending[..., :1, :], inverses, out=levels), *zero_points) * scales
+        levels, inverses, own = run_from(index - index % _RUN)[index % _RUN]
+        return own.weights(own.levels(pending[..., :1, :], inverses, format, out=levels))
 
     feed_errors_back(ordered, factor, settle)
     return ordered.scatter_(-2, order[..., None].expand_as(columns), columns)

@@ -10,12 +10,12 @@ from torch import nn
 import qplug
 from qplug.testing import check_backend
 from qplug_weight_only import WeightOnlyBackend
-from qplug_weight_only.formats import int4
+from qplug_weight_only import formats as built_in
+from qplug_weight_only.formats import E2M1, int4
 from qplug_weight_only.layer import WeightOnlyLinear
 from qplug_weight_only.trainable import TrainableCodes
 
 EIGHT_LEVELS = qplug.WeightFormat((-1.0, -0.6, -0.33, -0.1, 0.1, 0.33, 0.6, 1.0), group=64)
-E2M1 = (-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # Each with the relative error that it may have on normal weights.
 FORMATS = {
     "table": (EIGHT_LEVELS, 0.2),
@@ -25,6 +25,11 @@ FORMATS = {
     "powers of two": (qplug.WeightFormat(E2M1, 32, "power_of_two"), 0.12),
     "6-bit scales": (qplug.WeightFormat(range(-4, 4), 16, "int6"), 0.17),
     "8-bit scales": (qplug.WeightFormat(range(-32, 32), 16, "int8"), 0.021),
+    "4-bit scales and minimums": (built_in.Q2_K, 0.28),
+    "6-bit scales and minimums": (built_in.Q4_K, 0.073),
+    "float minimums": (built_in.Q5_1, 0.037),
+    "a divisor": (built_in.NVFP4_DIVIDED, 0.1),
+    "bf16 scales": (qplug.WeightFormat(range(-8, 8), 16, "bf16"), 0.08),
 }
 formats = pytest.mark.parametrize(("format", "allowed"), FORMATS.values(), ids=FORMATS)
 
@@ -133,7 +138,7 @@ def test_tensors_that_do_not_fit_are_refused(change):
         (((1, 0),), "rising order"),
         ((range(300),), "2 to 256"),
         ((range(4), 0), "1 or more"),
-        ((range(4), 32, "bf16"), "one of fp16"),
+        ((range(4), 32, "fp64"), "one of fp16"),
         ((range(4), 48, "int6"), "divides 256"),
         ((E2M1, 32, "fp16", True), "range of integers"),
     ],

@@ -1,0 +1,82 @@
+"""The options of weight-only backends, and how they change a backend's format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import qplug
+
+GROUPS = (256, 128, 64, 32, 16)
+# A group that does not divide a layer's width shrinks, but to no less than this.
+_MIN_FITTED_GROUP = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    method: Literal["auto", "gptq", "nearest"] = field(
+        default="auto", metadata={"help": "auto is gptq, given calibration data"}
+    )
+    kernel: Literal["auto", "sm90", "sm80", "cpu", "reference"] = field(
+        default="auto", metadata={"help": "the implementation; auto picks it by device"}
+    )
+
+    def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
+        """A backend's format under these options, for a layer of that width if one is given."""
+        return format
+
+    @classmethod
+    def asking_for(cls, format: qplug.WeightFormat) -> dict[str, Any]:
+        """The values of the options that come nearest to a format."""
+        return {}
+
+
+@dataclass(frozen=True)
+class _Integers:
+    group: Literal[256, 128, 64, 32, 16, "row"] = field(
+        default=128,
+        metadata={"help": "weights that share a scale; fewer in a layer that this does not divide"},
+    )
+    zero_point: bool = field(default=False, metadata={"help": "give each group its own code for zero"})
+    minimums: bool = field(default=False, metadata={"help": "give each group a float offset, as Q4_1 does"})
+    scales: Literal["fp16", "bf16", "fp32"] = field(default="fp16", metadata={"help": "the scales' type"})
+
+
+@dataclass(frozen=True)
+class IntegerOptions(Options, _Integers):
+    """Adds the options of integer weights, which are listed first."""
+
+    def __post_init__(self) -> None:
+        if self.zero_point and self.minimums:
+            raise ValueError("zero_point and minimums both shift a group; keep one")
+
+    def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
+        """The group is the largest up to the option that divides the features, or else the smallest."""
+        group = None if self.group == "row" else self.group
+        while group and features and features % group and group > _MIN_FITTED_GROUP:
+            group //= 2
+        levels = range(len(format.levels)) if self.minimums else format.levels
+        return qplug.WeightFormat(levels, group, self.scales, self.zero_point, self.minimums)
+
+    @classmethod
+    def asking_for(cls, format: qplug.WeightFormat) -> dict[str, Any]:
+        return {
+            "group": format.group if format.group in GROUPS else "row",
+            "zero_point": format.zero_point,
+            "minimums": format.minimums,
+            "scales": format.scales if format.scale_bits > 8 else "fp16",
+        }
+
+
+@dataclass(frozen=True)
+class Nvfp4Options(Options):
+    scales: Literal["e4m3", "e4m3_divided"] = field(
+        default="e4m3", metadata={"help": "whether the layer's global scale multiplies or divides"}
+    )
+
+    def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
+        return replace(format, scales=self.scales)
+
+    @classmethod
+    def asking_for(cls, format: qplug.WeightFormat) -> dict[str, Any]:
+        return {"scales": format.scales} if format.scales == "e4m3_divided" else {}
