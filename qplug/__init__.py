@@ -14,6 +14,8 @@ from qplug.errors import PluginError as PluginError
 from qplug.errors import QplugError as QplugError
 from qplug.errors import UsageError as UsageError
 from qplug.hookspecs import hookimpl as hookimpl
+from qplug.known_formats import E2M1 as E2M1
+from qplug.known_formats import KNOWN_FORMATS as KNOWN_FORMATS
 from qplug.records import Backend as Backend
 from qplug.records import Calibration as Calibration
 from qplug.records import Context as Context

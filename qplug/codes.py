@@ -24,6 +24,7 @@ class Codes:
     format: for signed integers or float8_e4m3fn, `bits` and `group` may be given in its place.
     rounds_inputs: whether each row of the input is rounded to the values' number format too.
     input_scale: FP32 [K], which the input is multiplied by first, or `None`.
+    input_order: int64 [K], the input feature that each column multiplies, or `None` if they are in order.
     zero_points: [N, groups], the levels that were subtracted, if the format has them.
     outer_scales: [N, blocks], the units that the scales are stored in, if the format has them.
     minimums, outer_minimums: as the scales and their units, if the format has them.
@@ -40,6 +41,7 @@ class Codes:
     outer_scales: Tensor | None
     minimums: Tensor | None
     outer_minimums: Tensor | None
+    input_order: Tensor | None
 
     def __init__(
         self,
@@ -55,6 +57,7 @@ class Codes:
         outer_scales: Tensor | None = None,
         minimums: Tensor | None = None,
         outer_minimums: Tensor | None = None,
+        input_order: Tensor | None = None,
     ) -> None:
         if format is None:
             if bits is None:
@@ -62,7 +65,7 @@ class Codes:
             levels = E4M3 if values.is_floating_point() else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
             format = WeightFormat(levels, group, "fp16" if str(scales.dtype) == "torch.float16" else "fp32")
         self.values, self.scales, self.format = values, scales, format
-        self.rounds_inputs, self.input_scale = rounds_inputs, input_scale
+        self.rounds_inputs, self.input_scale, self.input_order = rounds_inputs, input_scale, input_order
         self.zero_points, self.outer_scales = zero_points, outer_scales
         self.minimums, self.outer_minimums = minimums, outer_minimums
 
@@ -87,7 +90,7 @@ class Codes:
         )
 
     def dequantize(self) -> Tensor:
-        """The FP32 weight [..., N, K], without `input_scale`."""
+        """The FP32 weight [..., N, K], without `input_scale` and `input_order`."""
         weight = self.for_each_feature(self.scales.float()) * self.values.float()
         return weight if self.minimums is None else weight.sub_(self.for_each_feature(self.minimums))
 

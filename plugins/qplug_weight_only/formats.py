@@ -1,4 +1,4 @@
-"""The built-in formats, and their backends, which entry points name. This imports no torch."""
+"""The built-in backends of this family, which entry points name. This imports no torch."""
 
 from __future__ import annotations
 
@@ -6,31 +6,9 @@ import math
 from dataclasses import replace
 
 import qplug
-from qplug import WeightFormat
+from qplug import KNOWN_FORMATS, WeightFormat
 from qplug_weight_only.backend import WeightOnlyBackend
 from qplug_weight_only.options import GROUPS, IntegerOptions, Nvfp4Options, Options
-
-E2M1 = (-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6)
-IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-NVFP4 = WeightFormat(E2M1, 16, "e4m3")
-# compressed-tensors divides by the number that GGUF and ModelOpt multiply by.
-NVFP4_DIVIDED = WeightFormat(E2M1, 16, "e4m3_divided")
-MXFP4 = WeightFormat(E2M1, 32, "power_of_two")
-
-# These are llama.cpp's types of the same names.
-Q4_0 = WeightFormat(range(-8, 8), 32)
-Q4_1 = WeightFormat(range(16), 32, minimums=True)
-Q5_0 = WeightFormat(range(-16, 16), 32)
-Q5_1 = WeightFormat(range(32), 32, minimums=True)
-Q8_0 = WeightFormat(range(-128, 128), 32)
-IQ4_NL = WeightFormat(IQ4, 32)
-IQ4_XS = WeightFormat(IQ4, 32, "int6")
-Q2_K = WeightFormat(range(4), 16, "uint4", minimums=True)
-Q3_K = WeightFormat(range(-4, 4), 16, "int6")
-Q4_K = WeightFormat(range(16), 32, "uint6", minimums=True)
-Q5_K = WeightFormat(range(32), 32, "uint6", minimums=True)
-Q6_K = WeightFormat(range(-32, 32), 16, "int8")
 
 
 def _integers(bits: int) -> WeightOnlyBackend:
@@ -40,22 +18,23 @@ def _integers(bits: int) -> WeightOnlyBackend:
     )
 
 
-def _llama_cpp(name: str, format: WeightFormat, fallback: WeightFormat | None = None) -> WeightOnlyBackend:
+def _llama_cpp(name: str, fallback: str | None = None) -> WeightOnlyBackend:
+    format = KNOWN_FORMATS[name]
     summary = f"llama.cpp's {name}: {format.bits_per_weight(256):.3g} bits a weight, 16-bit activations"
-    return WeightOnlyBackend(summary, format, fallback=fallback)
+    return WeightOnlyBackend(summary, format, fallback=KNOWN_FORMATS[fallback] if fallback else None)
 
 
 int2, int3, int4, int5, int6, int8_weights = map(_integers, (2, 3, 4, 5, 6, 8))
-nvfp4 = WeightOnlyBackend("4-bit floats with an FP8 scale for 16, 16-bit activations", NVFP4, Nvfp4Options)
-mxfp4 = WeightOnlyBackend("4-bit floats with a power of two for 32, 16-bit activations", MXFP4)
+nvfp4 = WeightOnlyBackend(
+    "4-bit floats with an FP8 scale for 16, 16-bit activations", KNOWN_FORMATS["NVFP4"], Nvfp4Options
+)
+mxfp4 = WeightOnlyBackend(
+    "4-bit floats with a power of two for 32, 16-bit activations", KNOWN_FORMATS["MXFP4"]
+)
 # A fallback is GGUF's smallest type with blocks of 32 that has at least as many bits.
-iq4_nl = _llama_cpp("IQ4_NL", IQ4_NL)
-iq4_xs = _llama_cpp("IQ4_XS", IQ4_XS, IQ4_NL)
-q2_k = _llama_cpp("Q2_K", Q2_K, IQ4_NL)
-q3_k = _llama_cpp("Q3_K", Q3_K, IQ4_NL)
-q4_k = _llama_cpp("Q4_K", Q4_K, IQ4_NL)
-q5_k = _llama_cpp("Q5_K", Q5_K, Q5_0)
-q6_k = _llama_cpp("Q6_K", Q6_K, Q8_0)
+iq4_nl = _llama_cpp("IQ4_NL")
+iq4_xs, q2_k, q3_k, q4_k = (_llama_cpp(name, "IQ4_NL") for name in ("IQ4_XS", "Q2_K", "Q3_K", "Q4_K"))
+q5_k, q6_k = _llama_cpp("Q5_K", "Q5_0"), _llama_cpp("Q6_K", "Q8_0")
 
 BACKENDS = {
     "int2": int2,

@@ -30,8 +30,11 @@ class CoreOptions:
         default=True,
         metadata={"help": "leave the first and last layers, the output head and the time embedding"},
     )
-    embeddings: Literal["unrotated"] | bool = field(
-        default=False, metadata={"help": "also store embedding tables and the output head, in INT8 rows"}
+    embeddings: Literal["unrotated", "same"] | bool = field(
+        default=False,
+        metadata={
+            "help": "also store embedding tables and the output head: in INT8 rows, or in the same format"
+        },
     )
     compile: bool = field(default=False, metadata={"help": "time the model under torch.compile"})
     recover: int = field(default=0, metadata={"help": "steps of training to match the float model again"})

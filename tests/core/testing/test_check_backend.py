@@ -12,20 +12,27 @@ import qplug
 from qplug.registry import BACKENDS, plugin_names
 from qplug.testing import CHECK_NAMES, ConformanceError, check_backend
 from qplug.variants.resolve import resolve_variant
+from qplug_weight_only.formats import BACKENDS as WEIGHT_ONLY
 
 BUILT_IN = ["bnb", "bsr", "dense", "float", "fp8", "int4", "sparse", "spqr"]
 WITH_OPTIONS = ["bnb:kind=nf4", "bnb:kind=fp4", "bnb:threshold=0", "dense:kernel=reference"]
+# These share int4's code, and take minutes together.
+MORE_FORMATS = [
+    pytest.param(variant, marks=pytest.mark.slow)
+    for variant in (*WEIGHT_ONLY, "int4:zero_point=true", "int3:group=row:minimums=true:scales=bf16")
+    if variant not in BUILT_IN
+]
 
 
 def test_no_built_in_backend_is_left_out():
     variants = map(resolve_variant, plugin_names(BACKENDS))
     assert [
         it.plugin.name for it in variants if it.plugin.package == "qplug-quant" and not it.exports
-    ] == BUILT_IN
+    ] == sorted({*BUILT_IN, *WEIGHT_ONLY})
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("variant", BUILT_IN + WITH_OPTIONS)
+@pytest.mark.parametrize("variant", BUILT_IN + WITH_OPTIONS + MORE_FORMATS)
 def test_built_in_backends_pass(variant, device):
     assert check_backend(variant, device=device) == {f"{name} on {device}": "passed" for name in CHECK_NAMES}
 

@@ -8,10 +8,10 @@ from fake_backends import install_plugin
 from torch import nn
 
 import qplug
+from qplug import E2M1, KNOWN_FORMATS
 from qplug.testing import check_backend
 from qplug_weight_only import WeightOnlyBackend
-from qplug_weight_only import formats as built_in
-from qplug_weight_only.formats import E2M1, int4
+from qplug_weight_only.formats import int4
 from qplug_weight_only.layer import WeightOnlyLinear
 from qplug_weight_only.trainable import TrainableCodes
 
@@ -25,10 +25,10 @@ FORMATS = {
     "powers of two": (qplug.WeightFormat(E2M1, 32, "power_of_two"), 0.12),
     "6-bit scales": (qplug.WeightFormat(range(-4, 4), 16, "int6"), 0.17),
     "8-bit scales": (qplug.WeightFormat(range(-32, 32), 16, "int8"), 0.021),
-    "4-bit scales and minimums": (built_in.Q2_K, 0.28),
-    "6-bit scales and minimums": (built_in.Q4_K, 0.073),
-    "float minimums": (built_in.Q5_1, 0.037),
-    "a divisor": (built_in.NVFP4_DIVIDED, 0.1),
+    "4-bit scales and minimums": (KNOWN_FORMATS["Q2_K"], 0.28),
+    "6-bit scales and minimums": (KNOWN_FORMATS["Q4_K"], 0.073),
+    "float minimums": (KNOWN_FORMATS["Q5_1"], 0.037),
+    "a divisor": (qplug.WeightFormat(E2M1, 16, "e4m3_divided"), 0.1),
     "bf16 scales": (qplug.WeightFormat(range(-8, 8), 16, "bf16"), 0.08),
 }
 formats = pytest.mark.parametrize(("format", "allowed"), FORMATS.values(), ids=FORMATS)
