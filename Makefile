@@ -8,7 +8,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 QUICK := -m 'not slow and not extended' --durations=15
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-extended test-latest test-manual test-slow test-timm lint
+# The tests start hundreds of processes, and each would compile the same sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-extended test-latest test-longer test-manual test-slow test-timm lint
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -27,7 +30,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 .venv-timm/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-timm
 	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable . \
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt --editable . \
 		hypothesis pytest pytest-timeout pytest-xdist timm==1.0.32 torch==2.14.1 torchvision==0.29.1
 	touch $@
 
@@ -52,7 +55,11 @@ test-timm: .venv-timm/.installed
 
 # The quicker part of test-slow.
 test-manual: $(INSTALLED)
-	$(PYTEST) -m slow tests/test_manual.py
+	$(PYTEST) -m manual tests/test_manual.py
+
+# test-extended and test-manual in one run, where the short tests fill the time beside the long ones.
+test-longer: $(INSTALLED)
+	$(PYTEST) -m 'extended or manual' --durations=15
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow --timeout=1800

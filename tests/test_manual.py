@@ -44,6 +44,7 @@ def assert_recommends(report):
 
 
 @pytest.mark.hub
+@pytest.mark.manual
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_guide_to_a_chat_model(tmp_path):
@@ -56,6 +57,7 @@ def test_the_guide_to_a_chat_model(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.manual
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_guide_to_a_diffusion_pipeline(tmp_path):
@@ -65,6 +67,7 @@ def test_the_guide_to_a_diffusion_pipeline(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.manual
 @pytest.mark.slow
 def test_the_guide_to_a_model_of_your_own(tmp_path):
     _, report, _, printed = follow("docs/guides/own-model.md", tmp_path)
@@ -72,6 +75,7 @@ def test_the_guide_to_a_model_of_your_own(tmp_path):
     assert printed == "The nearer text is about a kitten.\n"
 
 
+@pytest.mark.manual
 @pytest.mark.slow
 def test_the_page_on_the_command_line(tmp_path):
     grid, comparison = follow("docs/reference/cli.md", tmp_path)

@@ -24,4 +24,4 @@ WORK: dict[type, str] = {
 }
 
 if __name__ == "__main__":
-    serve(WORK)
+    serve(WORK, importing=(InspectVariant, LoadPlugin, DescribeBackend, InspectDevice, Prepare))

@@ -7,15 +7,19 @@ import gc
 import os
 import pkgutil
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import TextIO
 
 from qplug.errors import UsageError, one_line
 from qplug.workers.events import Done, Failure, decode, encode
 
 
-def serve(work: Mapping[type, str]) -> None:
-    """`work` names each kind of job's function as "module:function", to be imported when it is needed."""
+def serve(work: Mapping[type, str], importing: tuple[type, ...] = ()) -> None:
+    """`work` names each kind of job's function as "module:function", to be imported when it is needed.
+
+    importing: the kinds of job that do little but import libraries.
+    """
     jobs, events = _take_channels()
     faulthandler.enable()
 
@@ -26,7 +30,8 @@ def serve(work: Mapping[type, str]) -> None:
     for line in jobs:
         try:
             job = decode(line)
-            pkgutil.resolve_name(work[type(job)])(job, send)
+            with _uncollected() if isinstance(job, importing) else nullcontext():
+                pkgutil.resolve_name(work[type(job)])(job, send)
         except BaseException as error:  # A plugin that calls sys.exit() has failed like any other.
             traceback.print_exc()
             send(Failure(one_line(error), usage=isinstance(error, UsageError)))
@@ -34,6 +39,17 @@ def serve(work: Mapping[type, str]) -> None:
             send(Done())
     # Spares the interpreter a second of collecting garbage on its way out.
     gc.freeze()
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make lives to the end, and searching it for garbage takes a seventh of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _take_channels() -> tuple[TextIO, TextIO]:
