@@ -52,7 +52,7 @@ def expert_of(layer: str) -> int:
 def _experts_at_once(model: nn.Module, names: list[str], device: torch.device | None) -> int:
     layers = [model.get_submodule(name) for name in names]
     values = max(max(shape) * max(shape[1], _MIN_WIDTH) for shape in map(weight_shape, layers))
-    room = _room(device or layers[0].get_parameter("weight").device)
+    room = _room(device or layers[0].weight.device)
     return max(1, min(room // (_COPIES * torch.float32.itemsize * values), _MAX_EXPERTS))
 
 

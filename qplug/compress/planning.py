@@ -12,6 +12,7 @@ from qplug.compress.replace import PlannedVariant, plan_variant
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, names_of
 from qplug.errors import UsageError
+from qplug.layers.table import Table
 from qplug.records import Context, Skip
 from qplug.variants.globs import LayerNames
 from qplug.variants.options import describe_options
@@ -94,6 +95,11 @@ def _plan_for_random_data(resolved: ResolvedVariant, context: Context) -> Planne
     return with_data if isinstance(without, Skip) else without
 
 
+def _has_no_input(site: Site) -> bool:
+    """Whether it is an embedding table that is not also the head."""
+    return site.is_table and all(isinstance(parent, Table) for parent, _ in site.places)
+
+
 def plan_work(
     layer_filter: LayerFilter,
     variant: VariantLike,
@@ -118,12 +124,12 @@ def plan_work(
         for name in names:
             if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
                 summary.skipped[name] = reason
-            elif resolved.core.embeddings and layer_filter.is_embedding(sites[name]):
+            elif resolved.core.embeddings in (True, "unrotated") and layer_filter.is_embedding(sites[name]):
                 if isinstance(rows := _plan_rows(resolved, context), Skip):
                     summary.skipped[name] = rows.reason
                 else:
                     work[name] = rows
-            elif sites[name].stored_tensors(resolved.plugin.name):
+            elif sites[name].stored_tensors(resolved.plugin.name) or _has_no_input(sites[name]):
                 work[name] = replace(planned, plan=replace(planned.plan, statistics=()))
             else:
                 work[name] = planned

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from qplug.layers.holder import Holder
+from qplug.layers.table import Table
 
 # A module with more layers than any one transformer or resnet block has is divided, list or no list.
 _MAX_LAYERS = 24
@@ -47,7 +48,8 @@ def find_blocks(model: nn.Module, layers: Mapping[str, nn.Module]) -> list[Block
 
 def _divide(name: str, module: nn.Module, is_root: bool = False) -> Iterator[tuple[str, nn.Module]]:
     count = _count_layers(module)
-    if not count:
+    # A table never calls its rows. If they are the head too, that is their block.
+    if not count or isinstance(module, Table):
         return
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict) or (
         is_root and isinstance(module, nn.Sequential)

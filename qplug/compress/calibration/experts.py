@@ -76,7 +76,7 @@ class BlockObserver(Observer):
         place = {index: position for position, index in enumerate(order)}
         experts = [tokens.experts.expert(index) for index in order]
         widening, narrowing = (name for name, _ in experts[0].named_children())
-        weight = self._model.get_submodule(names[0]).get_parameter("weight")
+        weight = self._model.get_submodule(names[0]).weight
         seen = {
             projection: StackedInputs(len(order), self._wanted)
             for projection in {name.rpartition(".")[2] for name in names}

@@ -7,12 +7,14 @@ from collections import Counter
 
 import pytest
 import torch
+from language_models import language_model
 from pretrained_folders import build, tiny_transformer
 from torch import nn
 
 import qplug
 from qplug.compress.calibration.blocks import find_blocks
 from qplug.compress.calibration.gather import gather_statistics
+from qplug.compress.holders import opened
 
 BOTH = ("amax", "hessian")
 
@@ -323,3 +325,10 @@ def test_blocks_visit_the_gpu_one_by_one(make, rows):
         torch.testing.assert_close(statistics.hessian, expected[name].hessian.cuda())
         model.set_submodule(name, copy.deepcopy(model.get_submodule(name)))
     assert not any(weight.is_cuda for weight in model.parameters())
+
+
+def test_a_table_that_is_the_head_too_is_calibrated_as_the_head():
+    model, batches = language_model("llama", tie_word_embeddings=True), [torch.randint(90, (2, 6))]
+    with opened(model, tables=True):
+        inputs, name = inputs_of(model, "lm_head", batches), "model.embed_tokens.rows"
+        assert_describes(gathered(model, batches)[name], model.lm_head, inputs)
