@@ -13,6 +13,8 @@ from qplug.errors import FormatError as FormatError
 from qplug.errors import PluginError as PluginError
 from qplug.errors import QplugError as QplugError
 from qplug.errors import UsageError as UsageError
+from qplug.export_format import ExportFormat as ExportFormat
+from qplug.export_format import ModelCard as ModelCard
 from qplug.hookspecs import hookimpl as hookimpl
 from qplug.known_formats import E2M1 as E2M1
 from qplug.known_formats import KNOWN_FORMATS as KNOWN_FORMATS

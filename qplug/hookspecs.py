@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from qplug.codes import Codes
+from qplug.export_format import ExportFormat, ModelCard
 from qplug.records import (
     Backend,
     Context,
@@ -159,6 +160,15 @@ def qplug_export_model(
 
 
 @hookspec(firstresult=True)
+def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> ExportFormat | None:
+    """For an export format: say which variants it holds of this model, at how many bytes, and its defaults.
+
+    Runs before the format's other hooks, on the float model or the compressed one. Raise `qplug.UsageError`
+    for a model that it cannot hold at all. Without this hook a format cannot serve `qplug tune --export`.
+    """
+
+
+@hookspec(firstresult=True)
 def qplug_plan_format(
     model: nn.Module,
     companions: Mapping[str, Any],
@@ -186,13 +196,18 @@ def qplug_check_format(model: nn.Module, layers: Mapping[str, Codes]) -> Mapping
 
 @hookspec(firstresult=True)
 def qplug_write_format(
-    model: nn.Module, layers: Mapping[str, Codes], companions: Mapping[str, Any], destination: Path
+    model: nn.Module,
+    layers: Mapping[str, Codes],
+    companions: Mapping[str, Any],
+    destination: Path,
+    card: ModelCard,
 ) -> None:
     """For an export format: write the model into the empty folder `destination`, and leave it unchanged.
 
     `layers` has the codes of each compressed layer, on the CPU, by the layer's name. They are unpacked anew
     each time that one is looked up. Raise `qplug.FormatError` with the reason if the format cannot hold them
     exactly. Whatever was written is then thrown away, and the user is told which variant would do.
+    The core adds `card` to a folder as README.md. A format that can be a single file should hold it too.
     """
 
 

@@ -14,7 +14,7 @@ from qplug_export.skeleton import linear_layers, skeleton_of
 
 # With more of the weights left float, another backend serves better than a list of exclusions.
 MAX_FLOAT_SHARE = 0.5
-_BUILT_IN = ("bnb", "bsr", "dense", "float", "fp8", "int4", "sparse", "spqr")
+_BUILT_IN = ("bnb", "bsr", "dense", "fp8", "int4", "sparse", "spqr")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Rules:
 
     def plan(self, model: Any, backend: str, options: Any, core: Mapping[str, str]) -> dict[str, str]:
         """Leaving layers float can cost much of the saving, so only a refused model is told to."""
+        if backend == "float":
+            return {}
         was_refused = any(hasattr(module, "export_codes") for module in model.modules())
         # Other people's backends get a try, since they may offer codes that the format holds.
         if backend not in self.backends and (was_refused or backend in _BUILT_IN):

@@ -13,14 +13,16 @@ import torch
 from torch import nn
 
 from qplug.checkpoint.export_folder import write_export
+from qplug.checkpoint.model_card import CARD, model_card
 from qplug.checkpoint.state import check_storable
 from qplug.checkpoint.ties import true_ties
 from qplug.checkpoint.unused_tensors import ROLE as UNUSED
-from qplug.checkpoint.unused_tensors import unused_tensors
+from qplug.checkpoint.unused_tensors import added_tensors, unused_tensors
 from qplug.codes import Codes
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
-from qplug.layers.label import compressed_layers, label_of, spell_options
+from qplug.export_format import ExportFormat
+from qplug.layers.label import LayerLabel, compressed_layers, label_of, spell_options
 from qplug.records import Skip
 from qplug.registry import FORMATS, Plugin, load_plugin
 from qplug.variants.options import spell_value
@@ -41,45 +43,96 @@ def export(
     companions: as `qplug.save` takes them.
 
     A format's hooks get one more companion if the model's checkpoint has tensors that its class does not
-    load, such as heads that draft tokens: `companions["unused_tensors"]` maps the checkpoint's own names to
-    those tensors, on the CPU and as they were. The format writes them or refuses. A caller who wants them
-    left out passes `{}` in that role. If a head was tuned apart from the table that it was tied to, the hooks
-    see `tie_word_embeddings=False` in the model's configuration.
+    load, such as heads that draft tokens, or if tensors were added to it outside its `state_dict()`.
+    `companions["unused_tensors"]` maps their names to those tensors, on the CPU and as they were. The format
+    writes them or refuses. A caller who wants them left out passes `{}` in that role. If a head was tuned
+    apart from the table that it was tied to, the hooks see `tie_word_embeddings=False` in the configuration.
 
-    Returns the one file, or else the folder. Raises `FormatError` for layers that the format cannot hold.
+    A folder gets a model card, README.md. Returns the one file beside it, or else the folder. Raises
+    `FormatError` for layers that the format cannot hold.
     """
     require_module(model)
-    model, path = getattr(model, "_orig_mod", model), Path(path)  # What torch.compile wraps.
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     plugin = load_plugin(FORMATS, format)
     if not any(compressed_layers(model)):
-        raise UsageError("the model has no compressed layer to export; call qplug.quantize first")
-    check_storable(model.state_dict())
-    further = _with_unused(model, companions or {})
+        raise UsageError(
+            "the model has no compressed layer to export; call qplug.quantize first, as float if need be"
+        )
+    return write_model(model, Path(path), plugin, companions or {})
 
-    if unused := _Watched(further.get(UNUSED, {})):
-        further[UNUSED] = unused
+
+def write_model(
+    model: nn.Module,
+    path: Path,
+    plugin: Plugin,
+    companions: Mapping[str, Any],
+    calibration: str | None = None,
+) -> Path:
+    """Do the work of `export`, for a float model too. `calibration` describes the data for the model card."""
+    names: list[str] = []
 
     def write(staging: Path) -> None:
-        with torch.no_grad(), true_ties(model):
-            plugin.hook.qplug_write_format(
-                model=model, layers=_LayerCodes(model), companions=further, destination=staging
-            )
-        if unread := sorted(unused.unread):
-            warnings.warn(
-                f"{format} left out {len(unread)} tensors of the model's checkpoint, such as {unread[0]!r}; "
-                "qplug.save keeps them",
-                stacklevel=2,
-            )
+        names.extend(fill_folder(model, staging, plugin, companions, calibration))
+        # A path that names the one file has no place beside it, so that file holds the card.
+        if [Path(name).suffix for name in names] == [path.suffix] and path.suffix and not path.is_dir():
+            (staging / CARD).unlink()
 
+    check_storable(model.state_dict())
     try:
-        return write_export(path, write) or path
+        write_export(path, write)
     except FormatError as reason:
-        advice = _advice(plugin, model, companions or {})
-        raise FormatError(f"{format} cannot hold this model: {reason}; {advice}") from reason
+        advice = _advice(plugin, model, companions)
+        raise FormatError(f"{plugin.name} cannot hold this model: {reason}; {advice}") from reason
     except QplugError:
         raise
     except Exception as error:
         raise CheckpointError(f"cannot export to {path}: {one_line(error)}") from error
+    return path / names[0] if len(names) == 1 and path.is_dir() else path
+
+
+def fill_folder(
+    model: nn.Module, folder: Path, plugin: Plugin, companions: Mapping[str, Any], calibration: str | None
+) -> list[str]:
+    """Write the format's files into an empty folder and give their names. The model card goes beside them."""
+    further = _with_unused(model, companions)
+    described = describe_format(plugin, model, companions)
+    card = model_card(model, plugin.name, described.serving if described else "", calibration)
+    if unused := _Watched(further.get(UNUSED, {})):
+        further[UNUSED] = unused
+    with torch.no_grad(), true_ties(model):
+        plugin.hook.qplug_write_format(
+            model=model, layers=_LayerCodes(model), companions=further, destination=folder, card=card
+        )
+    if unread := sorted(unused.unread):
+        warnings.warn(
+            f"{plugin.name} left out {len(unread)} tensors of the model's checkpoint, such as {unread[0]!r}; "
+            "qplug.save keeps them",
+            stacklevel=2,
+        )
+    names = [each.name for each in folder.iterdir()]
+    if names and CARD not in names:
+        (folder / CARD).write_text(card.text, encoding="utf-8")
+    return names
+
+
+def coded_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, LayerLabel]]:
+    """Yield the compressed layers, but for those that a backend gave back as torch's own float ones."""
+    return (each for each in compressed_layers(model) if type(each[1]) not in (nn.Linear, nn.Conv2d))
+
+
+def codes_of(name: str, layer: nn.Module, label: LayerLabel) -> Codes:
+    offer = getattr(layer, "export_codes", None)
+    codes: Codes | Skip = offer() if offer else Skip("offers no codes and scales")
+    if isinstance(codes, Skip):
+        raise FormatError(f"the {label.backend} layer {name!r} {codes.reason}")
+    return codes
+
+
+def describe_format(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> ExportFormat | None:
+    companions = _with_unused(model, companions)
+    with true_ties(model):
+        described: ExportFormat | None = plugin.hook.qplug_describe_format(model=model, companions=companions)
+    return described
 
 
 def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: Mapping[str, Any]) -> str:
@@ -100,7 +153,7 @@ def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: M
 
 def _with_unused(model: nn.Module, companions: Mapping[str, Any]) -> dict[str, Any]:
     given = {role: value for role, value in companions.items() if value is not None}
-    unused = given.pop(UNUSED) if UNUSED in given else unused_tensors(model)
+    unused = given.pop(UNUSED) if UNUSED in given else {**unused_tensors(model), **added_tensors(model)}
     return given | {UNUSED: unused} if unused else given
 
 
@@ -125,14 +178,10 @@ class _LayerCodes(Mapping[str, Codes]):
     """Unpacked on demand, since all of a large model's codes would double its memory."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = {name: (layer, label.backend) for name, layer, label in compressed_layers(model)}
+        self._layers = {name: (layer, label) for name, layer, label in coded_layers(model)}
 
     def __getitem__(self, name: str) -> Codes:
-        layer, backend = self._layers[name]
-        offer = getattr(layer, "export_codes", None)
-        codes = offer() if offer else Skip("offers no codes and scales")
-        if isinstance(codes, Skip):
-            raise FormatError(f"the {backend} layer {name!r} {codes.reason}")
+        codes = codes_of(name, *self._layers[name])
         tensors = {key: each.cpu() for key, each in vars(codes).items() if isinstance(each, torch.Tensor)}
         return replace(codes, **tensors)  # type: ignore[no-any-return]
 

@@ -5,6 +5,9 @@ transformers passes over many of them without a word, but servers read them, so 
 
 from __future__ import annotations
 
+import copy
+import dis
+import inspect
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -16,9 +19,12 @@ from torch import Tensor, nn
 
 from qplug.checkpoint.libraries import library_of
 from qplug.checkpoint.library_form import METHOD
+from qplug.checkpoint.plain_attributes import collect_attributes
+from qplug.checkpoint.state import owner_of
 from qplug.checkpoint.tensor_files import map_tensors
 from qplug.errors import CheckpointError
 from qplug.json_format import read_json
+from qplug.layers.label import compressed_layers
 
 ROLE = "unused_tensors"
 STEM = "qplug-unused"
@@ -45,8 +51,52 @@ def unused_tensors(model: nn.Module) -> Mapping[str, Tensor]:
     # Only `from_pretrained` sets this attribute. A model that was built from a configuration has no source.
     if library_of(model) != "transformers" or "_weight_conversions" not in vars(model):
         return {}
-    folder = _source_folder(model)
-    return {} if folder is None else _read_source(folder, model)
+    if folder := source_folder(model):
+        return _read_source(folder, model)
+    if (name := model.config.name_or_path) and model._keys_to_ignore_on_load_unexpected:
+        warnings.warn(
+            f"{name} is not at hand, so any of its tensors that {type(model).__name__} does not load are "
+            "left out; set model.config.name_or_path to its folder to keep them",
+            stacklevel=2,
+        )
+    return {}
+
+
+def added_tensors(model: Any) -> dict[str, Tensor]:
+    """Find the tensors outside `state_dict()` that a reader would not make again, and bring them to the CPU.
+
+    They are in plain attributes and non-persistent buffers. Those that a class of transformers declares are
+    computed from the configuration, or are caches.
+    """
+    persistent, compressed = model.state_dict().keys(), {name for name, _, _ in compressed_layers(model)}
+    buffers = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if name not in persistent and owner_of(name, compressed) is None
+    }
+    found = {name: each for name, each in (collect_attributes(model) | buffers).items() if each.numel()}
+    if found and library_of(model) == "transformers":
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            skeleton = getattr(model, "own_class", type(model))(copy.deepcopy(model.config))
+        modules = dict(skeleton.named_modules(remove_duplicate=False))
+        found = {name: each for name, each in found.items() if not _is_declared(name, modules)}
+    return {name: each.detach().cpu() for name, each in found.items()}
+
+
+def _is_declared(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Return whether the library's own code sets the attribute, when it builds the module or in a call."""
+    owner = owner_of(name, modules) or ""
+    attribute = name.removeprefix(owner).lstrip(".").partition(".")[0]
+    kinds = [each for each in type(modules[owner]).__mro__ if each.__module__.startswith("transformers")]
+    methods = (
+        inspect.unwrap(each) for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)
+    )
+    is_set_in_call = any(
+        step.opname == "STORE_ATTR" and step.argval == attribute
+        for method in methods
+        for step in dis.get_instructions(method)
+    )
+    return is_set_in_call or (type(modules[owner]) in kinds and hasattr(modules[owner], attribute))
 
 
 def map_saved(files: Iterable[Path]) -> dict[str, Tensor]:
@@ -59,7 +109,8 @@ def keep(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     vars(model)[_ATTRIBUTE] = _Mapped(tensors)
 
 
-def _source_folder(model: Any) -> Path | None:
+def source_folder(model: Any) -> Path | None:
+    """Find the folder that a model of transformers came from, which may be in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
@@ -72,15 +123,7 @@ def _source_folder(model: Any) -> Path | None:
         )
     except HFValidationError:
         cached = None
-    if isinstance(cached, str):
-        return Path(cached).parent
-    if model._keys_to_ignore_on_load_unexpected:
-        warnings.warn(
-            f"{name} is not at hand, so any of its tensors that {type(model).__name__} does not load are "
-            "left out; set model.config.name_or_path to its folder to keep them",
-            stacklevel=2,
-        )
-    return None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def _read_source(folder: Path, model: Any) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qplug.checkpoint.exporting import coded_layers, codes_of
 from qplug.codes import Codes
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import opened
@@ -15,8 +16,7 @@ from qplug.compress.planning import plan_work, takes_embeddings
 from qplug.compress.replace import PlannedVariant, compress_layer
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, find_layers, plain_layer, weight_shape
-from qplug.errors import FormatError
-from qplug.layers.label import compressed_layers, label_of, make_layer, set_label
+from qplug.layers.label import label_of, make_layer, set_label
 from qplug.records import Context, Skip, Statistics
 from qplug.variants.recipe import Recipe
 
@@ -36,16 +36,30 @@ def draft_of(model: nn.Module, variant: Recipe | str, context: Context) -> nn.Mo
     return draft
 
 
+def asked_for(model: nn.Module, variant: Recipe | str, context: Context) -> dict[str, int]:
+    """Give the float bytes of each layer that a variant is meant for, whether or not its backend takes it."""
+    with opened(model, tables=takes_embeddings(variant)):
+        sites = find_layers(model)
+        work = plan_work(LayerFilter(model, sites), variant, context, Summary())
+        sizes = {name: sites[name].module.get_parameter("weight").nbytes for name in work}
+        # These are no layers, so only a variant that lists its layers does not ask for them.
+        lists_layers = all(planned.resolved.core.include for planned in work.values())
+        closed = {} if lists_layers else dict(model.named_parameters())
+        return sizes | {
+            name: each.nbytes for name, each in closed.items() if _is_stack_of_experts(name, each)
+        }
+
+
+def _is_stack_of_experts(name: str, parameter: torch.Tensor) -> bool:
+    return parameter.ndim > 1 and "expert" in name and (parameter.ndim == 3 or not name.endswith(".weight"))
+
+
 def outlines_of(draft: nn.Module) -> dict[str, Codes]:
     """Give each compressed layer's codes on the CPU, with its first row repeated over its whole shape."""
-    outlines = {}
-    for name, layer, label in compressed_layers(draft):
-        offer = getattr(layer, "export_codes", None)
-        codes = offer() if offer else Skip("offers no codes and scales")
-        if isinstance(codes, Skip):
-            raise FormatError(f"the {label.backend} layer {name!r} {codes.reason}")
-        outlines[name] = _outline(codes, label.shape[0])
-    return outlines
+    return {
+        name: _outline(codes_of(name, layer, label), label.shape[0])
+        for name, layer, label in coded_layers(draft)
+    }
 
 
 def _outline(codes: Codes, rows: int) -> Codes:

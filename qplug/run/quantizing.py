@@ -13,6 +13,7 @@ import torch
 from qplug.checkpoint import exporting, unused_tensors
 from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.folder import saved_bytes
+from qplug.checkpoint.model_card import describe_calibration
 from qplug.checkpoint.save_and_load import check_saveable, save
 from qplug.compress.calibration.source import calibration_for
 from qplug.measure.memory import stored_bytes
@@ -20,24 +21,34 @@ from qplug.records import Context, Metric, Workload
 from qplug.registry import FORMATS, load_plugin
 from qplug.results import Result
 from qplug.run.compressing import compress, recovery_for, variant_of
-from qplug.run.export_plan import ExportPlanner
+from qplug.run.export_plan import ExportPlanner, is_uncompressed
 from qplug.run.exporting import export
 from qplug.run.jobs import Quantize
-from qplug.run.row import unchanged
+from qplug.run.row import Row, unchanged
 from qplug.run.tasks import build
 from qplug.run.workloads import choose_device
 from qplug.variants.recipe import Recipe
+from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
     # A backend that exports traces the workload's call.
     settings = replace(job.model.settings, timed=job.candidate.exports)
-    model = replace(job.model, dtype=job.model.dtype or "auto", settings=settings)
+    model = replace(job.model, dtype=_stated_dtype(job) or job.model.dtype or "auto", settings=settings)
     workload, facts = build(model, send, offload=job.offload)
     send(facts)
     result = (_export_whole if job.candidate.exports else _save)(job, workload, send)
     send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
+
+
+def _stated_dtype(job: Quantize) -> str | None:
+    """An uncompressed export has one dtype, so the one that its variant names is the whole model's."""
+    variant = variant_of(job.candidate)
+    if job.format is None or not isinstance(variant, str) or not is_uncompressed(variant):
+        return None
+    dtype: str | None = resolve_variant(variant).options.dtype
+    return dtype
 
 
 def _save(job: Quantize, workload: Workload, send: Send) -> Result:
@@ -45,18 +56,21 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
     variant, changes = _planned(job, workload, has_inputs, send)
     for change in changes:
         send(Stage(change))
-    row, summary = compress(
-        workload.model,
-        job.candidate,
-        functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
-        send,
-        random_weights=workload.random_weights,
-        device=choose_device(job.model.device) if job.offload else None,
-        variant=variant,
-        recovery=recovery_for(workload, job.model.settings),
-    )
-    if not summary.quantized:
-        return unchanged(job.candidate.name, summary)
+    row, source = Row(job.candidate.name), None
+    if not (job.format and is_uncompressed(variant)):
+        row, summary = compress(
+            workload.model,
+            job.candidate,
+            functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
+            send,
+            random_weights=workload.random_weights,
+            device=choose_device(job.model.device) if job.offload else None,
+            variant=variant,
+            recovery=recovery_for(workload, job.model.settings),
+        )
+        if not summary.quantized:
+            return unchanged(job.candidate.name, summary)
+        source = summary.calibration_source
     send(Stage("saving"))
     if job.format is None:
         save(workload.model, job.out, companions=workload.companions)
@@ -64,7 +78,11 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
     else:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            exporting.export(workload.model, job.out, job.format, companions=workload.companions)
+            plugin, calibration = (
+                load_plugin(FORMATS, job.format),
+                describe_calibration(source, job.model.settings),
+            )
+            exporting.write_model(workload.model, Path(job.out), plugin, workload.companions, calibration)
         row.warnings += dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
         out = Path(job.out)
         disk_bytes = sum(path.stat().st_size for path in (out, *out.glob("*")) if path.is_file())

@@ -31,7 +31,7 @@ def decoded(path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_blocks_hold_the_stored_codes(tmp_path, variant, rounding, dtype):
     model, _, path = exported(tmp_path, variant, "qwen2", dtype=dtype)
-    assert list(tmp_path.iterdir()) == [path]
+    assert set(tmp_path.iterdir()) == {path, tmp_path / "README.md"}
     tensors, block = decoded(path), model.model.layers[1]
     for name, layer in {"attn_q": block.self_attn.q_proj, "ffn_down": block.mlp.down_proj}.items():
         torch.testing.assert_close(tensors[f"blk.1.{name}.weight"], layer.dequantize(), rtol=rounding, atol=0)
