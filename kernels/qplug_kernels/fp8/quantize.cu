@@ -63,3 +63,32 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
     }
   }
 }
+
+struct GroupParams {
+  const Chunk* input;
+  uint2* values;
+  float* scales;
+  int row_chunks, rows, padded_rows;
+};
+
+// Rounds each 128 features of a row with their own scale. Half a warp takes such a group, and a row is a
+// whole number of groups. Rows past the input's become zeros. The scales are [groups, padded_rows].
+extern "C" __global__ void __launch_bounds__(256) quantize_groups(const __grid_constant__ GroupParams params) {
+  constexpr int GROUP_LANES = 16;
+  const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int row = index / params.row_chunks, group = index % params.row_chunks / GROUP_LANES;
+
+  Chunk chunk = {};
+  if (row < params.rows) chunk = params.input[index];
+  u32 peak_bits = magnitude_bits(MIN_PEAK);
+#pragma unroll
+  for (ELEMENT element : chunk.elements) peak_bits = max(peak_bits, magnitude_bits(to_float(element)));
+#pragma unroll
+  for (int distance = GROUP_LANES / 2; distance; distance /= 2) {
+    peak_bits = max(peak_bits, __shfl_xor_sync(ALL_LANES, peak_bits, distance));
+  }
+
+  const float peak = __uint_as_float(peak_bits), factor = MAX_VALUE / peak;
+  if (threadIdx.x % GROUP_LANES == 0) params.scales[i64(group) * params.padded_rows + row] = peak / MAX_VALUE;
+  params.values[index] = {round_four(chunk.elements, factor), round_four(chunk.elements + 4, factor)};
+}
