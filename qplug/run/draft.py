@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from dataclasses import replace
 
 import torch
@@ -31,8 +32,15 @@ def draft_of(model: nn.Module, variant: Recipe | str, context: Context) -> nn.Mo
     draft = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     with opened(draft, tables=takes_embeddings(variant)):
         sites = find_layers(draft)
+        made: dict[tuple[int, str], nn.Module | Skip] = {}
         for name, planned in plan_work(LayerFilter(draft, sites), variant, context, Summary()).items():
-            _compress_first_rows(sites[name], planned, context.device)
+            site = sites[name]
+            # A block's experts are alike, and there may be ten thousand of them.
+            kind = id(planned), re.sub(r"(?<=experts\.)\d+", "", name)
+            if kind not in made:
+                made[kind] = _first_rows(site, planned, context.device)
+            if not isinstance(layer := made[kind], Skip):
+                site.put(_twin(layer))
     return draft
 
 
@@ -67,20 +75,36 @@ def _outline(codes: Codes, rows: int) -> Codes:
     return codes if codes.input_scale is None else replace(codes, input_scale=codes.input_scale.cpu())
 
 
-def _compress_first_rows(site: Site, planned: PlannedVariant, device: torch.device) -> None:
-    whole, shape = site.module, weight_shape(site.module)
-    if len(shape) == 2:
-        layer = plain_layer(whole)
-        bias = None if layer.bias is None else nn.Parameter(layer.bias[:_ROWS])
-        site.put(make_layer(nn.Parameter(layer.weight[:_ROWS]), bias, {}))
+def compress_stand_in(
+    site: Site, planned: PlannedVariant, device: torch.device, weight: torch.Tensor | None
+) -> nn.Module | Skip:
+    """Compress a layer of this weight [rows, K] as if it stood at the site, or with `None` the layer itself.
+
+    The model is left as it was.
+    """
+    whole = site.module
+    if weight is not None:
+        bias = None if whole._parameters.get("bias") is None else nn.Parameter(weight.new_zeros(len(weight)))
+        site.put(make_layer(nn.Parameter(weight), bias, {}))
     # Ranges decide whether a layer is smoothed. A Hessian would change only the values.
-    ones = torch.ones(shape[1], device=device)
+    ones = torch.ones(weight_shape(whole)[1], device=device)
     ranges = Statistics(amax=ones, weight_amax=ones, mean=torch.zeros_like(ones))
-    result = compress_layer(site, planned, ranges if planned.plan.statistics == ("amax",) else None, device)
-    if isinstance(result, Skip):
+    try:
+        return compress_layer(site, planned, ranges if planned.plan.statistics == ("amax",) else None, device)
+    finally:
         site.put(whole)
-        return
-    label = label_of(result)
-    assert label is not None
-    set_label(result, replace(label, shape=shape))
-    site.put(result)
+
+
+def _first_rows(site: Site, planned: PlannedVariant, device: torch.device) -> nn.Module | Skip:
+    shape = weight_shape(site.module)
+    weight = plain_layer(site.module).weight[:_ROWS] if len(shape) == 2 else None
+    result = compress_stand_in(site, planned, device, weight)
+    if not isinstance(result, Skip) and (label := label_of(result)):
+        set_label(result, replace(label, shape=shape))
+    return result
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin

@@ -76,14 +76,8 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
         save(workload.model, job.out, companions=workload.companions)
         disk_bytes = saved_bytes(job.out)
     else:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            plugin, calibration = (
-                load_plugin(FORMATS, job.format),
-                describe_calibration(source, job.model.settings),
-            )
-            exporting.write_model(workload.model, Path(job.out), plugin, workload.companions, calibration)
-        row.warnings += dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
+        calibration = describe_calibration(source, job.model.settings)
+        row.warnings += export_workload(workload, Path(job.out), job.format, calibration)
         out = Path(job.out)
         disk_bytes = sum(path.stat().st_size for path in (out, *out.glob("*")) if path.is_file())
     row.notes += changes
@@ -101,11 +95,26 @@ def _planned(
         check_saveable(model, Path(job.out), workload.companions)
         return given, []
     send(Stage(f"checking that {job.format} can hold it"))
+    return planner_for(workload, job.format, choose_device(job.model.device), has_inputs).plan(given)
+
+
+def planner_for(workload: Workload, format: str, device: torch.device, calibrated: bool) -> ExportPlanner:
+    model = workload.model
     # Their folder may be gone when the work is done.
     unused_tensors.keep(model, unused_tensors.unused_tensors(model))
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
-    context = Context(choose_device(job.model.device), dtype, has_inputs, workload.random_weights)
-    return ExportPlanner(load_plugin(FORMATS, job.format), model, workload.companions, context).plan(given)
+    context = Context(device, dtype, calibrated, workload.random_weights)
+    return ExportPlanner(load_plugin(FORMATS, format), model, workload.companions, context)
+
+
+def export_workload(workload: Workload, out: Path, format: str, calibration: str) -> list[str]:
+    """Write the export, and give the format's warnings. `calibration` is for the model card."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        exporting.write_model(
+            workload.model, out, load_plugin(FORMATS, format), workload.companions, calibration
+        )
+    return list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
 
 
 def _export_whole(job: Quantize, workload: Workload, send: Send) -> Result:
