@@ -25,7 +25,9 @@ def add_endings(writer: Any, tokenizer: Any, model: Any) -> None:
     """A chat model may end its turn with other tokens than the tokenizer's."""
     given = model.generation_config.eos_token_id
     numbers = [tokenizer.eos_token_id, *torch.tensor([] if given is None else given).flatten().tolist()]
-    endings = [each for each in dict.fromkeys(numbers) if each in range(model.config.vocab_size)]
+    endings = [
+        each for each in dict.fromkeys(numbers) if each in range(model.config.get_text_config().vocab_size)
+    ]
     if not endings:
         raise qplug.UsageError(
             "the model has no end token, so llama.cpp would stop at an ordinary one; "
@@ -58,4 +60,4 @@ def add_sampling(writer: Any, model: Any) -> None:
     if settings.repetition_penalty not in (None, 1):
         writer.add_sampling_penalty_repeat(settings.repetition_penalty)
         # transformers looks at the whole text, and llama.cpp would look at its last 64 tokens.
-        writer.add_sampling_penalty_last_n(model.config.max_position_embeddings)
+        writer.add_sampling_penalty_last_n(model.config.get_text_config().max_position_embeddings)

@@ -22,10 +22,10 @@ def qplug_plan_format(
     core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
     _require_package()
-    from qplug_export.gguf_file import describe
+    from qplug_export.gguf_contents import check_model
     from qplug_export.gguf_rules import RULES
 
-    describe(model, companions)
+    check_model(model, companions)
     return RULES.plan(model, backend, options, core_options)
 
 

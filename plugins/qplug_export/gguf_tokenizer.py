@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -18,14 +18,15 @@ import gguf
 from tokenizers import Tokenizer, decoders
 
 import qplug
-from qplug_export.gguf_architecture import unheld
+from qplug_export.gguf_refusal import unheld
 
 _GPT2 = "GPT-2's own"
 _ENDING = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _SUFFIX + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 # Each way to split has its names, and each name says whether a word of the vocabulary skips the merges.
-_SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
+SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
     (_GPT2,): {"gpt-2": False},
     ("single digits", _GPT2): {"smollm": False},
     (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): {"llama-bpe": True, "dbrx": False},
@@ -33,6 +34,21 @@ _SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
     (f"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,): {
         "tekken": True
     },
+    (_SUFFIX + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _ENDING,): {
+        "qwen35": False
+    },
+    (
+        f"{_UPPER}*{_LOWER}+{_SUFFIX}?|{_UPPER}+{_LOWER}*{_SUFFIX}?|"
+        + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+        + _ENDING,
+    ): {"gpt-4o": False},
+    (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        + r"| ?[\p{P}\p{S}]+[\r\n]*"
+        + _ENDING,
+    ): {"deepseek-v3": False},
 }
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -43,26 +59,26 @@ class _NoMatchError(Exception):
     """It names what llama.cpp has no match for."""
 
 
-def add_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
+def add_tokenizer(writer: Any, tokenizer: Any, model: Any, visible: Collection[str]) -> None:
+    """llama.cpp prints the special tokens that are `visible`."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise qplug.UsageError(
             'gguf needs a tokenizer with a tokenizer.json; pass companions={"tokenizer": tokenizer}'
         )
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     try:
-        _add_vocabulary(writer, rules, tokenizer, model)
+        _add_vocabulary(writer, rules, tokenizer, model.config.get_text_config().vocab_size, visible)
         _add_special_tokens(writer, tokenizer)
     except _NoMatchError as feature:
         raise unheld(model, f"qplug knows no match in llama.cpp for {feature}") from None
-    if template := tokenizer.chat_template:
-        named = isinstance(template, dict) and [{"name": k, "template": v} for k, v in template.items()]
-        writer.add_chat_template(named or template)
     if differences := "; ".join(_differences(rules)):
         message = f"llama.cpp gives other tokens than this tokenizer for some texts: {differences}"
         warnings.warn(message, stacklevel=1)
 
 
-def _add_vocabulary(writer: Any, rules: dict[str, Any], tokenizer: Any, model: Any) -> None:
+def _add_vocabulary(
+    writer: Any, rules: dict[str, Any], tokenizer: Any, size: int, visible: Collection[str]
+) -> None:
     if rules["model"]["type"] != "BPE":
         raise _NoMatchError(f"a {rules['model']['type']} tokenizer")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
@@ -71,13 +87,17 @@ def _add_vocabulary(writer: Any, rules: dict[str, Any], tokenizer: Any, model: A
     if whole := [token["content"] for token in rules["added_tokens"] if token["single_word"]]:
         raise _NoMatchError(f"the token {whole[0]!r}, which counts only as a whole word")
     known = {number: token for token, number in tokenizer.get_vocab().items()}
-    if max(known) >= model.config.vocab_size:
+    special = {token["id"] for token in rules["added_tokens"] if token["special"]}
+    # Gemma 3's text models share a tokenizer with those that have a further row for the image's token.
+    if max(known.keys() - special) >= size:
         raise qplug.UsageError("the tokenizer has more tokens than the model; pass the model's own")
-    tokens = [known.get(number, f"[PAD{number}]") for number in range(model.config.vocab_size)]
+    tokens = [known.get(number, f"[PAD{number}]") for number in range(size)]
     is_sentencepiece = rules["model"]["byte_fallback"]
     (_add_sentencepiece if is_sentencepiece else _add_byte_level)(writer, rules, tokens)
     writer.add_token_list(tokens)
-    added = {token["id"]: token["special"] for token in rules["added_tokens"]}
+    added = {
+        token["id"]: token["special"] and token["content"] not in visible for token in rules["added_tokens"]
+    }
     types = [
         _token_type(known.get(number), added.get(number), is_sentencepiece) for number in range(len(tokens))
     ]
@@ -86,7 +106,7 @@ def _add_vocabulary(writer: Any, rules: dict[str, Any], tokenizer: Any, model: A
 
 def _add_byte_level(writer: Any, rules: dict[str, Any], tokens: list[str]) -> None:
     steps = _steps(rules["pre_tokenizer"])
-    names = _SPLITTERS.get(tuple(_splits(steps)), {}) if steps and steps[-1]["type"] == "ByteLevel" else {}
+    names = SPLITTERS.get(tuple(_splits(steps)), {}) if steps and steps[-1]["type"] == "ByteLevel" else {}
     if not names or any(step["type"] != "NFC" for step in _steps(rules["normalizer"])):
         raise _NoMatchError("this tokenizer's way to split text")
     name, skips_merges = next(iter(names)), rules["model"]["ignore_merges"]
@@ -101,25 +121,39 @@ def _add_byte_level(writer: Any, rules: dict[str, Any], tokens: list[str]) -> No
 
 def _add_sentencepiece(writer: Any, rules: dict[str, Any], tokens: list[str]) -> None:
     steps = [*_steps(rules["normalizer"]), *_steps(rules["pre_tokenizer"])]
+    # Gemma splits at spaces after it has replaced them all.
+    if steps[:1] and steps[0]["type"] == "Replace":
+        steps = [step for step in steps if (step["type"], step.get("pattern")) != ("Split", {"String": " "})]
     if not steps or not all(map(_only_marks_spaces, steps)):
         raise _NoMatchError("this tokenizer's way to split text")
     vocabulary = rules["model"]["vocab"]
     if lacking := [byte for byte in _BYTES if byte not in vocabulary]:
         raise _NoMatchError(f"a tokenizer that falls back on bytes, but lacks {lacking[0]}")
-    # llama.cpp merges any two pieces that make a token, whether or not the tokenizer lists that merge.
+    prefixes = (step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    writer.add_add_space_prefix(has_prefix := any(prefixes))
+    # llama.cpp's "llama" merges any two pieces that make a token, whether or not the tokenizer lists that.
     for word, pieces in _unmerged_words(rules):
-        if rules["model"]["ignore_merges"] or any(
-            left + right in vocabulary for left, right in pairwise(pieces)
-        ):
-            raise _NoMatchError(f"the way that this tokenizer takes {word!r}, which none of its merges makes")
+        ignores_merges = rules["model"]["ignore_merges"]
+        if ignores_merges or any(left + right in vocabulary for left, right in pairwise(pieces)):
+            if ignores_merges or has_prefix or not _merges_within_lines(rules):
+                raise _NoMatchError(
+                    f"the way that this tokenizer takes {word!r}, which none of its merges makes"
+                )
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges([" ".join(pair) for pair in rules["model"]["merges"]])
+            return
     # llama.cpp makes the merge whose result has the highest score, and BPE the one that is listed first.
     merges = reversed(list(enumerate(rules["model"]["merges"])))
     scores = {"".join(pair): -float(rank) for rank, pair in merges}
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([scores.get(token, _NEVER_MERGED) for token in tokens])
-    prefixes = (step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
-    writer.add_add_space_prefix(any(prefixes))
+
+
+def _merges_within_lines(rules: dict[str, Any]) -> bool:
+    """llama.cpp's "gemma4" follows the list of merges, but only within a line or a run of line breaks."""
+    words = map("".join, rules["model"]["merges"])
+    return not any("\n" in word and word.strip("\n") for word in words)
 
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:
@@ -176,7 +210,8 @@ def _splits(steps: list[dict[str, Any]]) -> Iterator[str]:
         elif step["type"] == "Digits" and step["individual_digits"]:
             yield "single digits"
         elif (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
-            yield step["pattern"].get("Regex", step["type"])
+            # A line break may stand in a pattern as itself.
+            yield step["pattern"].get("Regex", step["type"]).replace("\r", r"\r").replace("\n", r"\n")
         else:
             yield step["type"]
 
@@ -185,7 +220,8 @@ def _token_type(token: str | None, is_special: bool | None, has_bytes: bool) -> 
     """`is_special` is `None` for a token of the vocabulary proper."""
     if token is None:
         return gguf.TokenType.UNUSED
-    if is_special is not None:
+    # llama.cpp prints an added token as it is spelled, and so would print Gemma's indents as marks.
+    if is_special is not None and (is_special or not (has_bytes and _SPACE in token)):
         return gguf.TokenType.CONTROL if is_special else gguf.TokenType.USER_DEFINED
     return (
         gguf.TokenType.BYTE

@@ -41,3 +41,21 @@ def our_perplexity(model, tokenizer, tokens, window, chunks):
         windows[:, 0] = tokenizer.bos_token_id
     logits = model(windows).logits[:, window // 2 : -1].float()
     return torch.nn.functional.cross_entropy(logits.mT, windows[:, window // 2 + 1 :]).exp().item()
+
+
+def their_logits(path, text):
+    """Give the tokens [T] and the logits [T, vocabulary], with keys and values that stay in FP32."""
+    import gguf
+
+    results, exact = path.with_name("results.out"), ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama_cpp("results", "-m", path, "-p", text, "-o", results, "-c", 256, "-t", 1, "--no-escape", *exact)
+    tensors = {each.name: torch.tensor(each.data) for each in gguf.GGUFReader(results).tensors}
+    results.unlink()
+    return tensors["tokens"].long(), tensors["logits"].view(len(tensors["tokens"]), -1)
+
+
+def widened(path):
+    """Have llama.cpp decode a file to FP32, so that it then rounds no layer's inputs."""
+    wide = path.with_name("wide.out")
+    llama_cpp("quantize", "--allow-requantize", path, wide, "F32", 1)
+    return wide

@@ -71,7 +71,7 @@ def test_llamas_heads_are_interleaved_and_a_tied_head_is_left_out(tmp_path):
         ({"variant": "fp8"}, "8-bit floats.*quantize as int4 or dense:rotate=false:smooth=false$"),
         ({"variant": "dense:rotate=false"}, "as dense:.*smooth=false"),
         ({"variant": "int4:embeddings=true"}, "rotated inputs.* as int4:embeddings=unrotated$"),
-        ({"family": "gemma3"}, "not for Gemma3ForCausalLM"),
+        ({"family": "phi3"}, "not for Phi3ForCausalLM"),
         ({"family": "dynamic scaling"}, "dynamic rotary scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
         ({"is_causal": False}, "attention to later tokens"),

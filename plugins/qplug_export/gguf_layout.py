@@ -1,0 +1,162 @@
+"""Decides each tensor's name, type and shape in a file, before any is made."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Kind
+from torch import Tensor
+
+from qplug_export import gguf_codec
+from qplug_export.gguf_description import Architecture, Description, expert_of
+from qplug_export.gguf_places import Part, Place, floats, map_rows, shape_of
+from qplug_export.gguf_sources import Source
+
+DTYPES = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+# Checking this many weights at a time needs little memory, and soon meets one that 16 bits do not hold.
+_CHECKED = 2**20
+
+
+@dataclass
+class Slot:
+    """One tensor of a file.
+
+    shape: that of what `place` makes of one source.
+    keys: those of its sources. Experts have one each, in their order.
+    """
+
+    place: Place
+    kind: Kind
+    shape: tuple[int, ...]
+    keys: list[str]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if expert_of(self.keys[0]) is None else (len(self.keys), *self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return bytes_of(self.kind, math.prod(self.whole_shape))
+
+
+@dataclass
+class Layout:
+    """One file's tensors.
+
+    misfits: by layer, the reason why the file cannot have it.
+    decoded: by layer, the reason why the file has it as floats.
+    """
+
+    description: Description
+    sources: dict[str, Source]
+    slots: dict[str, Slot] = field(default_factory=dict)
+    misfits: dict[str, str] = field(default_factory=dict)
+    decoded: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def main_kind(self) -> Kind:
+        """The type of most of the weights, where any compressed type comes before the floats."""
+        weights: dict[Kind, int] = {}
+        for slot in self.slots.values():
+            weights[slot.kind] = weights.get(slot.kind, 0) + math.prod(slot.whole_shape)
+        return max(weights, key=lambda kind: (kind not in DTYPES, weights[kind]))
+
+
+def bytes_of(kind: Kind, weights: int) -> int:
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    return int(weights // block * size)
+
+
+def narrow_kind(sources: Iterable[Source], *, may_round: bool) -> Kind:
+    """Choose the type of FP32 matrices. A model that was widened from 16 bits loses nothing by going back."""
+    matrices = [
+        each.outline
+        for each in sources
+        if isinstance(each.outline, Tensor) and each.outline.ndim > 1 and each.outline.dtype == torch.float32
+    ]
+    for kind in (Kind.BF16, Kind.F16):
+        pieces = (piece for each in matrices for piece in each.split(max(1, _CHECKED // each[0].numel())))
+        if all(torch.equal(piece.to(DTYPES[kind]).float(), piece) for piece in pieces):
+            return kind
+    return Kind.F16 if may_round else Kind.F32
+
+
+def float_kind(dtype: torch.dtype, narrow: Kind) -> Kind:
+    return narrow if dtype == torch.float32 else _KINDS.get(dtype, Kind.F32)
+
+
+def lay_out(description: Description, sources: Mapping[str, Source], narrow: Kind) -> Layout:
+    """Every source must have a place in the description. `narrow` is the type of FP32 matrices."""
+    layout = Layout(description, dict(sources))
+    stacks: dict[str, tuple[Place, list[str]]] = {}
+    for key in sorted(sources, key=lambda key: expert_of(key) or 0):
+        for place in description.places_of(key):
+            stacks.setdefault(place.name, (place, []))[1].append(key)
+    for name, tensor in description.constants().items():
+        _add_vector(layout, name, tensor)
+    for name in sorted(stacks, key=_reading_order):
+        layout.slots[name] = _slot(layout, *stacks[name], narrow)
+    for slot in list(layout.slots.values()):
+        if slot.kind == Kind.NVFP4:
+            _add_outer_scales(layout, slot)
+    return layout
+
+
+def _reading_order(name: str) -> tuple[int, str]:
+    """llama.cpp maps the span of the file that each device needs, so a block's tensors lie together."""
+    block = re.search(r"blk\.(\d+)", name)
+    return int(block[1]) if block else -1, name
+
+
+def _slot(layout: Layout, place: Place, keys: list[str], narrow: Kind) -> Slot:
+    sources = [layout.sources[key] for key in keys]
+    layers, outline = [each.layer for each in sources if each.layer], sources[0].outline
+    moved = place.apply(map_rows(outline, lambda rows: rows.to("meta")))
+    shape = tuple(shape_of(moved))
+    if len({_storage(each.outline) for each in sources}) > 1:
+        layout.misfits |= dict.fromkeys(layers, f"it needs all experts beside {keys[0]!r} in one format")
+    if place.is_wide or len(shape) == 1:
+        return Slot(place, Kind.F32, shape, keys)
+    if isinstance(outline, Tensor):
+        return Slot(place, float_kind(outline.dtype, narrow), shape, keys)
+    kind, description = gguf_codec.kind_of(layers[0], outline), layout.description
+    is_language = isinstance(description, Architecture)
+    if isinstance(moved, Tensor):
+        layout.decoded |= dict.fromkeys(
+            layers, f"llama.cpp's order of the weights parts the groups of {layers[0]!r}"
+        )
+    elif shape[-1] % (block := gguf.GGML_QUANT_SIZES[kind][0]):
+        reason = f"blocks of {block} do not divide the {shape[-1]} features of {layers[0]!r}"
+        # A vision tower's odd widths should not stand in the way of the language model.
+        (layout.misfits if is_language else layout.decoded).update(dict.fromkeys(layers, reason))
+    elif kind == Kind.NVFP4 and re.search(description.unscaled, place.name):
+        layout.decoded |= dict.fromkeys(layers, f"llama.cpp would ignore the outer scale of {layers[0]!r}")
+    else:
+        return Slot(place, kind, shape, keys)
+    return Slot(place, Kind.F16, shape, keys)
+
+
+def _storage(part: Part) -> Any:
+    return part.dtype if isinstance(part, Tensor) else gguf_codec.kind_of("an expert", part)
+
+
+def _add_outer_scales(layout: Layout, slot: Slot) -> None:
+    """NVFP4's blocks have no room for these, so llama.cpp multiplies the layer's output by another tensor."""
+    outlines: list[Any] = [layout.sources[key].outline for key in slot.keys]
+    scales = torch.stack([gguf_codec.outer_scale(each) for each in outlines])
+    name = slot.place.name.removesuffix("weight") + "scale"
+    if name in layout.slots:
+        scales = scales * floats(layout.sources.pop(layout.slots[name].keys[0]).load()).float()
+    _add_vector(layout, name, scales)
+
+
+def _add_vector(layout: Layout, name: str, tensor: Tensor) -> None:
+    layout.sources[key := name.replace(".", " ")] = Source(tensor, tensor.cpu)
+    layout.slots[name] = Slot(Place(name), Kind.F32, tuple(tensor.shape), [key])
