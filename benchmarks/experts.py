@@ -18,7 +18,8 @@ from torch.nn import functional
 from qplug.measure.capture import capture
 from qplug_kernels.experts.runner import GroupedExperts
 from qplug_kernels.experts.terms import GivenPicks, Matrix, Storage
-from qplug_kernels.weight_only.layout import Unpacking
+from qplug_kernels.weight_only.scaling import Scaling
+from qplug_kernels.weight_only.unpacking import Unpacking
 
 # The experts, the picks of a token, the features and the inner width.
 SHAPES = [(128, 8, 2048, 768), (256, 8, 2048, 512)]
@@ -29,7 +30,9 @@ CUDA = {"device": "cuda", "dtype": torch.bfloat16}
 
 def random_matrices(count, channels, features):
     group = math.gcd(128, features)
-    storage = Storage("PackedBand", channels, features, unpacking=Unpacking("Int4", 4, group))
+    storage = Storage(
+        "PackedBand", channels, features, unpacking=Unpacking(range(-8, 8), Scaling("fp16", group))
+    )
     codes = torch.randint(256, (count, channels // 16, features // 64, 512), dtype=torch.uint8, device="cuda")
     scales = torch.randn(count, channels // 16, features // group, 16, device="cuda") / (5 * features**0.5)
     return [Matrix(storage, None, *each) for each in zip(codes, scales.half(), strict=True)]

@@ -87,7 +87,7 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
         sizes = self.out_features, self.in_features, weights.padded_features
         storage = Storage("Int8Band", *sizes, rotates=weights.rotated, allows_wgmma=False)
         return Matrix(
-            storage, TorchLinear(weights), weights.values, weights.scale, self.bias, weights.input_scale
+            storage, TorchLinear(weights), weights.values, None, weights.scale, self.bias, weights.input_scale
         )
 
 

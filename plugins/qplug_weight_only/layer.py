@@ -15,21 +15,25 @@ from qplug_kernels.experts import runner
 from qplug_kernels.experts.terms import Matrix, Storage
 from qplug_kernels.runtime import fallback_name, kernel_obstacle
 from qplug_kernels.weight_only import cpu
-from qplug_kernels.weight_only.layout import Tiles, Unpacking
 from qplug_kernels.weight_only.reference import ReferenceRunner
 from qplug_kernels.weight_only.runner import CudaRunner
-from qplug_weight_only.packed import PackedWeight
-
-# These formats have kernels, and any other runs on the reference.
-UNPACKINGS = {qplug.WeightFormat(range(-8, 8), group): Unpacking("Int4", 4, group) for group in (128, 64, 32)}
-_NO_KERNEL = "this format has no kernel"
+from qplug_weight_only.packed import PackedWeight, unpacking_of
 
 
 def kernel_refusal(format: qplug.WeightFormat, kernel: str, device: torch.device) -> str | None:
     """Why the option `kernel` cannot be honoured for a format on a device."""
-    if format not in UNPACKINGS and kernel not in ("auto", "reference"):
-        return f"{_NO_KERNEL}; use kernel=auto"
+    if kernel not in ("auto", "reference") and (reason := _format_obstacle(format, kernel == "cpu")):
+        return f"{reason}; use kernel=auto"
     return cpu_kernel_obstacle(device, cpu.obstacle) if kernel == "cpu" else kernel_obstacle(kernel, device)
+
+
+def _format_obstacle(format: qplug.WeightFormat, on_cpu: bool) -> str | None:
+    if on_cpu:
+        return None if format in _ON_CPU else "torch has no kernel for this format"
+    return unpacking_of(format).obstacle
+
+
+_ON_CPU = [qplug.WeightFormat(range(-8, 8), group) for group in (128, 64, 32)]
 
 
 class WeightOnlyLinear(qplug.QuantizedLinear):
@@ -67,42 +71,34 @@ class WeightOnlyLinear(qplug.QuantizedLinear):
     def dequantize(self) -> Tensor:
         return self.packed.dequantize()
 
+    def dequantize_rows(self, rows: Tensor) -> Tensor:
+        return self.packed.to_codes(rows).dequantize()
+
     def export_codes(self) -> qplug.Codes:
         return self.packed.to_codes()
 
     def build_runner(self) -> qplug.Runner:
         reference = ReferenceRunner(self.packed.dequantize, self.bias)
-        if (unpacking := UNPACKINGS.get(self.format)) is None:
-            return replace(reference, implementation=f"reference ({_NO_KERNEL})")
-        tiles = Tiles(self.codes, self.scales, self.out_features, self.in_features, unpacking)
         if self.kernel == "reference":
             return reference
-        if self.codes.is_cpu:
-            reason = cpu.obstacle()
-            return (
-                replace(reference, implementation=f"reference ({reason})")
-                if reason
-                else cpu.CpuRunner(tiles, self.bias)
-            )
+        on_cpu = self.codes.is_cpu
+        if reason := _format_obstacle(self.format, on_cpu) or (cpu.obstacle() if on_cpu else None):
+            return replace(reference, implementation=f"reference ({reason})")
+        if on_cpu:
+            return cpu.CpuRunner(self.packed.tiles(), self.bias)
         if kernel := self._gpu_kernel():
-            return CudaRunner(tiles, reference, kernel)
+            return CudaRunner(self.packed.tiles(), reference, kernel)
         return replace(reference, implementation=fallback_name(self.codes.device))
 
     def expert_matrix(self) -> Matrix | None:
         """This layer as the experts' kernels read it, unless it is to run on the reference."""
-        unpacking, kernel = UNPACKINGS.get(self.format), self._gpu_kernel()
-        if unpacking is None or self.kernel == "reference" or (self.codes.is_cuda and kernel is None):
+        packed, kernel = self.packed, self._gpu_kernel()
+        tiles, sizes = packed.tiles(), (self.out_features, self.in_features)
+        if tiles.unpacking.obstacle or self.kernel == "reference" or (self.codes.is_cuda and kernel is None):
             return None
-        storage = Storage(
-            "PackedBand",
-            self.out_features,
-            self.in_features,
-            unpacking=unpacking,
-            allows_wgmma=kernel == "sm90",
-        )
-        return Matrix(
-            storage, ReferenceRunner(self.packed.dequantize, self.bias), self.codes, self.scales, self.bias
-        )
+        storage = Storage("PackedBand", *sizes, unpacking=tiles.unpacking, allows_wgmma=kernel == "sm90")
+        reference = ReferenceRunner(packed.dequantize, self.bias)
+        return Matrix(storage, reference, tiles.codes, tiles.scales, tiles.row_scales, self.bias)
 
     def _gpu_kernel(self) -> str | None:
         wishes = (each for each in (self.kernel, "sm90", "sm80") if each.startswith("sm"))

@@ -8,18 +8,27 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import qplug
 from qplug_kernels.runtime.params import ceil_div
-from qplug_kernels.weight_only.layout import BAND, TILE_FEATURES, by_band, by_row, pack_codes, unpack_codes
+from qplug_kernels.weight_only.layout import BAND, pack_codes, unpack_codes, unpack_rows
+from qplug_kernels.weight_only.scaling import WHOLE_ROW, Scaling
+from qplug_kernels.weight_only.unpacking import Tiles, Unpacking, codes_of, indices_of
+
+
+@functools.cache
+def unpacking_of(format: qplug.WeightFormat) -> Unpacking:
+    scales, group = format.scales.removesuffix("_divided"), format.group or WHOLE_ROW
+    return Unpacking(format.levels, Scaling(scales, group, format.minimums, format.zero_point))
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A weight [N, K] as `layout.py` of the kernels arranges it.
+    """A weight [N, K] as the kernels read it.
 
-    tensors: `codes` and `scales`, and `zero_points`, `minimums`, `outer_scales` and `outer_minimums` if the
-        format has them. The codes and the zero points are places among the format's levels.
+    tensors: `codes` as `layout.py` arranges them, and `scales` as `scaling.py` does. E4M3 scales also have
+        `outer_scales`, FP32 [bands, 1, 16].
     """
 
     format: qplug.WeightFormat
@@ -29,35 +38,44 @@ class PackedWeight:
 
     @classmethod
     def of(cls, codes: qplug.Codes) -> PackedWeight:
-        format, (outputs, features), outer = codes.format, codes.values.shape, codes.outer_scales
-        # The groups cover the tiles.
-        groups = ceil_div(features + -features % TILE_FEATURES, format.group) if format.group else 1
-        zero = min(range(len(format.levels)), key=lambda index: abs(format.levels[index]))
-        tensors = {
-            "codes": pack_codes(codes.indices(), format.bits, zero),
-            "scales": by_band(format.store_scales(codes.scales, outer), groups),
-        }
+        format, (outputs, features) = codes.format, codes.values.shape
+        fields = {"scales": format.store_scales(codes.scales, codes.outer_scales)}
         if codes.zero_points is not None:
-            tensors["zero_points"] = by_band(format.indices_of(codes.zero_points), groups)
+            fields["zero_points"] = format.indices_of(codes.zero_points)
         if codes.minimums is not None:
-            tensors["minimums"] = by_band(format.store_scales(codes.minimums, codes.outer_minimums), groups)
-        for name, units in (("outer_scales", outer), ("outer_minimums", codes.outer_minimums)):
-            if units is not None:
-                tensors[name] = by_band(units, units.shape[1])
+            fields["minimums"] = format.store_scales(codes.minimums, codes.outer_minimums)
+        for name in ("outer_scales", "outer_minimums"):
+            if (units := getattr(codes, name)) is not None:
+                fields[name] = units
+        scaling, zero = unpacking_of(format).scaling, format.levels.index(min(format.levels, key=abs))
+        filler = int(codes_of(torch.tensor(zero, device="cpu"), format.levels))
+        tensors = {
+            "codes": pack_codes(codes_of(codes.indices(), format.levels), format.bits, filler),
+            "scales": scaling.pack(fields, features),
+        }
+        if scaling.has_row_scales:
+            padded = functional.pad(fields["outer_scales"][:, 0].float(), (0, -outputs % BAND), value=1)
+            tensors["outer_scales"] = padded.view(-1, 1, BAND)
         return cls(format, tensors, outputs, features)
 
-    def to_codes(self) -> qplug.Codes:
-        format, outputs = self.format, self.out_features
-        groups = ceil_div(self.in_features, format.group or self.in_features)
-        rows = {name: by_row(each, outputs, groups) for name, each in self.tensors.items() if name != "codes"}
-        values = format.levels_at(unpack_codes(self.tensors["codes"], outputs, self.in_features))
-        scales = format.load_scales(rows["scales"], outer := rows.get("outer_scales"))
+    def tiles(self) -> Tiles:
+        factors = self.tensors.get("outer_scales")
+        if factors is not None and self.format.scales == "e4m3_divided":
+            factors = factors.reciprocal()
+        codes, scales, unpacking = self.tensors["codes"], self.tensors["scales"], unpacking_of(self.format)
+        return Tiles(codes, scales, factors, self.out_features, self.in_features, unpacking)
+
+    def to_codes(self, rows: Tensor | None = None) -> qplug.Codes:
+        """The whole weight, or only the rows at the indices [n]."""
+        format, fields = self.format, self._fields(rows)
+        values = format.levels_at(self._indices(rows))
+        scales = format.load_scales(fields["scales"], outer := fields.get("outer_scales"))
         codes = qplug.Codes(values, scales, format=format, outer_scales=outer)
         if format.minimums:
-            codes.outer_minimums = rows.get("outer_minimums")
-            codes.minimums = format.load_scales(rows["minimums"], codes.outer_minimums)
+            codes.outer_minimums = fields.get("outer_minimums")
+            codes.minimums = format.load_scales(fields["minimums"], codes.outer_minimums)
         if format.zero_point:
-            codes.zero_points = format.levels_at(rows["zero_points"])
+            codes.zero_points = format.levels_at(fields["zero_points"])
             values.sub_(codes.for_each_feature(codes.zero_points))
         return codes
 
@@ -77,13 +95,36 @@ class PackedWeight:
         for name in sorted(found.keys() | expected.keys()):
             if (given := found.get(name, "missing")) != (wanted := expected.get(name, "absent")):
                 raise ValueError(f'"{name}" must be {wanted}, but is {given}')
-        for name in sorted(found.keys() - {"codes", "zero_points"}):
-            stored = self.tensors[name]
+        fields = self._fields()
+        zero_points = fields.pop("zero_points", None)
+        for name, stored in fields.items():
             if not (stored if "outer" in name else format.load_scales(stored, None)).isfinite().all():
                 raise ValueError(f'"{name}" holds NaN or inf')
         count = len(format.levels)
-        if count < 2**format.bits and int(unpack_codes(self.tensors["codes"], *shape).max()) >= count:
+        if zero_points is not None and int(zero_points.max()) >= count:
+            raise ValueError(f'"scales" holds a zero point beyond the {count} levels')
+        if count < 2**format.bits and int(self._indices().max()) >= count:
             raise ValueError(f'"codes" holds one beyond the {count} levels')
+
+    def _indices(self, rows: Tensor | None = None) -> Tensor:
+        packed, features = self.tensors["codes"], self.in_features
+        codes = (
+            unpack_codes(packed, self.out_features, features)
+            if rows is None
+            else unpack_rows(packed, rows, features)
+        )
+        return indices_of(codes, self.format.levels)
+
+    def _fields(self, rows: Tensor | None = None) -> dict[str, Tensor]:
+        """All that is stored beside the codes, by its name in `qplug.Codes`, with a row for each channel."""
+        bands = slice(None) if rows is None else rows // BAND
+        fields = unpacking_of(self.format).scaling.unpack(self.tensors["scales"][bands], self.in_features)
+        if (outer := self.tensors.get("outer_scales")) is not None:
+            fields["outer_scales"] = outer[bands].mT
+        if rows is None:
+            return {name: each.flatten(0, 1)[: self.out_features] for name, each in fields.items()}
+        place = torch.arange(len(rows), device=rows.device), rows % BAND
+        return {name: each[place] for name, each in fields.items()}
 
 
 def _layout(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -6,13 +6,14 @@ import importlib.metadata
 import pytest
 import torch
 from compiling import H100, assert_compiles_cleanly
-from random_int4 import INT4
+from random_packed import INT4
 
 from qplug_kernels.int8.cuda import tiles as int8
 from qplug_kernels.int8.cuda.problem import Problem
 from qplug_kernels.runtime import compiler
 from qplug_kernels.weight_only import tiles as int4
 from qplug_kernels.weight_only.product import Shape
+from qplug_weight_only.packed import unpacking_of
 
 SHAPE = Shape(2048, 4096, (4096,), torch.float16)
 
@@ -56,4 +57,4 @@ def test_int8(tile, sparse):
 
 @pytest.mark.parametrize("tile", [int4.Sm90Tile(1, 16, 4, depth=4), int4.Sm90Tile(2, 128)], ids=repr)
 def test_int4(tile):
-    assert_compiles_cleanly(tile.spec(SHAPE, INT4[0], H100), "sm_90a")
+    assert_compiles_cleanly(tile.spec(SHAPE, unpacking_of(INT4[0]), H100), "sm_90a")

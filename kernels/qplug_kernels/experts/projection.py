@@ -54,7 +54,7 @@ class Projection:
             table.data_ptr(), self.experts, storage.channels, storage.features, storage.row_bytes
         )
         macros: dict[str, str | int] = {
-            **(storage.unpacking.macros() if storage.unpacking else {}),
+            **(storage.unpacking.macros() if storage.unpacking else {"ROW_SCALES": storage.rounds_inputs}),
             "ELEMENT": ELEMENT_TYPES[dtype],
             "KIND": storage.kind,
             "GATE": "SILU" if gate == CLAMPED else (gate or "no_gate").upper(),
@@ -69,18 +69,19 @@ class Projection:
     def _entries(self, matrix: Matrix, parts: int) -> list[tuple[Storage, list[int]]]:
         """The addresses of `Weights` in `bands.cuh`, for each of the matrix's equal runs of channels."""
         storage, codes = matrix.storage, matrix.codes
-        is_float = matrix.scales is None
+        is_float = matrix.scales is None and matrix.row_scales is None
         if codes.device != self.device or (is_float and codes.dtype != self.dtype):
             raise ValueError("its experts differ from their input in device or dtype")
         if parts != 1 and storage.channels % (2 * BAND):
             raise ValueError(f"{BAND} does not divide the width of its experts")
         bias = None if matrix.bias is None else matrix.bias.detach().to(self.dtype)
-        tensors = (codes, matrix.scales, bias, self._input_scale(matrix))
+        # The last one pads the entry to a multiple of 16 bytes.
+        tensors = (codes, matrix.scales, matrix.row_scales, bias, self._input_scale(matrix), None)
         if any(each is not None and each.data_ptr() % 16 for each in tensors):
             raise ValueError("the tensors of its experts are not aligned to 16 bytes")
         self._held += [each for each in tensors if each is not None]
         # Part p starts p / parts of this many bytes in.
-        spans = [0 if each is None else each.nbytes for each in tensors[:3]] + [0]
+        spans = [0 if each is None else each.nbytes for each in tensors[:4]] + [0, 0]
         if storage.kind == "TransposedBand":
             spans[0] = storage.row_bytes
         starts = [0 if each is None else each.data_ptr() for each in tensors]

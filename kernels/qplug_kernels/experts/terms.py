@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.runtime.params import ceil_div
-from qplug_kernels.weight_only.layout import BAND, Unpacking
+from qplug_kernels.weight_only.layout import BAND
+from qplug_kernels.weight_only.unpacking import Unpacking
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,13 @@ class Storage:
         return self.kind == "Int8Band"
 
     @property
+    def lies_in_rows(self) -> bool:
+        return self.kind in ("Int8Band", "FloatBand")
+
+    @property
     def slot_bytes(self) -> int:
         """What a slice of one band takes in shared memory."""
-        return self.unpacking.tile_bytes + self.unpacking.scale_bytes() if self.unpacking else 128 * BAND
+        return self.unpacking.band_bytes() if self.unpacking else 128 * BAND
 
     @property
     def slices(self) -> int:
@@ -47,12 +52,16 @@ class Storage:
 
 
 class Matrix(NamedTuple):
-    """One linear layer of one expert. `reference` computes it in plain torch, bias included."""
+    """One linear layer of one expert. `reference` computes it in plain torch, bias included.
+
+    The tensors are the fields of `Weights` in `bands.cuh`.
+    """
 
     storage: Storage
     reference: Callable[[Tensor], Tensor]
     codes: Tensor
     scales: Tensor | None = None
+    row_scales: Tensor | None = None
     bias: Tensor | None = None
     input_scale: Tensor | None = None
 

@@ -11,14 +11,17 @@ import math
 
 from qplug_kernels.runtime import DeviceInfo
 from qplug_kernels.runtime.params import ceil_div
-from qplug_kernels.weight_only.layout import TILE_FEATURES, Unpacking
+from qplug_kernels.weight_only.layout import TILE_FEATURES
 from qplug_kernels.weight_only.matvec import Format, Matvec
 from qplug_kernels.weight_only.product import SOURCES, Shape
 from qplug_kernels.weight_only.tiles import Sm80Tile, Sm90Tile, Tile
+from qplug_kernels.weight_only.unpacking import Unpacking
 
 SM80_TILES = (Sm80Tile(1, 16, depth=4), Sm80Tile(2, 16, depth=2), Sm80Tile(2, 64), Sm80Tile(2, 128))
 SM90_TILES = (
     *(Sm90Tile(1, tokens, split, depth=64 // tokens) for tokens in (16, 32, 64) for split in (1, 2, 4, 6, 7)),
+    # Codes of more than 4 bits fill a stage with fewer slices.
+    *(Sm90Tile(1, 16, split, depth=2) for split in (1, 2, 4, 6, 7)),
     *(Sm90Tile(2, tokens, split, depth=2) for tokens in (16, 32, 64) for split in (1, 2, 4)),
     *(Sm90Tile(1, 128, split) for split in (1, 2, 3)),
     Sm90Tile(2, 128),
@@ -27,7 +30,7 @@ SM90_TILES = (
 
 
 def matvec_format(unpacking: Unpacking) -> Format:
-    step_bytes, macros = 2 * unpacking.tile_bytes + unpacking.scale_bytes(2), unpacking.macros()
+    step_bytes, macros = unpacking.band_bytes(2), unpacking.macros()
     return Format(
         SOURCES / "matvec.cu", "packed_matvec", 2 * TILE_FEATURES, step_bytes, tuple(macros.items())
     )
@@ -38,11 +41,14 @@ def choose(shape: Shape, unpacking: Unpacking, kernel: str, device: DeviceInfo) 
     room = device.half_shared_bytes if kernel == "sm90" else device.shared_bytes
     if matvec := Matvec.fitting(matvec_format(unpacking), shape, device, room):
         return matvec
+
+    def fits(tile: Tile) -> bool:
+        return tile.blocks >= shape.sources and tile.takes(unpacking, device)
+
     if kernel == "sm80":
-        tiles = [tile for tile in SM80_TILES if tile.blocks >= shape.sources]
+        tiles = list(filter(fits, SM80_TILES))
         return next((tile for tile in tiles if tile.tokens >= shape.tokens), tiles[-1])
-    able = (tile for tile in SM90_TILES if tile.blocks >= shape.sources)
-    return min(able, key=lambda tile: _microseconds(tile, shape, device))
+    return min(filter(fits, SM90_TILES), key=lambda tile: _microseconds(tile, shape, device))
 
 
 def _microseconds(tile: Sm90Tile, shape: Shape, device: DeviceInfo) -> float:

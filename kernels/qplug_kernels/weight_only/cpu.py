@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.cpu_support import cpu_obstacle
-from qplug_kernels.weight_only.layout import TILE_FEATURES, Tiles, pack_codes, unpack_codes
+from qplug_kernels.weight_only.layout import TILE_FEATURES, pack_codes, unpack_codes
+from qplug_kernels.weight_only.unpacking import Tiles
 
 _MIN_CODE = -8
 _OPERATORS = ("aten::_convert_weight_to_int4pack_for_cpu", "aten::_weight_int4pack_mm_for_cpu")
@@ -52,7 +53,7 @@ class CpuRunner:
     def __init__(self, weight: Tiles, bias: Tensor | None) -> None:
         layout = _checked_layout()
         assert layout is not None
-        self._layout, self._group = layout, weight.unpacking.group
+        self._layout, self._group = layout, weight.unpacking.scaling.group
         self._outputs, self._features = weight.out_features, weight.in_features
         self._bias = None if bias is None else bias.detach()
         self._padding = -self._features % TILE_FEATURES

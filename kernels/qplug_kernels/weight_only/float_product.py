@@ -14,7 +14,7 @@ from qplug_kernels.weight_only.layout import BAND
 from qplug_kernels.weight_only.matvec import Format, Matvec
 from qplug_kernels.weight_only.product import SOURCES, Layer, ProductLaunch, Shape, arranged
 
-FLOAT_FORMAT = Format(SOURCES / "float_matvec.cu", "float_matvec", step_features=64, step_bytes=BAND * 128)
+FLOAT_FORMAT = Format(SOURCES / "float_matvec.cu", "float_matvec", 64, BAND * 128, (("ROW_SCALES", False),))
 
 
 class FloatProduct:
@@ -37,7 +37,7 @@ class FloatProduct:
             for each in tensors
         ):
             return None
-        layers = arranged([Layer(each.out_features, each.weight, None, each.bias) for each in linears], gate)
+        layers = arranged([Layer(each.out_features, each.weight, each.bias) for each in linears], gate)
         return None if layers is None else cls(layers, norm, gate)
 
     def takes(self, x: Tensor) -> bool:

@@ -17,6 +17,8 @@ _WARPS = 16
 # More bands would crowd out the rings with their sums, so a taller layer gets more blocks.
 _MAX_RUNS = 64
 _MIN_STAGES, _MAX_STAGES = 2, 4
+# Narrow codes get more stages, so that a warp has about this much on its way.
+_RING_BYTES = 4300
 _STATIC_BYTES = 128
 
 _Params = structure(
@@ -58,7 +60,8 @@ class Matvec:
         if shape.tokens > MAX_TOKENS or stages < _MIN_STAGES:
             return None
         needed = ceil_div(bare.bands * bare.steps, _WARPS)
-        return cls(format, shape, blocks, min(stages, needed, _MAX_STAGES))
+        useful = max(_MAX_STAGES, _RING_BYTES // format.step_bytes)
+        return cls(format, shape, blocks, min(stages, needed, useful))
 
     @property
     def bands(self) -> int:

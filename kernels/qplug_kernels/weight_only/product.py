@@ -18,7 +18,7 @@ SOURCES = Path(__file__).with_name("cuda")
 MAX_LAYERS = 4
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 
-_Layer = structure("Layer", pointers("weights scales bias output"), integers("channels"))
+_Layer = structure("Layer", pointers("weights scales row_scales bias output"), integers("channels"))
 ProductField: type[ctypes.Structure] = structure(
     "Product", [("layers", _Layer * MAX_LAYERS)], pointers("input addend"), integers("tokens features")
 )
@@ -33,18 +33,19 @@ class Layer:
 
     channels: int
     weights: Tensor
-    scales: Tensor | None
     bias: Tensor | None
+    scales: Tensor | None = None
+    row_scales: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
 
     def halves(self) -> list[Layer]:
         """As two layers, which share this one's memory. 32 must divide the channels."""
-
-        def half(tensor: Tensor | None, index: int) -> Tensor | None:
-            return None if tensor is None else tensor.chunk(2)[index]
-
         return [
-            Layer(self.channels // 2, weights, half(self.scales, index), half(self.bias, index))
-            for index, weights in enumerate(self.weights.chunk(2))
+            Layer(self.channels // 2, **{name: each.chunk(2)[half] for name, each in self.tensors.items()})
+            for half in range(2)
         ]
 
 
@@ -92,9 +93,8 @@ class ProductLaunch:
         self._product = product = launch.params.product
         product.tokens, product.features = shape.tokens, shape.features
         for field, layer in zip(product.layers, layers, strict=False):
-            field.weights, field.scales, field.bias = map(
-                address_of, (layer.weights, layer.scales, layer.bias)
-            )
+            for name, tensor in layer.tensors.items():
+                setattr(field, name, tensor.data_ptr())
             field.channels = layer.channels
         self._outputs = list(zip(product.layers, shape.output_channels, strict=False))
 

@@ -15,11 +15,11 @@ from qplug_kernels.decoder.terms import RmsNorm
 from qplug_kernels.runtime import PlanCache, device_info
 from qplug_kernels.steps import FusingRunner, Steps
 from qplug_kernels.weight_only.choice import choose
-from qplug_kernels.weight_only.layout import Tiles, Unpacking
 from qplug_kernels.weight_only.matvec import Matvec
 from qplug_kernels.weight_only.product import KERNEL_DTYPES, Layer, Shape, arranged
 from qplug_kernels.weight_only.reference import ReferenceRunner
 from qplug_kernels.weight_only.tiles import Tile
+from qplug_kernels.weight_only.unpacking import Tiles, Unpacking
 
 _ALIGNMENT = 16
 # The input values in one 16-byte load.
@@ -81,7 +81,13 @@ class CudaRunner(FusingRunner):
         codes, scales = (each.clone() if each.data_ptr() % _ALIGNMENT else each for each in stored)
         self.extra_bytes = sum(each.nbytes for each in stored if each.data_ptr() % _ALIGNMENT)
         self._layers = {
-            dtype: Layer(weight.out_features, codes, scales, None if bias is None else bias.to(dtype))
+            dtype: Layer(
+                weight.out_features,
+                codes,
+                None if bias is None else bias.to(dtype),
+                scales,
+                weight.row_scales,
+            )
             for dtype in KERNEL_DTYPES
         }
         self._products = {

@@ -17,11 +17,14 @@ from qplug_kernels.runtime import (
     wgmma_function,
 )
 from qplug_kernels.runtime.params import ceil_div, integers, structure
-from qplug_kernels.weight_only.layout import BAND, TILE_FEATURES, Unpacking
+from qplug_kernels.weight_only.layout import BAND, TILE_FEATURES
 from qplug_kernels.weight_only.product import MAX_LAYERS, SOURCES, Layer, ProductField, ProductLaunch, Shape
+from qplug_kernels.weight_only.unpacking import Unpacking
 
 _SM80_WARPS, _SM90_WARPS = 4, 8
 _SM80_STAGES, _SM90_MAX_STAGES = 4, 24
+# A row of what TMA copies has at most 256 elements of 8 bytes.
+_MAX_BOX_BYTES = 2048
 
 _Sm80Params = structure("Sm80Params", [("product", ProductField)], integers("channel_tiles token_tiles"))
 _Sm90Params = structure(
@@ -33,8 +36,7 @@ _Sm90Params = structure(
 
 
 def _operand_bytes(bands: int, tokens: int, unpacking: Unpacking, slices: int = 1) -> int:
-    band_bytes = slices * unpacking.tile_bytes + unpacking.scale_bytes(slices)
-    return slices * tokens * TILE_FEATURES * 2 + bands * band_bytes
+    return slices * tokens * TILE_FEATURES * 2 + bands * unpacking.band_bytes(slices)
 
 
 def _macros(shape: Shape, unpacking: Unpacking, **own: int) -> tuple[tuple[str, str | int], ...]:
@@ -54,6 +56,9 @@ class Sm80Tile:
         sizes = {"BLOCKS": self.blocks, "TOKENS": self.tokens, "DEPTH": self.depth}
         macros = _macros(shape, unpacking, WARPS=_SM80_WARPS, STAGES=_SM80_STAGES, **sizes)
         return KernelSpec(SOURCES / "gemm_sm80.cu", "packed_gemm_sm80", macros)
+
+    def takes(self, unpacking: Unpacking, device: DeviceInfo) -> bool:
+        return self.shared_bytes(unpacking) <= device.shared_bytes
 
     def shared_bytes(self, unpacking: Unpacking) -> int:
         return _SM80_STAGES * self.depth * _operand_bytes(_SM80_WARPS * self.blocks, self.tokens, unpacking)
@@ -99,6 +104,9 @@ class Sm90Tile:
         slices = max(2, self.depth)
         return slices // self.depth * ceil_div(shape.features, slices * TILE_FEATURES * self.split)
 
+    def takes(self, unpacking: Unpacking, device: DeviceInfo) -> bool:
+        return self.depth * unpacking.tile_bytes <= _MAX_BOX_BYTES and self.stages(unpacking, device) >= 3
+
     def stages(self, unpacking: Unpacking, device: DeviceInfo) -> int:
         room = device.shared_bytes if self.resident == 1 else device.half_shared_bytes
         return min(_SM90_MAX_STAGES, (room - self._parts_bytes) // self._stage_bytes(unpacking))
@@ -134,7 +142,7 @@ class Sm90Tile:
         for index, layer in enumerate(layers):
             assert layer.scales is not None
             _map_bands(launch, "weights", index, layer.weights, self.depth * unpacking.tile_bytes)
-            _map_bands(launch, "scales", index, layer.scales, unpacking.scale_bytes(self.depth))
+            _map_bands(launch, "scales", index, layer.scales, unpacking.scaling.record_bytes(self.depth))
         return _Sm90Launch(launch, shape, layers, self.tokens // self.sharers)
 
     def _stage_bytes(self, unpacking: Unpacking) -> int:

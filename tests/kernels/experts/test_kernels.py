@@ -45,6 +45,13 @@ BLOCKS = [
     ("float", 840, 80, "silu", True, HALF),
     ("transposed", 200, 88, "clamped", True, BFLOAT),
     ("transposed", 128, 64, "gelu", False, HALF),
+    ("nvfp4", 1168, 96, "silu", True, BFLOAT),
+    ("mxfp4", 320, 160, "clamped", True, BFLOAT),
+    ("q2_k", 1280, 256, "silu", False, HALF),
+    ("q6_k", 512, 512, "silu", False, BFLOAT),
+    ("int3:zero_point=true", 1152, 192, "gelu", False, HALF),
+    ("int8-weights", 384, 128, "silu", True, BFLOAT),
+    ("iq4_xs:kernel=sm80", 256, 256, "silu", False, BFLOAT),
 ]
 blocks = pytest.mark.parametrize("block", BLOCKS, ids=str)
 
@@ -92,7 +99,7 @@ def test_a_gate_that_differs_only_for_large_inputs_is_another():
     assert gate_of(functional.relu, 64) is None
 
 
-@pytest.mark.parametrize("index", [0, 1, 3, 5, 6])
+@pytest.mark.parametrize("index", [0, 1, 3, 5, 6, 10])
 def test_the_products_compile(index):
     widening, narrowing, _, dtype = arguments(BLOCKS[index], 2, "cpu")
     first, second = Projection(widening, BLOCKS[index][3], dtype), Projection([narrowing[:1]], None, dtype)

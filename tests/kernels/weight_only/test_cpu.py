@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_int4 import random_weight
+from random_packed import random_weight
 
 import qplug
 from qplug_kernels.weight_only import cpu
@@ -29,14 +29,14 @@ def test_any_shape_is_right_to_bf16s_rounding(outputs, features, rows, dtype, ha
     weight = random_weight(outputs, features, device="cpu")
     bias = torch.randn(outputs) if has_bias else None
     with mock.patch.multiple(cpu, _has_bf16_products=lambda: has_bf16, _PART_WEIGHTS=2**13):
-        runner = cpu.CpuRunner(weight, bias)
+        runner = cpu.CpuRunner(weight.tiles(), bias)
     input, matrix = torch.randn(*rows, features).to(dtype), weight.dequantize()
     output, expected = runner(input), torch.nn.functional.linear(input.float(), matrix, bias)
     assert (output.shape, output.dtype) == (expected.shape, dtype) and output.is_contiguous()
     # Inputs, scales, decoded weights and sums are rounded, and then the sum with the bias.
     allowed = 2**-8 * (4 * input.float().abs() @ matrix.abs().T + expected.abs()) + 2**-24
     assert ((output - expected).abs() <= allowed).all()
-    assert torch.equal(runner.restore(), weight.codes)
+    assert torch.equal(runner.restore(), weight.tensors["codes"])
 
 
 def implementation(variant="int4"):

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from random_int4 import INT4, cuda_runner, random_weight
+from random_packed import INT4, OTHERS, cuda_runner, random_codes, random_weight
 from torch import nn
 
 from qplug_kernels.decoder.reference import apply_gate
 from qplug_kernels.weight_only.choice import SM80_TILES, SM90_TILES
 from qplug_kernels.weight_only.product import Layer
 from qplug_kernels.weight_only.runner import Product
+from qplug_weight_only.packed import PackedWeight
 
 pytestmark = pytest.mark.gpu
 
@@ -38,13 +39,14 @@ def assert_rounds_like(actual, expected):
 
 @pytest.mark.parametrize(("index", "tile"), EVERY_TILE)
 def test_every_tile_over_ragged_layers(index, tile):
-    group, dtype = INT4[index % 3].group, DTYPES[index % 2]
-    features = {128: 2176, 64: 2112, 32: 2088}[group]
-    weights = [random_weight(outputs, features, group) for outputs in (2200, 131 + index % 2, 264)]
+    format, dtype = INT4[index % 3], DTYPES[index % 2]
+    features = {128: 2176, 64: 2112, 32: 2088}[format.group]
+    weights = [random_weight(outputs, features, format) for outputs in (2200, 131 + index % 2, 264)]
     biases = [activations(weight.out_features, dtype=dtype) for weight in weights]
-    layers = [Layer(w.out_features, w.codes, w.scales, bias) for w, bias in zip(weights, biases, strict=True)]
+    tiles = [weight.tiles() for weight in weights]
+    layers = [Layer(t.out_features, t.codes, bias, t.scales) for t, bias in zip(tiles, biases, strict=True)]
     x = activations(2300 if tile.tokens > 64 else 2 * tile.tokens + 3, features, dtype=dtype)
-    outputs = Product(layers, INT4[index % 3], "", tile=tile)(x)
+    outputs = Product(layers, tiles[0].unpacking, "", tile=tile)(x)
     for output, weight, bias in zip(outputs, weights, biases, strict=True):
         assert_rounds_like(output, product(x, weight, bias))
 
@@ -72,6 +74,36 @@ def test_any_shape(kernel, rows, features, outputs):
     runner = cuda_runner(weight, bias, kernel)
     assert_rounds_like(output := runner(x), product(x, weight, bias))
     assert torch.equal(runner(x), output)
+
+
+@kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_format_with_few_and_many_rows(name, dtype, kernel):
+    weight, bias = random_weight(328, 1160, OTHERS[name]), activations(328)
+    runner = cuda_runner(weight, bias, kernel)
+    for rows in (3, 16, 200) if kernel == "sm90" else (40,):
+        x = activations(rows, 1160, dtype=dtype)
+        assert_rounds_like(runner(x), product(x, weight, bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", OTHERS)
+def test_one_token_gives_each_weight_as_it_is_stored(name, dtype):
+    weight = random_weight(32, 512, OTHERS[name])
+    runner, expected = cuda_runner(weight, None, "sm80"), weight.dequantize().T
+    columns = torch.cat([runner(rows) for rows in torch.eye(512, device="cuda", dtype=dtype).split(4)])
+    torch.testing.assert_close(columns.float(), expected, rtol=torch.finfo(dtype).eps * 0.51, atol=1e-7)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_halves_of_a_gate_keep_their_own_global_scales(rows):
+    codes = random_codes(128, 256, OTHERS["NVFP4"], "cuda")
+    factors = torch.tensor([1, 4], device="cuda").repeat_interleave(64)[:, None]
+    codes.scales, codes.outer_scales = codes.scales * factors, codes.outer_scales * factors
+    weight, x = PackedWeight.of(codes), activations(rows, 256)
+    fused = cuda_runner(weight, None, "sm80").fuse(x.dtype, glu="silu")
+    assert_rounds_like(fused(x), apply_gate(*product(x, weight).chunk(2, 1), "silu"))
 
 
 @kernels

@@ -51,7 +51,7 @@ def test_a_new_format_needs_no_other_code(monkeypatch, tmp_path):
         qplug.quantize(model, f"table8:method={method}:protect=false", [inputs])
         errors[method] = (model(inputs) - expected).norm()
     assert errors["gptq"] < 0.7 * errors["nearest"]
-    assert model[0].qplug_implementation == "reference (this format has no kernel)"
+    assert model[0].qplug_implementation == "reference (torch has no kernel for this format)"
     assert 8 * model[0].codes.nbytes == 3 * 256 * 48
     qplug.save(model, tmp_path)
     assert torch.equal(qplug.load(tmp_path, nn.Sequential(nn.Linear(256, 48)))(inputs), model(inputs))
@@ -126,7 +126,7 @@ def test_the_group_of_int4_is_the_largest_that_divides():
 def test_tensors_that_do_not_fit_are_refused(change):
     layer = nn.Linear(192, 20)
     packed = WeightOnlyLinear.from_codes(
-        layer, qplug.round_weight(layer.weight, qplug.WeightFormat(E2M1, 64))
+        layer, qplug.round_weight(layer.weight, qplug.WeightFormat(range(-7, 8), 64))
     ).packed
     with pytest.raises(ValueError, match=r"codes|scales"):
         dataclasses.replace(packed, tensors=packed.tensors | change(packed.tensors)).check()

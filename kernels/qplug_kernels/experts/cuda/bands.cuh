@@ -3,9 +3,8 @@
 // A slice is the weights of a band that meet 128 bytes of a token, and it makes four A operands. A kind of band has:
 //   Kind(projection, weights, channel)
 //   fetch<COUNT>(slot, slice)  starts to copy that many slices of SLOT_BYTES each, which are zeros past any edge
-//   unpack(slot, fragments)    gives the A operands, once the warp's copies have arrived
-//   multiply(sums, a, b0, b1)                              is the tensor cores' instruction, into sums of the type
-//   Total
+//   unpack(slot, slice, fragments)  gives the A operands, once the warp's copies have arrived
+//   multiply(sums, a, b0, b1)  is the tensor cores' instruction, into sums of the type Total
 //
 // Macros: ELEMENT; KIND; GATE, and CLAMPED for gpt-oss's; for a PackedBand, those of unpacking.cuh.
 #pragma once
@@ -19,7 +18,8 @@ constexpr int SLICE_BYTES = 128;
 
 struct alignas(16) Weights {
   const u8* codes;
-  const u8* scales;
+  const u8* scales;          // the records of a packed weight
+  const float* row_scales;   // [channels]
   const Element* bias;       // [channels], or null
   const float* input_scale;  // [features], for a kind that rounds its inputs
 };
@@ -31,6 +31,13 @@ struct Projection {
   int features;   // likewise
   int row_bytes;  // between the rows of weights that are not packed
 };
+
+// Each thread of the grid asks for one 128-byte line of the table.
+DEVICE void prefetch_table(const Projection& projection) {
+  if (const u32 offset = 128 * (blockIdx.x * blockDim.x + threadIdx.x);
+      offset < projection.experts * SOURCES * sizeof(Weights))
+    prefetch_to_l2(reinterpret_cast<const u8*>(projection.table) + offset);
+}
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -74,39 +81,43 @@ struct SixteenBits {
   }
 };
 
-#ifdef UNPACKING
+#ifdef LEVELS
 #include "unpacking.cuh"
 
-// A tile of a weight-only layer, and then its scales.
+// A tile of a weight-only layer, and then its records.
 class PackedBand : public SixteenBits {
  public:
-  static constexpr int SLOT_BYTES = TILE_BYTES + TILE_GROUPS * GROUP_BYTES;
+  static constexpr int SLOT_BYTES = TILE_BYTES + record_bytes(1);
 
   DEVICE PackedBand(const Projection& projection, const Weights& weights, int channel)
       : tiles(kept(channel < projection.channels ? ceil_div(projection.features, TILE_FEATURES) : 0)),
         codes(kept(weights.codes + i64(channel / BAND) * tiles * TILE_BYTES + lane() * 16)),
-        scales(kept(weights.scales + channel / BAND * (tiles * TILE_FEATURES / GROUP) * GROUP_BYTES +
-                    lane() % SCALE_LANES * 16)) {}
+        records(kept(weights.scales + channel / BAND * record_bytes(tiles) + lane() % RECORD_LANES * 16)) {}
 
   template <int COUNT>
   DEVICE void fetch(u32 slot, u32 first) const {
     const u8* const source = kept(codes + u64(first) * TILE_BYTES);
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      copy_tile(slot + i * SLOT_BYTES + lane() * 16, source + i * TILE_BYTES, first + i < tiles);
-    static_assert(COUNT * SCALE_LANES <= 32);
-    if (const u32 i = lane() / SCALE_LANES; i < COUNT)
-      copy_async(slot + i * SLOT_BYTES + TILE_BYTES + lane() % SCALE_LANES * 16,
-                 scales + u64((first + i) * TILE_GROUPS / ceil_div(GROUP, TILE_FEATURES)) * GROUP_BYTES,
-                 first + i < tiles);
+      copy_by_warp<TILE_BYTES>(slot + i * SLOT_BYTES + lane() * 16, source + i * TILE_BYTES,
+                               first + i < tiles ? TILE_BYTES : 0);
+    // One copy brings the records of as many tiles as the lanes allow.
+    constexpr u32 AT_ONCE = 32 / RECORD_LANES;
+#pragma unroll
+    for (u32 start = 0; start < COUNT; start += AT_ONCE)
+      if (const u32 i = start + lane() / RECORD_LANES; i < min(COUNT, start + AT_ONCE))
+        copy_async(slot + i * SLOT_BYTES + TILE_BYTES + lane() % RECORD_LANES * 16, records + record_offset(first + i),
+                   first + i < tiles);
   }
 
-  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) { decode_tile(slot, slot + TILE_BYTES, fragments); }
+  static DEVICE void unpack(u32 slot, int slice, u32 (&fragments)[4][4]) {
+    decode_tile(slot, slot + TILE_BYTES, slice, fragments);
+  }
 
  private:
-  static constexpr u32 SCALE_LANES = 2 * TILE_GROUPS;
+  static constexpr u32 RECORD_LANES = record_bytes(1) / 16;
   u32 tiles;
-  const u8 *codes, *scales;
+  const u8 *codes, *records;
 };
 #endif
 
@@ -131,7 +142,7 @@ class TransposedBand : public SixteenBits {
     }
   }
 
-  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) {
+  static DEVICE void unpack(u32 slot, int, u32 (&fragments)[4][4]) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       const u32 address = slot + 256 * i + lane() % 4 * 32 + lane() / 4 * 4;
@@ -170,7 +181,7 @@ class RowBand {
     }
   }
 
-  static DEVICE void unpack(u32 slot, u32 (&fragments)[4][4]) {
+  static DEVICE void unpack(u32 slot, int, u32 (&fragments)[4][4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++) load_matrices(fragments[i], slot + swizzled(lane() % 16, 2 * i + lane() / 16));
   }
@@ -205,25 +216,15 @@ DEVICE void multiply_fragments(Total (&sums)[4], const u32 (&fragments)[4][4], c
 }
 
 // The same for a slice that meets no other tokens. Packed weights then have fewer sums to scale than operands.
-DEVICE void multiply_slot(Total (&sums)[4], u32 slot, const u32 (&tokens)[2][4]) {
-#ifdef UNPACKING
-  const Unpacking codes(slot);
+DEVICE void multiply_slot(Total (&sums)[4], u32 slot, int slice, const u32 (&tokens)[2][4]) {
+#ifdef LEVELS
+  multiply_tiles<1>(sums, slot, slot + TILE_BYTES, slice, [&](int pair, u32(&words)[4]) {
 #pragma unroll
-  for (int group = 0; group < TILE_GROUPS; group++) {
-    const float2 scale = unpack_pair<Half>(load_shared(slot + TILE_BYTES + group * GROUP_BYTES + lane() / 4 * 4));
-    float unscaled[4] = {};
-#pragma unroll
-    for (int i = 4 * group / TILE_GROUPS; i < 4 * (group + 1) / TILE_GROUPS; i++) {
-      u32 fragment[4];
-      codes.decode(i, fragment);
-      Kind::multiply(unscaled, fragment, tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) sums[i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
-  }
+    for (int i = 0; i < 4; i++) words[i] = tokens[pair][i];
+  });
 #else
   u32 fragments[4][4];
-  Kind::unpack(slot, fragments);
+  Kind::unpack(slot, slice, fragments);
   multiply_fragments(sums, fragments, tokens);
 #endif
 }
@@ -238,12 +239,12 @@ struct Finish {
   DEVICE Finish(const Projection& projection, const Weights& weights, int channel) {
     if (channel >= projection.channels) return;
     if (weights.bias) biases = *reinterpret_cast<const u32*>(weights.bias + channel);
-    if constexpr (Kind::ROUNDS) scales = *reinterpret_cast<const float2*>(weights.scales + 4 * channel);
+    if constexpr (ROW_SCALES) scales = *reinterpret_cast<const float2*>(weights.row_scales + channel);
   }
 
   DEVICE float2 operator()(float first, float second, float token_scale) const {
     const float2 bias = unpack_pair<Element>(biases);
-    if constexpr (!Kind::ROUNDS) return {first + bias.x, second + bias.y};
+    if constexpr (!ROW_SCALES) return {first + bias.x, second + bias.y};
     return {first * token_scale * scales.x + bias.x, second * token_scale * scales.y + bias.y};
   }
 };

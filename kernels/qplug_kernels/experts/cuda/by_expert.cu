@@ -69,12 +69,12 @@ DEVICE void gather_stage(const Params& params, const Members& members, int count
 
 #if WGMMA
 // Each band is unpacked while the one before it is multiplied, so two sets of registers take turns.
-DEVICE void multiply_bands(Sums& sums, u32 slots, u32 rows, int) {
+DEVICE void multiply_bands(Sums& sums, u32 slots, int slice, u32 rows, int) {
   const u64 tokens = matrix_descriptor<SLICE_BYTES>(rows);
 #pragma unroll
   for (int band = 0; band < 2; band++) {
     u32 fragments[4][4];
-    Kind::unpack(slots + band * BAND_BYTES, fragments);
+    Kind::unpack(slots + band * BAND_BYTES, slice, fragments);
 #pragma unroll
     for (int i = 0; i < 4; i++) pin_registers(fragments[i]);
     wgmma_fence();
@@ -85,9 +85,10 @@ DEVICE void multiply_bands(Sums& sums, u32 slots, u32 rows, int) {
   }
 }
 #else
-DEVICE void multiply_bands(Sums& sums, u32 slots, u32 rows, int count) {
+DEVICE void multiply_bands(Sums& sums, u32 slots, int slice, u32 rows, int count) {
   u32 fragments[2][4][4], tokens[2][4];
-  if constexpr (TOKENS > 8) Kind::unpack(slots, fragments[0]), Kind::unpack(slots + BAND_BYTES, fragments[1]);
+  if constexpr (TOKENS > 8)
+    Kind::unpack(slots, slice, fragments[0]), Kind::unpack(slots + BAND_BYTES, slice, fragments[1]);
 #pragma unroll
   for (int j = 0; j < TOKENS / 8; j++) {
     if (j && 8 * j >= count) break;
@@ -96,7 +97,7 @@ DEVICE void multiply_bands(Sums& sums, u32 slots, u32 rows, int count) {
     for (int band = 0; band < 2; band++) {
       auto& own = reinterpret_cast<Total(&)[4]>(sums[band][4 * j]);
       if constexpr (TOKENS > 8) multiply_fragments(own, fragments[band], tokens);
-      else multiply_slot(own, slots + band * BAND_BYTES, tokens);
+      else multiply_slot(own, slots + band * BAND_BYTES, slice, tokens);
     }
   }
 }
@@ -166,8 +167,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_expert(const 
   // Through a shuffle, so that the compiler knows it to be uniform.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), unit = warp % UNITS, split = warp / UNITS;
   if constexpr (!EARLY) {
-    if (const int entry = 4 * (blockIdx.x * THREADS + threadIdx.x); entry < projection.experts * SOURCES)
-      prefetch_to_l2(projection.table + entry);
+    prefetch_table(projection);
     wait_for_previous_kernel();
   }
   allow_next_kernel();
@@ -219,7 +219,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void by_expert(const 
     for (int slot = 0; slot < DEPTH; slot++) {
       const int slice = split * DEPTH + slot;
       if (WGMMA || stage * STAGE_SLICES + slice < slice_count)
-        multiply_bands(sums, slots_of(stage) + slot * Kind::SLOT_BYTES,
+        multiply_bands(sums, slots_of(stage) + slot * Kind::SLOT_BYTES, stage * STAGE_SLICES + slice,
                        address_of(stage) + slice * TOKENS * SLICE_BYTES, count);
       // Here the tensor cores have work for the time that this takes.
       if (WGMMA && slot == 0) fetch(stage + AHEAD), gather(stage + AHEAD);

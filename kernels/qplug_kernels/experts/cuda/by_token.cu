@@ -8,8 +8,8 @@
 // kernel in front. The first projection lets the next kernel start only once the router has finished. The second can
 // therefore choose the same experts, and fetch their weights, while the first still runs.
 //
-// Macros: SPLITS warps for each pick; the most BANDS of a block; DEPTH; FEATURES; COMBINES; RMS_NORM; ROTATES; those of
-// bands.cuh and picks.cuh.
+// Macros: SPLITS warps for each pick; the most BANDS of a block; DEPTH; PREFETCHED bands; FEATURES; COMBINES; RMS_NORM;
+// ROTATES; those of bands.cuh and picks.cuh.
 #include "bands.cuh"
 #include "int8_codes.cuh"
 #include "picks.cuh"
@@ -106,6 +106,12 @@ class Stream {
     projection.features = FEATURES;
 #pragma unroll
     for (int step = 0; step < DEPTH; step++) fetch(step, step / WARP_SLICES, step % WARP_SLICES);
+    // Wide weights leave room for a ring of only a band or so. The next rows go to L2, so that the memory never idles.
+    for (int i = threadIdx.x % ROW_THREADS; i < PREFETCHED * SOURCES * BAND; i += ROW_THREADS)
+      if (const int channel = share.channel(DEPTH / WARP_SLICES + i / (SOURCES * BAND)) + i % BAND;
+          channel < projection.channels)
+        prefetch_to_l2((i / BAND % SOURCES ? weights[1] : weights[0]).codes + i64(channel) * projection.row_bytes,
+                       projection.row_bytes);
   }
 
   DEVICE void multiply(const u8* input, float2* results) const {
@@ -121,7 +127,8 @@ class Stream {
         wait_for_copies<DEPTH - 1>();
         __syncwarp();
 #pragma unroll
-        for (int source = 0; source < SOURCES; source++) multiply_slot(sums[source], address_of(slot, source), tokens);
+        for (int source = 0; source < SOURCES; source++)
+          multiply_slot(sums[source], address_of(slot, source), first_slice + slice, tokens);
         __syncwarp();
         fetch(slot, band + (slice + DEPTH) / WARP_SLICES, (slice + DEPTH) % WARP_SLICES);
         slot = slot + 1 == DEPTH ? 0 : slot + 1;
@@ -196,8 +203,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   RowPart input, norm_weight;
   if constexpr (!COMBINES) {
     if constexpr (RMS_NORM) norm_weight.load(params.norm_weight);
-    if (const int first = 4 * (blockIdx.x * THREADS + threadIdx.x); first < projection.experts * SOURCES)
-      prefetch_to_l2(projection.table + first);
+    prefetch_table(projection);
     wait_for_previous_kernel();
     input.load(params.input + i64(token) * FEATURES);
   }
@@ -208,6 +214,9 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const bool exists = expert < projection.experts;
   const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
   const float* input_scale = Kind::ROUNDS ? entry->input_scale : nullptr;
+  // Asked for after the weights, these would wait behind all of them.
+  if (const int column = threadIdx.x % ROW_THREADS * 8; Kind::ROUNDS && column < FEATURES)
+    prefetch_to_l2(input_scale + column);
   const Stream stream(params, share, entry, storage, warp);
   auto pair_of = [](int i) -> int { return i * ROW_THREADS + threadIdx.x % ROW_THREADS; };
   Finish finishes[OWN_PAIRS];
@@ -218,8 +227,6 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const float pick_weight = COMBINES ? __shfl_sync(ALL_LANES, of_lane.weight, place) : 1;
 
   if constexpr (COMBINES) {
-    if (const int column = threadIdx.x % ROW_THREADS * 32; Kind::ROUNDS && column < FEATURES)
-      prefetch_to_l2(input_scale + column);
     wait_for_previous_kernel();
     input.load(params.input + (i64(token) * PICKS + place) * FEATURES);
   }

@@ -1,84 +1,95 @@
-// Reads the tiles that `weight_only/layout.py` describes. This is the only part of the kernels that depends on the
-// weights' format.
+// Copies and reads the tiles that `weight_only/layout.py` describes. This is the only part of the kernels that depends
+// on the weights' format.
 //
-// An unpacking has the BITS of a code. It is made from a tile's address in shared memory, and its decode(w, fragment)
-// gives the lane's part of the A operand for the features from 16w on, without their scales.
-//
-// Macros: UNPACKING; GROUP, the features that share a scale.
+// Macros: LEVELS, a kind of levels.cuh; those of scaling.cuh.
 #pragma once
-#include "band.cuh"
+#include "levels.cuh"
+#include "scaling.cuh"
 #include "sm80.cuh"
 
+using Levels = LEVELS;
 constexpr int TILE_FEATURES = 64;
-// The FP16 scales of one band and one group. Word g has those of lane 4g + t's two channels.
-constexpr int GROUP_BYTES = BAND * 2;
-constexpr int TILE_GROUPS = ceil_div(TILE_FEATURES, GROUP);
+constexpr int TILE_BYTES = BAND * TILE_FEATURES * Levels::BITS / 8;
 
-DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
-  u32 result;
-  if constexpr (is_same<Element, Half>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
+// The bytes of the records that cover a band's first tiles, or any aligned run of a power of two of them.
+__host__ __device__ constexpr int record_bytes(int tiles) {
+  return ceil_div(tiles * TILE_FEATURES, SPAN) * RECORD_BYTES;
 }
 
-// (word & mask) | exponents, in one instruction where the compiler would take two.
-DEVICE u32 nibbles_under(u32 word, u32 mask, u32 exponents) {
-  u32 pair;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pair) : "r"(word), "r"(mask), "r"(exponents));
-  return pair;
+// How far into a band's records the one lies that covers a tile's first feature.
+DEVICE u32 record_offset(u32 tile) {
+  return (SPAN < TILE_FEATURES ? tile * (TILE_FEATURES / SPAN) : tile / ceil_div(SPAN, TILE_FEATURES)) * RECORD_BYTES;
 }
 
-// The integers from -8 to 7, exactly. A nibble in the mantissa of a power of two adds to it, and one subtraction
-// removes both that power and the stored offset of 8.
-struct Int4 {
-  static constexpr int BITS = 4;
-  u32 words[4];
-
-  DEVICE explicit Int4(u32 tile) { load_shared(words, tile + threadIdx.x % 32 * 16); }
-
-  DEVICE void decode(int w, u32 (&fragment)[4]) const {
-    const u32 word = words[w];
+// A warp starts to copy BYTES, of which those from `valid` on are zeros. Both addresses are the lane's own, 16 bytes
+// past its neighbour's.
+template <int BYTES>
+DEVICE void copy_by_warp(u32 destination, const u8* source, int valid) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      if constexpr (is_same<Element, BFloat16>)  // (128 + nibble) - 136
-        fragment[i] = multiply_add_pairs(nibbles_under(word >> 4 * i, 0x000f000f, 0x43004300), 0x3f803f80, 0xc308c308);
-      else if (i % 2 == 0)  // (1024 + nibble) - 1032
-        fragment[i] = multiply_add_pairs(nibbles_under(word >> 4 * i, 0x000f000f, 0x64006400), 0x3c003c00, 0xe408e408);
-      else  // (1024 + 16 nibble) / 16 - 72, which saves a shift
-        fragment[i] =
-            multiply_add_pairs(nibbles_under(word >> 4 * (i - 1), 0x00f000f0, 0x64006400), 0x2c002c00, 0xd480d480);
-    }
+  for (int offset = 0; offset < BYTES; offset += 512)
+    if (const int own = offset + threadIdx.x % 32 * 16; offset + 512 <= BYTES || own < BYTES)
+      copy_async(destination + offset, source + offset, own < valid);
+}
+
+// A lane's codes of a tile in shared memory.
+struct TileCodes {
+  u32 words[Levels::BITS];
+
+  TileCodes() = default;
+
+  DEVICE explicit TileCodes(u32 tile) {
+    constexpr int RUN = Levels::BITS % 4 == 0 ? 4 : Levels::BITS % 2 == 0 ? 2 : 1;
+#pragma unroll
+    for (int i = 0; i < Levels::BITS; i += RUN)
+      load_shared(reinterpret_cast<u32(&)[RUN]>(words[i]), tile + i * 128 + threadIdx.x % 32 * RUN * 4);
   }
 };
 
-using Unpacking = UNPACKING;
-constexpr int TILE_BYTES = BAND * TILE_FEATURES * Unpacking::BITS / 8;
-
-// A warp starts to copy a tile, or zeros. Both addresses are the lane's own, 16 bytes past its neighbour's.
-DEVICE void copy_tile(u32 destination, const u8* source, bool valid = true) {
-#pragma unroll
-  for (int offset = 0; offset < TILE_BYTES; offset += 512)
-    if (offset + 512 <= TILE_BYTES || offset + threadIdx.x % 32 * 16 < TILE_BYTES)
-      copy_async(destination + offset, source + offset, valid);
-}
-
 // A tile's four A operands with their scales applied, for kernels that have too many sums to scale those instead.
-// `scales` is the address of the tile's first group.
-DEVICE void decode_tile(u32 tile, u32 scales, u32 (&fragments)[4][4]) {
-  constexpr u32 MINUS_ZEROS = 0x80008000;
-  const int lane = threadIdx.x % 32;
-  const Unpacking codes(tile);
-  u32 factors[TILE_GROUPS][2];
+// `index` is the tile's place in its band.
+DEVICE void decode_tile(u32 tile, u32 records, u32 index, u32 (&fragments)[4][4]) {
+  const TileCodes codes(tile);
+  auto both = [](float value) { return pack_pair<Element>(value, value); };
 #pragma unroll
-  for (int group = 0; group < TILE_GROUPS; group++) {
-    const float2 scale = unpack_pair<Half>(load_shared(scales + group * GROUP_BYTES + lane / 4 * 4));
-    factors[group][0] = pack_pair<Element>(scale.x, scale.x), factors[group][1] = pack_pair<Element>(scale.y, scale.y);
-  }
-#pragma unroll
-  for (int word = 0; word < 4; word++) {
-    codes.decode(word, fragments[word]);
+  for (int w = 0; w < 4; w++) {
+    const Group group(records, index * TILE_FEATURES, 16 * w / GROUP * GROUP);
+    Levels::decode(codes.words, w, fragments[w]);
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      fragments[word][i] = multiply_add_pairs(fragments[word][i], factors[word * TILE_GROUPS / 4][i % 2], MINUS_ZEROS);
+      fragments[w][i] =
+          multiply_add_pairs(fragments[w][i], both(Levels::UNIT * (i % 2 ? group.scale.y : group.scale.x)),
+                             HAS_OFFSETS ? both(i % 2 ? group.offset.y : group.offset.x) : MINUS_ZEROS);
   }
+}
+
+// Adds the product of TILES tiles and eight tokens. The levels are multiplied as they are, and each group's sums are
+// scaled in FP32. `tokens_of(pair, words)` gives the B operands for the features from 32 * pair on.
+template <int TILES, class Tokens>
+DEVICE void multiply_tiles(float (&sums)[4], u32 tiles, u32 records, u32 index, Tokens tokens_of) {
+  constexpr int GROUP_WORDS = GROUP / 16 < 4 * TILES ? GROUP / 16 : 4 * TILES;
+  TileCodes codes;
+  float scaled[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+  const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
+  u32 tokens[4];
+#pragma unroll
+  for (int first = 0; first < 4 * TILES; first += GROUP_WORDS) {
+    const Group group(records, index * TILE_FEATURES, 16 * first);
+    float unscaled[4] = {}, inputs[4] = {};
+#pragma unroll
+    for (int w = first; w < first + GROUP_WORDS; w++) {
+      u32 levels[4];
+      if (w % 4 == 0) codes = TileCodes(tiles + w / 4 * TILE_BYTES);
+      if (w % 2 == 0) tokens_of(w / 2, tokens);
+      Levels::decode(codes.words, w % 4, levels);
+      mma_16bit<Element>(unscaled, levels, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
+      if constexpr (HAS_OFFSETS) mma_16bit<Element>(inputs, ones, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      scaled[i] += unscaled[i] * (i < 2 ? group.scale.x : group.scale.y);
+      if constexpr (HAS_OFFSETS) sums[i] += inputs[i] * (i < 2 ? group.offset.x : group.offset.y);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++) sums[i] += Levels::UNIT * scaled[i];
 }

@@ -1,4 +1,4 @@
-// Up to 8 tokens times the 16-bit weights of an nn.Linear, so that float layers get the fusions that 4-bit ones do.
+// Up to 8 tokens times the 16-bit weights of an nn.Linear, so that float layers get the fusions that packed ones do.
 //
 // Macros: those of matvec.cuh.
 #include "matvec.cuh"
@@ -25,7 +25,7 @@ class FloatBand {
     }
   }
 
-  static DEVICE void multiply(float (&sums)[4], u32 slot, u32 input) {
+  static DEVICE void multiply(float (&sums)[4], u32 slot, u32 input, int) {
 #pragma unroll
     for (int pair = 0; pair < 4; pair += 2) {
       u32 tokens[4], weights[4];

@@ -7,9 +7,9 @@
 #include "tiling.cuh"
 
 constexpr int THREADS = 32 * WARPS;
-// A slice holds the tokens in swizzled 128-byte rows, and then a tile and its scales for each band.
+// A slice holds the tokens in swizzled 128-byte rows, and then a tile and its records for each band.
 constexpr int INPUT_BYTES = TOKENS * 128;
-constexpr int BAND_BYTES = TILE_BYTES + TILE_GROUPS * GROUP_BYTES;
+constexpr int BAND_BYTES = TILE_BYTES + record_bytes(1);
 constexpr int SLICE_BYTES = INPUT_BYTES + WARPS * BLOCKS * BAND_BYTES;
 
 struct Params {
@@ -36,20 +36,20 @@ DEVICE void copy_slice(const Product& product, Place tile, int first_token, int 
     const Layer& layer = product.layers[place.layer];
     const int band = place.channel / BAND + threadIdx.x / 32;
     const bool inside = band * BAND < layer.channels && slice < slices;
-    const i64 index = i64(band) * slices + slice;
     const u32 target = destination + band_offset(block) + lane * 16;
-    copy_tile(target, layer.weights + index * TILE_BYTES + lane * 16, inside);
-    if (lane < TILE_GROUPS * 2)
-      copy_async(target + TILE_BYTES, layer.scales + index * TILE_FEATURES / GROUP * GROUP_BYTES + lane * 16, inside);
+    const int valid = inside ? BAND_BYTES : 0;
+    copy_by_warp<TILE_BYTES>(target, layer.weights + (i64(band) * slices + slice) * TILE_BYTES + lane * 16, valid);
+    copy_by_warp<record_bytes(1)>(
+        target + TILE_BYTES, layer.scales + i64(band) * record_bytes(slices) + record_offset(slice) + lane * 16, valid);
   }
 }
 
-DEVICE void multiply_slice(Sums& sums, u32 slice) {
+DEVICE void multiply_slice(Sums& sums, u32 slice, int index) {
   const int lane = threadIdx.x % 32;
   u32 weights[BLOCKS][4][4];
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++)
-    decode_tile(slice + band_offset(block), slice + band_offset(block) + TILE_BYTES, weights[block]);
+    decode_tile(slice + band_offset(block), slice + band_offset(block) + TILE_BYTES, index, weights[block]);
 #pragma unroll
   for (int half = 0; half < 2; half++)
 #pragma unroll
@@ -87,8 +87,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void packed_gemm_sm80(const __g
     __syncthreads();
     copy_step(step + STAGES - 1);
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++) multiply_slice(sums, slice_address(step, i));
+    for (int i = 0; i < DEPTH; i++) multiply_slice(sums, slice_address(step, i), step * DEPTH + i);
   }
   wait_for_copies<0>();
-  write_sums(product, tile, corner.token, threadIdx.x / 32, sums, Biases(product, tile, threadIdx.x / 32));
+  write_sums(product, tile, corner.token, threadIdx.x / 32, sums, Finishes(product, tile, threadIdx.x / 32));
 }

@@ -22,7 +22,7 @@ constexpr int THREADS = CONSUMER_THREADS + (TRADE_REGISTERS ? WARPGROUP : 32);
 
 constexpr int STAGE_FEATURES = DEPTH * TILE_FEATURES;
 constexpr int INPUT_BYTES = TOKENS * 128;  // of a slice
-constexpr int SCALE_BYTES = ceil_div(STAGE_FEATURES, GROUP) * GROUP_BYTES;
+constexpr int SCALE_BYTES = record_bytes(DEPTH);
 constexpr int STAGE_BYTES = DEPTH * INPUT_BYTES + BLOCKS * WARPS * (DEPTH * TILE_BYTES + SCALE_BYTES);
 // Slices are taken at least in pairs, so that two sets of weights get registers of their own.
 constexpr int STAGES_AT_ONCE = DEPTH == 1 ? 2 : 1;
@@ -48,6 +48,8 @@ struct Storage {
   alignas(16) float4 parts[OWN_WARPS][SPLIT > 1 ? SPLIT - 1 : 1][SUM_VECTORS][32];
 };
 
+DEVICE int first_step(const Params& params) { return blockIdx.x % SPLIT * params.steps; }
+
 // Calls visit(tile, first token) for each tile of this block.
 template <class Visit>
 DEVICE void for_each_tile(const Params& params, Visit visit) {
@@ -66,12 +68,12 @@ DEVICE void load_weights(const Params& params, Storage& storage, int stage, Plac
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) {
     const Place place = block_place(tile, block);
-    const int band = place.channel / BAND, group = step * STAGE_FEATURES / GROUP;
+    const int band = place.channel / BAND;
     // Both maps count 8-byte words.
     tma_load(shared_address(storage.tiles[stage][block]), params.weights[place.layer], step * DEPTH * TILE_BYTES / 8,
              band, full);
-    tma_load(shared_address(storage.scales[stage][block]), params.scales[place.layer], group * GROUP_BYTES / 8, band,
-             full);
+    tma_load(shared_address(storage.scales[stage][block]), params.scales[place.layer], record_offset(step * DEPTH) / 8,
+             band, full);
   }
 }
 
@@ -88,18 +90,17 @@ DEVICE void load_input(const Params& params, Storage& storage, int stage, int to
 }
 
 DEVICE void produce(const Params& params, Storage& storage) {
-  const int first_step = blockIdx.x % SPLIT * params.steps;
   Ring<STAGES> ring;
   int early = min(STAGES, params.steps);
   for_each_tile(params, [&](Place tile, int token) {
-    for (int step = 0; step < early; step++) load_weights(params, storage, step, tile, first_step + step);
+    for (int step = 0; step < early; step++) load_weights(params, storage, step, tile, first_step(params) + step);
     if (early) wait_for_previous_kernel();
     for (int step = 0; step < params.steps; step++, ring.advance()) {
       if (step >= early) {
         barrier_wait(shared_address(&storage.empty[ring.stage]), ring.parity ^ 1);
-        load_weights(params, storage, ring.stage, tile, first_step + step);
+        load_weights(params, storage, ring.stage, tile, first_step(params) + step);
       }
-      load_input(params, storage, ring.stage, token, first_step + step);
+      load_input(params, storage, ring.stage, token, first_step(params) + step);
     }
     early = 0;
   });
@@ -113,14 +114,14 @@ DEVICE void produce(const Params& params, Storage& storage) {
 
 // Returns when the multiplications of the slice before have finished. Each block is decoded while the one before it
 // runs, so two sets of registers take turns.
-DEVICE void multiply_slice(Sums& sums, const Storage& storage, int stage, int slice, int warp) {
+DEVICE void multiply_slice(Sums& sums, const Storage& storage, int stage, int step, int slice, int warp) {
   // Through a shuffle, so that the compiler keeps the descriptors in uniform registers.
   const u64 tokens = matrix_descriptor<128>(__shfl_sync(ALL_LANES, shared_address(storage.inputs[stage][slice]), 0));
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) {
     u32 weights[4][4];
     decode_tile(shared_address(storage.tiles[stage][block][warp][slice]),
-                shared_address(storage.scales[stage][block][warp]) + slice * TILE_FEATURES / GROUP * GROUP_BYTES,
+                shared_address(storage.scales[stage][block][warp]) + record_offset(slice), step * DEPTH + slice,
                 weights);
 #pragma unroll
     for (int word = 0; word < 4; word++) pin_registers(weights[word]);
@@ -170,7 +171,7 @@ DEVICE void consume(const Params& params, Storage& storage) {
   Ring<STAGES> ring;
   wait_for_previous_kernel();
   for_each_tile(params, [&](Place tile, int token) {
-    const Biases biases(params.product, tile, warp);
+    const Finishes finishes(params.product, tile, warp);
     Sums sums = {};
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
@@ -181,7 +182,7 @@ DEVICE void consume(const Params& params, Storage& storage) {
         barrier_wait(shared_address(&storage.full[ring.stage]), ring.parity);
 #pragma unroll
         for (int slice = 0; slice < DEPTH; slice++) {
-          multiply_slice(sums, storage, ring.stage, slice, warp);
+          multiply_slice(sums, storage, ring.stage, first_step(params) + step + i, slice, warp);
           if (slice == 0 && step + i > 0) release(storage, previous);
         }
         previous = ring.stage;
@@ -190,7 +191,7 @@ DEVICE void consume(const Params& params, Storage& storage) {
     release(storage, previous);
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) pin_registers(sums[block]);
-    if (SPLIT == 1 || gather_parts(sums, storage, warp)) write_sums(params.product, tile, token, warp, sums, biases);
+    if (SPLIT == 1 || gather_parts(sums, storage, warp)) write_sums(params.product, tile, token, warp, sums, finishes);
   });
 }
 

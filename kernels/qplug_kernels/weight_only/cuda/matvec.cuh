@@ -10,7 +10,7 @@
 //
 // Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), RMS_NORM, and those of product.cuh.
 // A Format has STEP_FEATURES and STEP_BYTES; Format(layer, channel, features).fetch(slot, step) starts the copies of a
-// band's step; and Format::multiply(sums, slot, input) adds its product.
+// band's step; and Format::multiply(sums, slot, input, step) adds its product.
 #pragma once
 #include "product.cuh"
 #include "sm80.cuh"
@@ -86,7 +86,8 @@ using BandSums = float[TOKENS][BAND];
 struct Output {
   Element* destination = nullptr;
   int run, token, row;
-  Element biases[SOURCES], addend;  // as they are, since converting them would wait for them
+  Finish finishes[SOURCES];
+  Element addend;
 
   DEVICE Output(const Product& product, const Share& share, int index)
       : run(index / BAND / TOKENS), token(index / BAND % TOKENS), row(index % BAND) {
@@ -99,7 +100,7 @@ struct Output {
     addend = product.addend ? product.addend[offset] : Element{};
 #pragma unroll
     for (int source = 0; source < SOURCES; source++)
-      biases[source] = bias_of(product.layers[place.layer + source], channel);
+      finishes[source] = Finish(product.layers[place.layer + source], channel);
   }
 
   DEVICE void write(const Share& share, const BandSums* partials) const {
@@ -108,9 +109,10 @@ struct Output {
 #pragma unroll
     for (int source = 0; source < SOURCES; source++) {
       const int band = run * SOURCES + source, last_warp = ((band + 1) * share.steps - 1) / share.warp_steps;
-      totals[source] = to_float(biases[source]);
+      float sum = 0;
       for (int warp = band * share.steps / share.warp_steps; warp <= last_warp; warp++)
-        totals[source] += partials[band + warp][token][row];
+        sum += partials[band + warp][token][row];
+      totals[source] = finishes[source](sum);
     }
     const float result = SOURCES == 1 ? totals[0] : activate<GATE>(totals[0]) * totals[SOURCES - 1];
     *destination = from_float<Element>(result + to_float(addend));
@@ -161,7 +163,7 @@ DEVICE void run_matvec(const Params& params) {
   for (int left = count; left > 0; left--) {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
-    Format::multiply(sums, slot, input + step * Format::STEP_FEATURES * 2);
+    Format::multiply(sums, slot, input + step * Format::STEP_FEATURES * 2, step);
     __syncwarp();
     fetch_next(slot);
     slot = slot + Format::STEP_BYTES == ring + RING_BYTES ? ring : slot + Format::STEP_BYTES;

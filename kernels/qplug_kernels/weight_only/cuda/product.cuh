@@ -12,6 +12,7 @@ constexpr int SOURCES = GATE == NO_GATE ? 1 : 2;
 struct Layer {
   const u8* weights;
   const u8* scales;
+  const float* row_scales;
   const Element* bias;  // [channels], or null
   Element* output;      // [tokens, channels]
   int channels;
@@ -40,6 +41,16 @@ DEVICE Place place_of(const Product& product, int run) {
   return {layer, run * CHANNELS};
 }
 
-DEVICE Element bias_of(const Layer& layer, int channel) {
-  return layer.bias && channel < layer.channels ? layer.bias[channel] : Element{};
-}
+// What turns a channel's sum into its output. It is asked for long before that is ready.
+struct Finish {
+  Element bias;  // as it is, since converting it would wait for it
+  float scale;
+
+  Finish() = default;
+
+  DEVICE Finish(const Layer& layer, int channel)
+      : bias(layer.bias && channel < layer.channels ? layer.bias[channel] : Element{}),
+        scale(ROW_SCALES && channel < layer.channels ? layer.row_scales[channel] : 1) {}
+
+  DEVICE float operator()(float sum) const { return sum * scale + to_float(bias); }
+};

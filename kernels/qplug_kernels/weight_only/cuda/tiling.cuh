@@ -45,23 +45,23 @@ DEVICE void store_pair(Element* destination, u32 pair, int count) {
   if (!PAIRS && count > 1) destination[1].bits = pair >> 16;
 }
 
-// Those of a lane's two channels in each block. They stay as they are, since converting them would wait for them.
-struct Biases {
-  Element values[BLOCKS][2];
+// Those of a lane's two channels in each block.
+struct Finishes {
+  Finish values[BLOCKS][2];
 
-  DEVICE Biases(const Product& product, Place tile, int warp) {
+  DEVICE Finishes(const Product& product, Place tile, int warp) {
 #pragma unroll
     for (int i = 0; i < 2 * BLOCKS; i++) {
       const Place place = block_place(tile, i / 2);
       values[i / 2][i % 2] =
-          bias_of(product.layers[place.layer], place.channel + warp * BAND + threadIdx.x % 32 / 4 * 2 + i % 2);
+          Finish(product.layers[place.layer], place.channel + warp * BAND + threadIdx.x % 32 / 4 * 2 + i % 2);
     }
   }
 };
 
 // Straight from the registers: the eight lanes that share a token fill a whole 32-byte sector.
 DEVICE void write_sums(const Product& product, Place tile, int first_token, int warp, const Sums& sums,
-                       const Biases& biases) {
+                       const Finishes& finishes) {
   // The addends of this many tokens of a lane are asked for together.
   constexpr int AT_ONCE = TOKENS < 64 ? TOKENS / 4 : 16;
   const Layer& layer = product.layers[tile.layer];
@@ -74,10 +74,8 @@ DEVICE void write_sums(const Product& product, Place tile, int first_token, int 
     const i64 offset = i64(token) * layer.channels + channel;
     auto count = [&](int i) { return token + distance(i) < product.tokens ? layer.channels - channel : 0; };
     auto output = [&](int i, int h) {
-      auto biased = [&](int source) {
-        return sums[source][i / 2 * 4 + 2 * h + i % 2] + to_float(biases.values[source][h]);
-      };
-      return SOURCES == 1 ? biased(block) : activate<GATE>(biased(0)) * biased(BLOCKS - 1);
+      auto finished = [&](int source) { return finishes.values[source][h](sums[source][i / 2 * 4 + 2 * h + i % 2]); };
+      return SOURCES == 1 ? finished(block) : activate<GATE>(finished(0)) * finished(BLOCKS - 1);
     };
 #pragma unroll
     for (int start = 0; start < TOKENS / 4; start += AT_ONCE) {
