@@ -1,12 +1,13 @@
 """Random packed weights, drawn directly as codes and scales."""
 
+import dataclasses
+
 import torch
 
 import qplug
 from qplug.weight_format import E4M3
 from qplug_kernels.weight_only.reference import ReferenceRunner
 from qplug_kernels.weight_only.runner import CudaRunner
-from qplug_weight_only import formats
 from qplug_weight_only.packed import PackedWeight
 
 INT4 = [qplug.WeightFormat(range(-8, 8), group) for group in (128, 64, 32)]
@@ -20,11 +21,11 @@ OTHERS = {
     "int7": qplug.WeightFormat(range(-64, 64), 64),
     "int8 row": qplug.WeightFormat(range(-128, 128), None, zero_point=True),
     "e4m3": qplug.WeightFormat(E4M3, 128, "fp32"),
+    "NVFP4 divided": dataclasses.replace(qplug.KNOWN_FORMATS["NVFP4"], scales="e4m3_divided"),
     **{
-        name: getattr(formats, name)
+        name: qplug.KNOWN_FORMATS[name]
         for name in [
             "NVFP4",
-            "NVFP4_DIVIDED",
             "MXFP4",
             "IQ4_NL",
             "IQ4_XS",

@@ -215,8 +215,8 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
   const float* input_scale = Kind::ROUNDS ? entry->input_scale : nullptr;
   // Asked for after the weights, these would wait behind all of them.
-  if (const int column = threadIdx.x % ROW_THREADS * 8; Kind::ROUNDS && column < FEATURES)
-    prefetch_to_l2(input_scale + column);
+  for (int v = 0; v < VECTORS; v++)
+    if (Kind::ROUNDS && RowPart::column_of(v) < FEATURES) prefetch_to_l2(input_scale + RowPart::column_of(v));
   const Stream stream(params, share, entry, storage, warp);
   auto pair_of = [](int i) -> int { return i * ROW_THREADS + threadIdx.x % ROW_THREADS; };
   Finish finishes[OWN_PAIRS];
