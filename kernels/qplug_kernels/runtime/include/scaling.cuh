@@ -9,18 +9,12 @@
 
 constexpr int RECORD_GROUPS = SPAN / GROUP;
 
-// Not volatile, so that neighbouring entries share a load.
-template <class T>
-DEVICE T shared_value(u32 address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
-}
-
 // The numbers of a lane's two channels, in the low 2 * BITS bits.
 template <int BITS, int ENTRIES = RECORD_GROUPS>
 DEVICE u32 pair_in(u32 field, u32 entry) {
   constexpr u32 PAIR_BITS = 2 * BITS, LANE_BITS = ENTRIES * PAIR_BITS;
   const u32 g = threadIdx.x % 32 / 4, bit = g * (LANE_BITS % 32) + entry * PAIR_BITS;
-  auto word_of = [&](u32 bit) { return shared_value<u32>(field + (g * (LANE_BITS / 32) + bit / 32) * 4); };
+  auto word_of = [&](u32 bit) { return load_shared(field + (g * (LANE_BITS / 32) + bit / 32) * 4); };
   if constexpr (32 % PAIR_BITS == 0) return word_of(bit) >> bit % 32;
   else return __funnelshift_r(word_of(bit), word_of(bit + PAIR_BITS - 1), bit);
 }
@@ -42,8 +36,11 @@ struct Field {
 template <class T>
 struct FloatScales {
   static DEVICE float2 read(Field field, u32 entry) {
-    if constexpr (is_same<T, float>) return shared_value<float2>(field.address + threadIdx.x % 32 / 4 * 8);
-    else return unpack_pair<T>(pair_in<16>(field.address, entry));
+    if constexpr (is_same<T, float>) {
+      u32 words[2];
+      load_shared(words, field.address + threadIdx.x % 32 / 4 * 8);
+      return {__uint_as_float(words[0]), __uint_as_float(words[1])};
+    } else return unpack_pair<T>(pair_in<16>(field.address, entry));
   }
 };
 

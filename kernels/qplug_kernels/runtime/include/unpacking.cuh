@@ -50,15 +50,20 @@ struct TileCodes {
 DEVICE void decode_tile(u32 tile, u32 records, u32 index, u32 (&fragments)[4][4]) {
   const TileCodes codes(tile);
   auto both = [](float value) { return pack_pair<Element>(value, value); };
+  constexpr int GROUP_WORDS = GROUP < TILE_FEATURES ? GROUP / 16 : 4;
 #pragma unroll
-  for (int w = 0; w < 4; w++) {
-    const Group group(records, index * TILE_FEATURES, 16 * w / GROUP * GROUP);
-    Levels::decode(codes.words, w, fragments[w]);
+  for (int first = 0; first < 4; first += GROUP_WORDS) {
+    const Group group(records, index * TILE_FEATURES, 16 * first);
+    const u32 scales[2] = {both(Levels::UNIT * group.scale.x), both(Levels::UNIT * group.scale.y)};
+    const u32 offsets[2] = {both(group.offset.x), both(group.offset.y)};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      fragments[w][i] =
-          multiply_add_pairs(fragments[w][i], both(Levels::UNIT * (i % 2 ? group.scale.y : group.scale.x)),
-                             HAS_OFFSETS ? both(i % 2 ? group.offset.y : group.offset.x) : MINUS_ZEROS);
+    for (int w = first; w < first + GROUP_WORDS; w++) {
+      Levels::decode(codes.words, w, fragments[w]);
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        fragments[w][i] =
+            multiply_add_pairs(fragments[w][i], scales[i % 2], HAS_OFFSETS ? offsets[i % 2] : MINUS_ZEROS);
+    }
   }
 }
 

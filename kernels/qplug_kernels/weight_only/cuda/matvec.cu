@@ -25,8 +25,13 @@ class PackedBand {
   }
 
   static DEVICE void multiply(float (&sums)[4], u32 slot, u32 input, int step) {
-    multiply_tiles<2>(sums, slot, slot + 2 * TILE_BYTES, 2 * step,
-                      [&](int pair, u32(&tokens)[4]) { load_matrices(tokens, input + pair * 64); });
+    // Given eight small groups at once, the compiler puts off their scaling and runs out of registers for their sums.
+    constexpr int AT_ONCE = GROUP == 16 ? 1 : 2;
+#pragma unroll 1
+    for (int tile = 0; tile < 2; tile += AT_ONCE)
+      multiply_tiles<AT_ONCE>(
+          sums, slot + tile * TILE_BYTES, slot + 2 * TILE_BYTES + record_offset(tile), 2 * step + tile,
+          [&](int pair, u32(&tokens)[4]) { load_matrices(tokens, input + tile * 128 + pair * 64); });
   }
 
  private:
