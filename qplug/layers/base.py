@@ -17,7 +17,7 @@ from qplug.layers import operators
 from qplug.layers.freed_buffers import free_buffer, freed_bytes, held_tensors
 from qplug.layers.label import label_of
 from qplug.layers.pickles import reduce_to_saved_form
-from qplug.layers.runner_cache import ALIGNMENT, Decoding, Runner, RunnerCache, WatchedTensors
+from qplug.layers.runner_cache import ALIGNMENT, Decoding, Edits, Runner, RunnerCache, WatchedTensors
 from qplug.layers.weight_view import WeightView
 
 RUNNER_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
@@ -269,6 +269,10 @@ class QuantizedLayer(nn.Module):
         replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
         replica._watch_tensors()
         return replica
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        Edits.count += 1
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         label = label_of(self)

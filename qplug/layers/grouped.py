@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from qplug.layers.base import QuantizedLayer
 from qplug.layers.interception import is_intercepted
+from qplug.layers.layers_state import LayersState
 from qplug.layers.runner_cache import ALIGNMENT
-from qplug.layers.snapshot import Snapshot
 
 
 class GroupedRunner:
@@ -26,10 +26,8 @@ class GroupedRunner:
         activate: Callable[[Tensor], Tensor],
         dtype: torch.dtype,
     ) -> None:
-        self._dtype, self._settings, self._parts = dtype, Snapshot(map(vars, parts)), parts
+        self._dtype, self._state, self._parts = dtype, LayersState(parts), parts
         self._parameters = [each for part in parts for each in part._parameters.values() if each is not None]
-        self._tensors = [*self._parameters, *(each for part in parts for each in part.buffers(recurse=False))]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         pairs = [tuple(expert.children()) for expert in experts]
         self._first = pairs[0][0]
         self.run: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
@@ -40,8 +38,7 @@ class GroupedRunner:
 
     def holds(self, dtype: torch.dtype) -> bool:
         """Return whether it was made for inputs of this dtype, and the experts are still as they were."""
-        same_memory = self._addresses == list(map(Tensor.data_ptr, self._tensors))
-        return dtype == self._dtype and same_memory and self._settings.holds()
+        return dtype == self._dtype and self._state.holds()
 
     def __call__(self, inputs: Tensor, picks: Tensor, weights: Tensor) -> Tensor | None:
         """Map [tokens, features] by the picks and their weights [tokens, k], or give `None` to decline."""
@@ -52,7 +49,10 @@ class GroupedRunner:
             each.requires_grad for each in (inputs, weights, *self._parameters)
         ):
             return None
-        if inputs.device != self._tensors[0].device or inputs.shape[1] != self._first.in_features:
+        if (
+            inputs.device != self._state.addresses.tensors[0].device
+            or inputs.shape[1] != self._first.in_features
+        ):
             return None
         if not inputs.is_contiguous() or inputs.data_ptr() % ALIGNMENT:
             inputs = inputs.clone(memory_format=torch.contiguous_format)

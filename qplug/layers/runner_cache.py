@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from qplug.layers.snapshot import Addresses
 
 Decoding = Literal["once", "on every call"]
 # In bytes, of a runner's input.
@@ -37,14 +39,17 @@ class Runner(Protocol):
     def __call__(self, input: Tensor, /) -> Tensor: ...
 
 
+class Edits:
+    """Counts what is done to the compressed layers of all models, so that one look tells that nothing was."""
+
+    count: ClassVar[int] = 0
+
+
 class RunnerCache:
     """The runner, and what must still hold for it to be used. `device` is `None` while there is none.
 
     Threads that build a runner or fuse one hold `lock`. A call reads the cache without it.
     """
-
-    # This counts the clearings of all caches, so that one look tells that no layer has been given a tensor.
-    clearings: ClassVar[int] = 0
 
     __slots__ = (
         "addresses",
@@ -56,7 +61,6 @@ class RunnerCache:
         "keeps_buffers",
         "lock",
         "runner",
-        "tensors",
     )
 
     def __init__(self) -> None:
@@ -69,23 +73,17 @@ class RunnerCache:
         self.clear()
 
     def clear(self) -> None:
-        RunnerCache.clearings += 1
+        Edits.count += 1
         self.runner: Any = None
         # The last request to fuse, and the runner's answer.
         self.fusion: tuple[object, Any] = (None, None)
         self.device: torch.device | None = None
         self.bias = _NEVER_CHANGES
         self.bias_version = 0
-        self.tensors: Sequence[Tensor] = ()
-        self.addresses: list[int] = []
+        self.addresses = Addresses()
 
     def is_stale(self) -> bool:
-        # Assigning to a tensor's `.data`, as diffusers' offloading does, shows only in its address.
-        return (
-            self.device is None
-            or self.bias._version != self.bias_version
-            or self.addresses != list(map(Tensor.data_ptr, self.tensors))
-        )
+        return self.device is None or self.bias._version != self.bias_version or not self.addresses.hold()
 
     def fill(
         self, runner: Runner, device: torch.device, bias: Tensor | None, buffers: Iterable[Tensor | None]
@@ -97,8 +95,7 @@ class RunnerCache:
         # inference mode count no versions.
         self.bias = _NEVER_CHANGES if bias is None or bias.is_inference() else bias
         self.bias_version = self.bias._version
-        self.tensors = [tensor for tensor in (*buffers, bias) if tensor is not None]
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
+        self.addresses = Addresses(tensor for tensor in (*buffers, bias) if tensor is not None)
         self.device = device
 
 

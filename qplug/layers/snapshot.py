@@ -1,9 +1,11 @@
-"""Notices when a module's settings change after a graph or a fused program has been recorded from it."""
+"""Notices when a module's settings or tensors change after a graph or a fused program is made from it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from typing import Any
+
+from torch import Tensor
 
 # torch gives each module a dozen empty dictionaries, of which only these can change what a call does.
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
@@ -33,6 +35,20 @@ class Snapshot:
         except (RuntimeError, ValueError):
             # Only a tensor or an array that has been replaced gets as far as `==`.
             return False
+
+
+class Addresses:
+    """Remembers where some tensors lie. Assigning to `.data`, as offloading does, shows only there."""
+
+    __slots__ = ("_addresses", "tensors")
+
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
+        self._addresses = list(map(Tensor.data_ptr, self.tensors))
+
+    def hold(self) -> bool:
+        """Return whether none of them has moved."""
+        return self._addresses == list(map(Tensor.data_ptr, self.tensors))
 
 
 def _holds_settings(name: str, value: object) -> bool:
