@@ -48,7 +48,7 @@ class Outcome:
         differing = {
             place
             for place, (part, given) in enumerate(zip(self.parts, parts_of(arguments), strict=True))
-            if isinstance(part, Tensor) and not _has_same_bytes(part, given)
+            if isinstance(part, Tensor) and not has_same_bytes(part, given)
         }
         return replace(self, written=sorted({*self.written, *differing}))
 
@@ -96,7 +96,7 @@ def parts_of(tree: Any) -> Iterator[Any]:
             yield from parts_of(item)
 
 
-def _has_same_bytes(part: Tensor, given: Tensor) -> bool:
+def has_same_bytes(part: Tensor, given: Tensor) -> bool:
     """NaN would differ from itself."""
     dense = (
         each.to(part.device).flatten().clone(memory_format=torch.contiguous_format) for each in (part, given)

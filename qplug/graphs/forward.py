@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from qplug.errors import UsageError, one_line
 from qplug.graphs.effects import Attributes, NotReplayableError, Outcome
 from qplug.graphs.model_state import ModelState
+from qplug.graphs.own_tensors import OwnTensors, Undo
 from qplug.measure.attention_masks import MaskReads, mask_reads
 from qplug.measure.capture import CaptureError, on_side_stream, record
 
@@ -31,6 +32,7 @@ class _Capture:
     outcome: Outcome
     state: ModelState
     masks: MaskReads
+    updated: list[Tensor]
 
 
 class GraphedForward:
@@ -83,6 +85,7 @@ class GraphedForward:
 
     def _replayed(self, key: Hashable, arguments: Any, leaves: list[Any], structure: pytree.TreeSpec) -> Any:
         self._follow_last_call()
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
         # Whether a batch is padded shows only in a replay, so the graph used last is tried first.
         for place in [place for place in reversed(self.captures) if place[0] == key]:
             _require_apart(self.captures[place].outcome, arguments)
@@ -92,13 +95,22 @@ class GraphedForward:
             for static, leaf in zip(capture.inputs, leaves, strict=True):
                 if isinstance(leaf, Tensor):
                     static.copy_(leaf)
+            undo = Undo(capture.updated, generator)
             capture.graph.replay()
             # For a UNet this check takes a millisecond, so it runs while the GPU is at work.
             if capture.state.holds() and capture.state.experts.holds():
                 self.captures[place] = capture
                 if capture.masks.were_right():
                     return capture.outcome.deliver(arguments)
-        return self._capture(key, arguments, leaves, structure)
+            undo()
+        before, attributes = OwnTensors(self.model, generator), Attributes(self.model)
+        try:
+            return self._capture(key, arguments, leaves, structure, before)
+        except (NotReplayableError, CaptureError):
+            # The call is made again on the model itself, here or by the caller.
+            attributes.restore()
+            before.restore()
+            raise
 
     def _with_timestep_tensor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """A denoiser would copy a plain number to the GPU itself, which no graph can record."""
@@ -117,7 +129,9 @@ class GraphedForward:
             stream.wait_stream(self.stream)
         self.stream = stream
 
-    def _capture(self, key: Hashable, arguments: Any, leaves: list[Any], structure: pytree.TreeSpec) -> Any:
+    def _capture(
+        self, key: Hashable, arguments: Any, leaves: list[Any], structure: pytree.TreeSpec, before: OwnTensors
+    ) -> Any:
         """Give the output of an eager call, and record the next. A replay too would update buffers twice."""
         inputs = [leaf.to("cuda", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
@@ -147,7 +161,7 @@ class GraphedForward:
                 changed = attributes.restore()
         if changed is None:
             outcome = replace(outcome, written=sorted({*first.written, *outcome.written}))
-            capture = _Capture(graph, inputs, outcome, ModelState(self.model), masks)
+            capture = _Capture(graph, inputs, outcome, ModelState(self.model), masks, before.updated())
             self.captures[key, tuple(masks.answers)] = capture
         else:
             self.refusals[key] = f"the model sets its attribute {changed!r}, which a replay would not"

@@ -11,6 +11,7 @@ from torch import nn
 import qplug
 from qplug.graphs.effects import Attributes, NotReplayableError, Outcome
 from qplug.graphs.model_state import ModelState
+from qplug.graphs.own_tensors import OwnTensors, Undo
 
 
 @dataclass
@@ -115,6 +116,10 @@ EXPERT_CHANGES = {
     "hook": lambda expert: expert.down_proj.register_forward_hook(print),
     "forward": lambda expert: setattr(expert.down_proj, "forward", print),
     "layer": lambda expert: setattr(expert, "down_proj", nn.Identity()),
+    "layer, directly": lambda expert: expert._modules.update(down_proj=nn.Identity()),
+    "class": lambda expert: setattr(
+        expert.down_proj, "__class__", type("Own", (type(expert.down_proj),), {})
+    ),
     "tensor": lambda expert: expert.down_proj._apply(torch.clone),
     "data": lambda expert: setattr(next(expert.buffers()), "data", next(expert.buffers()).clone()),
 }
@@ -124,11 +129,25 @@ EXPERT_CHANGES = {
 def test_experts_are_watched_without_building_their_runners(change):
     model = language_model("Olmoe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
     qplug.quantize(model, "int4:method=nearest")
-    state, expert = ModelState(model), model.model.layers[0].mlp.experts.expert(1)
-    assert holds(state)
+    experts = model.model.layers[0].mlp.experts
+    runner, state, expert = experts.grouped_runner(torch.float32), ModelState(model), experts.expert(1)
+    # What is done to another model is no change.
+    copy.deepcopy(experts).expert(1).down_proj.train().register_forward_hook(print)
+    assert holds(state) and runner.holds(torch.float32)
     assert expert.down_proj._cache.runner is None
     EXPERT_CHANGES[change](expert)
+    assert not holds(state) and not runner.holds(torch.float32)
+
+
+def test_watched_experts_pickle_as_they_did_and_a_removed_hook_is_noticed():
+    model = language_model("Olmoe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    qplug.quantize(model, "int4:method=nearest")
+    expert = model.model.layers[0].mlp.experts.expert(1)
+    with expert.down_proj.register_forward_hook(print):
+        state = ModelState(model)
+        assert holds(state)
     assert not holds(state)
+    assert b"layers_state" not in pickle.dumps(expert)
 
 
 @pytest.mark.gpu
@@ -275,6 +294,60 @@ def test_a_write_that_torch_does_not_count_is_found():
     arguments = (torch.ones(2), torch.tensor(torch.nan), torch.ones(1).expand(0, 3), torch.ones(1).bool()), {}
     outcome = Outcome.of(lambda x, *others: x.data.zero_(), copy.deepcopy(arguments))
     assert (outcome.written, outcome.with_unseen_writes(arguments).written) == ([], [0])
+
+
+class Keeper(nn.Module):
+    """It updates tensors of its own in each way there is, and draws random numbers."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.norm, self.gain = nn.BatchNorm1d(64, device=device), 1
+        self.average = nn.Parameter(torch.zeros(64, 64, device=device), requires_grad=False)
+        self.register_buffer("peak", torch.full((1,), 50.0, device=device))
+        self.tallies = {"calls": torch.zeros(1, device=device)}
+
+    def forward(self, x, other=None):
+        self.average.data.add_(1)
+        self.tallies["calls"] += 1
+        torch.maximum(self.peak, x.max()[None], out=self.peak)
+        if other is not None:
+            other.add_(1)
+        return self.norm(x) * self.gain + torch.rand_like(x)
+
+    def kept(self):
+        return [*self.buffers(), self.average, self.tallies["calls"]]
+
+
+@pytest.mark.parametrize("copied_bytes", [2000, 10**6])
+@torch.inference_mode(False)
+@torch.no_grad()
+def test_updates_of_a_models_own_tensors_are_found_and_undone(copied_bytes, monkeypatch):
+    monkeypatch.setattr("qplug.graphs.own_tensors.MAX_COPIED_BYTES", copied_bytes)
+    model, input = Keeper("cpu"), torch.randn(4, 64)
+    before = OwnTensors(model)
+    model(input)
+    assert set(before.updated()) == set(model.kept())
+    undo, values = Undo(before.updated(), torch.default_generator), copy.deepcopy(model.kept())
+    first = model(99 * input)
+    undo()
+    torch.testing.assert_close(model.kept(), values, rtol=0, atol=0)
+    assert torch.equal(model(99 * input), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:qplug.graphed runs")
+@torch.inference_mode(False)
+@torch.no_grad()
+def test_a_discarded_replay_or_first_call_leaves_no_trace():
+    model, twin, input = Keeper("cuda"), qplug.graphed(Keeper("cuda")), sample()
+    # A new gain voids a replay. A write into inputs that overlap voids the call that finds it.
+    for gain, overlaps in [(1, False), (1, False), (2, False), (2, False), (2, True), (2, True)]:
+        outputs = []
+        for each in (model, twin):
+            torch.manual_seed(gain)
+            each.gain, x = gain, input.clone()
+            outputs.append(each(x, x if overlaps else None))
+        torch.testing.assert_close((outputs[1], twin.kept()), (outputs[0], model.kept()))
 
 
 class Counter(nn.Linear):
