@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from qplug.compress.recovery.request import Recovery as Recovery
     from qplug.compress.summary import QuantizeError as QuantizeError
     from qplug.compress.summary import Summary as Summary
+    from qplug.graphs.capacity import first_capacity as first_capacity
+    from qplug.graphs.capacity import next_capacity as next_capacity
     from qplug.graphs.decoder import Capture as Capture
     from qplug.graphs.decoder import Decoder as Decoder
     from qplug.graphs.handle import graphed as graphed
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
     from qplug.inputs.questions import read_tasks as read_tasks
     from qplug.inputs.sampling import sample_pipeline as sample_pipeline
     from qplug.inputs.text import text_workload as text_workload
+    from qplug.layers.interception import has_active_dropout as has_active_dropout
     from qplug.layers.interception import is_intercepted as is_intercepted
     from qplug.layers.linear_and_conv import QuantizedConv2d as QuantizedConv2d
     from qplug.layers.linear_and_conv import QuantizedLinear as QuantizedLinear

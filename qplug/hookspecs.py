@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from qplug.graphs.decoder import Capture, Decoder
+    from qplug.graphs.decoder import Capture, Decoder, Sampler
     from qplug.methods.distillation import Trainable
 
 hookspec = pluggy.HookspecMarker("qplug")
@@ -130,6 +130,17 @@ def qplug_build_decoder(model: nn.Module, capture: Capture) -> Decoder | Skip | 
     Runs on the first call of `qplug.graphed(model).generate`, and again after the model has changed. Leave
     the model as it is. Return `None` for a family that is not this plugin's, and `Skip(reason)` for a model
     that the decoder would get wrong; the model's own step is then replayed, with a warning that says why.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_build_sampler(
+    logits: torch.Tensor, top_k: int | None, top_p: float | None, min_p: float | None
+) -> Sampler | None:
+    """For a fusion plugin: draw tokens as transformers does under these filters, but more quickly.
+
+    Runs when `qplug.graphed(model).generate` samples with new settings. `logits` gives the shape and the
+    device. The sampler is recorded in a CUDA graph. With `None`, torch's operators do the work.
     """
 
 

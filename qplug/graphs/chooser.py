@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qplug.graphs.decoder import Sampler
 from qplug.graphs.sampling import CHUNK, largest, penalized, sampling_weights
-from qplug.measure.capture import on_side_stream, record
+from qplug.measure.capture import capture_step
+from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class Chooser:
         self._noise = self._padded.new_ones(size, vocabulary) if settings.is_sampled else None
         self._min_lengths: list[tuple[Tensor, int]] = []
         self.best = self._padded.new_zeros(size, 1)
-        self._replay = _capture(self._choose) if logits.is_cuda else None
+        self._sampler = _offered_sampler(settings, logits) if settings.is_sampled else None
+        self._replay = capture_step(self._choose) if logits.is_cuda else None
 
     def start(self, tokens: Tensor, min_lengths: dict[tuple[int, ...], int]) -> None:
         """Begin a call whose prompt is `tokens` [batch, length]."""
@@ -129,9 +132,17 @@ class Chooser:
         if settings.temperature is not None:
             scores = scores / settings.temperature
         if self._noise is not None:
+            if self._sampler is not None:
+                return self._sampler(scores[:, : self._noise.shape[1]], self._noise, self.best)
             scores = sampling_weights(scores, settings.top_k, settings.top_p, settings.min_p)
             scores[:, : self._noise.shape[1]].div_(self._noise)
         return largest(scores, self.best)
+
+
+def _offered_sampler(settings: Settings, logits: Tensor) -> Sampler | None:
+    filters = {"top_k": settings.top_k, "top_p": settings.top_p, "min_p": settings.min_p}
+    hooks = (load_plugin(FUSIONS, name).hook for name in plugin_names(FUSIONS))
+    return next(filter(None, (each.qplug_build_sampler(logits=logits, **filters) for each in hooks)), None)
 
 
 def chooser_for(decoder: Any, settings: Settings, logits: Tensor) -> Chooser:
@@ -143,16 +154,3 @@ def chooser_for(decoder: Any, settings: Settings, logits: Tensor) -> Chooser:
         with contextlib.suppress(AttributeError):
             decoder._qplug_chooser = chooser
     return chooser
-
-
-def _capture(choose: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    with on_side_stream():
-        choose()
-        graph, output = record([choose])
-    chosen: Tensor = output
-
-    def replay() -> Tensor:
-        graph.replay()
-        return chosen
-
-    return replay

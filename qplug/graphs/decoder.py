@@ -9,6 +9,10 @@ from torch import Tensor
 
 # Runs a function once or twice to record it, and gives one that replays it into the same output.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+# Takes float32 scores and exponential noise [batch, vocabulary], and `best` [batch, 1]. It gives the int64
+# tokens [batch, 1] that its filters keep and whose probability over their noise is largest. It writes a
+# positive number to `best`, or zero where a row's largest score is not finite. Rows of scores may lie apart.
+Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Decoder(Protocol):

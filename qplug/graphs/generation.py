@@ -13,13 +13,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from qplug.errors import QplugError, one_line
+from qplug.errors import QplugError
 from qplug.graphs.decode_loop import decode, unsupported_argument
 from qplug.graphs.decoder import Decoder
 from qplug.graphs.model_state import ModelState
+from qplug.graphs.shallow_twin import shallow_twin
 from qplug.layers.interception import is_intercepted
 from qplug.layers.mixin import Mixin
-from qplug.measure.capture import CaptureError, on_side_stream, record
+from qplug.measure.capture import CaptureError, capture_step
 from qplug.records import Skip
 from qplug.registry import FUSIONS, load_plugin, plugin_names
 
@@ -93,7 +94,7 @@ class GraphedGenerate:
 
         transformers then prepares every argument as it always does. Its `custom_generate` would drop some.
         """
-        outer = _shallow_twin(self.model)
+        outer = shallow_twin(self.model)
         for name in ("forward", "generate", "_apply"):
             vars(outer).pop(name, None)
         vars(outer).update(self.own)
@@ -101,8 +102,7 @@ class GraphedGenerate:
         inner = outer.get_base_model() if hasattr(type(outer), "get_base_model") else outer
         if not hasattr(type(inner), "_sample") or "generate" in {**vars(outer), **vars(inner)}:
             self.reason = f"{type(inner).__name__} has a generate() of its own"
-        handle = _shallow_twin(inner)
-        vars(handle).update(_qplug_sample=functools.partial(self._sample, inner))
+        handle = shallow_twin(inner, _qplug_sample=functools.partial(self._sample, inner))
         _Redirected.mix_into(handle)
         return _replacing(outer, inner, handle)
 
@@ -175,19 +175,12 @@ class GraphedGenerate:
             yield implementation, self._built[implementation]
 
 
-def _shallow_twin(module: nn.Module) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
-
-
 def _replacing(module: Any, old: nn.Module, new: nn.Module) -> Any:
     """Give a twin of the module that has `new` in the place of `old`."""
     if module is old or module is None:
         return new if module is old else None
-    twin = _shallow_twin(module)
-    vars(twin)["_modules"] = {name: _replacing(child, old, new) for name, child in module._modules.items()}
-    return twin
+    children = {name: _replacing(child, old, new) for name, child in module._modules.items()}
+    return shallow_twin(module, _modules=children)
 
 
 class _Redirected(Mixin):
@@ -218,7 +211,7 @@ def _build_own_steps(model: nn.Module) -> Decoder | Skip:
     from qplug.graphs.own_step.decoder import own_step_decoder
 
     # Its `fill_cache` replaces `keys_and_values`.
-    return cast("Decoder | Skip", own_step_decoder(model, _capture))
+    return cast("Decoder | Skip", own_step_decoder(model, capture_step))
 
 
 def _build_decoder(model: nn.Module) -> Decoder | Skip:
@@ -233,23 +226,4 @@ def _build_decoder(model: nn.Module) -> Decoder | Skip:
 
 def _capture_for(model: Any) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
     """Off the GPU there is no graph to record, and each step runs as it is."""
-    return _capture if model.device.type == "cuda" else lambda step: step
-
-
-def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    with on_side_stream():
-        # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
-        step()
-        try:
-            graph, output = record([step])
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise CaptureError(f"a step cannot be captured in a CUDA graph: {one_line(error)}") from error
-
-    def replay() -> Tensor:
-        graph.replay()
-        logits: Tensor = output
-        return logits
-
-    return replay
+    return capture_step if model.device.type == "cuda" else lambda step: step

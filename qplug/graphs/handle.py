@@ -11,6 +11,7 @@ from qplug.compress.walk import require_module
 from qplug.errors import UsageError
 from qplug.graphs.forward import GraphedForward
 from qplug.graphs.generation import GraphedGenerate
+from qplug.graphs.shallow_twin import shallow_twin
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,8 +39,7 @@ def graphed(model: Model, max_graphs: int = 8) -> Model:
     if max_graphs < 1:
         raise UsageError(f"max_graphs must be 1 or more, not {max_graphs}")
     # A wrapper module would fail the `isinstance` checks of pipelines, and rename the `state_dict()` keys.
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model))
+    twin: Model = shallow_twin(model)
     if isinstance(vars(twin).get("forward"), GraphedForward):
         del twin.forward, twin._apply
     if isinstance(earlier := vars(twin).get("generate"), GraphedGenerate):

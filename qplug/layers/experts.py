@@ -40,7 +40,7 @@ class Experts(Holder):
         for index in range(module.num_experts):
             experts[str(index)] = expert = nn.Module()
             for name in _projections(module):
-                weight = _part(stacks[name], index, getattr(module, "is_transposed", cls is ScaledExperts))
+                weight = _part(stacks[name], index, is_transposed(module))
                 bias = _part(stacks[f"{name}_bias"], index, False) if f"{name}_bias" in stacks else None
                 expert.add_module(name, make_layer(weight, bias, {}))
             expert.train(module.training)
@@ -154,7 +154,7 @@ class ScaledExperts(Experts):
 def kind_of_experts(module: nn.Module) -> type[Experts] | None:
     """Find the class that can take this module's place, if it holds stacked experts and does nothing more."""
     own = vars(module)
-    is_scaled = type(module).__name__ == "Llama4TextExperts"
+    is_scaled = _is_scaled(module)
     is_standard = {"has_gate", "has_bias", "is_transposed"} <= own.keys() and hasattr(module, "_apply_gate")
     if not (is_scaled or is_standard) or own.get("has_post_expert_norm") or "num_experts" not in own:
         return None
@@ -165,6 +165,11 @@ def kind_of_experts(module: nn.Module) -> type[Experts] | None:
     if any(module.get_parameter(name).shape[:-2] != (own["num_experts"],) for name in names):
         return None
     return ScaledExperts if is_scaled else Experts
+
+
+def is_transposed(experts: nn.Module) -> bool:
+    """Return whether a stack is or was [experts, inputs, outputs], unlike a linear layer's weight."""
+    return bool(getattr(experts, "is_transposed", _is_scaled(experts)))
 
 
 def stack_of(layer: str) -> str:
@@ -180,6 +185,10 @@ def uncapturable_experts(model: nn.Module) -> bool:
         return True
     firsts: list[tuple[Experts, Any]] = [(each, next(each.expert(0).children())) for each in blocks.values()]
     return any(block.grouped_runner(first.weight.dtype).run is None for block, first in firsts)
+
+
+def _is_scaled(module: nn.Module) -> bool:
+    return isinstance(module, ScaledExperts) or type(module).__name__ == "Llama4TextExperts"
 
 
 def _projections(module: nn.Module) -> tuple[str, str]:

@@ -26,6 +26,12 @@ def is_intercepted(module: nn.Module) -> bool:
     return "forward" in vars(module) and module.forward != MethodType(type(module).forward, module)
 
 
+def has_active_dropout(module: nn.Module) -> bool:
+    """Return whether this is a dropout layer, or an attention module of transformers, that drops values."""
+    share = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
+    return bool(module.training and share)
+
+
 def _is_dormant(hook: object) -> bool:
     """transformers never removes its hooks, but they do nothing while it has no outputs to collect."""
     if getattr(hook, "__module__", None) != _OUTPUT_CAPTURING:

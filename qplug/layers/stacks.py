@@ -7,13 +7,9 @@ import functools
 import torch
 from torch import Tensor
 
-from qplug.layers.experts import Experts, ScaledExperts
+from qplug.layers.experts import Experts
+from qplug.layers.experts import is_transposed as is_transposed
 from qplug.layers.weight_view import WeightView
-
-
-def is_transposed(experts: Experts) -> bool:
-    """Whether a stack was [experts, inputs, outputs], where a linear layer has [outputs, inputs]."""
-    return bool(getattr(experts, "is_transposed", isinstance(experts, ScaledExperts)))
 
 
 def stacks_of(experts: Experts, device: torch.device | None = None) -> dict[str, Tensor]:

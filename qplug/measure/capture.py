@@ -1,4 +1,4 @@
-"""Captures calls in a CUDA graph for timing, and proves that replaying the graph does their work."""
+"""Captures calls in a CUDA graph. For timing, it also proves that replaying the graph does their work."""
 
 from __future__ import annotations
 
@@ -67,6 +67,26 @@ def capture(calls: Sequence[Call], turns: int) -> Graph:
     except Exception as error:
         raise CaptureError(f"CUDA graph capture failed: {one_line(error)}") from error
     return Graph(graph, len(calls) * turns)
+
+
+def capture_step(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Run a function once and record it, and give one that replays it into the same output."""
+    with on_side_stream():
+        # Kernels are compiled and workspaces set up on the first call, which must not be recorded.
+        step()
+        try:
+            graph, recorded = record([step])
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CaptureError(f"a step cannot be captured in a CUDA graph: {one_line(error)}") from error
+    output: torch.Tensor = recorded
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return output
+
+    return replay
 
 
 @functools.cache

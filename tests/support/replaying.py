@@ -59,7 +59,7 @@ class Replaying:
 
     def __init__(self, monkeypatch, fuse=True):
         self.tapes, self.chains, self._taping = [], set(), None
-        monkeypatch.setattr("qplug.graphs.generation._capture", self.capture)
+        monkeypatch.setattr("qplug.graphs.generation.capture_step", self.capture)
         monkeypatch.setattr("qplug.graphs.own_step.decoder._wrong_place", lambda model: None)
         monkeypatch.setattr("qplug_fusion.traced.chains.step.can_fuse", lambda x: fuse)
         monkeypatch.setattr("qplug_fusion.traced.chains.pending.run_chain", self.run_chain)

@@ -12,10 +12,6 @@ import qplug
 from qplug_fusion.language.batch import Angles, Batch
 from qplug_fusion.language.parts import LanguageModel, Residual, State
 
-# A generous `max_new_tokens` is seldom reached, so a new cache has room for no more than this many of them.
-_FIRST_ROOM = 1024
-_CAPACITY_STEP = 256
-
 
 class LanguageDecoder:
     """A `qplug.Decoder`. It keeps the states and the graph of the last batch size."""
@@ -63,7 +59,7 @@ class LanguageDecoder:
         batch.slot.fill_(slot)
         if slot == batch.capacity:
             self._replay = None
-            batch.grow(_rounded(min(2 * slot, self._max_length)))
+            batch.grow(qplug.next_capacity(slot, self._max_length))
             # One layer at a time, so that the cache is never held twice.
             for state in self._states:
                 state.grow()
@@ -78,9 +74,9 @@ class LanguageDecoder:
 
     def _begin(self, padding: Tensor, positions: Tensor, max_length: int) -> None:
         size, length = positions.shape
-        capacity = min(max_length, length + _FIRST_ROOM)
+        capacity = qplug.first_capacity(length, max_length)
         if self._replay is None or self._batch.size != size or self._batch.capacity < capacity:
-            self._allocate(size, _rounded(capacity))
+            self._allocate(size, capacity)
             self._record()
         self._batch.padding.copy_(padding)
         self._prompt_positions, self._max_length, self._angled_slots = positions, max_length, length
@@ -112,7 +108,3 @@ class LanguageDecoder:
         logits, cap = model.head(residual)[1][0][:, 0], model.logit_cap
         logits = logits if model.logit_divisor == 1 else logits / model.logit_divisor
         return logits if cap is None else torch.tanh(logits / cap) * cap
-
-
-def _rounded(capacity: int) -> int:
-    return capacity + -capacity % _CAPACITY_STEP

@@ -62,8 +62,7 @@ class Family:
                 yield f"{name or 'the model'} has a hook or a patched forward"
             if hasattr(type(module), "adapter_layer_names"):
                 yield f"{name} has an adapter; merge it before quantizing"
-            share = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
-            if module.training and share:
+            if qplug.has_active_dropout(module):
                 yield "dropout is on; call model.eval()"
         for name, module in _outside_linears(body, "model"):
             # A compressed table or stack of experts has a subclass of the class that it had.

@@ -9,22 +9,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qplug.errors import one_line
+from qplug.graphs.capacity import first_capacity, next_capacity
 from qplug.graphs.decoder import Capture
 from qplug.graphs.own_step.cache import FixedCache, branch
 from qplug.graphs.own_step.trial import TRIAL_STEPS, compare_steps
 from qplug.graphs.own_step.twin import StepFunctions, frequency_limit, step_twin, twin_of
 from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache
 from qplug.layers.experts import NOT_CAPTURED, uncapturable_experts
-from qplug.layers.interception import is_intercepted
+from qplug.layers.interception import has_active_dropout, is_intercepted
 from qplug.measure.capture import CaptureError
 from qplug.records import Skip
 
-# A generous `max_new_tokens` is seldom reached, so a new cache has room for no more than this many of them.
-_FIRST_ROOM = 1024
-_CAPACITY_STEP = 256
 # Attention reads the empty slots too, so a call does not take over a cache with more of them than this.
 _MAX_SPARE_ROOM = 2048
 
@@ -47,8 +45,7 @@ def _obstacles(model: Any) -> Iterator[str]:
     for name, module in model.named_modules():
         if is_intercepted(module):
             yield f"{name} has a hook or a patched forward"
-        share = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
-        if module.training and share:
+        if has_active_dropout(module):
             yield "dropout is on; call model.eval()"
 
 
@@ -93,7 +90,7 @@ class OwnStepDecoder:
         size, length = tokens.shape
         self._padding, self._max_length = padding, max_length
         self._first_position = positions[:, -1:] + 1 - length
-        capacity = _rounded(min(max(max_length, length + TRIAL_STEPS), length + _FIRST_ROOM))
+        capacity = first_capacity(length, max(max_length, length + TRIAL_STEPS))
         is_kept = self._replay is not None and self._tried_size == size
         if not (is_kept and 0 <= self._cache.capacity - capacity <= _MAX_SPARE_ROOM):
             try:
@@ -111,7 +108,7 @@ class OwnStepDecoder:
         slot = tokens.shape[1] - 1
         if slot == self._cache.capacity and self._cache.has_attention:
             self._replay = None
-            self._cache.grow(_rounded(min(2 * slot, self._max_length)))
+            self._cache.grow(next_capacity(slot, self._max_length))
             self._new_mask()
             self._set_inputs(tokens)
             self._record()
@@ -223,7 +220,3 @@ def _as_capture_error() -> Iterator[None]:
 def _mask(padding: Tensor, length: int) -> Tensor:
     """Give int64 [batch, length], with zeros for the padding. The causal mask hides the slots to come."""
     return (torch.arange(length, device=padding.device) >= padding[:, None]).long()
-
-
-def _rounded(capacity: int) -> int:
-    return capacity + -capacity % _CAPACITY_STEP

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qplug.graphs.own_step.attention import Expansion, attend
+from qplug.graphs.shallow_twin import shallow_twin
 from qplug.layers.base import QuantizedLayer
 from qplug.layers.experts import Experts
 from qplug.registry import FUSIONS, load_plugin, plugin_names
@@ -19,8 +20,7 @@ from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 def twin_of(module: Any) -> Any:
     """Copy the modules without their hooks. Compressed layers and experts call their originals."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    twin = shallow_twin(module, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
     if isinstance(module, QuantizedLayer | Experts):
         vars(twin).update(forward=module.forward, qplug_runs_whole=True)
     else:

@@ -128,8 +128,8 @@ def test_a_stop_string_ends_the_stream_at_its_token():
 
 
 def test_the_cache_grows_and_serves_later_calls(monkeypatch):
-    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
-    monkeypatch.setattr("qplug_fusion.language.decoder._CAPACITY_STEP", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._CAPACITY_STEP", 4)
     monkeypatch.setattr("qplug_fusion.language.prompt_attention._MASKED_QUERIES", 16)
     model = language_model("gemma3")
     fast = qplug.graphed(model)
@@ -267,7 +267,7 @@ def divergence(model, inputs, output):
     ],
 )
 def test_the_kernels_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
-    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
     model = language_model(family, "cuda", dtype)
     qplug.quantize(model, variant)
     fast = qplug.graphed(model)

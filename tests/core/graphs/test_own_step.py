@@ -17,8 +17,8 @@ QUICK = ("Glm4MoeLite", "Qwen3Next", "Gemma2")
 
 @pytest.fixture(autouse=True)
 def replaying(request, monkeypatch):
-    monkeypatch.setattr("qplug.graphs.own_step.decoder._FIRST_ROOM", 6)
-    monkeypatch.setattr("qplug.graphs.own_step.decoder._CAPACITY_STEP", 8)
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 6)
+    monkeypatch.setattr("qplug.graphs.capacity._CAPACITY_STEP", 8)
     return None if request.node.get_closest_marker("gpu") else Replaying(monkeypatch)
 
 
@@ -183,7 +183,7 @@ def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
     ],
 )
 def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
-    monkeypatch.setattr("qplug.graphs.own_step.decoder._CAPACITY_STEP", 32)
+    monkeypatch.setattr("qplug.graphs.capacity._CAPACITY_STEP", 32)
     model = undescribed(family, "cuda", dtype)
     if variant:
         qplug.quantize(model, variant)

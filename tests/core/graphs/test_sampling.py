@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 from language_models import decode_with_references, language_model, prompts
+from tied_scores import tied_logits, warpers
 
 import qplug
 from qplug.graphs.chooser import Chooser, Processors, Settings, chooser_for
 from qplug.graphs.generation import DECODE_LOOP
 from qplug.graphs.sampling import CHUNK, sampling_weights
+from qplug_kernels.sampling.top_k import MAX_TOP_K, TopKSampler
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CHAT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
@@ -23,26 +25,6 @@ def stable_sort(request, monkeypatch):
     """A GPU's sort keeps ties in their order by itself, and a CPU's must be asked to."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch, "sort", functools.partial(torch.sort, stable=True))
-
-
-def warpers(top_k=None, top_p=None, min_p=None):
-    kinds = (transformers.TopKLogitsWarper, transformers.TopPLogitsWarper, transformers.MinPLogitsWarper)
-    pairs = zip(kinds, (top_k, top_p, min_p), strict=True)
-    return transformers.LogitsProcessorList(kind(value) for kind, value in pairs if value is not None)
-
-
-def tied_logits(vocabulary, device):
-    """Give rows with no ties, with those of BF16, with thousands at either edge, and with few candidates."""
-    rows = torch.randn(9, vocabulary)
-    rows[1] = (rows[1] + 20).bfloat16()
-    rows[2] = rows[2].round()
-    rows[3] = 0
-    rows[4] = rows[4].clamp(max=1)
-    rows[5] = 9.0 * (torch.arange(vocabulary) % 1000 == 7)
-    rows[6, 3:] = -math.inf
-    rows[7, 130:170] += 5
-    rows[8] = (8 * rows[8]).round()
-    return rows.to(device)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -99,12 +81,27 @@ def test_a_seed_gives_transformers_tokens_in_each_call(is_sampled, penalty, devi
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_k": 5, "top_p": 0.8}, {"top_p": 0.8}], ids=str)
-def test_void_scores_are_noticed(value, filters):
-    logits, tokens = torch.randn(2, 300), torch.zeros(2, 1, dtype=torch.long)
+@pytest.mark.parametrize("device", DEVICES)
+def test_void_scores_are_noticed(value, filters, device):
+    logits, tokens = torch.randn(2, 300, device=device), torch.zeros(2, 1, dtype=torch.long, device=device)
     logits[1, slice(None) if value < 0 else 200] = value
     chooser = Chooser(Settings(is_sampled=True, **filters), logits)
     assert 0 <= chooser(logits, tokens).min() <= chooser(logits, tokens).max() < 300
     assert (chooser.best[:, 0] > 0).tolist() == [True, False]
+
+
+def test_a_plugin_is_asked_for_a_sampler_and_gets_the_processed_scores(monkeypatch):
+    def draw(sampler, scores, noise, best):
+        assert (sampler, noise.shape) == (TopKSampler(5, 1.0, 0.1), (2, 300))
+        return scores
+
+    monkeypatch.setattr("qplug_kernels.runtime.gpu_obstacle", lambda device: None)
+    monkeypatch.setattr(TopKSampler, "__call__", draw)
+    logits, tokens = torch.randn(2, 300), torch.zeros(2, 1, dtype=torch.long)
+    chooser = Chooser(Settings(is_sampled=True, temperature=0.5, top_k=5, min_p=0.1), logits)
+    assert torch.equal(chooser(logits, tokens), 2 * logits)
+    for top_k in (None, MAX_TOP_K + 1):
+        assert Chooser(Settings(is_sampled=True, top_k=top_k), logits)(logits, tokens).shape == (2, 1)
 
 
 def own(*processors):

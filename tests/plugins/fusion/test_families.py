@@ -111,8 +111,8 @@ def growing(monkeypatch):
     """Caches start small, and recording a step runs it, as on a GPU."""
     decode_with_references(monkeypatch)
     monkeypatch.setattr("qplug.graphs.generation._capture_for", lambda model: lambda step: (step(), step)[1])
-    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
-    monkeypatch.setattr("qplug_fusion.language.decoder._CAPACITY_STEP", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._CAPACITY_STEP", 4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "qwen3.5 experts", "gemma4 experts"])
@@ -225,7 +225,7 @@ def relative_errors(fast, model, inputs):
     ],
 )
 def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
-    monkeypatch.setattr("qplug_fusion.language.decoder._FIRST_ROOM", 4)
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
     model = language_model(family, "cuda", torch.float16)
     if variant:
         qplug.quantize(model, variant)
