@@ -117,8 +117,13 @@ class WeightFormat:
 
     def round_(self, values: Tensor, zero_points: Tensor | None = None) -> Tensor:
         """Overwrite FP32 values, in units of their scale, with the nearest level less the zero point."""
+        import torch
+
         if not self.is_integer:
-            return values.copy_(self.levels_at(self.indices_of(values)))
+            if (nearest := _table(self.levels, values.device).by_high_bits) is None:
+                return values.copy_(self.levels_at(self.indices_of(values)))
+            high_bits = (values.view(torch.int32) >> 16).add_(2**15)
+            return values.copy_(nearest.index_select(0, high_bits.flatten()).view(values.shape))
         if zero_points is None:
             return values.round_().clamp_(self.levels[0], self.levels[-1])
         return self.round_(values.add_(zero_points)).sub_(zero_points)
@@ -146,7 +151,7 @@ class WeightFormat:
         """The scales at which groups with these least and greatest weights are not clipped."""
         first, last = self.levels[0], self.levels[-1]
         if self.zero_point or self.minimums:
-            return (high.clamp(min=0) - low.clamp(max=0)) / (last - first)
+            return (high - low) / (last - first)
         if not self.has_signed_scales:
             return (low / (first or -math.inf)).maximum(high / (last or math.inf))
         # The levels may reach further on one side of zero, so the sign puts the largest weight there.
@@ -203,8 +208,14 @@ class WeightFormat:
 
 
 class _Table(NamedTuple):
+    """`by_high_bits` has the level for each signed upper half of an FP32, if that half decides it.
+
+    One look-up there is several times quicker than a search among the midpoints.
+    """
+
     levels: Tensor
     midpoints: Tensor
+    by_high_bits: Tensor | None
 
 
 @functools.cache
@@ -212,8 +223,13 @@ def _table(levels: tuple[float, ...], device: torch.device) -> _Table:
     """GPTQ rounds column by column, and would otherwise copy the levels to the GPU for each."""
     import torch
 
-    table = torch.tensor(levels, dtype=torch.float32, device=device)
-    return _Table(table, (table[1:] + table[:-1]) / 2)
+    table = torch.tensor(levels, dtype=torch.float32, device="cpu")
+    midpoints = (table[1:] + table[:-1]) / 2
+    if not torch.equal(midpoints.bfloat16().float(), midpoints):
+        return _Table(table.to(device), midpoints.to(device), None)
+    numbers = (torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16 | 1).view(torch.float32)
+    nearest = table[torch.bucketize(numbers, midpoints)]
+    return _Table(table.to(device), midpoints.to(device), nearest.to(device))
 
 
 def _power_of_two(values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,21 @@ from qplug.weight_format import WeightFormat
 
 # The search goes through this many weights at a time: few enough for a CPU's cache, or a GPU's memory.
 _CPU_WEIGHTS, _GPU_WEIGHTS = 2**17, 2**25
-_REFITS = 3
+# By the bits of a code, the greatest and the least multiple of a group's widest scale that the search starts
+# from, and the number of starts. Few levels gain by clipping, and many by a scale that happens to fit.
+_SHARES = {
+    1: (1, 0.3, 5),
+    2: (1.1, 0.55, 5),
+    3: (1.2, 0.7, 6),
+    4: (1.1, 0.85, 8),
+    5: (1.12, 0.93, 8),
+    6: (1.22, 0.97, 14),
+}
+_FINE_SHARES = (1.04, 0.99, 8)
+# The other sign puts the largest weight on the levels' shorter side, which takes a wider scale.
+_OTHER_SIGN = -1.12
+# A start with minimums is also moved by these fractions of a level.
+_SHIFTS = (0, -0.3, 0.3)
 
 
 class Grid(NamedTuple):
@@ -63,19 +78,35 @@ def search_scales(columns: Tensor, importance: Tensor, format: WeightFormat) -> 
     `columns` is the transposed FP32 weight [..., K, N], and `importance` [..., K] weighs each input's errors.
     """
     groups = _Groups(columns, importance, format)
-    if format.minimums:
-        return _search_with_minimums(groups, format)
-    widest = format.widest_scales(groups.low, groups.high)
-    units = Units(format.outer_scales(widest.mT))
+    low, high, middle = groups.low, groups.high, (format.levels[0] + format.levels[-1]) / 2
+    if format.zero_point or (format.minimums and not format.has_signed_scales):
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    widest, centres, shares = format.widest_scales(low, high), (low + high) / 2, _shares(format)
+    # The widest group of a block gets some room to try wider scales too.
+    room = math.sqrt(max(shares)) if format.block else 1
+    units = Units(
+        format.outer_scales(room * widest.mT),
+        format.outer_scales(-room * low.mT) if format.minimums else None,
+    )
 
-    def candidate(share: float) -> Grid:
-        grid = Grid(_storable(widest * share, units.scales, format))
-        if not format.zero_point:
-            return grid
-        lowest = groups.low.clamp(max=0) * share
-        return grid._replace(zero_points=format.round_(format.levels[0] - lowest * grid.inverses()))
+    def candidate(share: float, shift: float) -> Grid:
+        """Start from a grid that is centred on the group, fit it to its levels, and round it."""
+        grid = Grid(widest * share)
+        if format.minimums:
+            grid = grid._replace(minimums=grid.scales * (middle + shift) - centres)
+        elif format.zero_point:
+            grid = grid._replace(zero_points=format.round_(middle - centres * grid.inverses()))
+        if not _has_coarse_scales(format):
+            grid = groups.refit(grid)
+        scales = _storable(grid.scales, units.scales, format)
+        if grid.minimums is None:
+            return Grid(scales, grid.zero_points)
+        # The minimum makes up for the rounding of the scale, at the middle of the levels.
+        minimums = grid.minimums + (scales - grid.scales) * middle
+        return Grid(scales, None, _storable(minimums, units.minimums, format))
 
-    return groups.best(map(candidate, _shares(format))), units
+    starts = itertools.product(shares, _SHIFTS if format.minimums else (0,))
+    return groups.best(itertools.starmap(candidate, starts)), units
 
 
 def codes_of(levels: Tensor, grid: Grid, units: Units, format: WeightFormat) -> Codes:
@@ -96,48 +127,30 @@ def codes_of(levels: Tensor, grid: Grid, units: Units, format: WeightFormat) -> 
     )
 
 
+def _has_coarse_scales(format: WeightFormat) -> bool:
+    """Whether so few scales come into question that each is tried."""
+    return format.scale_bits == 8 and not format.block
+
+
 def _shares(format: WeightFormat) -> list[float]:
-    """The multiples of a group's widest scale that are tried."""
+    """The multiples of a group's widest scale that the search starts from."""
     if format.scales == "power_of_two":
         return [1, 1 / 2]
-    if format.scales.startswith("e4m3"):
-        # These reach every E4M3 number nearby. A wider scale puts the largest weight among closer levels.
-        return [2 ** (step / 12) for step in range(-4, 10)]
-    # The fewer the levels, the more it pays to clip.
-    clipped = {1: 0.7, 2: 0.6, 3: 0.45, 4: 0.3, 5: 0.15}.get(format.bits, 0.075)
-    shares = [1 - clipped * step / 12 for step in range(13)]
-    if format.is_integer or not format.has_signed_scales or format.levels[0] == -format.levels[-1]:
-        return shares
-    # An uneven table has other levels on its shorter side, so the largest weight is tried there too.
-    ends = sorted(map(abs, (format.levels[0], format.levels[-1])))
-    return shares + [-share * ends[1] / ends[0] for share in shares if ends[0]]
+    if _has_coarse_scales(format):
+        # These reach the E4M3 numbers nearby. A wider scale puts the largest weight among closer levels.
+        return [2 ** (step / 11) for step in range(-2, 9)]
+    greatest, least, count = _SHARES.get(format.bits, _FINE_SHARES)
+    shares = [least + (greatest - least) * step / (count - 1) for step in range(count)]
+    first, last = format.levels[0], format.levels[-1]
+    is_uneven = first < 0 < last and first != -last and (format.bits <= 3 or not format.is_integer)
+    if is_uneven and format.has_signed_scales and not format.zero_point:
+        return shares + [share * _OTHER_SIGN for share in shares]
+    return shares
 
 
 def _storable(values: Tensor, outer: Tensor | None, format: WeightFormat) -> Tensor:
     """Round scales or minimums [..., groups, N] to those that the format stores."""
     return format.load_scales(format.store_scales(values.mT, outer), outer).float().mT
-
-
-def _search_with_minimums(groups: _Groups, format: WeightFormat) -> tuple[Grid, Units]:
-    """Fit scales and minimums freely, and then try the storable pairs around each."""
-    low = groups.low if format.has_signed_scales else groups.low.clamp(max=0)
-    widest = (groups.high - low) / format.levels[-1]
-    starts = (Grid(widest * share, None, -low * share) for share in _shares(format))
-    free = groups.best(starts)
-    for _ in range(_REFITS):
-        free = groups.refit(free)
-    assert free.minimums is not None
-    minimums = free.minimums
-    units = Units(format.outer_scales(free.scales.mT), format.outer_scales(minimums.mT))
-
-    def around(values: Tensor, outer: Tensor | None) -> list[Tensor]:
-        if outer is None:
-            return [_storable(values, outer, format)]
-        step = format.load_scales(torch.ones_like(values.mT, dtype=torch.uint8), outer).mT
-        return [_storable(values + count * step, outer, format) for count in (0, -1, 1)]
-
-    pairs = itertools.product(around(free.scales, units.scales), around(minimums, units.minimums))
-    return groups.best(Grid(scales, None, minimums) for scales, minimums in pairs), units
 
 
 class _Groups:
@@ -168,22 +181,26 @@ class _Groups:
         return best
 
     def refit(self, grid: Grid) -> Grid:
-        """The scales and the minimums that suit a grid's present levels best, by least squares."""
-        assert grid.minimums is not None
-        sums = [
-            torch.stack([importance @ each for each in (weights, levels, levels * weights, levels.square())])
-            for weights, importance, _, levels in self._rounded(grid)
-        ]
-        means = torch.cat(sums, 1) / self._importance.sum(-1, keepdim=True)
-        weight, level, product, square = means.view(4, *self.low.shape)
+        """The scales, and any minimums, that suit a grid's present levels best, by least squares."""
+        sums = []
+        for weights, importance, _, levels in self._rounded(grid):
+            linear = [] if grid.minimums is None else [importance @ weights, importance @ levels]
+            sums.append(
+                torch.stack([importance @ (levels * weights), importance @ levels.square_(), *linear])
+            )
+        means = torch.cat(sums, 1).div_(self._importance.sum(-1, keepdim=True))
+        product, square, *linear = means.view(-1, *self.low.shape)
+        through_zero = (product / square).where(square > 0, grid.scales)
+        if grid.minimums is None:
+            return Grid(through_zero, grid.zero_points)
+        weight, level = linear
         variance = square - level.square()
-        scales = (product - level * weight) / variance
+        # A group whose weights share one level says nothing about its scale.
+        scales = ((product - level * weight) / variance).where(variance > 1e-4 * square, grid.scales)
         minimums = scales * level - weight
         if not self._format.has_signed_scales:
-            scales, minimums = scales.where(minimums >= 0, product / square), minimums.clamp(min=0)
-        # A group whose weights share one level says nothing about its scale.
-        is_fit = variance > 1e-3
-        return Grid(scales.where(is_fit, grid.scales), None, minimums.where(is_fit, grid.minimums))
+            scales, minimums = scales.where(minimums >= 0, through_zero), minimums.clamp(min=0)
+        return Grid(scales, None, minimums)
 
     def _errors(self, grid: Grid) -> Tensor:
         errors = [
