@@ -1,17 +1,23 @@
 """`qplug tune`."""
 
+import re
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from qplug.checkpoint.export_folder import check_empty
+from qplug.checkpoint.folder import TUNING_JOURNAL, is_saved
 from qplug.cli import flags
 from qplug.cli.device_flags import DeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
 from qplug.errors import UsageError
+from qplug.registry import FORMATS, find_entry_point
 from qplug.run.checks import check_layer_variants
-from qplug.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective
+from qplug.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective, SizeLimit
 from qplug.tune.scheduler import run_search
 from qplug.variants.syntax import parse_variants
 
@@ -22,13 +28,21 @@ _LIMITS: dict[LimitMetric, tuple[str, float, float]] = {
     "kl": ("--max-kl", 1e-12, 1e3),
     "top1_agreement": ("--min-agreement", 0, 1),
 }
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+MAX_BITS = 32
 
 
 @with_flag_groups
 def tune(
     *,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model, recipe and report.")],
-    backends: flags.Backends = flags.DEFAULT_BACKENDS,
+    backends: Annotated[
+        str | None,
+        typer.Option(
+            metavar="VARIANTS",
+            help=f"By default all widths for a size or an export, and else {flags.DEFAULT_BACKENDS}.",
+        ),
+    ] = None,
     subject: ModelFlags,
     spread: DeviceFlags,
     min_psnr: Annotated[float | None, typer.Option(metavar="DB", help="The least psnr_db.")] = None,
@@ -38,10 +52,20 @@ def tune(
         float | None,
         typer.Option(metavar="SHARE", help="The least top1_agreement, such as 0.95; needs --data."),
     ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most bytes on disk, such as 18GB or 700MiB.")
+    ] = None,
+    max_bits: Annotated[
+        float | None, typer.Option(metavar="BITS", help="The most bits_per_weight of the compressed layers.")
+    ] = None,
+    export: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Search what gguf or compressed-tensors holds, and write that."),
+    ] = None,
     objective: Annotated[
-        Objective,
-        typer.Option(help="What to make as small as the limit allows; decode is a token's time."),
-    ] = "latency",
+        Objective | None,
+        typer.Option(help="What a quality limit makes small: latency by default; decode is a token's time."),
+    ] = None,
     clock: Annotated[
         ClockName | None, typer.Option(help="Which latency. By default device time where there is any.")
     ] = None,
@@ -50,27 +74,69 @@ def tune(
     format: flags.Format = "table",
     wide: flags.Wide = False,
 ) -> None:
-    """Choose a backend for each layer within a quality limit, and save the model."""
+    """Choose a backend for each layer within a limit on quality or size, and save the model."""
     limit = _limit(
-        {"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl, "top1_agreement": min_agreement}
+        {"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl, "top1_agreement": min_agreement},
+        max_size,
+        max_bits,
     )
-    goal = Goal(limit, objective, clock)
-    if clock is not None and objective != "latency":
-        raise UsageError("--clock concerns only --objective latency; leave it out")
-    model = subject.spec(out)
-    variants = [variant.text for variant in parse_variants(backends)]
+    goal, model = _goal(limit, objective, clock, export), subject.spec(out)
+    if goal.is_timed:
+        backends = flags.DEFAULT_BACKENDS if backends is None else backends
+    elif repeats is not None:
+        raise UsageError("nothing is timed for --max-size, --max-bits or --export; leave out --repeats")
+    else:
+        # As in `qplug quantize`, so that what stays float keeps its size and the recipe gives the same model.
+        model = replace(model, dtype=model.dtype or "auto")
+    variants = [] if backends is None else [variant.text for variant in parse_variants(backends)]
+    if export is not None:
+        find_entry_point(FORMATS, export)
+        if is_saved(out) or not (out / TUNING_JOURNAL).exists():
+            check_empty(out)
     flags.check_model_folder(out)
     with session("run", timeout, format, out, spread.choose(model.device), wide=wide) as (workers, builder):
         candidates = [check_layer_variants(workers, variant, [variant], "tune") for variant in variants]
         run_search(workers, builder, model, candidates, goal, repeats, out)
 
 
-def _limit(values: dict[LimitMetric, float | None]) -> Limit:
+def _goal(
+    limit: Limit | SizeLimit, objective: Objective | None, clock: ClockName | None, export: str | None
+) -> Goal:
+    is_sized = isinstance(limit, SizeLimit)
+    if is_sized and objective not in (None, "size"):
+        raise UsageError("--max-size and --max-bits seek the least loss; leave out --objective")
+    if export is not None and objective not in (None, "size"):
+        raise UsageError(f"times in torch do not hold for {export}; use --objective size with --export")
+    objective = objective or ("size" if is_sized or export is not None else "latency")
+    if clock is not None and objective != "latency":
+        raise UsageError("--clock concerns only --objective latency; leave it out")
+    return Goal(limit, objective, clock, export)
+
+
+def parse_size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip()):
+        amount, prefix, is_binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if count := int(Decimal(amount) * (1024 if is_binary else 1000) ** power):
+            return count
+    raise UsageError(f"--max-size takes a size above 0, such as 18GB, 700MB or 1.5GiB, not {text!r}")
+
+
+def _limit(
+    values: dict[LimitMetric, float | None], max_size: str | None, max_bits: float | None
+) -> Limit | SizeLimit:
     given = [Limit(metric, value) for metric, value in values.items() if value is not None]
-    if len(given) != 1:
+    if len(given) + (max_size is not None) + (max_bits is not None) != 1:
         raise UsageError(
-            "give one quality limit: --min-psnr 40, --max-error 0.02, --max-kl 0.05 or --min-agreement 0.95"
+            "give one quality limit (--min-psnr 40, --max-error 0.02, --max-kl 0.05 or --min-agreement 0.95) "
+            "or one size (--max-size 18GB or --max-bits 4.25)"
         )
+    if max_size is not None:
+        return SizeLimit("disk_bytes", parse_size(max_size))
+    if max_bits is not None:
+        if not 0 < max_bits <= MAX_BITS:
+            raise UsageError(f"--max-bits must lie between 0 and {MAX_BITS}, not at {max_bits:g}")
+        return SizeLimit("bits_per_weight", max_bits)
     (limit,) = given
     flag, low, high = _LIMITS[limit.metric]
     if not low < limit.value < high:

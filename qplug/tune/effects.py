@@ -42,37 +42,49 @@ def estimate_effects(
 
     Agreement has no gradient, so its effects are KL's. `strategy.in_agreement` brings them to its scale.
     """
-    metric = "kl" if metric == "top1_agreement" else metric
-    sites = find_layers(model)
+    scale = Scale(metric)
+    metric, sites = scale.metric, find_layers(model)
     batches = judged_batches(batches)
     generator = torch.Generator(model_device(model)).manual_seed(0)
     sums: dict[str, float] = defaultdict(float)
-    extent = peak = 0.0
     for done, batch in enumerate(batches):
         progress(done, len(batches))
         projections = math.ceil(DRAWS / (len(batches) * _rows(batch)))
         found = _by_gradients(model, sites, replacements, batch, metric, projections, generator)
         with torch.no_grad():
-            reference = _outputs(model, batch, metric)
+            reference = judged_outputs(model, batch, metric)
             for name, replacement in replacements.items():
                 if name not in found:
-                    found[name] = _by_swapping(sites[name], replacement, batch, reference, metric)
+                    found[name] = by_swapping(sites[name], replacement, batch, reference, metric)
                 sums[name] += found[name]
-        extent += sum(_extent(output, metric) for output in reference)
-        peak = max(peak, *(float(_finite(output).abs().max()) for output in reference))
-    scale = extent * max(peak, 1) ** 2 if metric == "psnr_db" else extent
-    if not scale:
-        raise UsageError("the model's output is all zeros, so it has no relative error; use --min-psnr")
-    return {name: math.inf if math.isnan(total) else total / scale for name, total in sums.items()}
+        scale.add(reference)
+    return {name: math.inf if math.isnan(total) else total / scale.divisor for name, total in sums.items()}
 
 
-def judged_batches(batches: Sequence[Any]) -> list[Any]:
-    """Those that effects are estimated on."""
-    return _spread(batches, MAX_BATCHES)
+class Scale:
+    """What brings a sum of squared errors over some batches to the scale of `Limit.additive`."""
+
+    def __init__(self, metric: LimitMetric) -> None:
+        self.metric: LimitMetric = "kl" if metric == "top1_agreement" else metric
+        self._extent, self._peak = 0.0, 1.0
+
+    def add(self, outputs: Sequence[Tensor]) -> None:
+        self._extent += sum(_extent(output, self.metric) for output in outputs)
+        if self.metric == "psnr_db":
+            self._peak = max(self._peak, *(float(_finite(output).abs().max()) for output in outputs))
+
+    @property
+    def divisor(self) -> float:
+        if not self._extent:
+            raise UsageError("the model's output is all zeros, so it has no relative error; use --min-psnr")
+        return self._extent * self._peak**2
 
 
-def _spread(batches: Sequence[Any], count: int) -> list[Any]:
-    """Evenly, with both ends: a diffusion model's batches are its timesteps, and those differ most."""
+def judged_batches(batches: Sequence[Any], count: int = MAX_BATCHES) -> list[Any]:
+    """Those that effects are estimated on: `count` of them, or all if there are no more.
+
+    They are spread evenly, with both ends: a diffusion model's batches are its timesteps, which differ most.
+    """
     if len(batches) <= count:
         return list(batches)
     return [batches[round(index * (len(batches) - 1) / (count - 1))] for index in range(count)]
@@ -82,7 +94,7 @@ def _rows(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim > 1), 1)
 
 
-def _outputs(model: nn.Module, batch: Any, metric: LimitMetric) -> list[Tensor]:
+def judged_outputs(model: nn.Module, batch: Any, metric: LimitMetric) -> list[Tensor]:
     """The tensors that the metric looks at. A model that draws random numbers gets the same each time."""
     with forked_rng(model_device(model)):
         output = run_batch(model, batch)
@@ -106,7 +118,7 @@ def _extent(output: Tensor, metric: LimitMetric) -> float:
     return output.numel() if metric == "psnr_db" else output[..., 0].numel()
 
 
-def _projection(output: Tensor, metric: LimitMetric, generator: torch.Generator) -> Tensor:
+def projection(output: Tensor, metric: LimitMetric, generator: torch.Generator) -> Tensor:
     """A random `v` like `output`, for which the mean of `(v . change) ** 2` is the metric's sum of errors."""
     noise = torch.randn(output.shape, generator=generator, device=generator.device).to(output.device)
     if metric != "kl":
@@ -134,13 +146,13 @@ def _by_gradients(
                 sites[name].module.register_forward_hook(gate, prepend=True, with_kwargs=True)
             )
         try:
-            outputs = [output for output in _outputs(model, batch, metric) if output.requires_grad]
+            outputs = [output for output in judged_outputs(model, batch, metric) if output.requires_grad]
             used = {name: gate.values for name, gate in gates.items() if gate.values is not None}
             draws = [
                 torch.autograd.grad(
                     outputs,
                     list(used.values()),
-                    [_projection(output, metric, generator) for output in outputs],
+                    [projection(output, metric, generator) for output in outputs],
                     retain_graph=True,
                     allow_unused=True,
                 )
@@ -183,13 +195,13 @@ class _Gate:
         return output + (gate * error).to(output.dtype)
 
 
-def _by_swapping(
+def by_swapping(
     site: Site, replacement: nn.Module, batch: Any, reference: Sequence[Tensor], metric: LimitMetric
 ) -> float:
     original = site.module
     site.put(replacement)
     try:
-        outputs = _outputs(site.model, batch, metric)
+        outputs = judged_outputs(site.model, batch, metric)
     finally:
         site.put(original)
     total = 0.0

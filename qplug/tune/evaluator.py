@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from torch import nn
 
 from qplug.compress.holders import opened
 from qplug.compress.planning import takes_embeddings
-from qplug.compress.summary import Summary
+from qplug.compress.summary import Summary, implementation_of
 from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch
 from qplug.measure.capture import CaptureError
-from qplug.measure.memory import held_bytes
+from qplug.measure.memory import held_bytes, stored_bytes
 from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock
 from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
@@ -30,13 +30,16 @@ from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row, unchanged
 from qplug.run.workloads import choose_device
 from qplug.tune.effects import estimate_effects, judged_batches
+from qplug.tune.goal import Limit, LimitMetric
 from qplug.tune.job import TUNED, Tune
 from qplug.tune.journal import Journal
 from qplug.tune.reach import reached_layers
 from qplug.tune.savings import LayerCalls, bytes_saved
-from qplug.tune.strategy import Survey, milliseconds_gained
+from qplug.tune.strategy import Attempt, Survey, holds, milliseconds_gained, rank
 from qplug.variants.recipe import Recipe
 from qplug.workers.events import Send, Stage, Turn
+
+_THIN_MARGIN = "it keeps to the limit by so little that other inputs may not"
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,14 @@ class Evaluator:
         self._subject = BASELINE
         self._built: _Built | None = None
         self._meter = self._new_meter(*job.metrics, decoding=True, generations=True)
-        # Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes.
-        self._quick_meter = self._new_meter(
-            *job.goal.limit.plugins, decoding=job.goal.objective == "decode", generations=False
-        )
-        self.baseline = self._remembered(BASELINE, self._meter.baseline)
+        self.baseline = self._remembered(BASELINE, self._measure_baseline)
         self.clock = self._choose_clock()
+
+    @functools.cached_property
+    def _quick_meter(self) -> ModelMeter:
+        """Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes."""
+        goal = self._job.goal
+        return self._new_meter(*goal.limit.plugins, decoding=goal.objective == "decode", generations=False)
 
     @functools.cached_property
     def layer_calls(self) -> LayerCalls:
@@ -116,9 +121,7 @@ class Evaluator:
             row, model = built.row(TUNED), built.model
             if self.clock:
                 return self._quick_meter.measure(row, model)
-            row.add(Metric("weight_bytes", held_bytes(model), "B"))
-            self._quick_meter.add_plugin_metrics(row, model)
-            return row.result()
+            return self._untimed(row, model, self._quick_meter)
 
         self._begin("a mix")
         return self._remembered(f"mix {recipe.to_toml()}", measure)
@@ -127,10 +130,54 @@ class Evaluator:
         """The whole row of a winner. Timing it anew removes the luck that may have made it win."""
         self._begin(TUNED)
         built = self._build(self._candidate(recipe))
+        if not self._job.goal.is_timed:
+            return self._untimed(built.row(TUNED), built.model, self._meter), built.model
         result = self._meter.measure(built.row(TUNED), built.model)
         # The model may have been called already, when it was checked.
         metrics = {name: metric for name, metric in result.metrics.items() if name != "first_call_s"}
         return replace(result, metrics=metrics), built.model
+
+    def confirm(self, attempts: Sequence[Attempt], limit: Limit) -> tuple[Recipe, nn.Module, Result] | None:
+        """The best model whose own row keeps to the limit, and that row."""
+        for attempt in rank(attempts, self.baseline, self.clock):
+            result, model = self.finish(attempt.recipe)
+            if holds(limit, result):
+                thin = [_THIN_MARGIN] if limit.cautious_load(result.metrics[limit.metric]) > 1 else []
+                notes = (f"this is {attempt.name}", *result.notes)
+                return attempt.recipe, model, replace(result, warnings=(*result.warnings, *thin), notes=notes)
+        return None
+
+    def build(self, recipe: Recipe) -> tuple[nn.Module, str | None]:
+        """The model of a recipe, which `finish` then takes as it is, and its calibration data's source."""
+        self._begin(TUNED)
+        built = self._build(self._candidate(recipe))
+        return built.model, built.summary.calibration_source
+
+    def built_effects(self, variant: str, layers: Collection[str], metric: LimitMetric) -> dict[str, float]:
+        """Build the variant's model, and give its effects on those of the layers that the data reaches."""
+        self._begin(variant, blame=variant if variant in self._job.variants else None)
+        replacements = self._replacements(variant)
+        with opened(self._workload.model, tables=takes_embeddings(variant)):
+            reached = self._reached_in_choosing(name for name in replacements if name in layers)
+            return self._effects_of({name: replacements[name] for name in reached}, metric)
+
+    def reached_in_checking(self, model: nn.Module, layers: Iterable[str]) -> list[str]:
+        """Those of a model's layers that meet the data that checks the limit."""
+        return reached_layers(model, layers, lambda: self._quick_meter.add_plugin_metrics(Row(TUNED), model))
+
+    def _measure_baseline(self) -> Result:
+        if self._job.goal.is_timed:
+            return self._meter.baseline()
+        return self._untimed(Row(BASELINE), self._workload.model, self._meter)
+
+    def _untimed(self, row: Row, model: nn.Module, meter: ModelMeter) -> Result:
+        row.random_weights = self._workload.random_weights
+        row.name_implementation(implementation_of(model))
+        # What another runtime will hold does not include the copies that torch's kernels make.
+        row.add(Metric("weight_bytes", (stored_bytes if self._job.goal.export else held_bytes)(model), "B"))
+        row.add_bits_per_weight(model)
+        meter.add_plugin_metrics(row, model)
+        return row.result()
 
     def _begin(self, subject: str, blame: str | None = None) -> None:
         self._subject = subject
@@ -141,7 +188,7 @@ class Evaluator:
         if isinstance(event, Stage):
             self._send(replace(event, text=f"{event.text} ({self._subject})"))
 
-    def _progress(self, text: str) -> Callable[[int, int], None]:
+    def progress(self, text: str) -> Callable[[int, int], None]:
         return lambda done, total: self._relay(Stage(text, done, total))
 
     def _new_meter(self, *metrics: str, decoding: bool, generations: bool) -> ModelMeter:
@@ -181,18 +228,17 @@ class Evaluator:
 
     def _reached(self, variant: str) -> list[str]:
         """The variant's layers that meet both the data that checks the limit and the data that chooses."""
-        built, baseline = self._build(Candidate(variant)), self._workload.model
+        built = self._build(Candidate(variant))
+        checked = self.reached_in_checking(built.model, built.summary.quantized)
+        with self.layers_shown():
+            return self._reached_in_choosing(checked)
 
-        def check() -> None:
-            self._quick_meter.add_plugin_metrics(Row(variant), built.model)
-
+    def _reached_in_choosing(self, layers: Iterable[str]) -> list[str]:
         def choose() -> None:
             for batch in judged_batches(self._calibration.batches):
-                run_batch(baseline, batch)
+                run_batch(self._workload.model, batch)
 
-        checked = reached_layers(built.model, built.summary.quantized, check)
-        with self.layers_shown():
-            return reached_layers(baseline, checked, choose)
+        return reached_layers(self._workload.model, layers, choose)
 
     def _candidate(self, recipe: Recipe) -> Candidate:
         """Mixes are built from files, as `--recipe` builds them, so the recipe gives the very same model."""
@@ -240,13 +286,18 @@ class Evaluator:
             saved = bytes_saved(self._workload.model, replacements)
             for_each_byte = milliseconds_gained(uniform, DECODE) / (abs(sum(saved.values())) or 1)
             return {name: abs(size) * for_each_byte for name, size in saved.items()}
-        return self.layer_calls.milliseconds_saved(replacements, self.clock, self._progress("timing layers"))
+        return self.layer_calls.milliseconds_saved(replacements, self.clock, self.progress("timing layers"))
 
     def _effects(self, variant: str) -> dict[str, float]:
         replacements = self._replacements(variant)
         reached = {name: replacements[name] for name in self._reached(variant)}
-        progress, metric = self._progress("finding each layer's effect"), self._job.goal.limit.metric
+        limit = self._job.goal.limit
+        assert isinstance(limit, Limit)
         with self.layers_shown():
-            return estimate_effects(
-                self._workload.model, reached, self._calibration.batches, metric, progress
-            )
+            return self._effects_of(reached, limit.metric)
+
+    def _effects_of(self, replacements: dict[str, nn.Module], metric: LimitMetric) -> dict[str, float]:
+        progress = self.progress("finding each layer's effect")
+        return estimate_effects(
+            self._workload.model, replacements, self._calibration.batches, metric, progress
+        )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
+from qplug.measure.metrics import size
 from qplug.records import Metric
 
 LimitMetric = Literal["rel_error", "psnr_db", "kl", "top1_agreement"]
@@ -54,9 +55,46 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """`clock` is the one that the latency objective goes by. `None` means device time where there is any."""
+class SizeLimit:
+    """A ceiling on all of the written model's bytes, or on the mean bits of its compressed layers."""
 
-    limit: Limit
+    metric: Literal["disk_bytes", "bits_per_weight"]
+    value: float
+
+    plugins: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def is_on_bits(self) -> bool:
+        return self.metric == "bits_per_weight"
+
+    def refusal(self, smallest: float) -> str:
+        """The smallest limit is rounded up, so that it can be typed as it is shown."""
+        if self.is_on_bits:
+            least = math.ceil(100 * smallest) / 100
+            return f"--max-bits {self.value:g} cannot be met; the smallest that can is {least:g}"
+        step = 10 ** max(0, len(str(math.ceil(smallest))) - 4)
+        least = math.ceil(smallest / step) * step
+        unit, scale = next(
+            each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if least >= each[1]
+        )
+        return (
+            f"--max-size {size(self.value)} cannot be met; the smallest that can is {least / scale:g}{unit}"
+        )
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`clock` is the one that the latency objective goes by. `None` means device time where there is any.
+
+    export: the format to write in place of a checkpoint.
+    """
+
+    limit: Limit | SizeLimit
     objective: Objective
     clock: ClockName | None = None
+    export: str | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether each variant is built and timed in torch, which says nothing of a size or of an export."""
+        return isinstance(self.limit, Limit) and self.export is None

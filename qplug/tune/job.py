@@ -15,12 +15,15 @@ from qplug.variants.recipe import Recipe
 # The row of the model that is saved, and the name of the search itself in progress bars, logs and faults.
 TUNED = "tuned"
 SEARCH = "search"
+# The objective that a report names for a limit on size.
+LEAST_LOSS = "loss"
 
 
 @dataclass(frozen=True)
 class Tune:
     """`given_up` are the variants that brought an earlier worker of this search down.
 
+    variants: empty for all the widths that a checkpoint, or the goal's export, holds.
     steps: those finished so far, if the search is spread over devices. The command then keeps the journal
         and the recipe, the worker sends it new steps, and `out` gets only the model.
     survey: the one variant to survey, in a job that does no more than that.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree.ElementTree import Element
 
 from qplug.measure.judge import damage
-from qplug.measure.metrics import label, percent, style
+from qplug.measure.metrics import label, percent, size, style
 from qplug.report.document import Advice, Cell, Column, Notes, Section, Table, text_column
 from qplug.report.html.elements import block_elements, preformatted, scrolling, tag
 from qplug.report.layout import Figures
@@ -18,6 +18,7 @@ from qplug.run.recommending import (
     costs_of,
     decoding_fault,
 )
+from qplug.tune.job import LEAST_LOSS, TUNED
 from qplug.variants.recipe import Recipe
 
 WORST_LAYERS_SHOWN = 5
@@ -33,16 +34,21 @@ class TuneLayout(RunLayout):
         results = [result for result in self.report.results if result.status == "ok"]
         purpose = f"For the {_describe_goal(self._tuning)}"
         chosen = next((result for result in results if result.variant == self._tuning.chosen), None)
+        within_size = self._tuning.objective == LEAST_LOSS
         if chosen is None or chosen.variant == BASELINE:
-            return [Advice(f"{purpose}, nothing beats the baseline.")]
+            outcome = (
+                "the uncompressed model fits, and is saved" if within_size else "nothing beats the baseline"
+            )
+            return [Advice(f"{purpose}, {outcome}.")]
         if cause := damage(chosen):
-            return [Advice(f"{purpose}, the saved model is badly damaged ({cause}); tighten the limit.")]
-        goal = "size" if self._tuning.objective == "size" else "speed"
+            fix = "raise" if within_size else "tighten"
+            return [Advice(f"{purpose}, the saved model is badly damaged ({cause}); {fix} the limit.")]
+        goal = "size" if within_size or self._tuning.objective == "size" else "speed"
         checkpoint = checkpoint_bytes(self.report.workload)
         costs = costs_of(chosen, results, checkpoint)
         if goal == "speed" and (fault := decoding_fault(chosen, results)):
             return [Advice(f"{purpose}, the saved model is quicker on a prompt, but {fault}: {costs}.")]
-        if goal == "size" and not beats_checkpoint(chosen, checkpoint):
+        if self._tuning.objective == "size" and not beats_checkpoint(chosen, checkpoint):
             verdict = Advice(f"{purpose}, nothing beats your checkpoint; the saved model has {costs}.")
         else:
             text = f"{purpose}, ship {chosen.variant}, which is saved in --out: {costs}."
@@ -59,6 +65,9 @@ class TuneLayout(RunLayout):
 
 
 def _describe_goal(tuning: Tuning) -> str:
+    if tuning.objective == LEAST_LOSS:
+        limit = size(tuning.limit) if tuning.metric == "disk_bytes" else f"{tuning.limit:g}"
+        return f"least loss in {limit} {label(tuning.metric)}"
     bound = "at least" if style(tuning.metric).better == "higher" else "at most"
     return f"least {tuning.objective} with {label(tuning.metric)} {bound} {tuning.limit:g}"
 
@@ -102,5 +111,7 @@ def _worst_layers(tuning: Tuning) -> list[Element]:
         headers = (tag("th", text, scope="col") for text in ("layer", "share of error", "chosen"))
         table = tag("table", tag("thead", tag("tr", *headers)), tag("tbody", *rows))
         figures.append(tag("figure", tag("figcaption", f"With {variant}"), scrolling(table)))
-    note = tag("p", "Each layer's estimated share of the squared error, if every layer had the same variant.")
+    of_mix = all(layer.variant == TUNED for layer in tuning.worst_layers)
+    case = " of the saved model" if of_mix else ", if every layer had the same variant"
+    note = tag("p", f"Each layer's estimated share of the squared error{case}.")
     return [note, tag("div", *figures, class_="maps")] if figures else []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qplug.checkpoint.folder import TUNING_JOURNAL, replacing
+from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.registry import METRICS, MODELS
 from qplug.results import Result, Tuning
 from qplug.run.checks import check_model, loadable_plugins, settle_pools, wrong_call
@@ -18,6 +18,7 @@ from qplug.run.inspection import Candidate
 from qplug.run.jobs import Facts, ModelSpec
 from qplug.run.report_builder import ReportBuilder
 from qplug.run.travel import model_for
+from qplug.tune.delivery import deliver, waiting_room
 from qplug.tune.goal import Goal
 from qplug.tune.job import SEARCH, Milestone, Tune, write_recipe
 from qplug.tune.journal import Steps, read_steps, write_steps
@@ -47,11 +48,13 @@ def run_search(
         if candidate.status != "ok":
             builder.add(candidate.refusal())
     variants = tuple(candidate.name for candidate in candidates if candidate.status == "ok")
+    if candidates and not variants:
+        return
     # From here on the folder is known as the search's own, whatever else the command writes in it.
     out.mkdir(parents=True, exist_ok=True)
     (out / TUNING_JOURNAL).touch()
     search = _Search(builder, Tune(model, variants, goal, metrics, repeats, str(out), scratch=""))
-    if len(workers.pools) > 1:
+    if len(workers.pools) > 1 and goal.is_timed:
         workers.spread(search.task(variant) for variant in variants)
     workers.spread([search.task(None)])
 
@@ -78,7 +81,7 @@ class _Search:
 
     def _work(self, survey: str | None, pool: Pool) -> None:
         """If a plugin brings the worker down, another resumes without the plugin."""
-        wanted = {survey} if survey else set(self._job.variants)
+        wanted = {survey} if survey else set(self._job.variants or [SEARCH])
         while wanted - set(self._job.given_up):
             job = self._job_for(pool, survey)
             listener = _Listener(functools.partial(self._hear, pool, job))
@@ -140,8 +143,12 @@ class _Search:
             pool.progress(result.variant, result)
 
     def _collect_model(self, pool: Pool, saved: Path) -> None:
-        with replacing(self._out, keep_results=True) as staging:
-            pool.fetch(saved, staging)
+        with waiting_room(self._out) as folder, warnings.catch_warnings(record=True) as notices:
+            folder.mkdir()
+            pool.fetch(saved, folder)
+            deliver(folder, self._out, is_export=self._job.goal.export is not None)
+        for notice in notices:
+            self._builder.warn(str(notice.message))
         self._journal.unlink()
 
 

@@ -1,47 +1,43 @@
-"""What the worker does for `qplug tune`: survey the variants, try mixes, and save the winner."""
+"""What the worker does for `qplug tune`: ready the model and its data, search, and save the winner."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
-from qplug.checkpoint.save_and_load import check_saveable, write_checkpoint
+from qplug.checkpoint.save_and_load import check_saveable
 from qplug.compress.calibration.source import calibration_for
-from qplug.compress.walk import find_layers, names_of
 from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch
 from qplug.layers.label import compressed_layers
 from qplug.measure.environment import describe_software
 from qplug.measure.fingerprint import data_checksum, fingerprint
-from qplug.measure.metrics import Clock, label, show
+from qplug.measure.metrics import Clock
 from qplug.measure.outputs import class_scores
-from qplug.records import Calibration, Workload
+from qplug.records import Calibration, Context, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
-from qplug.results import BASELINE, Result, Tuning
+from qplug.results import BASELINE, Tuning
 from qplug.run.jobs import Facts
 from qplug.run.tasks import build
-from qplug.tune import strategy
+from qplug.run.workloads import choose_device
+from qplug.tune.by_estimates import EstimatedSearch, make_menu
+from qplug.tune.by_surveys import search_by_surveys
+from qplug.tune.delivery import deliver, waiting_room
 from qplug.tune.evaluator import Evaluator
-from qplug.tune.goal import Limit
-from qplug.tune.job import TUNED, Milestone, Tune, write_recipe
+from qplug.tune.goal import Goal, Limit
+from qplug.tune.job import LEAST_LOSS, TUNED, Milestone, Tune, write_recipe
 from qplug.tune.journal import Journal, read_steps, write_steps
-from qplug.tune.strategy import Attempt, Survey
-from qplug.variants.globs import LayerNames
-from qplug.variants.recipe import Recipe
+from qplug.tune.strategy import Outcome, worst_layers
+from qplug.tune.targets import CheckpointTarget, ExportTarget, Target
 from qplug.variants.resolve import resolve_variant
 from qplug.variants.syntax import parse_variant
 from qplug.workers.events import Send, Stage, Turn
 
-_THIN_MARGIN = "it keeps to the limit by so little that other inputs may not"
 _HOST_FACTS = ("platform", "python", "processor", "threads")
 
 
@@ -55,20 +51,24 @@ def search(job: Tune, send: Send) -> None:
                 f"{variant}: every mix would train anew; tune without recover, and add it to the recipe"
             )
     workload, facts = build(job.model, send, metrics=job.metrics)
-    limit = job.goal.limit
-    if limit.is_on_predictions and not _predicts(workload):
+    limit, out, context = job.goal.limit, Path(job.out), _context(job, workload)
+    if isinstance(limit, Limit) and limit.is_on_predictions and not _predicts(workload):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"
         raise UsageError(f"{flag} needs a causal language model or a classifier, and --data to measure it on")
-    if not job.survey:
-        check_saveable(workload.model, Path(job.out), workload.companions)
+    target: Target = CheckpointTarget(workload, out)
+    if job.goal.export is not None:
+        target = ExportTarget(job.goal.export, workload, job.model.settings, context.device)
+    elif not job.survey:
+        check_saveable(workload.model, out, workload.companions)
     send(facts)
     # Otherwise the backward passes would keep every layer's input, for gradients that nobody wants.
     workload.model.requires_grad_(False)
+    menu = None if job.goal.is_timed else make_menu(job, variants, workload, target, context, send)
     send(Stage("making calibration data"))
     with torch.no_grad():
         calibration = calibration_for(workload, job.model.settings)
         calibration = replace(calibration, batches=list(calibration.batches))
-    subject, stored = _subject(job, workload, calibration, facts), Path(job.out, TUNING_JOURNAL)
+    subject, stored = _subject(job, workload, calibration, facts), out / TUNING_JOURNAL
     if job.steps is None:
         journal = Journal(read_steps(stored), subject, functools.partial(write_steps, stored))
     else:
@@ -81,45 +81,36 @@ def search(job: Tune, send: Send) -> None:
     if job.survey:
         send(evaluator.survey(job.survey).result)
         return
-    surveys = []
-    for variant in variants:
-        surveys.append(evaluator.survey(variant))
-        send(surveys[-1].result)
-    send(Turn())
-    if not any(survey.result.status == "ok" for survey in surveys):
-        return
-    surveys = [survey for survey in surveys if survey.effects]
-    if limit.metric == "top1_agreement":
-        surveys = strategy.in_agreement(surveys, limit)
-
-    with evaluator.layers_shown():
-        layers = names_of(find_layers(workload.model))
-    attempts = []
-    for attempt in _attempts(evaluator, surveys, layers, limit):
-        send(Milestone(_describe(attempt, limit, evaluator.clock)))
-        attempts.append(attempt)
-    recipe, model = _confirm(evaluator, attempts, limit, send) or (Recipe({"*": BASELINE}), workload.model)
-
-    assigned = recipe.assign(layers)
-    chosen = {name: assigned[name] for name, _, _ in compressed_layers(model) if name in assigned}
-    send(
-        Tuning(
-            objective=f"{evaluator.clock.name} latency" if evaluator.clock else "size",
-            metric=limit.metric,
-            limit=limit.value,
-            chosen=TUNED if chosen else BASELINE,
-            recipe=recipe.layers,
-            worst_layers=tuple(strategy.worst_layers(surveys, chosen)),
-            attempts=tuple(_describe(attempt, limit, evaluator.clock) for attempt in attempts),
-        )
-    )
-    send(Turn())
-    send(Stage("saving"))
-    # The recipe goes first: it serves even for a backend whose layers cannot be saved.
-    if job.steps is None:
-        write_recipe(Path(job.out), recipe)
-    write_checkpoint(model, Path(job.out), _companions(workload, model), keep_results=True)
+    with waiting_room(out) as folder:
+        # On another machine, nothing has claimed the folder yet.
+        stored.touch()
+        if menu is None:
+            assert isinstance(limit, Limit)
+            outcome = search_by_surveys(evaluator, variants, workload.model, limit, send)
+        else:
+            estimated = EstimatedSearch(menu, target, workload, calibration, evaluator, journal, folder, send)
+            outcome = (
+                estimated.within_quality(limit) if isinstance(limit, Limit) else estimated.within_size(limit)
+            )
+        if outcome is None:
+            return
+        send(_tuning(outcome, job.goal, evaluator.clock))
+        send(Turn())
+        send(Stage("saving"))
+        # The recipe goes first: it serves even for a backend whose layers cannot be saved.
+        if job.steps is None:
+            write_recipe(out, outcome.recipe)
+        if menu is None:
+            target.write(outcome.model, folder, None)
+        deliver(folder, out, is_export=job.goal.export is not None)
     stored.unlink(missing_ok=True)
+
+
+def _context(job: Tune, workload: Workload) -> Context:
+    floats = (each.dtype for each in workload.model.parameters() if each.is_floating_point())
+    return Context(
+        choose_device(job.model.device), next(floats, torch.float32), True, workload.random_weights
+    )
 
 
 @torch.no_grad()
@@ -129,60 +120,19 @@ def _predicts(workload: Workload) -> bool:
     return class_scores(run_batch(workload.model, workload.evaluation[0]), workload.task) is not None
 
 
-def _attempts(
-    evaluator: Evaluator, surveys: Sequence[Survey], layers: LayerNames, limit: Limit
-) -> Iterator[Attempt]:
-    uniform = [strategy.uniform_attempt(survey, layers, limit, evaluator.check) for survey in surveys]
-    yield from uniform
-
-    def measure(recipe: Recipe) -> Result:
-        known = (attempt.result for attempt in uniform if attempt.recipe == recipe)
-        return next(known, None) or evaluator.check(recipe)
-
-    unreached = {name for survey in surveys for name in survey.unreached}
-    options = [option for survey in surveys for option in survey.options]
-    yield from strategy.tighten("mix by layer", options, layers, limit, measure, unreached)
-    if evaluator.clock:
-        options = strategy.block_options(
-            surveys, layers.layers, evaluator.layer_calls.values_written, evaluator.clock
-        )
-        yield from strategy.tighten("mix by block", options, layers, limit, measure, unreached)
-
-
-def _confirm(
-    evaluator: Evaluator, attempts: Sequence[Attempt], limit: Limit, send: Send
-) -> tuple[Recipe, nn.Module] | None:
-    """The best model whose own row keeps to the limit. That row is sent."""
-    for attempt in strategy.rank(attempts, evaluator.baseline, evaluator.clock):
-        result, model = evaluator.finish(attempt.recipe)
-        if strategy.holds(limit, result):
-            thin = [_THIN_MARGIN] if limit.cautious_load(result.metrics[limit.metric]) > 1 else []
-            notes = (f"this is {attempt.name}", *result.notes)
-            send(replace(result, warnings=(*result.warnings, *thin), notes=notes))
-            return attempt.recipe, model
-    return None
-
-
-def _describe(attempt: Attempt, limit: Limit, clock: Clock | None) -> str:
-    metrics = attempt.result.metrics
-    names = (clock.speedup if clock else "weight_bytes", limit.metric)
-    figures = [f"{label(name)} {show(metrics[name]) if name in metrics else 'absent'}" for name in names]
-    if attempt.within_limit:
-        verdict = "within the limit"
-    else:
-        verdict = "too near the limit" if strategy.holds(limit, attempt.result) else "misses the limit"
-    return f"{attempt.name}: {', '.join(figures)}: {verdict}"
-
-
-def _companions(workload: Workload, model: nn.Module) -> dict[str, Any]:
-    """The workload's companions, with `model` in the baseline's place in the pipeline."""
-    companions = dict(workload.companions)
-    if "pipeline" in companions:
-        pipeline = companions["pipeline"] = copy.copy(companions["pipeline"])
-        for role, component in pipeline.components.items():
-            if component is workload.model:
-                setattr(pipeline, role, model)
-    return companions
+def _tuning(outcome: Outcome, goal: Goal, clock: Clock | None) -> Tuning:
+    compressed = {name for name, _, _ in compressed_layers(outcome.model)}
+    chosen = {name: variant for name, variant in outcome.assigned.items() if name in compressed}
+    objective = f"{clock.name} latency" if clock else "size"
+    return Tuning(
+        objective=objective if isinstance(goal.limit, Limit) else LEAST_LOSS,
+        metric=goal.limit.metric,
+        limit=goal.limit.value,
+        chosen=TUNED if chosen else BASELINE,
+        recipe=outcome.recipe.layers,
+        worst_layers=tuple(worst_layers(outcome.surveys, chosen)),
+        attempts=tuple(outcome.attempts),
+    )
 
 
 def _subject(job: Tune, workload: Workload, calibration: Calibration, facts: Facts) -> object:
@@ -200,7 +150,7 @@ def _subject(job: Tune, workload: Workload, calibration: Calibration, facts: Fac
     subject = [
         [machine, facts.workload, fingerprint(workload)],
         data_checksum([workload.args, dict(workload.kwargs), list(workload.evaluation), calibration.batches]),
-        [goal.limit.metric, goal.objective, goal.clock, job.repeats],
+        [goal.limit.metric, goal.objective, goal.clock, goal.export, job.repeats],
         [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files],
         [package_of(find_entry_point(BACKENDS, backend)) for backend in backends],
     ]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qplug.measure.metrics import Clock
+from torch import nn
+
+from qplug.measure.metrics import Clock, label, show
 from qplug.results import BASELINE, LayerError, Result
 from qplug.tune.globs import short_recipe
 from qplug.tune.goal import Limit
@@ -50,6 +52,31 @@ class Attempt:
     recipe: Recipe
     result: Result
     within_limit: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The winner of a search, the surveys that explain it, and a sentence for each model that was tried.
+
+    `assigned` is the variant that the recipe gives to each layer.
+    """
+
+    recipe: Recipe
+    assigned: Mapping[str, str]
+    model: nn.Module
+    surveys: Sequence[Survey]
+    attempts: Sequence[str]
+
+
+def describe(attempt: Attempt, limit: Limit, clock: Clock | None) -> str:
+    metrics = attempt.result.metrics
+    names = (clock.speedup if clock else "weight_bytes", limit.metric)
+    figures = [f"{label(name)} {show(metrics[name]) if name in metrics else 'absent'}" for name in names]
+    if attempt.within_limit:
+        verdict = "within the limit"
+    else:
+        verdict = "too near the limit" if holds(limit, attempt.result) else "misses the limit"
+    return f"{attempt.name}: {', '.join(figures)}: {verdict}"
 
 
 def holds(limit: Limit, result: Result) -> bool:
@@ -111,28 +138,30 @@ def block_options(
     return merge_by_block(options, blocks_of(layers))
 
 
+def variants_of(taken: Iterable[Option]) -> dict[str, str]:
+    """The variant of each layer that these options compress."""
+    return {
+        layer: option.variant for option in taken if option.variant != BASELINE for layer in option.layers
+    }
+
+
 def tighten(
     name: str,
     options: Sequence[Option],
-    layers: LayerNames,
+    spell: Callable[[Mapping[str, str]], Recipe],
     limit: Limit,
     measure: Callable[[Recipe], Result],
-    unreached: Collection[str] = (),
 ) -> Iterator[Attempt]:
     """Mixes under ever smaller budgets, until one keeps to the limit or none is left.
 
-    `unreached` layers have no options, and the recipes' globs must spare them.
+    `spell` gives the recipe for a choice of variants by layer.
     """
-    accepted: dict[str, set[str]] = {}
-    for option in options:
-        accepted.setdefault(option.variant, set(unreached)).update(option.layers)
     budget = FIRST_LOAD * limit.additive(limit.value)
     for index in range(MAX_ROUNDS):
         taken = solve(options, budget)
         if not taken:
             return
-        chosen = {layer: option.variant for option in taken for layer in option.layers}
-        recipe = short_recipe(layers, chosen, accepted)
+        recipe = spell(variants_of(taken))
         result = measure(recipe)
         load = limit.cautious_load(result.metrics.get(limit.metric))
         yield Attempt(f"{name} {index + 1}", recipe, result, load <= 1)

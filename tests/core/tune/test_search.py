@@ -21,36 +21,13 @@ from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.checkpoint.save_and_load import load_companions
 from qplug.cli import main
 from qplug.report import read_report
-from qplug.results import Result, Tuning
-from qplug.run.jobs import ModelSpec
+from qplug.results import Result
 from qplug.tune.goal import Goal, Limit
-from qplug.tune.job import Milestone, Tune
-from qplug.tune.search import search as search_in_worker
+from qplug.tune.job import Milestone
 from qplug.variants.recipe import read_recipe
 
-MODEL = f"{fragile_model.__file__}:build"
 DENSE = "dense:smooth=false:kernel=reference"
 SMALL = Goal(Limit("rel_error", 0.01), "size")
-
-
-@pytest.fixture
-def search(tmp_path):
-    """Gives the rows by name, the `Tuning`, and the lines of progress."""
-
-    def run(variants, goal=SMALL, model=MODEL, device="cpu", listen=lambda event: None, **settings):
-        out = tmp_path / "out"
-        out.mkdir(exist_ok=True)
-        (out / TUNING_JOURNAL).touch()
-        dtype = "float16" if device == "cuda" else None
-        spec = ModelSpec(model, device, dtype, qplug.Settings(**settings), ("file", "hub"))
-        events = []
-        job = Tune(spec, variants, goal, ("output", "language"), 6, str(out), str(tmp_path))
-        search_in_worker(job, lambda event: events.append(event) or listen(event))
-        rows = {event.variant: event for event in events if isinstance(event, Result)}
-        tuning = next((event for event in events if isinstance(event, Tuning)), None)
-        return rows, tuning, [event.text for event in events if isinstance(event, Milestone)]
-
-    return run
 
 
 def qplug_tune(*arguments):
@@ -239,6 +216,15 @@ def test_a_goal_that_cannot_be_measured_is_refused(search, variant, goal, messag
         ([], "give one quality limit"),
         (["--min-psnr", 40, "--max-kl", 1], "give one quality limit"),
         (["--max-error", "nan"], "--max-error must lie between"),
+        (["--min-psnr", 40, "--max-size", "1GB"], "or one size"),
+        (["--max-bits", 4, "--max-size", "1GB"], "or one size"),
+        (["--max-size", "1,5GB"], "such as 18GB"),
+        (["--max-size", "0MB"], "a size above 0"),
+        (["--max-bits", "nan"], "--max-bits must lie between"),
+        (["--max-bits", 4, "--objective", "decode"], "leave out --objective"),
+        (["--max-bits", 4, "--repeats", 6], "leave out --repeats"),
+        (["--max-bits", 4, "--export", "ggfu"], "did you mean 'gguf'"),
+        (["--max-kl", 1, "--export", "gguf", "--objective", "latency"], "use --objective size"),
         (["--min-psnr", 100], "--min-psnr must lie between 0 and 100"),
         (["--min-psnr", 40, "--objective", "speed"], "'latency', 'size'"),
         (["--min-psnr", 40, "--objective", "size", "--clock", "eager"], "leave it out"),
@@ -253,10 +239,13 @@ def test_a_wrong_call_gets_one_line_and_writes_nothing(arguments, message, tmp_p
     assert list(tmp_path.rglob("*.*")) == []
 
 
-def test_a_folder_of_other_files_is_refused(tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "will not overwrite"), (["--export", "gguf"], "an export overwrites nothing")]
+)
+def test_a_folder_of_other_files_is_refused(tmp_path, capfd, flags, message):
     (tmp_path / "notes.txt").write_text("mine")
-    assert qplug_tune("--out", tmp_path, "--min-psnr", 40) == 2
-    assert "will not overwrite" in capfd.readouterr().err
+    assert qplug_tune("--out", tmp_path, "--min-psnr", 40, *flags) == 2
+    assert message in capfd.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

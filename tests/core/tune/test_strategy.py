@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import random
@@ -11,7 +12,7 @@ from qplug.measure.metrics import DEVICE
 from qplug.tune import strategy
 from qplug.tune.globs import short_recipe
 from qplug.tune.goal import Limit
-from qplug.tune.solver import Option, blocks_of, solve
+from qplug.tune.solver import Option, blocks_of, solve, solve_for_room
 from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
 
@@ -32,6 +33,34 @@ def test_the_solver_matches_brute_force(seed):
     assert sum(option.effect for option in taken) <= 1e-9
     assert len({option.unit for option in taken}) == len(taken)
     assert sum(option.saving for option in taken) == pytest.approx(best, rel=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_least_effect_within_a_room_matches_brute_force(seed):
+    draw = random.Random(seed).random
+    sizes = [1e8 * (0.2 + draw()) for _ in range(5)]
+    # Each bit quarters the effect, so the wide mixes differ by a tiny share of the narrowest one's.
+    units = [
+        [Option(f"{i}", f"{bits}", (), (0.5 + draw()) * 4.0**-bits, -bits * size) for bits in (2, 6, 7, 8)]
+        for i, size in enumerate(sizes)
+    ]
+    room = 5.1 * sum(sizes)
+    mixes = (mix for mix in itertools.product(*units) if -sum(o.saving for o in mix) <= 7.1 * sum(sizes))
+    taken = solve_for_room([option for unit in units for option in unit], room)
+    assert sorted(option.unit for option in taken) == list("01234")
+    assert -sum(option.saving for option in taken) <= 7.1 * sum(sizes)
+    assert sum(o.effect for o in taken) == pytest.approx(
+        min(sum(o.effect for o in m) for m in mixes), rel=2e-3
+    )
+
+
+def test_the_room_goes_first_to_a_layer_that_would_break_the_output():
+    options = [
+        *(Option("a", "narrow", (), math.inf, 2), Option("a", "wide", (), 1, 1)),
+        *(Option("b", "narrow", (), 100, 2), Option("b", "wide", (), 1, 1)),
+    ]
+    assert set(solve_for_room(options, 1.5)) == set(options[1:3])
+    assert set(solve_for_room(options, 0)) == set(options[::2])
 
 
 def test_the_solver_leaves_out_what_saves_nothing_or_breaks_the_output():
@@ -64,6 +93,18 @@ def test_a_regular_choice_takes_few_lines():
     ]
 
 
+def test_the_experts_of_a_stack_share_their_lines():
+    experts = [f"b.{i}.experts.{e}.{kind}" for i in range(3) for e in range(12) for kind in ("up", "down")]
+    others = [f"b.{i}.shared.0.down" for i in range(3)]
+    chosen = {name: "b" if name.startswith("b.1.") and name.endswith("up") else "a" for name in experts}
+    chosen |= dict.fromkeys(others, "c")
+    names = LayerNames([*experts, *others])
+    recipe = short_recipe(names, chosen, dict.fromkeys("abc", names.layers), experts)
+    assert recipe.assign(names) == chosen
+    assert len(recipe.layers) == 3
+    assert recipe.layers["b.1.experts.*.up"] == "b"
+
+
 def test_a_block_is_the_innermost_numbered_module_with_several_layers():
     blocks = blocks_of(LAYERS)
     assert blocks["model.layers.7.attn.to_out.0"] == blocks["model.layers.7.mlp.up"] == "model.layers.7"
@@ -85,7 +126,8 @@ def tightened(truth):
     def measure(recipe):
         return row("tuned", kl=truth(len(recipe.assign(NAMES))))
 
-    return list(strategy.tighten("mix", options, NAMES, Limit("kl", 1.0), measure))
+    spell = functools.partial(short_recipe, NAMES, accepted={"a": LAYERS})
+    return list(strategy.tighten("mix", options, spell, Limit("kl", 1.0), measure))
 
 
 @pytest.mark.parametrize(
