@@ -26,20 +26,25 @@ for bits in (2, 3, 4, 5, 6, 8):
     PEERS |= {name: config, f"{name}:zero_point=true": config | {"has_zero_point": True}}
 
 
-def own_layers(variant):
+def own_block(variant):
     layers = torch.nn.ModuleList(torch.nn.Linear(*shape, bias=False, **CUDA) for shape in SHAPES)
     qplug.quantize(layers, f"{variant}:protect=false")
     return layers
 
 
-def humming_layers(variant):
+def humming_block(variant):
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
-    layers = [HummingLayer(n, k, PEERS[variant], torch_dtype=torch.bfloat16).cuda() for k, n in SHAPES]
-    for layer, (features, outputs) in zip(layers, SHAPES, strict=True):
+    def product(features, outputs):
+        layer = HummingLayer(outputs, features, PEERS[variant], torch_dtype=torch.bfloat16).cuda()
         layer.load_from_unquantized(torch.randn(outputs, features, **CUDA) / features**0.5)
         layer.transform()
-    return layers
+        # This is the tile that Humming chooses. Left alone, it would also compile those of other sizes.
+        tuning = functools.cache(lambda rows: get_heuristics_config(layer.humming_config, shape_m=rows))
+        return lambda x: layer(x, tuning_config=tuning(len(x)))
+
+    return [product(*shape) for shape in SHAPES]
 
 
 @torch.no_grad()
@@ -50,8 +55,8 @@ def main():
     parser.add_argument("--humming", action="store_true", help="also time the package humming-kernels")
     options = parser.parse_args()
     for variant in options.variants:
-        makers = {"qplug": own_layers} | (
-            {"Humming": humming_layers} if options.humming and variant in PEERS else {}
+        makers = {"qplug": own_block} | (
+            {"Humming": humming_block} if options.humming and variant in PEERS else {}
         )
         blocks = {name: [make(variant) for _ in range(COPIES)] for name, make in makers.items()}
         for rows in options.rows:

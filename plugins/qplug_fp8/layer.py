@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import qplug
+from qplug_kernels.experts import runner
+from qplug_kernels.experts.fp8 import fp8_matrix
+from qplug_kernels.experts.terms import Matrix
 from qplug_kernels.fp8.block_scaled_mm import block_runner
-from qplug_kernels.fp8.blocks import BLOCK, BlockWeights, pack_blocks, round_blocks
+from qplug_kernels.fp8.blocks import BLOCK, BlockReferenceRunner, BlockWeights, pack_blocks, round_blocks
 from qplug_kernels.fp8.reference import ALIGNMENT, FP8, Fp8Weights, ReferenceRunner, pack_weight
 from qplug_kernels.fp8.scaled_mm import ScaledMmRunner, runs_kernels
 
@@ -22,6 +25,7 @@ _NAN_BITS = 0x7F
 class Fp8Linear(qplug.QuantizedLinear):
     values: Tensor
     scale: Tensor
+    experts_runner = staticmethod(runner.experts_runner)
 
     @classmethod
     def from_float(cls, layer: nn.Linear) -> Self:
@@ -54,6 +58,9 @@ class Fp8Linear(qplug.QuantizedLinear):
     def build_runner(self) -> ScaledMmRunner | ReferenceRunner:
         return (ScaledMmRunner if runs_kernels(self.values.device) else ReferenceRunner)(self._weights())
 
+    def expert_matrix(self) -> Matrix | None:
+        return _expert_matrix(self, ReferenceRunner(self._weights()), self.scale)
+
     def _weights(self) -> Fp8Weights:
         return Fp8Weights(self.values, self.scale, self.bias, self.in_features, self.out_features)
 
@@ -61,6 +68,7 @@ class Fp8Linear(qplug.QuantizedLinear):
 class BlockFp8Linear(qplug.QuantizedLinear):
     values: Tensor
     scale: Tensor
+    experts_runner = staticmethod(runner.experts_runner)
 
     @classmethod
     def from_float(cls, layer: nn.Linear) -> Self:
@@ -92,8 +100,21 @@ class BlockFp8Linear(qplug.QuantizedLinear):
     def build_runner(self) -> qplug.Runner:
         return block_runner(self._weights())
 
+    def expert_matrix(self) -> Matrix | None:
+        weights = self._weights()
+        return _expert_matrix(self, BlockReferenceRunner(weights), weights.row_scales())
+
     def _weights(self) -> BlockWeights:
         return BlockWeights(self.values, self.scale, self.bias, self.in_features, self.out_features)
+
+
+def _expert_matrix(
+    layer: Fp8Linear | BlockFp8Linear, reference: qplug.Runner, scales: Tensor
+) -> Matrix | None:
+    """The layer as the experts' kernels read it, unless its GPU has no FP8."""
+    if layer.values.is_cuda and not runs_kernels(layer.values.device):
+        return None
+    return fp8_matrix(reference, layer.values, scales, layer.bias, (layer.out_features, layer.in_features))
 
 
 def _linear_weight(layer: nn.Linear) -> Tensor:

@@ -56,7 +56,7 @@ class ExpertTile:
     @classmethod
     def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool, shared_bytes: int) -> ExpertTile:
         """The choices are fitted to packed weights on an H200."""
-        depth = 2 if projection.storage.unpacking else 1
+        depth = 2 if projection.storage.slot_bytes < 128 * BAND else 1
         if has_wgmma and tokens >= 32:
             stages, resident = (3, 2) if tokens <= 64 else (4, 1)
             tile = cls(tokens, 8, 1, depth, stages, resident, wgmma=True)
@@ -67,7 +67,7 @@ class ExpertTile:
             splits = 2 if projection.storage.slices > 16 else 1
             tile = cls(tokens, 4 // splits, splits, depth, 3, 8)
         while tile.shared_bytes(projection) > shared_bytes:
-            tile = replace(tile, stages=tile.stages - 1)
+            tile = replace(tile, depth=1) if tile.depth > 1 else replace(tile, stages=tile.stages - 1)
         return tile
 
     def shared_bytes(self, projection: Projection) -> int:

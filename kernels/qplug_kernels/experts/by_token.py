@@ -17,8 +17,6 @@ from qplug_kernels.weight_only.layout import BAND
 
 _SOURCE = SOURCES / "by_token.cu"
 _WARPS = 16
-# What a launch may ask of L2 ahead of its rings, by whether it combines.
-_MAX_PREFETCHED_BYTES = {False: 20 * 2**20, True: 20 * 2**20}
 
 _Params = structure(
     "ByTokenParams",
@@ -78,20 +76,10 @@ class TokenTile:
             ("SPLITS", self.splits),
             ("BANDS", self.bands),
             ("DEPTH", self.depth),
-            ("PREFETCHED", self._prefetched(projection)),
             ("COMBINES", self.combines),
         )
         sizes = ("FEATURES", projection.storage.features), ("RMS_NORM", with_norm)
         return KernelSpec(_SOURCE, "by_token", (*projection.macros, *own, *sizes, *pick_macros(picks)))
-
-    def _prefetched(self, projection: Projection) -> int:
-        """How many of a block's bands go to L2 at the start. Only those that lie in rows can."""
-        storage = projection.storage
-        if not storage.lies_in_rows:
-            return 0
-        in_rings = self.depth // ceil_div(storage.slices, self.splits)
-        rows = self.output_rows * self.row_blocks * self.rows * projection.sources * BAND
-        return min(self.bands - in_rings, _MAX_PREFETCHED_BYTES[self.combines] // (rows * storage.row_bytes))
 
     def run(
         self,

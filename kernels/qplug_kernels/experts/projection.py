@@ -54,7 +54,8 @@ class Projection:
             table.data_ptr(), self.experts, storage.channels, storage.features, storage.row_bytes
         )
         macros: dict[str, str | int] = {
-            **(storage.unpacking.macros() if storage.unpacking else {"ROW_SCALES": storage.rounds_inputs}),
+            **(storage.unpacking.macros() if storage.unpacking else {}),
+            "ROW_SCALES": storage.has_row_scales,
             "ELEMENT": ELEMENT_TYPES[dtype],
             "KIND": storage.kind,
             "GATE": "SILU" if gate == CLAMPED else (gate or "no_gate").upper(),

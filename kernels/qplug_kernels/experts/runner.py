@@ -13,6 +13,7 @@ from qplug_kernels.decoder.terms import RmsNorm
 from qplug_kernels.experts import routing
 from qplug_kernels.experts.by_expert import ExpertTile, group_size
 from qplug_kernels.experts.by_token import TokenTile
+from qplug_kernels.experts.fp8 import rounded_for
 from qplug_kernels.experts.gates import CLAMPED, gate_of
 from qplug_kernels.experts.projection import Projection
 from qplug_kernels.experts.terms import GivenPicks, Matrix, Picks, ScoredPicks
@@ -60,10 +61,13 @@ class GroupedExperts:
         self, x: Tensor, picks: Picks, norm: RmsNorm | None = None, addend: Tensor | None = None
     ) -> Tensor:
         """`x` and `addend` are contiguous, 16-byte aligned [tokens, features]. `norm` is applied first."""
-        if tiles := self._token_tiles(len(x), picks.per_token):
+        tiles = self._token_tiles(len(x), picks.per_token)
+        if norm is not None and (not tiles or self.widening.storage.is_fp8):
+            x, norm = rows.rms_norm(x, norm)[1], None
+        if tiles:
+            x = rounded_for(self.widening.storage, x)
             widened = self._activated(tiles[0].run(self.widening, x, picks, norm))
             return tiles[1].run(self.narrowing, widened, picks, addend=addend)
-        x = x if norm is None else rows.rms_norm(x, norm)[1]
         given = routing.choose(picks) if isinstance(picks, ScoredPicks) else picks
         picked = self.multiply(x, given.experts, self.sort(given.experts))
         return routing.combine(picked, given, self.narrowing.experts, addend)
@@ -79,12 +83,14 @@ class GroupedExperts:
                 ExpertTile.fitting(each, groups.size, self._has_wgmma, self._device.shared_bytes)
                 for each in (self.widening, self.narrowing)
             ]
-        first, second = self._expert_tiles[groups.size]
+        (first, second), x = self._expert_tiles[groups.size], rounded_for(self.widening.storage, x)
         widened = self._activated(first.run(self.widening, x, experts, groups, is_early=False))
         return second.run(self.narrowing, widened, experts, groups, is_early=True)
 
     def _activated(self, widened: Tensor) -> Tensor:
-        return widened if self._activate is None else self._activate(widened).to(widened.dtype).contiguous()
+        if self._activate is not None:
+            widened = self._activate(widened).to(widened.dtype).contiguous()
+        return rounded_for(self.narrowing.storage, widened)
 
     def _token_tiles(self, tokens: int, picks: int) -> tuple[TokenTile, TokenTile] | None:
         """`None` unless the tokens are so few that they seldom share an expert."""

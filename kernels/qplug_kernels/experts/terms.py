@@ -37,13 +37,21 @@ class Storage:
         return self.kind == "Int8Band"
 
     @property
-    def lies_in_rows(self) -> bool:
-        return self.kind in ("Int8Band", "FloatBand")
+    def is_fp8(self) -> bool:
+        return self.kind.startswith("Fp8Band")
+
+    @property
+    def has_row_scales(self) -> bool:
+        if self.unpacking:
+            return self.unpacking.scaling.has_row_scales
+        return self.kind in ("Int8Band", "Fp8Band<false>")
 
     @property
     def slot_bytes(self) -> int:
         """What a slice of one band takes in shared memory."""
-        return self.unpacking.band_bytes() if self.unpacking else 128 * BAND
+        if self.unpacking:
+            return self.unpacking.band_bytes()
+        return 64 * BAND + 16 if self.is_fp8 else 128 * BAND
 
     @property
     def slices(self) -> int:

@@ -14,17 +14,18 @@ from qplug_kernels.weight_only.product import Layer, ProductField, ProductLaunch
 
 MAX_TOKENS = 8
 _WARPS = 16
+THREADS = 32 * _WARPS
 # More bands would crowd out the rings with their sums, so a taller layer gets more blocks.
 _MAX_RUNS = 64
 _MIN_STAGES, _MAX_STAGES = 2, 4
 # Narrow codes get more stages, so that a warp has about this much on its way.
 _RING_BYTES = 4300
-_STATIC_BYTES = 128
+_STATIC_BYTES = 256
 
 _Params = structure(
     "MatvecParams",
     [("product", ProductField)],
-    pointers("norm_weight"),
+    pointers("norm_weight input_scale"),
     floats("norm_epsilon norm_offset"),
     integers("runs input_bytes"),
 )
@@ -32,13 +33,14 @@ _Params = structure(
 
 @dataclass(frozen=True)
 class Format:
-    """A kernel that includes `matvec.cuh`, with the sizes of its format's step."""
+    """A kernel that includes `matvec.cuh`, with the sizes of its format's step and of an input's value."""
 
     source: Path
     entry: str
     step_features: int
     step_bytes: int
     macros: tuple[tuple[str, str | int], ...] = ()
+    value_bytes: int = 2
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Matvec:
 
     @property
     def input_bytes(self) -> int:
-        return 2 * self.steps * self.format.step_features + 16
+        return self.format.value_bytes * self.steps * self.format.step_features + 16
 
     @property
     def shared_bytes(self) -> int:
@@ -83,7 +85,7 @@ class Matvec:
 
     def spec(self, with_norm: bool) -> KernelSpec:
         own = {"WARPS": self.warps, "STAGES": self.stages, "TOKENS": next_power_of_two(self.shape.tokens)}
-        macros = self.shape.macros() | own | {"RMS_NORM": with_norm}
+        macros = self.shape.macros() | own | {"NORMALIZES": with_norm}
         return KernelSpec(self.format.source, self.format.entry, (*self.format.macros, *macros.items()))
 
     def prepare(self, layers: Sequence[Layer], norm: RmsNorm | None = None) -> ProductLaunch:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import qplug
 from qplug_kernels.decoder.terms import RmsNorm
-from qplug_kernels.experts import by_expert, reference, routing
+from qplug_kernels.experts import by_expert, fp8, reference, routing
 from qplug_kernels.experts.by_expert import ExpertTile
 from qplug_kernels.experts.by_token import TokenTile
 from qplug_kernels.experts.gates import gate_of
@@ -52,6 +52,9 @@ BLOCKS = [
     ("int3:zero_point=true", 1152, 192, "gelu", False, HALF),
     ("int8-weights", 384, 128, "silu", True, BFLOAT),
     ("iq4_xs:kernel=sm80", 256, 256, "silu", False, BFLOAT),
+    ("fp8", 1168, 80, "silu", True, BFLOAT),
+    ("fp8:block=128", 400, 192, "clamped", True, BFLOAT),
+    ("fp8:block=128", 1280, 256, None, False, HALF),
 ]
 blocks = pytest.mark.parametrize("block", BLOCKS, ids=str)
 
@@ -82,8 +85,8 @@ def scored(tokens, experts, top, dtype, device="cuda", shared=False, **rule):
 
 
 def assert_near(actual, expected, block):
-    """Row by row, so that one wrong pick shows. INT8 experts may round an input the other way."""
-    allowed = 0.03 if block[0].startswith("dense") else 3 * torch.finfo(actual.dtype).eps
+    """Row by row, so that one wrong pick shows. 8-bit experts may round an input the other way."""
+    allowed = 0.03 if block[0].startswith(("dense", "fp8")) else 3 * torch.finfo(actual.dtype).eps
     errors = (actual.float() - expected.float()).norm(dim=1)
     assert (errors <= allowed * expected.float().norm(dim=1)).all(), errors.max()
 
@@ -99,7 +102,7 @@ def test_a_gate_that_differs_only_for_large_inputs_is_another():
     assert gate_of(functional.relu, 64) is None
 
 
-@pytest.mark.parametrize("index", [0, 1, 3, 5, 6, 10])
+@pytest.mark.parametrize("index", [0, 1, 3, 5, 6, 10, 16])
 def test_the_products_compile(index):
     widening, narrowing, _, dtype = arguments(BLOCKS[index], 2, "cpu")
     first, second = Projection(widening, BLOCKS[index][3], dtype), Projection([narrowing[:1]], None, dtype)
@@ -114,6 +117,8 @@ def test_the_products_compile(index):
     ]
     if first.storage.rounds_inputs:
         specs.append(by_expert.round_spec(first)[0])
+    if first.storage.is_fp8:
+        assert_compiles_cleanly(fp8.round_spec(first.storage, dtype), "sm_89")
     for spec in specs:
         assert_compiles_cleanly(spec, "sm_90a" if has_wgmma else "sm_80")
 
@@ -169,7 +174,7 @@ def test_any_number_of_tokens_with_given_picks(block):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("block", [BLOCKS[0], BLOCKS[3], BLOCKS[5]], ids=str)
+@pytest.mark.parametrize("block", [BLOCKS[0], BLOCKS[3], BLOCKS[5], BLOCKS[17]], ids=str)
 def test_a_router_a_norm_a_shared_expert_and_the_residual(block):
     storage, features, inner, _, has_bias, dtype = block
     widening, *others = arguments(block, 25)

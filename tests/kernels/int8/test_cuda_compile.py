@@ -6,7 +6,7 @@ import pytest
 import torch
 from compiling import H100, RTX_3060, assert_compiles_cleanly
 
-from qplug_kernels.int8.cuda import Norm
+from qplug_kernels.int8.cuda import Norm, matvec
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.held_images import ImageShare, held_images_spec, image_share
 from qplug_kernels.int8.cuda.images import image_specs
@@ -115,3 +115,12 @@ def test_a_block_that_quantizes_for_itself_meets_one_tile_of_tokens():
 @pytest.mark.parametrize(("kernel", "device"), [("sm90", H100), ("sm80", RTX_3060)])
 def test_decoding_takes_one_launch(kernel, device):
     assert choose_tile(problem(1, 11008, 4096), kernel, device).own_codes
+
+
+@pytest.mark.parametrize(
+    ("tokens", "features", "steps"),
+    [(1, 14336, {"smooth": True}), (3, 2048, {"norm": "RMS_NORM", "gate": "silu", "smooth": True})],
+)
+def test_the_matvec_compiles(tokens, features, steps):
+    problem = Problem(tokens, 4096, features, False, torch.bfloat16, torch.bfloat16, rotate=True, **steps)
+    assert_compiles_cleanly(matvec.fitting(problem, H100).spec("norm" in steps), "sm_90a")

@@ -8,8 +8,8 @@ import torch
 from random_int8 import random_weights
 from torch.nn import functional
 
-from qplug_kernels.int8.cuda import LinearRunner, Norm
-from qplug_kernels.int8.cuda.cost_model import candidate_tiles
+from qplug_kernels.int8.cuda import LinearRunner, Norm, matvec
+from qplug_kernels.int8.cuda.cost_model import candidate_tiles, choose_tile
 from qplug_kernels.int8.cuda.tiles import SM80_TILES, SM90_TILES
 from qplug_kernels.int8.dispatch import linear_runner
 from qplug_kernels.runtime import device_info
@@ -238,3 +238,20 @@ def test_a_gain_for_each_sequence_comes_before_the_addend(kernel, batch):
     x, addend, gain = activations(3, 171, 136), activations(3, 171, 200), activations(batch, 400)[:, 200:]
     expected = (reference(weights, x).double() * gain[:, None] + addend).half()
     torch.testing.assert_close(LinearRunner(weights, kernel)(x, addend, gain), expected, rtol=2**-10, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "features"), [(1, 14344), (2, 584), (3, 4096), (8, 72)])
+@pytest.mark.parametrize(("widths", "glu"), [((328, 72, 136), None), ((672,), "silu"), ((5000,), None)])
+def test_the_matvec_gives_what_a_gemm_gives(rows, features, widths, glu):
+    layers = [
+        random_weights(width, features, False, bias=torch.float16, rotate=rows % 2 == 1) for width in widths
+    ]
+    norm = Norm(1 + 0.2 * activations(features), None, 1e-6) if features < 5000 else None
+    ours, x = LinearRunner(layers, "sm80", norm, glu=glu), activations(rows, features)
+    problem, device = ours.problem(rows, x.dtype), device_info(x.device)
+    assert matvec.fitting(problem, device)
+    theirs = LinearRunner(layers, "sm80", norm, tile=choose_tile(problem, "sm80", device), glu=glu)
+    addend = activations(rows, *widths) if widths == (5000,) else None
+    outputs = [runner(x, addend) for runner in (ours, theirs)]
+    # A norm's sum is added in another order, which can move a code by one.
+    assert relative_error(*(torch.cat(each, 1) if len(widths) > 1 else each for each in outputs)) < 2e-3

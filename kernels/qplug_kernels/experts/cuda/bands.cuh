@@ -9,7 +9,7 @@
 // Macros: ELEMENT; KIND; GATE, and CLAMPED for gpt-oss's; for a PackedBand, those of unpacking.cuh.
 #pragma once
 #include "activations.cuh"
-#include "band.cuh"
+#include "levels.cuh"
 #include "sm80.cuh"
 
 // The gates and the values are two sources, unless a CLAMPED gate finds them in neighbouring channels.
@@ -18,7 +18,7 @@ constexpr int SLICE_BYTES = 128;
 
 struct alignas(16) Weights {
   const u8* codes;
-  const u8* scales;          // the records of a packed weight
+  const u8* scales;          // the records of a packed weight, or the scales of FP8 blocks
   const float* row_scales;   // [channels]
   const Element* bias;       // [channels], or null
   const float* input_scale;  // [features], for a kind that rounds its inputs
@@ -203,6 +203,59 @@ struct Int8Band : RowBand {
   static constexpr int SLICE_FEATURES = 128;
 
   static DEVICE void multiply(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma_int8(sums, a, b0, b1); }
+};
+
+// E4M3 bits as [channels, features], which become 16-bit operands. A word of a row gives a pair of even features and a
+// pair of odd ones, so `round_to_fp8.cu` puts the tokens in that order. With BLOCKS, a band has an FP32 scale for each
+// 128 features, which follows the slice's rows.
+template <bool BLOCKS>
+class Fp8Band : public SixteenBits {
+ public:
+  static constexpr int SLOT_BYTES = BAND * SLICE_FEATURES + 16;
+
+  DEVICE Fp8Band(const Projection& projection, const Weights& weights, int channel)
+      : row_bytes(channel < projection.channels ? projection.row_bytes : 0),
+        first(kept(weights.codes + i64(channel + lane() / 4 * 2) * row_bytes + lane() % 4 * 16)),
+        scales(weights.scales + channel / BAND * (row_bytes / 128) * 4) {}
+
+  template <int COUNT>
+  DEVICE void fetch(u32 slot, int slice) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const int offset = (slice + i) * SLICE_FEATURES;
+#pragma unroll
+      for (int h = 0; h < 2; h++)
+        copy_async(slot + i * SLOT_BYTES + place(8 * h + lane() / 4, lane() % 4), first + h * row_bytes + offset,
+                   offset + lane() % 4 * 16 < row_bytes);
+      if (BLOCKS && lane() == 0)
+        copy_async<4>(slot + i * SLOT_BYTES + BAND * SLICE_FEATURES, scales + offset / 128 * 4, offset < row_bytes);
+    }
+  }
+
+  static DEVICE void unpack(u32 slot, int, u32 (&fragments)[4][4]) {
+    u32 words[8];
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      load_matrices(reinterpret_cast<u32(&)[4]>(words[4 * half]), slot + place(lane() % 16, 2 * half + lane() / 16));
+    const float scale = BLOCKS ? __uint_as_float(load_shared(slot + BAND * SLICE_FEATURES)) : 1;
+#pragma unroll
+    for (int w = 0; w < 4; w++) {
+      u32 levels[4];
+      SmallFloats<4, 3>::decode(words, w, levels);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const u32 pair = levels[i % 2 * 2 + i / 2];
+        fragments[w][i] = BLOCKS ? multiply_add_pairs(pair, pack_pair<Element>(scale, scale), MINUS_ZEROS) : pair;
+      }
+    }
+  }
+
+ private:
+  int row_bytes;
+  const u8 *first, *scales;
+
+  // The 16-byte chunks are swizzled, so that any eight rows cover all banks.
+  static DEVICE u32 place(u32 row, u32 chunk) { return row * SLICE_FEATURES + (chunk ^ row / 2 % 4) * 16; }
 };
 
 using Kind = KIND;

@@ -8,7 +8,7 @@
 // kernel in front. The first projection lets the next kernel start only once the router has finished. The second can
 // therefore choose the same experts, and fetch their weights, while the first still runs.
 //
-// Macros: SPLITS warps for each pick; the most BANDS of a block; DEPTH; PREFETCHED bands; FEATURES; COMBINES; RMS_NORM;
+// Macros: SPLITS warps for each pick; the most BANDS of a block; DEPTH; FEATURES; COMBINES; RMS_NORM;
 // ROTATES; those of bands.cuh and picks.cuh.
 #include "bands.cuh"
 #include "int8_codes.cuh"
@@ -19,6 +19,8 @@ constexpr int ROW_THREADS = 32 * SPLITS, THREADS = ROWS * ROW_THREADS;
 constexpr int WARP_SLICES = ceil_div(ceil_div(FEATURES, Kind::SLICE_FEATURES), SPLITS);
 constexpr int PADDED_FEATURES = SPLITS * WARP_SLICES * Kind::SLICE_FEATURES;
 constexpr int VECTORS = ceil_div(PADDED_FEATURES, VECTOR* ROW_THREADS);
+// A thread has registers for the input scales of a short row, long before it needs them.
+constexpr bool IS_SHORT = VECTORS <= 2;
 // A pick's sums come in pairs of channels, which its threads share out.
 constexpr int PAIRS = BANDS * SOURCES * BAND / 2, OWN_PAIRS = ceil_div(PAIRS, ROW_THREADS);
 constexpr int BAND_OUTPUTS = BAND >> CLAMPED, OWN_OUTPUTS = ceil_div(BANDS * BAND_OUTPUTS, THREADS);
@@ -56,12 +58,13 @@ struct Share {
 };
 
 // The part of a token's row that one of ROW_THREADS threads holds.
+template <class T>
 struct RowPart {
-  Vector<Element> vectors[VECTORS];
+  Vector<T> vectors[VECTORS];
 
   static DEVICE int column_of(int v) { return (v * ROW_THREADS + threadIdx.x % ROW_THREADS) * VECTOR; }
 
-  DEVICE void load(const Element* row) {
+  DEVICE void load(const T* row) {
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) vectors[v] = load_vector<true>(row + column_of(v), FEATURES - column_of(v));
   }
@@ -77,13 +80,16 @@ struct RowPart {
   }
 
   // Writes the row as the tensor cores take it, and returns its scale.
-  DEVICE float stage(u8* row, const float* input_scale, float* scratch) const {
+  DEVICE float stage(u8* row, const RowPart<float>& factors, float* scratch) const {
     if constexpr (Kind::ROUNDS) {
       float values[VECTORS][VECTOR];
 #pragma unroll
-      for (int v = 0; v < VECTORS; v++) reinterpret_cast<Vector<float>&>(values[v]) = widened(vectors[v]);
-      return round_row<ROW_THREADS, THREADS, true, true, ROTATES>(
-          {input_scale, FEATURES, PADDED_FEATURES}, values, scratch, column_of,
+      for (int v = 0; v < VECTORS; v++)
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++)
+          values[v][i] = __fmul_rn(widened(vectors[v]).values[i], factors.vectors[v].values[i]);
+      return round_row<ROW_THREADS, THREADS, true, false, ROTATES>(
+          {nullptr, FEATURES, PADDED_FEATURES}, values, scratch, column_of,
           [&](int column, uint2 codes) { *reinterpret_cast<uint2*>(row + column) = codes; });
     } else {
 #pragma unroll
@@ -106,12 +112,6 @@ class Stream {
     projection.features = FEATURES;
 #pragma unroll
     for (int step = 0; step < DEPTH; step++) fetch(step, step / WARP_SLICES, step % WARP_SLICES);
-    // Wide weights leave room for a ring of only a band or so. The next rows go to L2, so that the memory never idles.
-    for (int i = threadIdx.x % ROW_THREADS; i < PREFETCHED * SOURCES * BAND; i += ROW_THREADS)
-      if (const int channel = share.channel(DEPTH / WARP_SLICES + i / (SOURCES * BAND)) + i % BAND;
-          channel < projection.channels)
-        prefetch_to_l2((i / BAND % SOURCES ? weights[1] : weights[0]).codes + i64(channel) * projection.row_bytes,
-                       projection.row_bytes);
   }
 
   DEVICE void multiply(const u8* input, float2* results) const {
@@ -200,7 +200,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   // Through a shuffle, so that the compiler knows it to be uniform.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = warp / SPLITS;
   const int token = COMBINES ? share.row : share.row / PICKS, place = COMBINES ? row : share.row % PICKS;
-  RowPart input, norm_weight;
+  RowPart<Element> input, norm_weight;
   if constexpr (!COMBINES) {
     if constexpr (RMS_NORM) norm_weight.load(params.norm_weight);
     prefetch_table(projection);
@@ -213,10 +213,9 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
   const u32 expert = __shfl_sync(ALL_LANES, of_lane.expert, place);
   const bool exists = expert < projection.experts;
   const Weights* entry = projection.table + (exists ? expert : 0) * SOURCES;
-  const float* input_scale = Kind::ROUNDS ? entry->input_scale : nullptr;
   // Asked for after the weights, these would wait behind all of them.
-  for (int v = 0; v < VECTORS; v++)
-    if (Kind::ROUNDS && RowPart::column_of(v) < FEATURES) prefetch_to_l2(input_scale + RowPart::column_of(v));
+  RowPart<float> factors;
+  if constexpr (Kind::ROUNDS && IS_SHORT) factors.load(entry->input_scale);
   const Stream stream(params, share, entry, storage, warp);
   auto pair_of = [](int i) -> int { return i * ROW_THREADS + threadIdx.x % ROW_THREADS; };
   Finish finishes[OWN_PAIRS];
@@ -234,7 +233,8 @@ extern "C" __global__ __launch_bounds__(512, 2) void by_token(const __grid_const
 #pragma unroll
   for (int i = 0; i < OWN_OUTPUTS; i++) outputs[i] = Output(params, share, i * THREADS + threadIdx.x);
   if constexpr (RMS_NORM) input.normalize(norm_weight, params.norm_epsilon, params.norm_offset, storage.scratch);
-  const float token_scale = input.stage(storage.inputs[row], input_scale, storage.scratch);
+  if constexpr (Kind::ROUNDS && !IS_SHORT) factors.load(entry->input_scale);
+  const float token_scale = input.stage(storage.inputs[row], factors, storage.scratch);
   __syncthreads();
   stream.multiply(storage.inputs[row], storage.sums[row][warp % SPLITS]);
   __syncthreads();

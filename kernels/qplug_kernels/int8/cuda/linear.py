@@ -1,8 +1,8 @@
-"""Runs linear layers: one GEMM, after a quantize pass unless the GEMM does that itself."""
+"""Runs linear layers: one GEMM, after a quantize pass unless the GEMM does that itself, or a matvec."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qplug_kernels.int8.cuda import matvec
 from qplug_kernels.int8.cuda.cost_model import choose_tile
 from qplug_kernels.int8.cuda.gemm import prepare_gemm
 from qplug_kernels.int8.cuda.norms import Norm
@@ -71,7 +72,7 @@ class LinearRunner(FusingRunner):
         self.gates_first = not geglu
         self.tile = tile
         self.device = self.layers[0].values.device
-        self._cache: PlanCache[_Plan] = PlanCache()
+        self._cache: PlanCache[Callable[..., Any]] = PlanCache()
 
     @staticmethod
     def can_fuse(layers: Sequence[Int8Weights], norm: Norm | None, gated: bool) -> bool:
@@ -102,8 +103,23 @@ class LinearRunner(FusingRunner):
         self, x: torch.Tensor, addend: torch.Tensor | None = None, gain: torch.Tensor | None = None
     ) -> Any:
         key = (x.shape, x.dtype, addend is None, gain is None)
-        plan = self._cache.plans.get(key) or self._cache.add(key, _Plan(self, *key, rounded=False))
-        return plan.run(x, addend, gain)
+        plan = self._cache.plans.get(key) or self._cache.add(key, self._plan(*key))
+        return plan(x, addend, gain)
+
+    def _plan(
+        self, shape: torch.Size, dtype: torch.dtype, no_addend: bool, no_gain: bool
+    ) -> Callable[..., Any]:
+        problem = replace(self.problem(shape[:-1].numel(), dtype, not no_addend), gain=not no_gain)
+        is_free = self.tile is None and self.gates_first and shape[-1] == problem.features
+        fitted = matvec.fitting(problem, device_info(self.device)) if is_free else None
+        if not (product := fitted and matvec.prepare(fitted, self.layers, self.norm)):
+            return _Plan(self, shape, dtype, no_addend, no_gain, rounded=False).run
+
+        def run(x: torch.Tensor, addend: torch.Tensor | None, _: None) -> Any:
+            outputs = product(x, addend)
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        return run
 
     def problem(self, tokens: int, dtype: torch.dtype, addend: bool = False) -> Problem:
         weights, widths = self.layers[0], [layer.out_features for layer in self.layers]

@@ -85,13 +85,13 @@ DEVICE float quantize_row(const Rows& rows, RowValues& values, float* scratch, S
       store);
 }
 
-// Quantizes TOKENS rows from `first_row` into shared memory, for a kernel that keeps its input there.
+// Quantizes COUNT rows from `first_row` into shared memory, for a kernel that keeps its input there.
 // address_of(token, column) places each 8 codes.
-template <int THREADS, int TOKENS, class Place>
+template <int THREADS, int COUNT, class Place>
 DEVICE void quantize_tile(const Rows& rows, int first_row, float* token_scales, float* scratch, Place address_of) {
   constexpr int ROWS_AT_ONCE = THREADS / ROW_THREADS;
-  static_assert(TOKENS % ROWS_AT_ONCE == 0);
-  const int end = min(first_row + TOKENS, rows.count);
+  static_assert(COUNT % ROWS_AT_ONCE == 0);
+  const int end = min(first_row + COUNT, rows.count);
   RowInput input = load_row(rows, first_row + threadIdx.x / ROW_THREADS, end);
 #pragma unroll 1
   for (int first = 0; first_row + first < end; first += ROWS_AT_ONCE) {
@@ -99,7 +99,7 @@ DEVICE void quantize_tile(const Rows& rows, int first_row, float* token_scales, 
     RowValues values;
     widen(input, values);
     // The next rows travel while these are encoded.
-    if (ROWS_AT_ONCE < TOKENS) input = load_row(rows, first_row + token + ROWS_AT_ONCE, end);
+    if (ROWS_AT_ONCE < COUNT) input = load_row(rows, first_row + token + ROWS_AT_ONCE, end);
     const float scale = quantize_row<THREADS>(rows, values, scratch, [&](int column, uint2 codes) {
       asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address_of(token, column)), "r"(codes.x), "r"(codes.y)
                    : "memory");

@@ -13,21 +13,21 @@ DEVICE float gelu(float x) {
   return x * (x > 0 ? 1.0f - tail : tail);
 }
 
-template <Gate KIND>
+template <Gate WHICH>
 DEVICE float activate(float x) {
-  if constexpr (KIND == GELU) return gelu(x);
+  if constexpr (WHICH == GELU) return gelu(x);
   // Both others are x * sigmoid(y), since (1 + tanh(y / 2)) / 2 = sigmoid(y).
-  const float y = KIND == SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
+  const float y = WHICH == SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
   return __fdividef(x, 1.0f + __expf(-y));
 }
 
 // At half the cost, and to within |x| / 3,000, for values that are about to become 8-bit codes.
-template <Gate KIND>
+template <Gate WHICH>
 DEVICE float activate_roughly(float x) {
   // GELU's polynomial is a minimax fit, and turns back beyond this square, where tanh has long been 1.
-  const float square = KIND == GELU ? fminf(x * x, 50.0f) : x * x;
-  const float slope = KIND == SILU   ? 0.5f
-                      : KIND == GELU ? 0.7975078840f + square * (0.0370056465f - square * 0.0003515169f)
+  const float square = WHICH == GELU ? fminf(x * x, 50.0f) : x * x;
+  const float slope = WHICH == SILU   ? 0.5f
+                      : WHICH == GELU ? 0.7975078840f + square * (0.0370056465f - square * 0.0003515169f)
                                      : 0.7978845608f + square * 0.0356774081f;
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * slope));

@@ -2,14 +2,14 @@
 #pragma once
 #include "types.cuh"
 
-// Copies BYTES (8 or 16) from global to shared memory, or writes zeros and reads nothing if not `valid`.
+// Copies BYTES (4, 8 or 16) from global to shared memory, or writes zeros and reads nothing if not `valid`.
 template <int BYTES = 16>
 DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
   const int read = valid ? BYTES : 0;
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(read) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source), "r"(read) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(destination), "l"(source), "r"(read), "n"(BYTES) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

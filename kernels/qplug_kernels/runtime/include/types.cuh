@@ -80,13 +80,6 @@ DEVICE void load_shared(u32 (&words)[4], u32 address) {
 // Fetches a 128-byte line. Unlike a load, that is safe whatever the kernel in front still writes.
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// The same for a multiple of 16 bytes. Before Hopper it does nothing.
-DEVICE void prefetch_to_l2(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // For a pass between two kernels that go forward. It starts on what the first has left in L2, and ends on what the
 // second wants first.
 DEVICE int block_from_the_end() { return gridDim.x - 1 - blockIdx.x; }

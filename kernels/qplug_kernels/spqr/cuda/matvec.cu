@@ -29,7 +29,7 @@ struct Params {
   int out_features;
   int bands;
   int band_tiles;
-  int slice_tiles;    // a multiple of STEP_TILES, and small enough to leave the last slice some tiles
+  int slice_tiles;  // a multiple of STEP_TILES, and small enough to leave the last slice some tiles
 };
 
 // A warp's own shared memory. Unaligned copies into it would fetch each sector from L2 twice.
@@ -121,7 +121,8 @@ DEVICE int entry_turn() { return STEP_TILES * slice_count() * ENTRY_STRIDE; }
 DEVICE void fetch_outliers(Batch& batch, const u32* col_vals, Entries (&entries)[2]) {
   for (int i = 0; i < 2; i++) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&batch.outliers[i][threadIdx.x])),
-                 "l"(col_vals + entries[i].next), "r"(entries[i].any() ? 4 : 0) : "memory");
+                 "l"(col_vals + entries[i].next), "r"(entries[i].any() ? 4 : 0)
+                 : "memory");
     entries[i].next += entry_turn();
   }
 }
@@ -134,7 +135,8 @@ DEVICE void add_outlier(float (&sums)[ROWS], u32 entry, const Half* staged, int 
 }
 
 // For rows with more outliers than the batches brought along.
-DEVICE void add_remaining_outliers(float (&sums)[2][ROWS], Entries (&entries)[2], const Half* staged, const Params& params) {
+DEVICE void add_remaining_outliers(float (&sums)[2][ROWS], Entries (&entries)[2], const Half* staged,
+                                   const Params& params) {
   constexpr int IN_FLIGHT = 8;
   while (entries[0].any() || entries[1].any()) {
     u32 outliers[IN_FLIGHT];
@@ -152,7 +154,8 @@ DEVICE void add_remaining_outliers(float (&sums)[2][ROWS], Entries (&entries)[2]
 // ---- The output
 
 // Adds up the lanes and then the slices of a band, in a fixed order, so that a result never varies between runs.
-DEVICE void write_output(const float (&sums)[2][ROWS], const float (&row_scales)[ROWS], float bias, int band, const Params& params) {
+DEVICE void write_output(const float (&sums)[2][ROWS], const float (&row_scales)[ROWS], float bias, int band,
+                         const Params& params) {
   __shared__ float warp_sums[MAX_WARPS][ROWS][TILE];
   const int lane = threadIdx.x, slice = threadIdx.y, g = lane / 4, t = lane % 4;
 #pragma unroll
@@ -171,11 +174,13 @@ DEVICE void write_output(const float (&sums)[2][ROWS], const float (&row_scales)
     for (int other = 0; other < MAX_WARPS; other++) {
       if (other < slice_count()) sum += warp_sums[warp_index() - slice + other][row][lane % TILE];
     }
-    params.output[i64(first_row + row) * params.out_features + feature] = from_float<ELEMENT>(sum * row_scales[row] + bias);
+    params.output[i64(first_row + row) * params.out_features + feature] =
+        from_float<ELEMENT>(sum * row_scales[row] + bias);
   }
 }
 
-extern "C" __global__ __launch_bounds__(32 * MAX_WARPS, RESIDENT_BLOCKS) void matvec(const __grid_constant__ Params params) {
+extern "C" __global__ __launch_bounds__(32 * MAX_WARPS,
+                                        RESIDENT_BLOCKS) void matvec(const __grid_constant__ Params params) {
   // The next launch then starts as the one before this ends, and its first weights keep the memory busy while
   // this one waits and stages its input. A slice of two batches would be held up more than it gains.
   const bool is_long = params.slice_tiles > 2 * BATCH_TILES;

@@ -31,7 +31,7 @@ class PackedBand {
     for (int tile = 0; tile < 2; tile += AT_ONCE)
       multiply_tiles<AT_ONCE>(
           sums, slot + tile * TILE_BYTES, slot + 2 * TILE_BYTES + record_offset(tile), 2 * step + tile,
-          [&](int pair, u32(&tokens)[4]) { load_matrices(tokens, input + tile * 128 + pair * 64); });
+          [&](int pair, u32(&tokens)[4]) { load_matrices(tokens, input + (2 * step + tile) * 128 + pair * 64); });
   }
 
  private:
@@ -40,5 +40,5 @@ class PackedBand {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void packed_matvec(const __grid_constant__ Params params) {
-  run_matvec<PackedBand>(params);
+  run_matvec<PackedBand, PlainInput>(params);
 }

@@ -1,5 +1,5 @@
-// A few tokens times weights of any format, at the speed of memory. It takes on the RMSNorm before the product, and the
-// gate or the addition after it.
+// A few tokens times weights that are stored in any way, at the speed of memory. It takes on the RMSNorm before the
+// product, and the gate or the addition after it.
 //
 // A block has a run of bands and keeps the input in shared memory. The bands are cut into steps along K, of which each
 // warp takes an equal, contiguous share and streams it through a ring of its own. So the main loop has no barrier, and
@@ -8,9 +8,11 @@
 // The rings are filled before the kernel in front has finished. A block takes at most half of a multiprocessor, so the
 // memory keeps working on the next layer's weights while this layer waits for its input and writes its output.
 //
-// Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), RMS_NORM, and those of product.cuh.
+// Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), NORMALIZES, and those of product.cuh.
 // A Format has STEP_FEATURES and STEP_BYTES; Format(layer, channel, features).fetch(slot, step) starts the copies of a
 // band's step; and Format::multiply(sums, slot, input, step) adds its product.
+// An Input has the type Total of the sums, and stage(params, staged, token_scales), which writes the tokens as the
+// tensor cores take them. If it IS_SCALED, it also gives a factor on each token's sums.
 #pragma once
 #include "product.cuh"
 #include "sm80.cuh"
@@ -21,13 +23,21 @@ constexpr int THREADS = 32 * WARPS;
 struct Params {
   Product product;
   const Element* norm_weight;  // [features]
+  const float* input_scale;    // [features], or null
   float norm_epsilon, norm_offset;
   int runs;         // of 16 output channels, over all layers
   int input_bytes;  // between tokens in shared memory; whole steps, and 16 more to put them in different banks
 };
 
+struct PlainInput {
+  using Total = float;
+  static constexpr bool IS_SCALED = false;
+
+  static DEVICE void stage(const Params& params, u8* staged, float*);
+};
+
 // The threads that share a token each normalize what they copied, so only the sum of squares passes between them.
-DEVICE void stage_input(const Params& params, u8* staged) {
+DEVICE void PlainInput::stage(const Params& params, u8* staged, float*) {
   constexpr int TOKEN_THREADS = THREADS / TOKENS, AT_ONCE = 4;
   const int token = threadIdx.x / TOKEN_THREADS, first = threadIdx.x % TOKEN_THREADS;
   const int features = token < params.product.tokens ? params.product.features : 0,
@@ -46,10 +56,10 @@ DEVICE void stage_input(const Params& params, u8* staged) {
     for (int i = 0; i < AT_ONCE; i++)
       if (const int vector = start + i * TOKEN_THREADS; vector < vectors) {
         row[vector] = loaded[i];
-        if constexpr (RMS_NORM) squares += sum_of_squares(widened(loaded[i]));
+        if constexpr (NORMALIZES) squares += sum_of_squares(widened(loaded[i]));
       }
   }
-  if constexpr (RMS_NORM) {
+  if constexpr (NORMALIZES) {
     __shared__ float scratch[WARPS];
     auto weight_at = [&](int vector) {
       return load_vector<true>(params.norm_weight + vector * VECTOR, features - vector * VECTOR);
@@ -63,7 +73,6 @@ DEVICE void stage_input(const Params& params, u8* staged) {
       weight = next;
     }
   }
-  __syncthreads();
 }
 
 // This block's part of the work. Its band b is source b % SOURCES of run first_run + b / SOURCES.
@@ -80,7 +89,8 @@ struct Share {
 };
 
 // Warp w leaves its sums for band b at index b + w, which no other pair has.
-using BandSums = float[TOKENS][BAND];
+template <class Total>
+using BandSums = Total[TOKENS][BAND];
 
 // One output of a block. Its bias and addend are asked for long before the sums are ready.
 struct Output {
@@ -103,24 +113,28 @@ struct Output {
       finishes[source] = Finish(product.layers[place.layer + source], channel);
   }
 
-  DEVICE void write(const Share& share, const BandSums* partials) const {
+  template <class Input>
+  DEVICE void write(const Share& share, const BandSums<typename Input::Total>* partials,
+                    const float* token_scales) const {
     if (!destination) return;
     float totals[SOURCES];
 #pragma unroll
     for (int source = 0; source < SOURCES; source++) {
       const int band = run * SOURCES + source, last_warp = ((band + 1) * share.steps - 1) / share.warp_steps;
-      float sum = 0;
+      typename Input::Total sum = 0;
       for (int warp = band * share.steps / share.warp_steps; warp <= last_warp; warp++)
         sum += partials[band + warp][token][row];
-      totals[source] = finishes[source](sum);
+      totals[source] = finishes[source](Input::IS_SCALED ? sum * token_scales[token] : sum);
     }
     const float result = SOURCES == 1 ? totals[0] : activate<GATE>(totals[0]) * totals[SOURCES - 1];
     *destination = from_float<Element>(result + to_float(addend));
   }
 };
 
-template <class Format>
+template <class Format, class Input>
 DEVICE void run_matvec(const Params& params) {
+  using Total = Input::Total;
+  __shared__ float token_scales[TOKENS];
   constexpr int RING_BYTES = STAGES * Format::STEP_BYTES;
   extern __shared__ __align__(128) u8 shared[];
   allow_next_kernel();
@@ -132,7 +146,7 @@ DEVICE void run_matvec(const Params& params) {
   const int count = min(share.warp_steps, share.runs * SOURCES * share.steps - first);
   const u32 ring = shared_address(shared) + warp * RING_BYTES;
   u8* const staged = shared + WARPS * RING_BYTES;
-  BandSums* const partials = reinterpret_cast<BandSums*>(staged + TOKENS * params.input_bytes);
+  auto* const partials = reinterpret_cast<BandSums<Total>*>(staged + TOKENS * params.input_bytes);
 
   auto open_band = [&](int band) {
     const Place place = place_of<BAND>(product, share.first_run + band / SOURCES);
@@ -150,20 +164,27 @@ DEVICE void run_matvec(const Params& params) {
   };
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) fetch_next(ring + stage * Format::STEP_BYTES);
-  if (RMS_NORM && threadIdx.x * 64 < product.features) prefetch_to_l2(params.norm_weight + threadIdx.x * 64);
+  if (NORMALIZES && threadIdx.x * 64 < product.features) prefetch_to_l2(params.norm_weight + threadIdx.x * 64);
+  if constexpr (Input::IS_SCALED)
+    for (int column = threadIdx.x * VECTOR; params.input_scale && column < product.features; column += THREADS * VECTOR)
+      prefetch_to_l2(params.input_scale + column);
 
   wait_for_previous_kernel();
   const Output first_output(product, share, threadIdx.x);
-  stage_input(params, staged);
+  Input::stage(params, staged, token_scales);
+  __syncthreads();
 
   // Lanes 8i to 8i + 7 point at the tokens' features 8i and on. Sums for tokens that do not exist are dropped.
   const u32 input = shared_address(staged) + lane % TOKENS * params.input_bytes + lane / 8 * 16;
-  float sums[4] = {};
+  Total sums[4] = {};
+  struct alignas(8) Pair {
+    Total first, second;
+  };
   u32 slot = ring;
   for (int left = count; left > 0; left--) {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
-    Format::multiply(sums, slot, input + step * Format::STEP_FEATURES * 2, step);
+    Format::multiply(sums, slot, input, step);
     __syncwarp();
     fetch_next(slot);
     slot = slot + Format::STEP_BYTES == ring + RING_BYTES ? ring : slot + Format::STEP_BYTES;
@@ -171,13 +192,13 @@ DEVICE void run_matvec(const Params& params) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       if (const int token = lane % 4 * 2 + i; token < TOKENS)
-        *reinterpret_cast<float2*>(&partials[band + warp][token][lane / 4 * 2]) = make_float2(sums[i], sums[2 + i]);
+        reinterpret_cast<Pair&>(partials[band + warp][token][lane / 4 * 2]) = {sums[i], sums[2 + i]};
       sums[i] = sums[2 + i] = 0;
     }
     band++, step = 0;
   }
   __syncthreads();
-  first_output.write(share, partials);
+  first_output.write<Input>(share, partials, token_scales);
   for (int index = THREADS + threadIdx.x; index < share.runs * TOKENS * BAND; index += THREADS)
-    Output(product, share, index).write(share, partials);
+    Output(product, share, index).write<Input>(share, partials, token_scales);
 }
