@@ -16,12 +16,13 @@ def correlated_inputs(features, rows=1024):
     return torch.randn(rows, features) @ mixing * torch.rand(features).add(0.2)
 
 
-def test_the_largest_weight_of_a_group_takes_the_lowest_code():
+def test_the_largest_weight_of_a_group_goes_to_the_longer_side():
     weight = torch.randn(8, 256)
     rounded = quantize_weight(weight, None, 64)
     codes, scales = rounded.values, rounded.scales
     largest = weight.view(8, 4, 64).abs().argmax(-1, keepdim=True)
-    assert (codes.reshape(8, 4, 64).gather(-1, largest) == -8).all()
+    # A scale a little wider than that weight needs may fit the others better.
+    assert codes.reshape(8, 4, 64).gather(-1, largest).unique().tolist() == [-8, -7]
     assert (scales < 0).any() and (scales > 0).any()
 
 
