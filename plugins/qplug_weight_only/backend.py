@@ -13,6 +13,8 @@ from qplug_weight_only.options import Options
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from qplug_weight_only.layer import WeightOnlyLinear
+
 # An FP16 scale is about a group's largest weight over the largest level, and error feedback can raise that.
 _MAX_SCALE = 2**14
 
@@ -21,18 +23,20 @@ _MAX_SCALE = 2**14
 class WeightOnlyBackend:
     """A backend for one format, which its options may change.
 
-    `fallback` is the format of a layer whose width the format's blocks do not divide.
+    `fallback` names one of `qplug.KNOWN_FORMATS`, for layers whose width the format's blocks do not divide.
     """
 
     summary: str
     format: qplug.WeightFormat
     options: type[Options] = Options
-    fallback: qplug.WeightFormat | None = None
+    fallback: str | None = None
 
     def format_for(self, options: Options, features: int) -> qplug.WeightFormat:
         """The format of a layer of this width."""
         format = options.apply(self.format, features)
-        return self.fallback if self.fallback and features % (format.block or 1) else format
+        return (
+            qplug.KNOWN_FORMATS[self.fallback] if self.fallback and features % (format.block or 1) else format
+        )
 
     @qplug.hookimpl
     def qplug_describe_backend(self) -> qplug.Backend:
@@ -66,9 +70,8 @@ class WeightOnlyBackend:
         format = self.format_for(options, layer.in_features)
         if refusal := _range_refusal(layer.weight, format):
             return refusal
-        return WeightOnlyLinear.from_codes(
-            layer, qplug.round_weight(layer.weight, format, statistics), options.kernel
-        )
+        codes = _round(layer.weight, format, statistics)
+        return self._with_note(WeightOnlyLinear.from_codes(layer, codes, options.kernel), options)
 
     @qplug.hookimpl
     def qplug_quantize_layers(
@@ -82,9 +85,9 @@ class WeightOnlyBackend:
         weights = torch.stack([layer.weight for layer in layers])
         if _range_refusal(weights, format):
             return None
-        packed = _pack_each(qplug.round_weight(weights, format, statistics))
+        packed = _pack_each(_round(weights, format, statistics))
         return [
-            WeightOnlyLinear(layer, tensors, format, options.kernel)
+            self._with_note(WeightOnlyLinear(layer, tensors, format, options.kernel), options)
             for layer, tensors in zip(layers, packed, strict=True)
         ]
 
@@ -108,6 +111,24 @@ class WeightOnlyBackend:
         from qplug_weight_only.trainable import TrainableCodes
 
         return TrainableCodes(layer.export_codes()) if isinstance(layer, WeightOnlyLinear) else None
+
+    def _with_note(self, layer: WeightOnlyLinear, options: Options) -> WeightOnlyLinear:
+        """Have the summary say so if the layer's width did not take the format that was asked for."""
+        if layer.format != (asked := options.apply(self.format)):
+            taken = self.fallback if asked.block else f"groups of {layer.format.group}"
+            note = f"took {taken}, for a width that {asked.block or asked.group} does not divide"
+            vars(layer)["qplug_note"] = note
+        return layer
+
+
+def _round(weight: Tensor, format: qplug.WeightFormat, statistics: qplug.Statistics | None) -> qplug.Codes:
+    """Servers load integer weights' scales in the model's dtype, so a BF16 model's fit in BF16 too."""
+    import torch
+
+    if weight.dtype != torch.bfloat16 or format.scales != "fp16" or format.minimums or not format.is_integer:
+        return qplug.round_weight(weight, format, statistics)
+    codes = qplug.round_weight(weight, replace(format, scales="bf16"), statistics)
+    return replace(codes, format=format, scales=codes.scales.half())
 
 
 def _range_refusal(weight: Tensor, format: qplug.WeightFormat) -> qplug.Skip | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import qplug
 from qplug import KNOWN_FORMATS, WeightFormat
 from qplug_weight_only.backend import WeightOnlyBackend
-from qplug_weight_only.options import GROUPS, IntegerOptions, Nvfp4Options, Options
+from qplug_weight_only.options import GROUPS, Fp8Options, IntegerOptions, Nvfp4Options, Options
 
 
 def _integers(bits: int) -> WeightOnlyBackend:
@@ -21,10 +21,13 @@ def _integers(bits: int) -> WeightOnlyBackend:
 def _llama_cpp(name: str, fallback: str | None = None) -> WeightOnlyBackend:
     format = KNOWN_FORMATS[name]
     summary = f"llama.cpp's {name}: {format.bits_per_weight(256):.3g} bits a weight, 16-bit activations"
-    return WeightOnlyBackend(summary, format, fallback=KNOWN_FORMATS[fallback] if fallback else None)
+    return WeightOnlyBackend(summary, format, fallback=fallback)
 
 
 int2, int3, int4, int5, int6, int8_weights = map(_integers, (2, 3, 4, 5, 6, 8))
+fp8_weights = WeightOnlyBackend(
+    "8-bit float weights, 16-bit activations", WeightFormat(qplug.E4M3, None, "fp32"), Fp8Options
+)
 nvfp4 = WeightOnlyBackend(
     "4-bit floats with an FP8 scale for 16, 16-bit activations", KNOWN_FORMATS["NVFP4"], Nvfp4Options
 )
@@ -43,6 +46,7 @@ BACKENDS = {
     "int5": int5,
     "int6": int6,
     "int8-weights": int8_weights,
+    "fp8-weights": fp8_weights,
     "nvfp4": nvfp4,
     "mxfp4": mxfp4,
     "iq4_nl": iq4_nl,

@@ -10,6 +10,11 @@ import qplug
 GROUPS = (256, 128, 64, 32, 16)
 # A group that does not divide a layer's width shrinks, but to no less than this.
 _MIN_FITTED_GROUP = 32
+_GROUP_HELP = {"help": "weights that share a scale; fewer in a layer that this does not divide"}
+_SCALES_HELP = {"help": "the scales' type"}
+
+Group = Literal[256, 128, 64, 32, 16, "row"]
+FloatScales = Literal["fp16", "bf16", "fp32"]
 
 
 @dataclass(frozen=True)
@@ -32,40 +37,53 @@ class Options:
 
 
 @dataclass(frozen=True)
-class _Integers:
-    group: Literal[256, 128, 64, 32, 16, "row"] = field(
-        default=128,
-        metadata={"help": "weights that share a scale; fewer in a layer that this does not divide"},
-    )
-    zero_point: bool = field(default=False, metadata={"help": "give each group its own code for zero"})
-    minimums: bool = field(default=False, metadata={"help": "give each group a float offset, as Q4_1 does"})
-    scales: Literal["fp16", "bf16", "fp32"] = field(default="fp16", metadata={"help": "the scales' type"})
+class _Scales:
+    group: Group = field(default=128, metadata=_GROUP_HELP)
+    scales: FloatScales = field(default="fp16", metadata=_SCALES_HELP)
 
 
 @dataclass(frozen=True)
-class IntegerOptions(Options, _Integers):
-    """Adds the options of integer weights, which are listed first."""
-
-    def __post_init__(self) -> None:
-        if self.zero_point and self.minimums:
-            raise ValueError("zero_point and minimums both shift a group; keep one")
+class GroupOptions(Options, _Scales):
+    """Adds the options of float scales, which are listed first."""
 
     def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
         """The group is the largest up to the option that divides the features, or else the smallest."""
         group = None if self.group == "row" else self.group
         while group and features and features % group and group > _MIN_FITTED_GROUP:
             group //= 2
-        levels = range(len(format.levels)) if self.minimums else format.levels
-        return qplug.WeightFormat(levels, group, self.scales, self.zero_point, self.minimums)
+        return replace(format, group=group, scales=self.scales)
 
     @classmethod
     def asking_for(cls, format: qplug.WeightFormat) -> dict[str, Any]:
-        return {
-            "group": format.group if format.group in GROUPS else "row",
-            "zero_point": format.zero_point,
-            "minimums": format.minimums,
-            "scales": format.scales if format.scale_bits > 8 else "fp16",
-        }
+        group = format.group if format.group in GROUPS else "row"
+        return {"group": group, "scales": format.scales if format.scale_bits > 8 else "fp16"}
+
+
+@dataclass(frozen=True)
+class IntegerOptions(GroupOptions):
+    zero_point: bool = field(default=False, metadata={"help": "give each group its own code for zero"})
+    minimums: bool = field(default=False, metadata={"help": "give each group a float offset, as Q4_1 does"})
+
+    def __post_init__(self) -> None:
+        if self.zero_point and self.minimums:
+            raise ValueError("zero_point and minimums both shift a group; keep one")
+
+    def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
+        levels = range(len(format.levels)) if self.minimums else format.levels
+        grouped = super().apply(format, features)
+        return replace(grouped, levels=levels, zero_point=self.zero_point, minimums=self.minimums)
+
+    @classmethod
+    def asking_for(cls, format: qplug.WeightFormat) -> dict[str, Any]:
+        return super().asking_for(format) | {"zero_point": format.zero_point, "minimums": format.minimums}
+
+
+@dataclass(frozen=True)
+class Fp8Options(GroupOptions):
+    """FP8's levels reach so far that its scales would be subnormal in FP16."""
+
+    group: Group = field(default="row", metadata=_GROUP_HELP)
+    scales: FloatScales = field(default="fp32", metadata=_SCALES_HELP)
 
 
 @dataclass(frozen=True)

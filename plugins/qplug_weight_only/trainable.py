@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,38 +13,50 @@ from torch.nn import functional
 import qplug
 from qplug_weight_only.packed import PackedWeight
 
-_MAX_SCALE = torch.finfo(torch.float16).max
-
 
 class TrainableCodes(qplug.Trainable):
     """`codes` [N, groups, size] is each weight's place among the levels, before rounding.
 
-    `growth` [N, groups, 1] is the log of each scale's change. Scales of a single byte are too coarse to
-    train, so they stay.
+    `growth` [1, N, count] is the log of the change of each float that the scales are made of, and a second
+    such matrix is for any minimums. The floats are the scales themselves, or the units of integer scales.
+    Numbers of a single byte are too coarse to train, so they stay.
     """
 
     rates: ClassVar[Mapping[str, float]] = {"growth": 2e-3, "codes": 3e-3}
 
     def __init__(self, codes: qplug.Codes) -> None:
         super().__init__()
-        self._features, self._format = codes.values.shape[1], codes.format
+        format = self._format = codes.format
+        self._features = codes.values.shape[1]
         # The parameter takes the place of the values.
         self._start = replace(codes, values=codes.values.new_empty(0))
-        self._scales = codes.scales.float()[:, :, None].contiguous()
         group = codes.group or self._features
         padded = functional.pad(codes.indices().float(), (0, -self._features % group))
         self.codes = nn.Parameter(padded.unflatten(1, (-1, group)).contiguous())
-        self.growth = nn.Parameter(torch.zeros_like(self._scales))
+
+        numbers = torch.stack([each for each in (codes.scales, codes.minimums) if each is not None])
+        floats, self._integers = numbers, None
+        if format.block:
+            floats = torch.stack(
+                [each for each in (codes.outer_scales, codes.outer_minimums) if each is not None]
+            )
+            self._integers = format.store_scales(numbers, floats)
+        self._floats, self._stored_dtype = floats.float(), floats.dtype
+        # Scales that BF16 holds go on doing so, since servers load them in the model's dtype.
+        self._dtype = torch.bfloat16 if torch.equal(floats.bfloat16().float(), self._floats) else floats.dtype
+        self.growth = nn.Parameter(torch.zeros_like(self._floats))
 
     def forward(self) -> Tensor:
-        weights, minimums = self._values() * self._grown_scales(), self._start.minimums
-        return self._by_row(weights if minimums is None else weights - minimums[:, :, None])
+        scales, *minimums = self._numbers(self._grown(self.exact))[..., None]
+        weights = self._values() * scales
+        return self._by_row(weights - minimums[0] if minimums else weights)
 
     def tensors(self) -> Mapping[str, Tensor]:
-        scales = self._grown_scales()[:, :, 0].clamp(-_MAX_SCALE, _MAX_SCALE)
-        return PackedWeight.of(
-            replace(self._start, values=self._by_row(self._values()), scales=scales)
-        ).tensors
+        floats = self._grown(rounded=True).detach()
+        changes: dict[str, Any] = dict(zip(("scales", "minimums"), self._numbers(floats), strict=False))
+        if self._format.block:
+            changes |= zip(("outer_scales", "outer_minimums"), floats.half(), strict=False)
+        return PackedWeight.of(replace(self._start, values=self._by_row(self._values()), **changes)).tensors
 
     def _values(self) -> Tensor:
         levels, zero_points = self._format.levels, self._start.zero_points
@@ -57,8 +69,18 @@ class TrainableCodes(qplug.Trainable):
         slope = (levels[-1] - levels[0]) / (len(levels) - 1)
         return self._format.levels_at(places.detach()) + slope * (places - places.detach())
 
-    def _grown_scales(self) -> Tensor:
-        return self._scales * (self.growth * (self._format.scales in ("fp16", "fp32"))).exp()
+    def _grown(self, rounded: bool) -> Tensor:
+        """The floats in FP32. The gradient passes straight through their rounding."""
+        is_trained = self._format.scale_bits > 8 or self._format.block is not None
+        grown = self._floats * (self.growth * is_trained).exp()
+        if not (rounded and is_trained):
+            return grown
+        stored = grown.detach().to(self._dtype).to(self._stored_dtype).nan_to_num()
+        return stored.float() + (grown - grown.detach())
+
+    def _numbers(self, floats: Tensor) -> Tensor:
+        """The scales [1, N, groups], or the scales and the minimums, that these floats make."""
+        return floats if self._integers is None else self._format.load_scales(self._integers, floats)
 
     def _by_row(self, groups: Tensor) -> Tensor:
         rows = groups.flatten(1)

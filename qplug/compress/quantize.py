@@ -24,10 +24,9 @@ from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_
 from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.session import Session, own_calibration
 from qplug.compress.replace import PlannedVariant, compress_layers, fuse_model
-from qplug.compress.summary import QuantizeError, Summary
+from qplug.compress.summary import QuantizeError, Summary, layer_notes
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
-from qplug.layers.experts import Experts, stack_of
 from qplug.measure.judge import LOW_COVERAGE, MIN_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
 from qplug.methods.shrinkage import MIN_SAMPLES, trusted
@@ -109,7 +108,7 @@ def quantize(
             finish(model, [work[name] for name in summary.quantized] if finalize else [])
     if summary.quantized:
         summary.warnings += tuple(_size_warnings(model, summary))
-        summary.notes += experts_notes(model, summary.quantized)
+        summary.notes += layer_notes(model, summary.quantized)
     else:
         _warn_of_no_change(summary)
     return summary
@@ -243,16 +242,6 @@ def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
         if distinct:
             with _blamed_on("fusing"):
                 fuse_model(model)
-
-
-def experts_notes(model: nn.Module, compressed: Iterable[str]) -> tuple[str, ...]:
-    """Say so if any of these layers is an expert's, and offers no grouped product."""
-    is_ungrouped = (
-        isinstance(model.get_submodule(stack_of(name)), Experts)
-        and not getattr(model.get_submodule(name), "experts_runner", None)
-        for name in compressed
-    )
-    return ("compressed experts run one after another, with no grouped kernel",) if any(is_ungrouped) else ()
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from qplug.compress.coverage import measure_coverage
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import holders, opened
 from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings
-from qplug.compress.quantize import experts_notes, finish, refuse_nonfinite
+from qplug.compress.quantize import finish, refuse_nonfinite
 from qplug.compress.replace import compress_layer
-from qplug.compress.summary import Summary
+from qplug.compress.summary import Summary, layer_notes
 from qplug.compress.walk import Site, find_layers
 from qplug.errors import UsageError
 from qplug.layers.experts import stack_of
@@ -92,7 +92,7 @@ class StreamingQuantizer:
         if self._takes_tables:
             self._compress_tables()
         finish(self._model, [self._work[name] for name in summary.quantized])
-        summary.notes += experts_notes(self._model, summary.quantized)
+        summary.notes += layer_notes(self._model, summary.quantized)
         coverage = measure_coverage(self._model, summary.skipped)
         summary.coverage, summary.left_bytes = coverage.share, coverage.left
         if not summary.quantized:

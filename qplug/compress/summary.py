@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from qplug.errors import QplugError
+from qplug.layers.experts import Experts, stack_of
 from qplug.layers.label import compressed_layers
 from qplug.measure.metrics import percent, size
 from qplug.results import LayerCounts
@@ -87,6 +89,21 @@ class QuantizeError(QplugError, RuntimeError):
     def __init__(self, message: str, summary: Summary | None = None) -> None:
         super().__init__(message)
         self.summary = summary or Summary()
+
+
+def layer_notes(model: nn.Module, compressed: Iterable[str]) -> tuple[str, ...]:
+    """Count the layers with each `qplug_note`, and say so if any is an expert's with no grouped product."""
+    layers = {name: model.get_submodule(name) for name in compressed}
+    modules = {module for layer in layers.values() for module in layer.modules()}
+    counts = Counter(note for module in modules if (note := getattr(module, "qplug_note", None)))
+    notes = [f"{count} of the layers {note}" for note, count in sorted(counts.items())]
+    if any(
+        isinstance(model.get_submodule(stack_of(name)), Experts)
+        and not getattr(layer, "experts_runner", None)
+        for name, layer in layers.items()
+    ):
+        notes.append("compressed experts run one after another, with no grouped kernel")
+    return tuple(notes)
 
 
 def implementation_of(model: nn.Module) -> str | None:
