@@ -10,7 +10,6 @@ from gguf import GGMLQuantizationType as Kind
 import qplug
 from qplug_export.gguf_architectures import architectures
 from qplug_export.gguf_description import Architecture, Description
-from qplug_export.gguf_header import header_of
 from qplug_export.gguf_layout import Layout, lay_out, narrow_kind
 from qplug_export.gguf_refusal import unheld
 from qplug_export.gguf_sources import Source, draft_sources, model_sources
@@ -61,20 +60,14 @@ def layouts_of(
         raise qplug.UsageError(f"llama.cpp has no place for {min(extra)!r}; delete it from the model")
     drafts = _drafts(model, architecture, companions.get("unused_tensors", {}))
     sources, homes = sources | drafts, homes | dict.fromkeys(drafts, architecture)
-    narrow = narrow_kind(sources.values(), may_round=not outlines) if narrow is None else narrow
+    if narrow is None:
+        narrow = narrow_kind((each.outline for each in sources.values()), may_round=not outlines)
     layouts = [
         lay_out(each, {key: sources[key] for key in homes if homes[key] is each}, narrow) for each in files
     ]
     if drafts:
         _check_draft(model, layouts[0], architecture.config.num_hidden_layers)
     return layouts, left_out
-
-
-def check_model(model: Any, companions: Mapping[str, Any]) -> None:
-    """Raise `UsageError` for what no variant would mend."""
-    descriptions_of(model, companions)
-    for layout in layouts_of(skeleton_of(model), {}, {}, companions, Kind.F32)[0]:
-        header_of(model, layout, companions)
 
 
 def _drafts(model: Any, architecture: Architecture, unused: Mapping[str, Any]) -> dict[str, Source]:

@@ -17,6 +17,10 @@ from qplug_export.gguf_rotary import is_held, rotary_metadata, rotary_parameters
 # A place, its name alone if nothing changes, or the places over which a tensor is split.
 Places = dict[str, str | Place | tuple[Place, ...]]
 BLOCK = "model.layers.{}."
+SCALED_ATTENTION = ("output", "attn_q", "attn_k", "attn_v", "attn_output")
+SCALED_FEED_FORWARD = tuple(
+    f"ffn_{role}{kind}" for role in ("gate", "up", "down") for kind in ("", "_exps", "_shexp")
+)
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -39,13 +43,11 @@ class Description:
 
     name: llama.cpp's name for the architecture, with which its keys start.
     sizes, factors: the keys that hold an attribute of the configuration, as an integer and as a float.
-    unscaled: matches the names of the weights that llama.cpp would not multiply by NVFP4's outer scale.
     """
 
     name: str
     sizes: ClassVar[dict[str, str]] = {}
     factors: ClassVar[dict[str, str]] = {}
-    unscaled: ClassVar[str] = ".*"
     config: Any
 
     def places(self) -> Places:
@@ -69,6 +71,10 @@ class Description:
         """Say where llama.cpp computes slightly otherwise than transformers, and no file can mend it."""
         return []
 
+    def scaled(self) -> Collection[str]:
+        """Name the kinds of weight that llama.cpp multiplies by NVFP4's outer scale, as "attn_q" is one."""
+        return ()
+
     def places_of(self, key: str) -> list[Place]:
         """Give the places of a key of the model's state, under their whole names. There may be none.
 
@@ -91,28 +97,38 @@ class Description:
 class Projector(Description):
     """A vision tower and what joins it to the language model, which llama.cpp reads from a second file.
 
+    kind: llama.cpp's name for it.
     modules: the names of those parts in the model.
+    usual_statistics: the mean and the deviation by which its family normalizes pixels.
     """
 
     name = "clip"
     kind: ClassVar[str]
     modules: ClassVar[tuple[str, ...]]
+    sizes: ClassVar[dict[str, str]] = {
+        "vision.block_count": "num_hidden_layers",
+        "vision.embedding_length": "hidden_size",
+        "vision.feed_forward_length": "intermediate_size",
+        "vision.attention.head_count": "num_attention_heads",
+        "vision.patch_size": "patch_size",
+    }
+    usual_statistics: ClassVar[tuple[float, float]] = (0.5, 0.5)
 
     def __init__(self, config: Any, images: Any) -> None:
         """`images` is the model's image processor, or `None` for its family's usual one."""
         self.whole, self.config, self.images = config, config.vision_config, images
 
     def metadata(self) -> dict[str, Any]:
-        normalizes = getattr(self.images, "do_normalize", True)
-        statistics = {
-            f"vision.{name}": torch.tensor(getattr(self.images, name, 0.5) if normalizes else neutral)
-            for name, neutral in {"image_mean": 0, "image_std": 1}.items()
-        }
+        mean, deviation = self.usual_statistics
+        if (images := self.images) is not None:
+            mean, deviation = (images.image_mean, images.image_std) if images.do_normalize else (0, 1)
         return super().metadata() | {
             "has_vision_encoder": True,
+            "use_gelu": True,
             "projector_type": self.kind,
             "vision.projection_dim": self.whole.text_config.hidden_size,
-            **{key: value.float().expand(3).tolist() for key, value in statistics.items()},
+            "vision.image_mean": torch.tensor(mean).float().expand(3).tolist(),
+            "vision.image_std": torch.tensor(deviation).float().expand(3).tolist(),
         }
 
 
@@ -120,14 +136,17 @@ class Architecture(Description):
     """A language model. As it stands this describes what most of them share with Llama.
 
     classes: transformers' classes that it holds. A file is read as the first.
+    unused_modules: the parts of those classes that no file holds.
     projector: describes the vision tower of a class that has one.
+    scales_feed_forward: whether llama.cpp applies NVFP4's outer scale there, as well as in attention.
     visible_tokens: special tokens that llama.cpp's chat parser must see in the text.
     """
 
     classes: ClassVar[tuple[str, ...]] = ()
+    unused_modules: ClassVar[tuple[str, ...]] = ()
     projector: ClassVar[type[Projector] | None] = None
+    scales_feed_forward: ClassVar[bool] = False
     visible_tokens: ClassVar[Sequence[str]] = ()
-    unscaled: ClassVar[str] = "token_embd"
     sizes: ClassVar[dict[str, str]] = {
         "vocab_size": "vocab_size",
         "context_length": "max_position_embeddings",
@@ -195,12 +214,15 @@ class Architecture(Description):
             f"this {self.rope['rope_type']} rotary scaling": not self.holds_rotary_scaling(),
         }
 
+    def scaled(self) -> Collection[str]:
+        return SCALED_ATTENTION + SCALED_FEED_FORWARD * self.scales_feed_forward
+
     def holds_rotary_scaling(self) -> bool:
         return is_held(self.rope)
 
     def leaves_out(self, key: str) -> bool:
         """Return whether llama.cpp does without a tensor of the model or its checkpoint that has no place."""
-        return False
+        return key.startswith(self.unused_modules)
 
     def draft_key(self, key: str) -> str | None:
         """Key a checkpoint's tensor for multi-token prediction as one of a block after the model's last."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +13,58 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export import gguf_codec
 from qplug_export.gguf_contents import layouts_of
-from qplug_export.gguf_header import header_of, padded, write_header
+from qplug_export.gguf_header import add_provenance, header_of, padded, write_header
 from qplug_export.gguf_layout import DTYPES, Layout, Slot
 from qplug_export.gguf_places import Part, floats, map_rows, shape_of
+from qplug_export.gguf_types import FORMATS, to_blocks
 from qplug_export.parts import outlines_of
 
 # Packing takes several bytes for each weight, so a large table goes in pieces.
 MAX_PACKED_WEIGHTS = 2**24
 
 
-def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
+def write(
+    model: Any,
+    layers: Mapping[str, qplug.Codes],
+    companions: Mapping[str, Any],
+    folder: Path,
+    card: qplug.ModelCard,
+) -> None:
     layouts, left_out = layouts_of(model, layers, outlines_of(layers), companions)
     for reason in (reason for layout in layouts for reason in layout.misfits.values()):
         raise qplug.FormatError(reason)
-    name = Path(model.name_or_path).name or "model"
+    name = Path(model.name_or_path).name.removesuffix(".gguf") or "model"
     for prefix, layout in zip(("", "mmproj-"), layouts, strict=False):
-        path = folder / f"{prefix}{name}-{layout.main_kind.name}.gguf"
-        _write_tensors(layout, path, write_header(header_of(model, layout, companions), path))
-        if decoded := list(layout.decoded.values()):
-            _warn(f"gguf has {len(decoded)} compressed layers in 16 bits, since {decoded[0]}")
-        for difference in layout.description.differences():
-            _warn(f"llama.cpp computes this model slightly otherwise than transformers: {difference}")
+        path, header = (
+            folder / f"{prefix}{name}-{layout.main_kind.name}.gguf",
+            header_of(model, layout, companions),
+        )
+        add_provenance(header, card)
+        _write_tensors(layout, path, write_header(header, path))
+        for message in _remarks(layout):
+            warnings.warn(message, stacklevel=1)
     if left_out:
-        _warn(f"gguf left out {len(left_out)} tensors that llama.cpp does not run, such as {left_out[0]!r}")
+        warnings.warn(
+            f"gguf left out {len(left_out)} tensors, such as {left_out[0]!r}; qplug.save keeps them",
+            stacklevel=1,
+        )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+def _remarks(layout: Layout) -> Iterator[str]:
+    if decoded := list(layout.decoded.values()):
+        yield f"gguf has {len(decoded)} compressed layers as floats, since {decoded[0]}"
+    widened = {
+        (codes.bits, slot.kind.name)
+        for slot in layout.slots.values()
+        if isinstance(codes := layout.sources[slot.keys[0]].outline, qplug.Codes)
+        and slot.kind in FORMATS
+        and FORMATS[slot.kind].bits > codes.bits
+    }
+    for bits, kind in sorted(widened):
+        yield f"gguf holds these {bits}-bit codes only as {kind}, at its size; q{bits}_k would be smaller"
+    for difference in layout.description.differences():
+        yield f"llama.cpp computes this model slightly otherwise than transformers: {difference}"
 
 
 def _write_tensors(layout: Layout, path: Path, start: int) -> None:
@@ -71,9 +95,17 @@ def _in_pieces(part: Part) -> Iterator[Part]:
 def _stored(key: str, rows: Part, slot: Slot) -> Tensor:
     if slot.kind not in DTYPES:
         assert isinstance(rows, qplug.Codes)
-        return gguf_codec.blocks(key, rows)
-    wide = floats(rows)
-    stored = wide.to(DTYPES[slot.kind])
-    if stored.dtype != wide.dtype and (stored.isinf() != wide.isinf()).any():
-        raise qplug.UsageError(f"{key!r} has values beyond FP16; load the model in bfloat16")
+        if rows.format.scale_bits > 8:
+            # `dense` and other tools' checkpoints have wider scales than any type.
+            rows = replace(rows, scales=_narrowed(key, rows.scales, torch.float16))
+        return to_blocks(rows)[0]
+    return _narrowed(key, floats(rows), DTYPES[slot.kind])
+
+
+def _narrowed(key: str, wide: Tensor, dtype: torch.dtype) -> Tensor:
+    stored = wide.to(dtype)
+    if dtype == torch.float16 != wide.dtype and (stored.isinf() != wide.isinf()).any():
+        raise qplug.UsageError(
+            f"{key!r} has numbers beyond FP16; load the model in bfloat16, and leave it out with exclude="
+        )
     return stored

@@ -10,6 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+import qplug
 from qplug_export.gguf_description import Architecture
 from qplug_export.gguf_generation import add_endings, add_sampling
 from qplug_export.gguf_layout import Layout
@@ -17,6 +18,8 @@ from qplug_export.gguf_tokenizer import add_tokenizer
 
 # llama.cpp changes the tokenizer of a model that has such a name.
 _MISLEADING_NAME = re.compile("phi-?3|modern-bert", re.IGNORECASE)
+# The model card has at most 4096 bytes, and the other keys repeat its names.
+MAX_PROVENANCE_BYTES = 5120
 _VALUE_TYPES = {int: gguf.GGUFValueType.UINT32}
 # llama.cpp names a file for its mixture of types, and has these for the ones that are nearly pure.
 _FILE_TYPES = {
@@ -53,6 +56,17 @@ def header_of(model: Any, layout: Layout, companions: Mapping[str, Any]) -> Any:
     for name, slot in layout.slots.items():
         writer.add_tensor_info(name, slot.whole_shape, np.dtype(np.float32), slot.bytes, slot.kind)
     return writer
+
+
+def add_provenance(writer: Any, card: qplug.ModelCard) -> None:
+    writer.add_description(card.text)
+    writer.add_quantized_by("qplug")
+    writer.add_base_model_count(1)
+    writer.add_base_model_name(0, card.source)
+    if card.is_on_hub:
+        writer.add_base_model_repo_url(0, f"https://huggingface.co/{card.source}")
+    if card.licence:
+        writer.add_license(card.licence)
 
 
 def write_header(writer: Any, path: Path) -> int:

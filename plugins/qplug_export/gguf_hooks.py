@@ -14,6 +14,14 @@ if TYPE_CHECKING:
 
 
 @qplug.hookimpl
+def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
+    _require_package()
+    from qplug_export.gguf_rules import describe
+
+    return describe(model, companions)
+
+
+@qplug.hookimpl
 def qplug_plan_format(
     model: nn.Module,
     companions: Mapping[str, Any],
@@ -22,10 +30,10 @@ def qplug_plan_format(
     core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
     _require_package()
-    from qplug_export.gguf_contents import check_model
+    from qplug_export.gguf_contents import descriptions_of
     from qplug_export.gguf_rules import RULES
 
-    check_model(model, companions)
+    descriptions_of(model, companions)
     return RULES.plan(model, backend, options, core_options)
 
 
@@ -39,12 +47,16 @@ def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> M
 
 @qplug.hookimpl
 def qplug_write_format(
-    model: nn.Module, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], destination: Path
+    model: nn.Module,
+    layers: Mapping[str, qplug.Codes],
+    companions: Mapping[str, Any],
+    destination: Path,
+    card: qplug.ModelCard,
 ) -> None:
     _require_package()
     from qplug_export.gguf_file import write
 
-    write(model, layers, companions, destination)
+    write(model, layers, companions, destination, card)
 
 
 def _require_package() -> None:

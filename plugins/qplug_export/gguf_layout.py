@@ -13,10 +13,12 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from qplug_export import gguf_codec
+import qplug
+from qplug_export import fp4
 from qplug_export.gguf_description import Architecture, Description, expert_of
 from qplug_export.gguf_places import Part, Place, floats, map_rows, shape_of
 from qplug_export.gguf_sources import Source
+from qplug_export.gguf_types import type_of
 
 DTYPES = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
@@ -74,13 +76,10 @@ def bytes_of(kind: Kind, weights: int) -> int:
     return int(weights // block * size)
 
 
-def narrow_kind(sources: Iterable[Source], *, may_round: bool) -> Kind:
+def narrow_kind(parts: Iterable[Part], *, may_round: bool) -> Kind:
     """Choose the type of FP32 matrices. A model that was widened from 16 bits loses nothing by going back."""
-    matrices = [
-        each.outline
-        for each in sources
-        if isinstance(each.outline, Tensor) and each.outline.ndim > 1 and each.outline.dtype == torch.float32
-    ]
+    tensors = (each for each in parts if isinstance(each, Tensor) and each.dtype == torch.float32)
+    matrices = [each for each in tensors if each.ndim > 1]
     for kind in (Kind.BF16, Kind.F16):
         pieces = (piece for each in matrices for piece in each.split(max(1, _CHECKED // each[0].numel())))
         if all(torch.equal(piece.to(DTYPES[kind]).float(), piece) for piece in pieces):
@@ -119,38 +118,42 @@ def _slot(layout: Layout, place: Place, keys: list[str], narrow: Kind) -> Slot:
     sources = [layout.sources[key] for key in keys]
     layers, outline = [each.layer for each in sources if each.layer], sources[0].outline
     moved = place.apply(map_rows(outline, lambda rows: rows.to("meta")))
-    shape = tuple(shape_of(moved))
-    if len({_storage(each.outline) for each in sources}) > 1:
-        layout.misfits |= dict.fromkeys(layers, f"it needs all experts beside {keys[0]!r} in one format")
-    if place.is_wide or len(shape) == 1:
-        return Slot(place, Kind.F32, shape, keys)
+    shape, kinds = tuple(shape_of(moved)), {_kind_of(each, narrow) for each in sources}
+    if len(kinds) > 1 and layers:
+        layout.misfits |= dict.fromkeys(layers, f"it needs the experts beside {layers[0]!r} in one format")
+    kind, is_wide = _kind_of(sources[0], narrow), place.is_wide or len(shape) == 1
     if isinstance(outline, Tensor):
-        return Slot(place, float_kind(outline.dtype, narrow), shape, keys)
-    kind, description = gguf_codec.kind_of(layers[0], outline), layout.description
-    is_language = isinstance(description, Architecture)
-    if isinstance(moved, Tensor):
-        layout.decoded |= dict.fromkeys(
-            layers, f"llama.cpp's order of the weights parts the groups of {layers[0]!r}"
-        )
+        return Slot(place, Kind.F32 if is_wide else kind, shape, keys)
+    reasons = layout.decoded
+    if is_wide:
+        reason = f"llama.cpp needs {layers[0]!r} in FP32"
+    elif isinstance(moved, Tensor):
+        reason = f"llama.cpp's order of the weights parts the groups of {layers[0]!r}"
     elif shape[-1] % (block := gguf.GGML_QUANT_SIZES[kind][0]):
         reason = f"blocks of {block} do not divide the {shape[-1]} features of {layers[0]!r}"
         # A vision tower's odd widths should not stand in the way of the language model.
-        (layout.misfits if is_language else layout.decoded).update(dict.fromkeys(layers, reason))
-    elif kind == Kind.NVFP4 and re.search(description.unscaled, place.name):
-        layout.decoded |= dict.fromkeys(layers, f"llama.cpp would ignore the outer scale of {layers[0]!r}")
+        reasons = layout.misfits if isinstance(layout.description, Architecture) else reasons
+    elif kind == Kind.NVFP4 and place.name.split(".")[-2] not in layout.description.scaled():
+        reason = f"llama.cpp would ignore the outer scale of {layers[0]!r}"
     else:
         return Slot(place, kind, shape, keys)
-    return Slot(place, Kind.F16, shape, keys)
+    reasons |= dict.fromkeys(layers, reason)
+    return Slot(place, Kind.F32 if is_wide else Kind.F16, shape, keys)
 
 
-def _storage(part: Part) -> Any:
-    return part.dtype if isinstance(part, Tensor) else gguf_codec.kind_of("an expert", part)
+def _kind_of(source: Source, narrow: Kind) -> Kind:
+    if isinstance(source.outline, Tensor):
+        return float_kind(source.outline.dtype, narrow)
+    if (kind := type_of(format := source.outline.format)) is None:
+        numbers = "8-bit floats" if format.levels == qplug.E4M3 else "number format"
+        raise qplug.FormatError(f"it has no type for the {numbers} of {source.layer!r}")
+    return kind
 
 
 def _add_outer_scales(layout: Layout, slot: Slot) -> None:
     """NVFP4's blocks have no room for these, so llama.cpp multiplies the layer's output by another tensor."""
     outlines: list[Any] = [layout.sources[key].outline for key in slot.keys]
-    scales = torch.stack([gguf_codec.outer_scale(each) for each in outlines])
+    scales = torch.cat([fp4.global_scale(each, divides=False) for each in outlines])
     name = slot.place.name.removesuffix("weight") + "scale"
     if name in layout.slots:
         scales = scales * floats(layout.sources.pop(layout.slots[name].keys[0]).load()).float()

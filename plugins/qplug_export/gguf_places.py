@@ -137,6 +137,18 @@ class ByHead:
         return map_rows(part, lambda rows: rows.flatten(0, 1))
 
 
+@dataclass(frozen=True)
+class Reshaped:
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def apply(self, part: Part) -> Part:
+        return floats(part).reshape(self.after)
+
+    def undo(self, part: Part) -> Part:
+        return floats(part).reshape(self.before)
+
+
 def map_rows(part: Part, function: Any) -> Part:
     return function(part) if isinstance(part, Tensor) else part.map_rows(function)  # type: ignore[no-any-return]
 

@@ -5,6 +5,9 @@ import copy
 import exports
 import torch
 import transformers
+from llama_cpp_programs import their_logits
+
+import qplug
 
 _SIZES = {
     "vocab_size": exports.VOCABULARY,
@@ -101,6 +104,20 @@ FAMILIES = {
     "glm4_moe": ("Glm4Moe", _SIGMOID | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True}),
     "glm4_moe_lite": ("Glm4MoeLite", _LATENT | {"n_shared_experts": 2}),
 }
+
+
+def exported(model, folder, variant, **companions):
+    companions = {"tokenizer": exports.tokenizer(exports.LLAMA3_WORDS)} | companions
+    qplug.quantize(model, variant)
+    return qplug.export(model, folder, "gguf", companions=companions)
+
+
+@torch.no_grad()
+def errors(model, path):
+    """Give the relative error of each token's logits in llama.cpp."""
+    tokens, theirs = their_logits(path, exports.TEXT[:180])
+    ours = model(tokens[None]).logits[0]
+    return (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
 
 
 def gguf_model(family, vision=None, **changes):

@@ -1,9 +1,13 @@
 """Runs llama.cpp's programs on an exported file."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
+import tempfile
+import time
 
 import pytest
 import torch
@@ -59,3 +63,47 @@ def widened(path):
     wide = path.with_name("wide.out")
     llama_cpp("quantize", "--allow-requantize", path, wide, "F32", 1)
     return wide
+
+
+@contextlib.contextmanager
+def their_server(path, *arguments):
+    """Yield a function that completes a prompt. The log is beside the model, and "<media>" marks an image."""
+    import httpx
+
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, path.with_name("server.log").open("w") as log:
+        socket = f"{folder}/llama.sock"
+        exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
+        command = [
+            "llama-server",
+            "-m",
+            path,
+            "--host",
+            socket,
+            "-c",
+            512,
+            "-t",
+            1,
+            "-np",
+            1,
+            *exact,
+            *arguments,
+        ]
+        environment = os.environ | {"LLAMA_MEDIA_MARKER": "<media>"}
+        server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+        client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://llama", timeout=120)
+
+        def complete(prompt, **settings):
+            return client.post("/completion", json={"prompt": prompt, **settings}).raise_for_status().json()
+
+        try:
+            while True:
+                assert server.poll() is None, path.with_name("server.log").read_text(errors="replace")[-2000:]
+                with contextlib.suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.05)
+            yield complete
+        finally:
+            server.terminate()
+            server.wait()

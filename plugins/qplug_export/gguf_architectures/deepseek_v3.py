@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -151,6 +152,9 @@ class DeepseekV3(SigmoidRouted):
     def leaves_out(self, key: str) -> bool:
         """llama.cpp has no block for multi-token prediction here."""
         return key.startswith(BLOCK.format(self.config.num_hidden_layers))
+
+    def scaled(self) -> Collection[str]:
+        return ["attn_output"]
 
     def holds_rotary_scaling(self) -> bool:
         rope = self.rope

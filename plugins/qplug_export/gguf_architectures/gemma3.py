@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from qplug_export.gguf_description import (
     BLOCK,
     Architecture,
     Header,
     Places,
+    Projector,
     layer_types,
     offset_norms,
     period_of,
@@ -60,9 +61,47 @@ class Gemma(Architecture):
         }
 
 
+class Gemma3Vision(Projector):
+    kind = "gemma3"
+    modules = ("model.vision_tower", "model.multi_modal_projector")
+    sizes = Projector.sizes | {"vision.image_size": "image_size"}
+    factors: ClassVar[dict[str, str]] = {"vision.attention.layer_norm_epsilon": "layer_norm_eps"}
+
+    def places(self) -> Places:
+        block = {
+            "layer_norm1": "ln1",
+            **{f"self_attn.{role}_proj": f"attn_{role}" for role in ("q", "k", "v", "out")},
+            "layer_norm2": "ln2",
+            "mlp.fc1": "ffn_up",
+            "mlp.fc2": "ffn_down",
+        }
+        tower, joint = (f"{name}." for name in self.modules)
+        return {
+            tower + "embeddings.patch_embedding": Place("v.patch_embd", is_wide=True),
+            tower + "embeddings.position_embedding": Place("v.position_embd", is_wide=True),
+            **{f"{tower}encoder.layers.{{}}.{own}": f"v.blk.{{}}.{name}" for own, name in block.items()},
+            tower + "post_layernorm": "v.post_ln",
+            joint + "mm_soft_emb_norm": Place("mm.soft_emb_norm", steps=(OnePlus(),)),
+            joint + "mm_input_projection_weight": Place("mm.input_projection.weight", is_wide=True),
+        }
+
+    def metadata(self) -> dict[str, Any]:
+        patches = self.config.image_size // self.config.patch_size
+        pooled = patches // math.isqrt(self.whole.mm_tokens_per_image)
+        return super().metadata() | {"vision.projector.scale_factor": pooled}
+
+    def obstacles(self) -> dict[str, Any]:
+        return {
+            f"the activation {self.config.hidden_act}": self.config.hidden_act != "gelu_pytorch_tanh",
+            "a cap on the logits, which this class ignores,": self.whole.text_config.final_logit_softcapping,
+        }
+
+
 class Gemma3(Gemma):
     name = "gemma3"
-    classes = ("Gemma3ForCausalLM",)
+    classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    projector = Gemma3Vision
+    unused_modules = ("model.vision_tower.head",)
 
     def places(self) -> Places:
         # llama.cpp has no key for attention's scale, so the queries' norm makes up the difference.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from qplug_export.gguf_description import (
     BLOCK,
     Header,
     Places,
+    Projector,
     routed,
 )
+from qplug_export.gguf_places import Place, Reshaped, swapped
 
 # Divided by this, a frequency does not turn.
 _STILL = 1e30
@@ -25,9 +27,67 @@ _EXPERTS = {
 }
 
 
+class Gemma4Vision(Projector):
+    kind = "gemma4v"
+    modules = ("model.vision_tower", "model.embed_vision")
+    sizes = Projector.sizes | {"vision.projector.scale_factor": "pooling_kernel_size"}
+    factors: ClassVar[dict[str, str]] = {"vision.attention.layer_norm_epsilon": "rms_norm_eps"}
+    usual_statistics = (0, 1)
+
+    def places(self) -> Places:
+        tower, size, width = "model.vision_tower.", self.config.patch_size, self.config.hidden_size
+        block = tower + "encoder.layers.{}."
+        linears = {
+            **{f"self_attn.{role}_proj": f"attn_{role}" for role in "qkv"},
+            "self_attn.o_proj": "attn_out",
+            **{f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")},
+        }
+        others = {f"{own}.linear": name for own, name in linears.items()} | {
+            "self_attn.q_norm": "attn_q_norm",
+            "self_attn.k_norm": "attn_k_norm",
+            "input_layernorm": "ln1",
+            "post_attention_layernorm": "attn_post_norm",
+            "pre_feedforward_layernorm": "ln2",
+            "post_feedforward_layernorm": "ffn_post_norm",
+        }
+        # A linear layer over each patch's pixels becomes a convolution, whose channels come first.
+        kernel = Reshaped((width, -1), (width, 3, size, size))
+        return {
+            tower + "patch_embedder.input_proj": Place(
+                "v.patch_embd", swapped(size**2, 3), 1, (kernel,), is_wide=True
+            ),
+            tower + "patch_embedder.position_embedding_table": Place("v.position_embd.weight", is_wide=True),
+            **{block + own: f"v.blk.{{}}.{name}" for own, name in others.items()},
+            **{
+                f"{block}{own}.{limit}": Place(f"v.blk.{{}}.{name}.{limit}", steps=(Reshaped((), (1,)),))
+                for own, name in linears.items()
+                for limit in ("input_min", "input_max", "output_min", "output_max")
+            },
+            tower + "std_bias": "v.std_bias",
+            tower + "std_scale": "v.std_scale",
+            "model.embed_vision.embedding_projection": "mm.input_projection",
+        }
+
+    def metadata(self) -> dict[str, Any]:
+        # llama.cpp needs this key, and takes images of any size.
+        return super().metadata() | {"vision.image_size": 224}
+
+    def obstacles(self) -> dict[str, Any]:
+        config, heads = self.config, self.config.num_attention_heads
+        return {
+            f"the activation {config.hidden_activation}": config.hidden_activation != "gelu_pytorch_tanh",
+            "these heads over patches": (config.num_key_value_heads, heads * config.head_dim)
+            != (heads, config.hidden_size),
+            "this rotary embedding of patches": config.rope_parameters["rope_theta"] != 100,
+        }
+
+
 class Gemma4(Gemma):
     name = "gemma4"
-    classes = ("Gemma4ForCausalLM",)
+    scales_feed_forward = True
+    classes = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    projector = Gemma4Vision
+    unused_modules = ("model.audio_tower", "model.embed_audio")
     visible_tokens = (
         *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
         *("<|tool_response>", "<tool_response|>", '<|"|>'),
@@ -99,7 +159,7 @@ class Gemma4(Gemma):
 
     def leaves_out(self, key: str) -> bool:
         """Checkpoints have keys and values even for the layers that read another's."""
-        return re.search(r"\.self_attn\.[kv]_(proj|norm)\.weight$", key) is not None
+        return super().leaves_out(key) or bool(re.search(r"\.self_attn\.[kv]_(proj|norm)\.weight$", key))
 
     def holds_rotary_scaling(self) -> bool:
         return bool(self.rope["rope_type"] == "proportional")

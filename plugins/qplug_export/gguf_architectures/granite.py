@@ -9,6 +9,7 @@ from qplug_export.gguf_architectures.llama import Llama
 
 class Granite(Llama):
     name = "granite"
+    scales_feed_forward = False
     classes: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
     factors = Llama.factors | {
         "attention.scale": "attention_multiplier",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from qplug_export.gguf_description import (
     BLOCK,
+    SCALED_ATTENTION,
     Architecture,
     Header,
     Places,
@@ -21,6 +23,7 @@ from qplug_export.gguf_rotary import frequencies, llama3_scaling
 
 class Llama(Architecture):
     name = "llama"
+    scales_feed_forward = True
     classes: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "MistralForCausalLM")
 
     def places(self) -> Places:
@@ -42,6 +45,10 @@ class Llama(Architecture):
 
     def obstacles(self) -> dict[str, Any]:
         return super().obstacles() | {"biases": False}
+
+    def scaled(self) -> Collection[str]:
+        # llama.cpp would scale the feed-forward biases too.
+        return SCALED_ATTENTION if getattr(self.config, "mlp_bias", False) else super().scaled()
 
     def holds_rotary_scaling(self) -> bool:
         return self.rope["rope_type"] == "llama3" or super().holds_rotary_scaling()

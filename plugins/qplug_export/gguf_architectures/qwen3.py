@@ -9,4 +9,5 @@ from qplug_export.gguf_description import (
 
 class Qwen3(Architecture):
     name = "qwen3"
+    scales_feed_forward = True
     classes = ("Qwen3ForCausalLM",)

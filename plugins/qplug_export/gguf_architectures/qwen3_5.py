@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import torch
@@ -39,12 +40,8 @@ _DRAFT_PARTS = {
 class Qwen35Vision(Projector):
     kind = "qwen3vl_merger"
     modules = ("model.visual",)
-    sizes: ClassVar[dict[str, str]] = {
+    sizes = Projector.sizes | {
         "vision.block_count": "depth",
-        "vision.embedding_length": "hidden_size",
-        "vision.feed_forward_length": "intermediate_size",
-        "vision.attention.head_count": "num_heads",
-        "vision.patch_size": "patch_size",
         "vision.spatial_merge_size": "spatial_merge_size",
     }
 
@@ -74,7 +71,6 @@ class Qwen35Vision(Projector):
 
     def metadata(self) -> dict[str, Any]:
         return super().metadata() | {
-            "use_gelu": True,
             "vision.image_size": math.isqrt(self.config.num_position_embeddings) * self.config.patch_size,
             "vision.attention.layer_norm_epsilon": 1e-6,
             "vision.is_deepstack_layers": [False] * self.config.depth,
@@ -92,6 +88,7 @@ class Qwen35Vision(Projector):
 
 class Qwen35(Architecture):
     name = "qwen35"
+    scales_feed_forward = True
     classes: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     projector = Qwen35Vision
     sizes = Architecture.sizes | {
@@ -137,6 +134,9 @@ class Qwen35(Architecture):
             != config.linear_value_head_dim,
             "this order of linear and full layers": not period_of(config.layer_types, "linear_attention"),
         }
+
+    def scaled(self) -> Collection[str]:
+        return [*super().scaled(), "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"]
 
     def draft_key(self, key: str) -> str | None:
         block = BLOCK.format(self.config.num_hidden_layers)

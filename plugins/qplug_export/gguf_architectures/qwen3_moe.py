@@ -14,6 +14,7 @@ from qplug_export.gguf_description import (
 
 class Qwen3Moe(Architecture):
     name = "qwen3moe"
+    scales_feed_forward = True
     classes = ("Qwen3MoeForCausalLM",)
     sizes = Architecture.sizes | {
         "expert_count": "num_local_experts",

@@ -1,5 +1,7 @@
 """GGUF files are decoded with the `gguf` package, and run by llama.cpp where its programs are on the PATH."""
 
+import copy
+
 import exports
 import pytest
 import tiny_models
@@ -140,10 +142,9 @@ def test_smollm2_in_llama_cpp(tmp_path, shared_data):
     name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", shared_data / "wikitext-eval.txt"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    from qplug_export.gguf_file import write
-
-    write(model, {}, {"tokenizer": tokenizer}, tmp_path)
-    llama_cpp("quantize", next(tmp_path.glob("*.gguf")), tmp_path / "theirs.gguf", "Q4_0", 1)
+    qplug.quantize(floats := copy.deepcopy(model), "float")
+    original = qplug.export(floats, tmp_path / "float.gguf", "gguf", companions={"tokenizer": tokenizer})
+    llama_cpp("quantize", original, tmp_path / "theirs.gguf", "Q4_0", 1)
 
     calibration = str(shared_data / "wikitext-calibration.txt")
     settings = qplug.Settings(seq_len=512, calibration=calibration, calibration_samples=32)

@@ -4,35 +4,14 @@ import exports
 import pytest
 import torch
 import transformers
-from gguf_models import FAMILIES, gguf_model
-from llama_cpp_programs import needs_llama_cpp, their_logits, widened
+from gguf_models import FAMILIES, errors, exported, gguf_model
+from llama_cpp_programs import needs_llama_cpp, widened
 
 import qplug
 
 gguf = pytest.importorskip("gguf")
-pytestmark = pytest.mark.filterwarnings("ignore:gguf has 2 compressed layers in 16 bits")
-TEXT = exports.TEXT[:180]
+pytestmark = pytest.mark.filterwarnings("ignore:gguf has 2 compressed layers as floats")
 QUICK = ("granitemoe", "qwen3_5")
-
-
-def exported(model, folder, variant, **companions):
-    from qplug_export.gguf_file import write
-
-    companions = {"tokenizer": exports.tokenizer(exports.LLAMA3_WORDS)} | companions
-    if variant == "float":
-        with torch.no_grad():
-            write(model, {}, companions, folder)
-        return next(folder.glob("*.gguf"))
-    qplug.quantize(model, variant)
-    return qplug.export(model, folder, "gguf", companions=companions)
-
-
-@torch.no_grad()
-def errors(model, path):
-    """Give the relative error of each token's logits."""
-    tokens, theirs = their_logits(path, TEXT)
-    ours = model(tokens[None]).logits[0]
-    return (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
 
 
 @needs_llama_cpp
@@ -74,3 +53,43 @@ def test_a_file_read_by_its_description_is_the_same_model(tmp_path, family):
             )
         tokens = torch.arange(40)[None]
         torch.testing.assert_close(read(tokens).logits, model(tokens).logits, atol=1e-3, rtol=0)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:gguf has .* as floats")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nvfp4_is_written_only_where_llama_cpp_applies_its_outer_scale(tmp_path, family):
+    model = gguf_model(family, tie_word_embeddings=False)
+    path = exported(model, tmp_path, "nvfp4:embeddings=same")
+    assert path.name == "model-NVFP4.gguf"
+    assert errors(model, path).median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "feature"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "blocks without experts"),
+        ("qwen3_5", {"linear_key_head_dim": 16}, "two sizes"),
+        ("qwen3_5", {"layer_types": ["full_attention", "linear_attention"]}, "this order"),
+        ("gemma3", {"use_bidirectional_attention": True}, "later tokens"),
+        ("gemma4", {"attention_bias": True}, "biases"),
+        ("gpt_oss", {"tie_word_embeddings": True}, "tied"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, "dense blocks after"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused_before_the_work(family, changes, feature):
+    with pytest.raises(qplug.UsageError, match=f"llama.cpp would not run .*{feature}"):
+        exports.planned(gguf_model(family, **changes), "int4", "gguf", {})
+
+
+@needs_llama_cpp
+@pytest.mark.extended
+def test_gpt_oss_as_it_is_published_differs_slightly_and_that_is_said(tmp_path):
+    model = gguf_model("gpt_oss", rope_parameters=None, head_dim=64, max_position_embeddings=131072)
+    with pytest.warns(UserWarning, match="YaRN's ramp"):
+        path = exported(model, tmp_path, "mxfp4:include=*.experts.*")
+    assert path.name == "model-MXFP4.gguf"
+    print("YARN", errors(model, widened(path)).median())
+    assert errors(model, widened(path)).median() < 0.04

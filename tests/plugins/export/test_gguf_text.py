@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 from language_models import language_model
 from llama_cpp_programs import llama_cpp, needs_llama_cpp, their_tokens
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 import qplug
 
@@ -151,3 +152,79 @@ def test_differences_that_no_file_can_mend_are_named(export, kind, flags, messag
     tokenizer.add_tokens([tokenizers.AddedToken("<gap>", **flags)])
     with pytest.warns(UserWarning, match=f"llama.cpp gives other tokens.*{message}"):
         export(tokenizer)
+
+
+def split_by(*patterns):
+    def edit(rules):
+        first, last = rules["pre_tokenizer"]["pretokenizers"]
+        splits = [first | {"pattern": {"Regex": pattern}} for pattern in patterns]
+        rules["pre_tokenizer"]["pretokenizers"] = [*splits, last]
+
+    return edit
+
+
+MIXED_TEXT = "THEY'RE iPhones, don't/ x\n/y (print)\tहिन्दी 漢字かなabc 1234567 €5!\r\n\n  the   end  "
+DEEPSEEK_WORDS = (
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+)
+HARMONY_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "patterns"),
+    [
+        ("qwen35", [PRETOKENIZE_REGEX]),
+        ("gpt-4o", [HARMONY_WORDS]),
+        ("deepseek-v3", [r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK_WORDS]),
+    ],
+)
+def test_each_familys_words_are_split_as_its_tokenizer_splits_them(export, tmp_path, name, patterns):
+    # Merges that were learnt across all of the text's boundaries show where a splitter puts one.
+    learner = tokenizers.ByteLevelBPETokenizer()
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    special = list(exports.SPECIAL.values())
+    learner.train_from_iterator(
+        [MIXED_TEXT], 340, min_frequency=1, special_tokens=special, show_progress=False
+    )
+
+    def edit(rules):
+        split_by(*patterns)(rules)
+        rules["model"] = json.loads(learner.to_str())["model"]
+
+    tokenizer = edited(exports.LLAMA3_WORDS, edit)
+    (text := tmp_path / "text.txt").write_bytes(MIXED_TEXT.encode())
+    path = export(tokenizer)
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == name
+    assert their_tokens(path, text) == tokenizer.encode(MIXED_TEXT)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("unmerged", "kind"), [([], "llama"), (["zq"], "gemma4")])
+def test_gemmas_tokenizer_gives_the_same_tokens_and_text(export, tmp_path, unmerged, kind):
+    rules = json.loads(exports.tokenizer("sentencepiece").backend_tokenizer.to_str())["model"]
+    merges = [tuple(pair) for pair in rules["merges"] if "\n" not in "".join(pair)] + [
+        ("▁", "▁"),
+        ("\n", "\n"),
+    ]
+    words = [*(word for word in rules["vocab"] if "\n" not in word), "▁▁", "\n", "\n\n", *unmerged]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    tokenizer = transformers.GemmaTokenizer(vocabulary, merges, add_bos_token=True, **exports.SPECIAL)
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(each, normalized=False) for each in ("▁▁", "\n\n", "<table>")]
+    )
+    # Gemma 3's text models have no row for the last of their tokenizer's tokens.
+    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), exports.VOCABULARY + 1)], True)
+    content = " the  lazy\n\n    fox zq<table>the</s> dogs ☃\nend"
+    (text := tmp_path / "text.txt").write_text(content, encoding="utf-8")
+    path = export(tokenizer)
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.model"].contents() == kind
+    assert their_tokens(path, text) == tokenizer.encode(content)
+    assert "▁" not in llama_cpp("tokenize", "-m", path, "-f", text, "--no-escape").stdout
