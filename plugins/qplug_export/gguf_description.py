@@ -68,7 +68,7 @@ class Description:
         return {}
 
     def differences(self) -> list[str]:
-        """Say where llama.cpp computes slightly otherwise than transformers, and no file can mend it."""
+        """Say where llama.cpp computes otherwise than transformers, and no file can mend it."""
         return []
 
     def scaled(self) -> Collection[str]:

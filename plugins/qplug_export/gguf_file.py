@@ -64,7 +64,7 @@ def _remarks(layout: Layout) -> Iterator[str]:
     for bits, kind in sorted(widened):
         yield f"gguf holds these {bits}-bit codes only as {kind}, at its size; q{bits}_k would be smaller"
     for difference in layout.description.differences():
-        yield f"llama.cpp computes this model slightly otherwise than transformers: {difference}"
+        yield f"llama.cpp computes this model otherwise than transformers: {difference}"
 
 
 def _write_tensors(layout: Layout, path: Path, start: int) -> None:

@@ -56,7 +56,7 @@ def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     for backend, fallback in _FALLBACKS.items():
         # A backend with blocks of 256 has its own fallback for the widths that they do not divide.
         changed = _changed(language, layers, Kind[backend.upper()], misfits=backend == "nvfp4")
-        exceptions[backend] |= {glob: fallback for glob in changed if glob not in floats}
+        exceptions[backend] |= {glob: f"{fallback}:embeddings=same" for glob in changed if glob not in floats}
     for backend in exceptions.keys() - {_HEAD, "int6", "int8-weights"}:
         exceptions[backend]["lm_head"] = f"{_HEAD}:embeddings=same"
     towers = [each for each in descriptions if isinstance(each, Projector)]

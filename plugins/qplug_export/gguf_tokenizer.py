@@ -189,6 +189,8 @@ def _differences(rules: dict[str, Any]) -> Iterator[str]:
         elif step.get("prepend_scheme", "never") != "never":
             after = " and after each special token" if step["prepend_scheme"] == "first" else ""
             yield f"it puts a space before a text that starts with one{after}"
+    if any(_UPPER in pattern for pattern in _splits(_steps(rules["pre_tokenizer"]))):
+        yield "it splits words at vowel signs and separate accents, and knows the case of ASCII letters alone"
     if stripping := [token["content"] for token in added if token["lstrip"] or token["rstrip"]]:
         yield f"it keeps the spaces beside {stripping[0]!r}"
     spaced = [token["content"] for token in added if token["normalized"]]

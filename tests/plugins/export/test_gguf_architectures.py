@@ -91,5 +91,4 @@ def test_gpt_oss_as_it_is_published_differs_slightly_and_that_is_said(tmp_path):
     with pytest.warns(UserWarning, match="YaRN's ramp"):
         path = exported(model, tmp_path, "mxfp4:include=*.experts.*")
     assert path.name == "model-MXFP4.gguf"
-    print("YARN", errors(model, widened(path)).median())
-    assert errors(model, widened(path)).median() < 0.04
+    assert errors(model, widened(path)).median() < 0.005

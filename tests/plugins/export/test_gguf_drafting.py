@@ -2,6 +2,7 @@
 
 import re
 
+import exports
 import pytest
 import torch
 from gguf_models import errors, exported, gguf_model

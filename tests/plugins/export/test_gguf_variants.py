@@ -68,7 +68,7 @@ def test_one_file_holds_every_type_at_the_bytes_that_were_planned(tmp_path):
         ("deepseek_v3", {}, "int4", {"blk.0.attn_k_b": "BF16", "blk.0.attn_q_b": "Q4_0"}),
         (
             "qwen3_5",
-            WIDE | {"linear_num_value_heads": 8},
+            WIDE | {"linear_num_value_heads": 16},
             "q5_k",
             {"blk.0.ssm_out": "Q5_0", "blk.0.attn_qkv": "Q5_K"},
         ),
