@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qplug.errors import UsageError
-from qplug.inputs.csv_header import NUMBER, Header, Recognize, find_header, take_sample
+from qplug.inputs.csv_header import NUMBER, ONE_COLUMN, Header, Recognize, find_header, take_sample
+from qplug.inputs.csv_quotes import QuotingSigns
 from qplug.inputs.tables import Rows
 from qplug.inputs.text_files import MAX_CHARACTERS, Warn, read_lines
 
 _QUOTING = "put a cell that holds a separator or a quote in quotes, and double the quotes inside it"
 _FENCE = "```"
+_MAX_LINES_AHEAD = 60
 
 
 def read_csv(path: Path, recognize: Recognize, warn: Warn) -> Rows:
@@ -27,6 +29,8 @@ def read_csv(path: Path, recognize: Recognize, warn: Warn) -> Rows:
         header = find_header(sample, recognize)
     except csv.Error as error:
         raise UsageError(f"{path}: its first rows are not valid ({error}); {_QUOTING}") from error
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
     if header is None:
         return
     above = sample[: header.index]
@@ -51,7 +55,10 @@ class _Splitter:
     def __init__(self, path: Path, lines: Iterator[str], header: Header, warn: Warn) -> None:
         self._path, self._lines, self._header, self._warn = path, lines, header, warn
         self._put_back: deque[str] = deque()
-        self._width = 0
+        self._width, self._has_warned_of_lines = 0, False
+        is_one_column = header.separator == ONE_COLUMN
+        usual = "\t" if path.suffix.lower() == ".tsv" else ","
+        self._signs = QuotingSigns(usual if is_one_column else header.separator, is_one_column)
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         number = self._header.index + 1
@@ -73,6 +80,7 @@ class _Splitter:
                 row, taken = self._split_plainly(taken[0]), taken[:1]
             assert row is not None
             self._width = self._width or len(row)
+            self._signs.note("".join(taken))
             number += len(taken)
             yield place, row
 
@@ -123,12 +131,26 @@ class _Splitter:
         has_tabs = self._header.separator == "\t"
         if is_counted or (numbers and has_tabs):
             return True
-        if has_tabs or (numbers and len(lines) > 2):
+        is_cell = False if has_tabs or (numbers and len(lines) > 2) else self._is_one_cell(lines)
+        if is_cell is False:
             raise UsageError(
                 f"{place}: a quote opens here and closes {len(lines) - 1} lines on, and each of these lines "
                 f"could also be a row; if they are rows, {_QUOTING}, and if not, save the file as JSON lines"
             )
+        if is_cell is None and not self._has_warned_of_lines:
+            self._has_warned_of_lines = True
+            self._warn(
+                f"{Path(place).name}: {len(lines)} lines between two quotes were read as one cell; "
+                f"if they are rows, {_QUOTING}"
+            )
         return False
+
+    def _is_one_cell(self, lines: list[str]) -> bool | None:
+        if not self._signs.quotes_cells:
+            ahead: list[str] = []
+            self._signs.note("".join(itertools.islice(self._take(ahead), _MAX_LINES_AHEAD)))
+            self._put_back.extendleft(reversed(ahead))
+        return self._signs.is_one_cell("".join(lines))
 
 
 def _column_names(header: list[str], place: str) -> list[str]:

@@ -35,6 +35,7 @@ _READERS: dict[str, Callable[[Path], Rows]] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_records),
     ".parquet": read_parquet,
 }
+_PARQUET_ENDINGS = (".pq", ".parq", ".parquet.gzip", ".parquet.snappy", ".parquet.zstd")
 _CSV = (".csv", ".tsv")
 _IN_FOLDERS = (".txt", ".md", ".rst", *_CSV, *_READERS)
 _OTHER_TABLES = (".arrow", ".ods", ".xls", ".xlsx")
@@ -65,7 +66,7 @@ def check_data_paths(settings: Settings) -> None:
 
 def is_data_file(file: Path) -> bool:
     """Tell whether any of qplug's own readers opens this file, if it lies in a folder of data."""
-    return file.suffix.lower() in (*_IN_FOLDERS, *IMAGE_SUFFIXES, ".arrow")
+    return _suffix(file) in (*_IN_FOLDERS, *IMAGE_SUFFIXES, ".arrow")
 
 
 class TextSource:
@@ -148,11 +149,11 @@ class TextSource:
             return
         path = Path(self._path)
         for file in self._files_in(path) if path.is_dir() else [path]:
-            if reader := _READERS.get(file.suffix.lower()):
+            if reader := _READERS.get(_suffix(file)):
                 yield reader(file)
-            elif file.suffix.lower() in _CSV:
+            elif _suffix(file) in _CSV:
                 yield read_csv(file, lambda names: names_a_column(names, self._column), self._warn)
-            elif file.suffix.lower() in _OTHER_TABLES:
+            elif _suffix(file) in _OTHER_TABLES:
                 raise UsageError(f"{file} is a table that qplug does not read; save it as CSV or Parquet")
             else:
                 if self._column is not None:
@@ -164,7 +165,7 @@ class TextSource:
         for file in list_files(folder, set()):
             if file.stem.upper() == "README":
                 self._warn(f"{file.name} was left out")
-            elif file.suffix.lower() not in _IN_FOLDERS:
+            elif _suffix(file) not in _IN_FOLDERS:
                 self._warn(
                     f"files with {f'the suffix {file.suffix}' if file.suffix else 'no suffix'} were left out"
                 )
@@ -184,6 +185,10 @@ class TextSource:
             warning = printable(f"{self.name}: still more was left out")
         if warning not in self.warnings:
             self.warnings += (warning,)
+
+
+def _suffix(file: Path) -> str:
+    return ".parquet" if file.name.lower().endswith(_PARQUET_ENDINGS) else file.suffix.lower()
 
 
 def _with_blank_line(pieces: Iterator[str]) -> Iterator[str]:

@@ -12,7 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from qplug.errors import UsageError
-from qplug.inputs.text_files import IMAGE_SUFFIXES, normalized, read_pieces
+from qplug.inputs.captions import Captions
+from qplug.inputs.text_files import IMAGE_SUFFIXES
 from qplug.records import Settings
 
 _EVALUATION_IMAGES = 16
@@ -25,11 +26,11 @@ class Picture:
 
     image: Image.Image
     path: Path
+    captions: Captions | None = None
 
     def caption(self) -> str:
-        """The text of the `.txt` file of the same name, or none."""
-        file = self.path.with_suffix(".txt")
-        return normalized("".join(read_pieces(file))).strip() if file.exists() else ""
+        """The text of the `.txt` file of the same name, or else that of the folder's table, or none."""
+        return (self.captions or Captions(self.path.parent, [self.path])).of(self.path)
 
 
 def read_images(settings: Settings, *, calibration: bool = False, spread: bool = False) -> list[Picture]:
@@ -66,7 +67,8 @@ def read_folder(folder: str, most: int, spread: bool = False) -> list[Picture]:
         raise UsageError(f"{folder} is not a folder, and this model reads a folder of images")
     if not (paths := _first_paths(folder, most, spread)):
         raise UsageError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
-    return [Picture(_read(path), path) for path in paths]
+    captions = Captions(Path(folder), paths)
+    return [Picture(_read(path), path, captions) for path in paths]
 
 
 def refuse_overlap(settings: Settings, calibration: Iterable[Picture], spread: bool = False) -> None:

@@ -2,6 +2,7 @@ import json
 import tracemalloc
 
 import pytest
+from PIL import Image
 from pretrained_folders import character_tokenizer, spelled
 
 import qplug
@@ -82,6 +83,28 @@ def test_half_an_emoji_is_left_out_and_named(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "cut\ud83d short \U0001f600"}))
     source = TextSource(tmp_path / "a.jsonl")
     assert source.prompts(1) == ["cut short \U0001f600"] and "halves of characters" in source.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("sub/b.TXT", "a cat"),
+        ("sub/b.png.txt", "a cat"),
+        (
+            "sub/metadata.jsonl",
+            '{"file_name": "z.png", "text": "no"}\n{"file_name": "./b.png", "text": "a cat"}',
+        ),
+        ("metadata.csv", "Pets\nFile_Name;label;Caption\na.png;0;\nsub\\b.png;1;a cat"),
+    ],
+)
+def test_captions_lie_beside_their_images_or_in_a_table(tmp_path, monkeypatch, name, content):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sub").mkdir()
+    for image in ("a.png", "sub/b.png"):
+        Image.new("RGB", (2, 2)).save(image)
+    (tmp_path / name).write_text(content)
+    for folder in (".", f"../{tmp_path.name}", str(tmp_path)):
+        assert [each.caption() for each in qplug.read_images(qplug.Settings(data=folder))] == ["", "a cat"]
 
 
 def test_a_caption_is_read_as_any_text_file_is(tmp_path):

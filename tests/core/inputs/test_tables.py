@@ -143,6 +143,59 @@ def test_a_cell_of_several_lines_stays_one(tmp_path, delimiter, first, text):
     assert TextSource(path).prompts(9) == [text.strip()] * 2
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"Never again she said\nIt rained\nIt measures 12"\nMore\n',
+        'text\n"Never again\nshe said"\nIt rained, and then it snowed\n',
+        'text\nA "good" one\n"Never again\nshe said"\n',
+        'by,text\nAl,"Never again\nBo,It measures 12"\nCy,More\n',
+    ],
+)
+def test_two_quotes_that_look_bare_are_not_taken_for_a_cell(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(qplug.UsageError, match=r"line \d: a quote opens here .* could also be a row"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("other", ["plain", "a, b", 'a "b"', "c\nd"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_lines_in_one_column_are_a_cell_and_are_named_unless_others_are_quoted(tmp_path, other, order):
+    texts = ["one\ntwo", other][::order]
+    text, warnings = read(write_csv(tmp_path / "a.csv", [{"text": text} for text in texts]))
+    assert text == "\n\n".join(texts)
+    assert ["2 lines between two quotes were read as one cell" in each for each in warnings] == [True] * (
+        other == "plain"
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("Reviews\ntext\nIt works\nIt broke", None),
+        ("Content\n\nText\nIt works\nIt broke", None),
+        ("Reviews,\ntext,\nIt works,\nIt broke,", None),
+        ("Content\nby,text\nAl,It works\nBo,It broke", None),
+        ("Reviews\nbody\nIt works\nIt broke", "body"),
+        ("Reviews\nby;body\nAl;It works\nBo;It broke", "body"),
+    ],
+)
+def test_a_title_of_one_word_is_passed_over(tmp_path, content, column):
+    (tmp_path / "a.csv").write_text(content)
+    text, warnings = read(tmp_path / "a.csv", column)
+    assert text == "It works\n\nIt broke" and "names the columns" in warnings[0]
+
+
+@pytest.mark.parametrize("rest", ["body\nIt works\nIt broke", "by,body\nAl,a\nBo,b"])
+def test_a_word_that_may_be_a_title_or_a_header_takes_a_column(tmp_path, rest):
+    (tmp_path / "a.csv").write_text(f"Reviews\n{rest}")
+    with pytest.raises(
+        qplug.UsageError, match=r"'Reviews' on line 1 may name .* 'body' on line 2; .* --column"
+    ):
+        read(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", "Reviews") == (rest.replace("\n", "\n\n"), [])
+
+
 def test_a_long_cell(tmp_path):
     assert read(write_csv(tmp_path / "a.csv", [{"id": 1, "text": "a" * 200_000}]))[0] == "a" * 200_000
 
@@ -152,6 +205,8 @@ def test_a_long_cell(tmp_path):
     [
         ("a.csv", "title;review\na;b", "line 2: .* pick from 'title', 'review' with --column"),
         ("a.csv", "My reviews\nid,body\n1,a", "'My reviews' .* remove the lines above the header"),
+        ("a.csv", "Reviews\nid, body\n1, a", "pick from 'id', 'body'"),
+        ("a.csv", "Content\nid,body\n1,a", "pick from 'id', 'body'"),
         ("a.csv", "kind,body\ntext,a\nimage,b", "pick from 'kind', 'body'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: 3 cells under 2 columns"),
         ("a.csv", 'id,text\n1,"a "b"\nc, d"', "line 2: not a valid row"),
@@ -181,6 +236,25 @@ def test_columns_are_picked_and_those_left_out_are_named(tmp_path, name, write):
         read(path, "body")
     path = write(tmp_path / name, [{"sentence": "a"}, {"sentence": None}, {"sentence": "b"}])
     assert read(path) == ("a\n\nb", ["its only column, 'sentence', was taken for the text"])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.PQ", "a.parquet.gzip"])
+def test_parquet_as_other_programs_write_it(tmp_path, name):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def read_table(*columns, names):
+        parquet.write_table(pyarrow.table(list(columns), names=names.split()), tmp_path / name)
+        return read(tmp_path / name)[0]
+
+    texts, never = ["a", "Caf\xe9"], pyarrow.array([2**60, 0], pyarrow.timestamp("ms"))
+    assert read_table([text.encode() for text in texts], never, names="text until") == "a\n\nCaf\xe9"
+    assert read_table(texts, [3, 9], names="body __index_level_0__") == "a\n\nCaf\xe9"
+    assert read_table(texts, [float("nan")] * 2, texts, names="prompt input output").split() == [
+        *"aa",
+        *texts[1:] * 2,
+    ]
+    with pytest.raises(qplug.UsageError, match="two columns have one name"):
+        read_table(texts, texts, names="text text")
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
