@@ -1,7 +1,7 @@
 """Puts an export in its place, whole or not at all. Importing this imports no torch.
 
-Other programs read an export, and they know nothing of a commit, so one rename must show all of its files. A
-folder that cannot be replaced, such as a mount point or the working directory, gets them one by one, with the
+One rename shows all of its files. A folder that cannot be replaced, such as a mount point or the working
+directory, gets them by a switch of links. Where there are no links it gets them one by one, with the
 configuration last and with a journal by which the next export takes them back.
 """
 
@@ -14,9 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from qplug.checkpoint.staging import LOCK, WRITING, flush, flush_all, locked, staged
+from qplug.checkpoint.staging import LOCK, WRITING, beside, clear_beside, flush, flush_all, locked, staged
+from qplug.checkpoint.switching import SWITCH, settle, shows_nothing, switch_files
 from qplug.errors import UsageError
 
+# No library takes a folder without these for a model.
+CONFIGURATIONS = ("config.json", "model_index.json")
 _JOURNAL = ".qplug-exporting.json"
 
 
@@ -27,7 +30,7 @@ def write_export(path: Path, write: Callable[[Path], object]) -> Path | None:
     """
     check_empty(path)
     target = path.resolve()
-    home = target if target.is_dir() else _beside(target)
+    home = target if target.is_dir() else beside(target)
     with locked(home, wait=False):
         check_empty(path)
         _take_back(home)
@@ -40,10 +43,9 @@ def write_export(path: Path, write: Callable[[Path], object]) -> Path | None:
             is_file = home != target and len(names) == 1 and Path(names[0]).suffix == path.suffix != ""
             if home != target:
                 (staging / names[0] if is_file else staging).rename(target)
-            elif not _swap(staging, target):
+            elif not (_swap(staging, target) or (names[1:] and switch_files(staging, target))):
                 _move_in(staging, target)
-    with suppress(OSError):
-        _beside(target).rmdir()
+    clear_beside(target)
     with suppress(OSError):
         flush(target.parent)
     return path / names[0] if len(names) == 1 and not is_file else path
@@ -59,14 +61,9 @@ def check_empty(path: Path) -> None:
 
 def visitors(folder: Path) -> list[Path]:
     """List the folder, without what unfinished writers keep in it."""
-    own = {*_half_moved(folder), folder / _JOURNAL}
-    return [
-        each for each in folder.iterdir() if each not in own and not each.name.startswith((WRITING, LOCK))
-    ]
-
-
-def _beside(target: Path) -> Path:
-    return target.with_name(f".{target.name}.qplug")
+    own = {*_half_moved(folder), folder / _JOURNAL, *filter(shows_nothing, folder.iterdir())}
+    hidden = (WRITING, LOCK, SWITCH)
+    return [each for each in folder.iterdir() if each not in own and not each.name.startswith(hidden)]
 
 
 def _swap(staging: Path, folder: Path) -> bool:
@@ -74,7 +71,7 @@ def _swap(staging: Path, folder: Path) -> bool:
     here, new = folder.stat(), staging.stat()
     if folder.samefile(os.curdir) or (here.st_uid, here.st_gid) != (new.st_uid, new.st_gid):
         return False
-    ready = _beside(folder)
+    ready = beside(folder)
     try:
         # This fails for a mount point, and in a parent that may not be written.
         staging.rename(ready)
@@ -93,7 +90,7 @@ def _swap(staging: Path, folder: Path) -> bool:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
-    products = sorted(staging.iterdir(), key=lambda each: each.name == "config.json")
+    products = sorted(staging.iterdir(), key=lambda each: each.name in CONFIGURATIONS)
     (folder / _JOURNAL).write_text(json.dumps({each.name: _identity(each) for each in products}))
     flush(folder / _JOURNAL)
     try:
@@ -108,11 +105,12 @@ def _move_in(staging: Path, folder: Path) -> None:
 
 def _take_back(home: Path) -> None:
     """Remove what an export that was killed on its last steps left in this folder and beside it."""
+    settle(home)
     for path in _half_moved(home):
         (shutil.rmtree if path.is_dir() else os.unlink)(path)
     (home / _JOURNAL).unlink(missing_ok=True)
-    if not (_beside(home) / LOCK).exists():
-        shutil.rmtree(_beside(home), ignore_errors=True)
+    if not (beside(home) / LOCK).exists():
+        shutil.rmtree(beside(home), ignore_errors=True)
 
 
 def _half_moved(folder: Path) -> list[Path]:

@@ -1,8 +1,8 @@
 """Replaces a saved folder's files all or nothing, and reads one save of it. Importing this imports no torch.
 
-A save is written to a hidden subfolder, and one rename of that subfolder commits it. Its files then move up,
-the manifest last, and the next save finishes that if it was cut short. Swapping whole folders would be
-simpler, but fails for a mount point or the working directory, and would lose the files that users keep there.
+A save is written to a hidden folder. One rename makes that a new folder, and a switch of links brings its
+files into one that exists. Where there are no links, a rename commits it for qplug's own readers. Its files
+then move up, and the next save finishes that if it was cut short.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from qplug.checkpoint.export_folder import visitors
+from qplug.checkpoint.export_folder import CONFIGURATIONS, visitors
 from qplug.checkpoint.manifest import MANIFEST, Manifest, read_manifest, verifying_once
 from qplug.checkpoint.ownership import check_replaceable, check_unedited, outdated, results_in, set_aside
-from qplug.checkpoint.staging import flush, flush_all, locked, staged
+from qplug.checkpoint.staging import beside, clear_beside, flush, flush_all, locked, staged
+from qplug.checkpoint.switching import settle, switch_files
 from qplug.errors import CheckpointError
 
 # `qplug tune` checks its folder, claims it with this file, and saves there at the end.
@@ -70,8 +71,8 @@ def check_destination(folder: Path) -> None:
         _refuse_linked_commit(folder)
         if not folder.exists() or is_interrupted(folder):
             return
-        occupied = any(entry.name != _COMMITTED for entry in visitors(folder))
-        if not occupied or ((folder / TUNING_JOURNAL).exists() and not os.path.lexists(folder / MANIFEST)):
+        present = {entry.name for entry in visitors(folder)} - {_COMMITTED}
+        if not present or (TUNING_JOURNAL in present and MANIFEST not in present):
             return
         try:
             earlier = read_manifest(folder)
@@ -92,19 +93,50 @@ def replacing(folder: Path, *, keep_results: bool, shares_folder: bool = False) 
     shares_folder: whether the folder may hold anything, as the manifest's field of this name says.
     """
     _refuse_file(folder)
+    target = folder.resolve()
+    with ExitStack() as held:
+        held.callback(clear_beside, target)
+        if not target.exists():
+            held.enter_context(locked(beside(target), wait=True))
+        # The writer that had the lock may have made it.
+        if not (is_new := not target.exists()):
+            held.enter_context(_claimed(folder, shares_folder))
+        staging = held.enter_context(staged(beside(target) if is_new else folder))
+        yield staging
+        flush_all(staging)
+        if is_new:
+            check_replaceable(staging, folder)
+            if _take_place(staging, target):
+                return
+            held.enter_context(_claimed(folder, shares_folder))
+        check_replaceable(staging, folder)
+        # In a folder that others write in, a report is qplug's only beside a save of qplug's.
+        if not keep_results and (is_saved(folder) or not shares_folder):
+            set_aside(folder, results_in(folder))
+        if not switch_files(staging, folder, outdated(read_manifest(staging), folder)):
+            staging.rename(folder / _COMMITTED)
+            _move_up(folder)
+
+
+@contextmanager
+def _claimed(folder: Path, shares_folder: bool) -> Iterator[None]:
     with locked(folder, wait=True):
+        settle(folder)
         _finish_interrupted_save(folder)
         if not shares_folder:
             check_destination(folder)
-        with staged(folder) as staging:
-            yield staging
-            flush_all(staging)
-            check_replaceable(staging, folder)
-            # In a folder that others write in, a report is qplug's only beside a save of qplug's.
-            if not keep_results and (is_saved(folder) or not shares_folder):
-                set_aside(folder, results_in(folder))
-            staging.rename(folder / _COMMITTED)
-        _move_up(folder)
+        yield
+
+
+def _take_place(staging: Path, target: Path) -> bool:
+    """This fails if someone has meanwhile made the folder, and put files in it."""
+    try:
+        staging.rename(target)
+    except OSError:
+        return False
+    with suppress(OSError):
+        flush(target.parent)
+    return True
 
 
 @contextmanager
@@ -163,23 +195,32 @@ def _finish_interrupted_save(folder: Path) -> None:
 
 
 def _move_up(folder: Path) -> None:
-    """Move a committed save into place. Each step may be repeated, and none needs room for a file."""
+    """Move a committed save into place. Each step may be repeated, and none needs room for a file.
+
+    All earlier files go before any new one comes, and meanwhile there is no configuration to load a model by.
+    """
     committed = folder / _COMMITTED
     new = read_manifest(committed)
+    arriving = [name for name in new.files if (committed / name).exists()]
     try:
         flush(folder)
-        for stale in (folder / name for name in outdated(new, folder)):
+        leaving = sorted({*outdated(new, folder), *arriving}, key=_place_in_order, reverse=True)
+        for stale in (folder / name for name in leaving):
             stale.unlink(missing_ok=True)
             if stale.parent != folder:
                 with suppress(OSError):
                     stale.parent.rmdir()
-        for name in (*new.files, MANIFEST):
-            if (committed / name).exists():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (committed / name).replace(folder / name)
+        for name in (*sorted(arriving, key=_place_in_order), MANIFEST):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (committed / name).replace(folder / name)
         flush(folder)
         shutil.rmtree(committed)
     except OSError as error:
         raise CheckpointError(
             f"cannot move the files of a finished save from {committed} into {folder}: {error.strerror}"
         ) from error
+
+
+def _place_in_order(name: str) -> tuple[bool, bool, str]:
+    """Configurations come last, and a pipeline's own after those of its components."""
+    return name in CONFIGURATIONS, Path(name).name in CONFIGURATIONS, name

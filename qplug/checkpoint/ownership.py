@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from qplug.checkpoint.manifest import MANIFEST, Manifest, is_as_saved, read_manifest
+from qplug.checkpoint.switching import shows_nothing
 from qplug.errors import CheckpointError
 
 RECIPE = "recipe.toml"
@@ -45,7 +46,7 @@ def check_vacant(folder: Path, names: Iterable[str], replaceable: Collection[str
         _refuse_links(folder, name)
         path = folder / name
         obstacle = path if os.path.lexists(path) else next(filter(Path.is_file, path.parents), None)
-        if obstacle and name not in replaceable:
+        if obstacle and name not in replaceable and not shows_nothing(obstacle):
             raise CheckpointError(f"will not overwrite {obstacle}, which no earlier save wrote; {_FIX}")
 
 

@@ -12,6 +12,7 @@ from qplug.errors import CheckpointError
 
 WRITING = ".qplug-writing"
 LOCK = ".qplug-lock"
+_MAX_LOCK_ATTEMPTS = 10
 
 
 @contextmanager
@@ -20,11 +21,18 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     new = [each for each in (folder, *folder.parents) if not each.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK).acquire(timeout=-1 if wait else 0)
-    except Timeout as error:
-        raise CheckpointError(f"another save or export is writing in {folder}; name another place") from error
+    for attempts_left in reversed(range(_MAX_LOCK_ATTEMPTS)):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / LOCK).acquire(timeout=-1 if wait else 0)
+            break
+        except Timeout as error:
+            message = f"another save or export is writing in {folder}; name another place"
+            raise CheckpointError(message) from error
+        except (FileExistsError, FileNotFoundError):
+            # The writer before removes an empty folder as it leaves.
+            if not attempts_left:
+                raise
     try:
         with lock:
             own = (folder / LOCK).stat()
@@ -52,6 +60,20 @@ def staged(folder: Path) -> Iterator[Path]:
         yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def beside(target: Path) -> Path:
+    """Name the folder in which to write what does not exist yet, so that one rename can show it."""
+    return target.with_name(f".{target.name}.qplug")
+
+
+def clear_beside(target: Path) -> None:
+    """Remove that folder with what a killed writer left in it, unless a writer is at work there."""
+    with suppress(OSError, CheckpointError):
+        if (beside(target) / LOCK).exists():
+            with locked(beside(target), wait=False), staged(beside(target)):
+                pass
+        beside(target).rmdir()
 
 
 def flush_all(folder: Path) -> None:

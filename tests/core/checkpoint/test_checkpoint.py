@@ -307,7 +307,7 @@ def test_a_kill_at_any_step_leaves_one_whole_save(tmp_path, monkeypatch):
 
     def after_a_copy(function):
         def call(*args, **kwargs):
-            shutil.copytree(tmp_path / "live", tmp_path / f"killed-{next(serial):03}")
+            shutil.copytree(tmp_path / "live", tmp_path / f"killed-{next(serial):03}", symlinks=True)
             return function(*args, **kwargs)
 
         return call
