@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -15,34 +16,42 @@ from typing import Any
 
 from torch import nn
 
+from qplug.checkpoint import unused_tensors
 from qplug.checkpoint.contents import LibraryCall
 from qplug.checkpoint.folder import is_interrupted, is_saved, latest_manifest, latest_save
 from qplug.checkpoint.library_form import METHOD
-from qplug.checkpoint.manifest import read_manifest, verify_files, verify_manifest
+from qplug.checkpoint.manifest import MANIFEST, read_manifest, verify_files, verify_manifest, verifying_once
 from qplug.checkpoint.save_and_load import write_checkpoint
 from qplug.checkpoint.tensor_files import Layout
 from qplug.checkpoint.unsealed import DENOISERS, declares_layers
 from qplug.errors import CheckpointError
+from qplug.hf.hub import Download, MakeCard, push
 from qplug.layers.label import compressed_layers
 
 _SOURCE = "pretrained_model_name_or_path"
-_HUB_OPTIONS = ("commit_message", "create_pr", "private", "token")
+_SAVE_OPTIONS = ("max_shard_size", "safe_serialization", "variant")
 
 
-def wrap_save_pretrained(base: Any) -> None:
+def wrap_saving(base: Any, make_card: MakeCard) -> None:
     """Wrap the base class of a library's models or pipelines. What is all float is saved as ever."""
-    save = base.save_pretrained
-    signature = inspect.signature(save)
+    save, upload = base.save_pretrained, base.push_to_hub
 
     @functools.wraps(save)
     def save_pretrained(subject: Any, *args: Any, **kwargs: Any) -> Any:
         if (model := _compressed_model(subject)) is None:
             return save(subject, *args, **kwargs)
-        bound = signature.bind(subject, *args, **kwargs)
-        bound.apply_defaults()
-        return _save(subject, model, {**bound.arguments, **kwargs})
+        return _save(subject, model, _arguments(save, subject, *args, **kwargs), make_card)
 
-    base.save_pretrained = save_pretrained
+    @functools.wraps(upload)
+    def push_to_hub(subject: Any, *args: Any, **kwargs: Any) -> Any:
+        if _compressed_model(subject) is None:
+            return upload(subject, *args, **kwargs)
+        options = _arguments(upload, subject, *args, **kwargs)
+        with tempfile.TemporaryDirectory(prefix="qplug-") as folder:
+            subject.save_pretrained(folder, **{key: options[key] for key in _SAVE_OPTIONS if key in options})
+            return push(subject, Path(folder), options["repo_id"], options, make_card)
+
+    base.save_pretrained, base.push_to_hub = save_pretrained, push_to_hub
 
 
 def wrap_from_pretrained(base: Any) -> None:
@@ -55,7 +64,12 @@ def wrap_from_pretrained(base: Any) -> None:
         subfolder = kwargs.get("subfolder") or ""
         found = _save_around(Path(source, subfolder)) if isinstance(source, str | os.PathLike) else None
         if found is None:
-            return load(cls, *args, **kwargs)
+            with verifying_once():
+                loaded = load(cls, *args, **kwargs)
+                # Only now is it known to be qplug's, so other models cost no further request.
+                if download := Download.find(source, kwargs):
+                    _complete(download, loaded[0] if isinstance(loaded, tuple) else loaded)
+            return loaded
         folder, part = found
         with latest_save(folder) as path:
             _verify(path, part)
@@ -73,6 +87,12 @@ def wrap_auto_classes(modeling_auto: ModuleType) -> None:
         wrap_from_pretrained(kind)
 
 
+def _arguments(method: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    bound = inspect.signature(method).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return {**bound.arguments, **kwargs}
+
+
 def _compressed_model(subject: Any) -> nn.Module | None:
     """Give the model itself, or the first compressed component of a pipeline, if it is for qplug to save."""
     if isinstance(subject, nn.Module):
@@ -86,7 +106,7 @@ def _compressed_model(subject: Any) -> nn.Module | None:
     )
 
 
-def _save(subject: Any, model: nn.Module, options: Mapping[str, Any]) -> None:
+def _save(subject: Any, model: nn.Module, options: Mapping[str, Any], make_card: MakeCard) -> None:
     from accelerate.utils import convert_file_size_to_int
 
     other = getattr(model, "hf_quantizer", None)
@@ -102,10 +122,28 @@ def _save(subject: Any, model: nn.Module, options: Mapping[str, Any]) -> None:
     call = LibraryCall(layout, options.get("state_dict"))
     write_checkpoint(model, folder, companions, keep_results=False, call=call)
     if options["push_to_hub"]:
-        further = {name: options[name] for name in _HUB_OPTIONS if name in options}
-        if variant and "variant" in inspect.signature(subject.push_to_hub).parameters:
-            further["variant"] = variant
-        subject.push_to_hub(options.get("repo_id", folder.name), **further)
+        push(subject, folder, options.get("repo_id", folder.name), options, make_card)
+
+
+def _complete(download: Download, loaded: Any) -> None:
+    """Fetch the files of qplug's that the libraries leave out, and do with them as with a folder's."""
+    home = download.root / (download.options.get("subfolder") or "")
+    models = {home: loaded}
+    if not isinstance(loaded, nn.Module):
+        own = (name for name in loaded.config if name not in download.options)
+        models |= {home / name: part for name in own if isinstance(part := vars(loaded).get(name), nn.Module)}
+    if not any(map(declares_layers, models)):
+        return
+    download.fetch({home / MANIFEST, (home if home == download.root else home.parent) / MANIFEST})
+    for path, model in models.items():
+        if found := _save_around(path):
+            folder, part = found
+            listed = (folder / name for name in read_manifest(folder).files)
+            unused = [each for each in listed if each.parent == path and unused_tensors.STEM in each.name]
+            download.fetch(unused)
+            _verify(folder, part)
+            if unused and all(map(Path.exists, unused)):
+                unused_tensors.keep(model, unused_tensors.map_saved(unused))
 
 
 def _save_around(path: Path) -> tuple[Path, str] | None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
+from diffusers.utils.hub_utils import load_or_create_model_card, populate_model_card
 from torch import Tensor, nn
 
 from qplug.checkpoint.library_form import METHOD
 from qplug.hf.config import QplugConfig
 from qplug.hf.float_layers import FloatLayers
-from qplug.hf.folders import wrap_from_pretrained, wrap_save_pretrained
+from qplug.hf.folders import wrap_from_pretrained, wrap_saving
 from qplug.hf.placeholder import Placeholder
 from qplug.hf.quantizer import SharedQuantizer
 from qplug.hf.saved_layers import SavedLayers
@@ -22,12 +24,12 @@ from qplug.hf.saved_layers import SavedLayers
 def register(modeling_utils: ModuleType) -> None:
     AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = QplugConfig
     AUTO_QUANTIZER_MAPPING[METHOD] = QplugQuantizer
-    wrap_save_pretrained(modeling_utils.ModelMixin)
+    wrap_saving(modeling_utils.ModelMixin, _model_card)
     wrap_from_pretrained(modeling_utils.ModelMixin)
 
 
 def register_pipelines(pipeline_utils: ModuleType) -> None:
-    wrap_save_pretrained(pipeline_utils.DiffusionPipeline)
+    wrap_saving(pipeline_utils.DiffusionPipeline, _model_card)
     wrap_from_pretrained(pipeline_utils.DiffusionPipeline)
 
 
@@ -68,3 +70,8 @@ class QplugQuantizer(SharedQuantizer, DiffusersQuantizer):  # type: ignore[misc]
         self, model: Any, value: Tensor, key: str, device: Any, *args: Any, **_: Any
     ) -> None:
         self._float.take(key, value.to(device))
+
+
+def _model_card(subject: Any, repository: str, options: Mapping[str, Any]) -> Any:
+    is_pipeline = not isinstance(subject, nn.Module)
+    return populate_model_card(load_or_create_model_card(repository, options.get("token"), is_pipeline))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch import Tensor
 from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils.hub import create_and_tag_model_card
 
 from qplug.checkpoint.library_form import METHOD
 from qplug.errors import CheckpointError
 from qplug.hf.config import QplugConfig
 from qplug.hf.float_layers import FloatLayers
-from qplug.hf.folders import wrap_from_pretrained, wrap_save_pretrained
+from qplug.hf.folders import wrap_from_pretrained, wrap_saving
 from qplug.hf.placeholder import Placeholder, shown_as_float
 from qplug.hf.quantizer import SharedQuantizer
 from qplug.hf.resizing import wrap_resize
@@ -28,7 +29,7 @@ from qplug.layers.label import compressed_layers
 def register(modeling_utils: ModuleType) -> None:
     register_quantization_config(METHOD)(QplugConfig)
     register_quantizer(METHOD)(QplugQuantizer)
-    wrap_save_pretrained(modeling_utils.PreTrainedModel)
+    wrap_saving(modeling_utils.PreTrainedModel, _model_card)
     wrap_from_pretrained(modeling_utils.PreTrainedModel)
     wrap_resize(modeling_utils.PreTrainedModel)
     for name in ("dtype", "device"):
@@ -98,6 +99,12 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
             self._float.take(key, tensors.pop(key))
             missing_keys.discard(key)
         return tensors
+
+
+def _model_card(model: Any, repository: str, options: Mapping[str, Any]) -> Any:
+    given = options.get("tags") or []
+    tags = [*(model.model_tags or []), *([given] if isinstance(given, str) else given)]
+    return create_and_tag_model_card(repository, list(dict.fromkeys(tags)), token=options.get("token"))
 
 
 def _answer_without_parameters(base: type, name: str) -> None:
