@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import qplug.hf  # noqa: F401 (a pipeline saves and loads its further compressed models through it)
 from qplug.bench.grid import Bench
+from qplug.run.calibration_use import AskCalibrationUse
 from qplug.run.devices import InspectDevice
 from qplug.run.inspection import DescribeBackend, InspectVariant, LoadPlugin
 from qplug.run.jobs import FindModel, Measure, Prepare, Quantize
@@ -15,6 +16,7 @@ WORK: dict[type, str] = {
     LoadPlugin: "qplug.run.inspection:try_loading",
     DescribeBackend: "qplug.run.inspection:send_description",
     InspectDevice: "qplug.run.devices:send_device",
+    AskCalibrationUse: "qplug.run.calibration_use:send_calibration_use",
     FindModel: "qplug.run.devices:find_model",
     Prepare: "qplug.run.tasks:prepare",
     Measure: "qplug.run.tasks:measure",

@@ -11,6 +11,7 @@ from pathlib import Path
 from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import BASELINE, Case, Result
+from qplug.run.calibration_use import ignoring_calibration, without_calibration
 from qplug.run.checks import check_flags_for_exports, check_model, loadable_plugins, settle_pools, wrong_call
 from qplug.run.command import quantize_command
 from qplug.run.inspection import Candidate, with_references
@@ -37,6 +38,7 @@ class RowScheduler:
         self._facts: dict[str, Facts] = {}
         self._proven: dict[str, Measure] = {}
         self._finished: set[tuple[str, str]] = set()
+        self._uncalibrated: set[str] = set()
 
     def compare(
         self, model: ModelSpec, candidates: Sequence[Candidate], repeats: int | None, reload: bool
@@ -47,6 +49,7 @@ class RowScheduler:
         runnable = [candidate for candidate in candidates if candidate.status == "ok"]
         needs_model = not candidates or any(candidate.needs_model for candidate in candidates)
         check_flags_for_exports(model, candidates)
+        self._uncalibrated = ignoring_calibration(workers, model, candidates)
         model = replace(model, plugins=loadable_plugins(workers, MODELS, self._builder))
         metrics = loadable_plugins(workers, METRICS, self._builder)
         if needs_model:
@@ -76,6 +79,7 @@ class RowScheduler:
         if candidate.status != "ok":
             self._finish([candidate.refusal()], pool)
             return
+        ignoring_calibration(self._workers, model, [candidate])
         model = replace(model, plugins=loadable_plugins(self._workers, MODELS, self._builder))
         pool.expect({candidate.name: _preparation(pool, candidate, model)})
         job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format)
@@ -135,7 +139,8 @@ class RowScheduler:
         if not candidate.needs_model:
             return results
         facts = self._facts[pool.card]
-        command = quantize_command(job.model, candidate, facts.cast, facts.measuring_flags)
+        model = without_calibration(job.model) if candidate.name in self._uncalibrated else job.model
+        command = quantize_command(model, candidate, facts.cast, facts.measuring_flags)
         return [replace(result, command=command) if result.status == "ok" else result for result in results]
 
     def _rows(

@@ -59,7 +59,7 @@ def _data_for(pool: Pool, given: str, ref: str | None) -> str:
 
 def _data_files(folder: Path, ref: str | None) -> Iterator[tuple[Path, bool]]:
     """Hidden files stay. Of a file that no reader opens only the name goes, for the report's warning."""
-    if _script_of(ref or "")[0] or _has_other_readers():
+    if may_read_any_data(ref):
         yield from ((file, True) for file in list_files(folder, set(), once=False))
         return
     for file in list_files(folder, set()):
@@ -68,8 +68,10 @@ def _data_files(folder: Path, ref: str | None) -> Iterator[tuple[Path, bool]]:
         yield file, is_data_file(file)
 
 
-def _has_other_readers() -> bool:
-    """Whether a plugin of someone else's gets the settings, and so may open any file of the data."""
+def may_read_any_data(ref: str | None) -> bool:
+    """Whether the user's script or someone else's plugin gets the settings, and so may open their files."""
+    if _script_of(ref or "")[0]:
+        return True
     points = importlib.metadata.entry_points()
     plugins = [*points.select(group=MODELS), *points.select(group=METRICS)]
     return any(plugin.dist is None or plugin.dist.name != DISTRIBUTION for plugin in plugins)

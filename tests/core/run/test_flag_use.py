@@ -1,8 +1,9 @@
 import json
+import random
 
 import pytest
 import transformers
-from command_line import MODEL, Project
+from command_line import MODEL, Project, rows
 from diffusion_models import tiny
 from pretrained_folders import (
     build,
@@ -108,3 +109,26 @@ def test_a_flag_is_a_wrong_call_unless_another_packages_metric_may_read_it(tmp_p
 def test_a_count_of_questions_needs_tasks(tmp_path):
     done = Project(tmp_path).call(f"run --model {MODEL} --task-samples 3")
     assert done.returncode == 2 and "--task-samples" in done.stderr
+
+
+@pytest.fixture
+def with_texts(tmp_path):
+    project = Project(tmp_path)
+    saved(tmp_path / "bert", tiny_transformer("bert"), character_tokenizer())
+    for name in ("data", "calibration"):
+        project.write(f"{name}.csv", "id,body\n1," + "".join(random.Random(name).choices("abcdefgh", k=200)))
+    return project
+
+
+@pytest.mark.parametrize("command", ["run --backends float,dense:smooth=false", "quantize --backend float"])
+def test_calibration_that_no_variant_uses_is_a_wrong_call(with_texts, command):
+    done = with_texts.call(f"{command} --model bert --calibration calibration.csv --out out")
+    assert done.returncode == 2 and "leave out --calibration, which would be ignored" in done.stderr
+
+
+def test_a_rows_command_has_calibration_only_if_the_row_used_it(with_texts):
+    flags = "--data data.csv --calibration calibration.csv --column body --seq-len 16 --repeats 1 --no-reload"
+    done = with_texts.call(f"run --model bert --backends dense,dense:smooth=false {flags} --format json")
+    commands = [rows(done.stdout)[name]["command"] for name in ("dense", "dense:smooth=false")]
+    assert ["--calibration" in command for command in commands] == [True, False]
+    assert with_texts.call(commands[1].removeprefix("qplug")).returncode == 0
