@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from qplug.compress.calibration.source import MoreNoise
 from qplug.compress.coverage import unsupported_layers
 from qplug.compress.filters import LayerFilter
 from qplug.compress.replace import PlannedVariant, plan_variant
@@ -13,7 +14,7 @@ from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, names_of
 from qplug.errors import UsageError
 from qplug.layers.table import Table
-from qplug.records import Context, Skip
+from qplug.records import Calibration, Context, Skip
 from qplug.variants.globs import LayerNames
 from qplug.variants.options import describe_options
 from qplug.variants.recipe import Recipe, read_recipe
@@ -86,13 +87,18 @@ def _idle_globs(known_as: LayerNames, joined: Iterable[str | None]) -> tuple[str
     return tuple(f"the glob {glob!r} matches no layer" for glob in idle)
 
 
-def _plan_for_random_data(resolved: ResolvedVariant, context: Context) -> PlannedVariant | Skip:
-    """Plan as if there were no data, unless the backend then declines, or makes no plans that could tell."""
+def _plan_for_random_data(
+    resolved: ResolvedVariant, context: Context, data: Calibration
+) -> PlannedVariant | Skip:
+    """Plan as if there were no data, unless the backend makes no plans, and so shows no way without it."""
+    may_insist = isinstance(data, MoreNoise)
+    if resolved.core.recover and not may_insist:
+        return Skip("recover= needs calibration data; pass some, or leave it out")
     with_data = plan_variant(resolved, context)
     if not resolved.plugin.implements("qplug_plan_backend"):
         return with_data
     without = plan_variant(resolved, replace(context, calibrated=False))
-    return with_data if isinstance(without, Skip) else without
+    return with_data if may_insist and isinstance(without, Skip) else without
 
 
 def _has_no_input(site: Site) -> bool:
@@ -106,16 +112,19 @@ def plan_work(
     context: Context,
     summary: Summary,
     *,
-    random_data: bool = False,
+    random_data: Calibration | None = None,
 ) -> dict[str, PlannedVariant]:
     """Give the variant for each layer that passes the filters, in order. The others go in the summary.
 
-    random_data: whether the calibration data is random, and so can do more harm than having none.
+    random_data: the calibration data if it is random, and so can do more harm than having none.
     """
     sites, known_as = layer_filter.sites, names_of(layer_filter.sites)
     work: dict[str, PlannedVariant] = {}
     for resolved, names in _assign(variant, known_as, summary):
-        planned = (_plan_for_random_data if random_data else plan_variant)(resolved, context)
+        if random_data is None:
+            planned = plan_variant(resolved, context)
+        else:
+            planned = _plan_for_random_data(resolved, context, random_data)
         if isinstance(planned, Skip):
             summary.skipped.update(dict.fromkeys(names, planned.reason))
             continue

@@ -88,7 +88,7 @@ def quantize(
         # Random weights have no real inputs for random ones to differ from.
         if isinstance(data, Calibration) and data.random and not random_weights:
             summary.notes = summary.warnings = ()
-            work = plan_work(layer_filter, variant, context, summary, random_data=True)
+            work = plan_work(layer_filter, variant, context, summary, random_data=data)
             summary.warnings += (_RANDOM_USED if _needs_data(work) else _RANDOM_UNUSED,)
         # It would keep the float layers alive.
         del layer_filter

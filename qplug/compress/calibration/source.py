@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from qplug.inputs.files import CALIBRATION_SEED_OFFSET
-from qplug.inputs.redraw import redraw_inputs
+from qplug.inputs.redraw import inputs_are_noise, redraw_inputs
 from qplug.records import Calibration, Settings, Workload
 
 _REDRAWN_BATCHES = 4
+
+
+class MoreNoise(Calibration):
+    """Random inputs for a workload whose own are random too. Only these serve a variant that needs data."""
 
 
 def calibration_for(workload: Workload, settings: Settings) -> Calibration:
@@ -16,4 +20,5 @@ def calibration_for(workload: Workload, settings: Settings) -> Calibration:
     first = settings.seed + CALIBRATION_SEED_OFFSET
     seeds = range(first, first + (settings.calibration_samples or _REDRAWN_BATCHES))
     batches = [redraw_inputs(workload, seed) for seed in seeds]
-    return Calibration(batches, "the workload's inputs under another seed", random=True)
+    kind = MoreNoise if inputs_are_noise(workload) else Calibration
+    return kind(batches, "the workload's inputs under another seed", random=True)

@@ -269,9 +269,14 @@ def test_an_encoder_decoder_is_timed_on_decoding_too(kind):
         ("sparse", "sparse:smooth=false:prune=magnitude", "sparse:prune=sparsegpt"),
     ],
 )
-def test_random_inputs_calibrate_only_a_variant_that_insists(default, uncalibrated, insistent):
+def test_only_noise_is_calibrated_on_noise_and_only_for_a_variant_that_insists(
+    default, uncalibrated, insistent
+):
     model = nn.Sequential(nn.Linear(128, 64))
-    rows = torch.randn(64, 128) * torch.logspace(-1, 2, 128)
+    rows = torch.randn(64, 128)
+    real = rows * torch.logspace(-1, 2, 128)
+    _, skipped = qplug.compare(model, real, [insistent], repeats=1).results
+    assert skipped.status == "skipped" and "needs calibration data" in skipped.reason
     _, *results = qplug.compare(model, rows, [default, uncalibrated, insistent], repeats=1).results
     errors = [result.metrics["rel_error"].value for result in results]
     assert errors[0] == errors[1] != errors[2]
