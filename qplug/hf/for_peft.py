@@ -15,8 +15,8 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from qplug.errors import UsageError
-from qplug.layers.experts import Experts
-from qplug.layers.stacks import is_transposed, stacks_of
+from qplug.layers.experts import Experts, is_transposed
+from qplug.layers.stacks import stacks_of
 
 
 def register(lora_layers: ModuleType) -> None:

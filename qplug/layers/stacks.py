@@ -7,8 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from qplug.layers.experts import Experts
-from qplug.layers.experts import is_transposed as is_transposed
+from qplug.layers.experts import Experts, is_transposed
 from qplug.layers.weight_view import WeightView
 
 
