@@ -24,12 +24,14 @@ class Rules:
     options: gives the options that it needs, from the model, the backend, its options and the core's. The
         backend's options are `None` for the defaults.
     unfit: names the layers of a skeleton that it cannot hold in a backend, whatever the options.
+    also: the backends that it holds besides `backends`, and that no refusal advises.
     """
 
     format: str
     backends: tuple[str, ...]
     options: Callable[[Any, str, Any, Mapping[str, str]], dict[str, str]]
     unfit: Callable[[Any, str], Collection[str]]
+    also: tuple[str, ...] = ()
 
     def plan(self, model: Any, backend: str, options: Any, core: Mapping[str, str]) -> dict[str, str]:
         """Leaving layers float can cost much of the saving, so only a refused model is told to."""
@@ -37,7 +39,7 @@ class Rules:
             return {}
         was_refused = any(hasattr(module, "export_codes") for module in model.modules())
         # Other people's backends get a try, since they may offer codes that the format holds.
-        if backend not in self.backends and (was_refused or backend in _BUILT_IN):
+        if backend not in self.backends + self.also and (was_refused or backend in _BUILT_IN):
             raise qplug.UsageError(f"{self.format} has no scheme for {backend}; {self._alternatives(model)}")
         if not was_refused:
             return self.options(model, backend, options, core)

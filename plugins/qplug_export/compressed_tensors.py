@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import copy
+import operator
+import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 import qplug
+from qplug_export.compressed_tensors_readers import caveats
 from qplug_export.compressed_tensors_rules import (
     FORMAT,
     check_architecture,
     misfits,
-    naming_model,
     schemes_of,
+    stored_groups,
 )
-from qplug_export.experts import expert_layers, float_experts_apart, stored_apart
+from qplug_export.compressed_tensors_types import to_tensors
+from qplug_export.experts import expert_layers, float_experts_apart
+from qplug_export.fp4 import share_global_scale
 from qplug_export.parts import exported_parts, outlines_of
-from qplug_export.served_names import Scheme, groups_and_ignored
+from qplug_export.served_names import fused_layers, groups_and_ignored
 from qplug_export.skeleton import linear_layers, skeleton_of
+from qplug_export.stored_names import StoredNames
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
@@ -31,26 +37,66 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     outlines = outlines_of(layers)
     if reasons := misfits(model, outlines):
         raise qplug.FormatError(next(iter(reasons.values())))
-    experts = set(expert_layers(model))
+    names, groups = StoredNames(model, layers), stored_groups(outlines)
+    joined = {name: parts for parts, _ in fused_layers(layers) for name in parts}
     floats: dict[str, Tensor] = {}
     packed: dict[str, Tensor] = {}
+    is_exact = True
     for key, part in exported_parts(model, layers, outlines):
-        if isinstance(part, Tensor):
+        layer = key.rpartition(".")[0]
+        if layer not in layers:
+            assert isinstance(part, Tensor)
             floats[key] = part.contiguous()
-            continue
-        layer = key.removesuffix(".weight")
-        for name, codes in stored_apart(model, layer, part) if layer in experts else [(layer, part)]:
-            packed |= {f"{name}.{role}": tensor for role, tensor in _tensors(codes).items()}
-    stored = revert_weight_conversion(naming_model(model), float_experts_apart(model, floats))
+        elif isinstance(part, Tensor):
+            packed |= {f"{name}.bias": part[rows] for name, rows in names.pieces(layer)}
+        else:
+            if part.outer_scales is not None and layer in joined:
+                part = share_global_scale([layers[name] for name in joined[layer]])[
+                    joined[layer].index(layer)
+                ]
+            codes = _with_loaded_scales(part, model.dtype)
+            is_exact &= torch.equal(codes.scales.float(), part.scales.float())
+            packed |= _layer_tensors(codes.regroup(groups[layer]), names, layer)
+    stored = names.floats(float_experts_apart(model, floats) if layers else floats)
     unused = dict(companions.get("unused_tensors", {}))
     if clashing := unused.keys() & {*stored, *packed}:
         raise qplug.UsageError(f"the unused tensor {min(clashing)!r} has the name of one of the model's")
-    stored = stored | unused
+    stored |= unused
     save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
+    quantization = _quantization_config(model, outlines, names, floats | stored) if layers else None
+    write_companions(model, companions, folder, quantization)
+    for caveat in [*caveats(model), *([] if is_exact else [_rounded_scales(model.dtype)])]:
+        warnings.warn(caveat, stacklevel=2)
 
+
+def _with_loaded_scales(codes: qplug.Codes, dtype: torch.dtype) -> qplug.Codes:
+    """The servers load the scales in FP32 beside 8-bit inputs, and else in the model's dtype."""
+    if codes.format.scale_bits <= 8:
+        return codes
+    return replace(codes, scales=codes.scales.to(torch.float32 if codes.rounds_inputs else dtype))
+
+
+def _rounded_scales(dtype: torch.dtype) -> str:
+    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return f"the scales were rounded to {kind}, in which the servers load them; scales={kind} avoids that"
+
+
+def _layer_tensors(codes: qplug.Codes, names: StoredNames, layer: str) -> dict[str, Tensor]:
+    return {
+        f"{name}.{role}": tensor
+        for name, rows in names.pieces(layer)
+        for role, tensor in to_tensors(codes.map_rows(operator.itemgetter(rows))).items()
+    }
+
+
+def write_companions(
+    model: Any, companions: Mapping[str, Any], folder: Path, quantization: Mapping[str, Any] | None
+) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = _quantization_config(model, schemes_of(model, outlines), floats | stored)
+    vars(config).pop("quantization_config", None)
+    if quantization:
+        config.quantization_config = quantization
     generation = model.generation_config if model.can_generate() else None
     for extra in (config, generation, companions.get("tokenizer"), companions.get("processor")):
         if extra is not None:
@@ -67,37 +113,31 @@ def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         yield key, tensor if is_whole else tensor.clone()
 
 
-def _tensors(codes: qplug.Codes) -> dict[str, Tensor]:
-    if codes.rounds_inputs:
-        return {"weight": codes.values, "weight_scale": codes.scales}
-    # The first column goes in the lowest bits of an int32.
-    unsigned = codes.indices()
-    in_bytes = unsigned if codes.bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
-    return {
-        "weight_packed": in_bytes.contiguous().view(torch.int32),
-        "weight_scale": codes.scales,
-        "weight_shape": torch.tensor(codes.values.shape),
-    }
-
-
 def _quantization_config(
-    model: Any, schemes: Mapping[str, Scheme], floats: Mapping[str, Tensor]
+    model: Any, layers: Mapping[str, qplug.Codes], names: StoredNames, floats: Mapping[str, Tensor]
 ) -> dict[str, Any]:
     """`floats` has the float tensors under both their names, the model's and the stored one."""
     modules = model.named_modules(remove_duplicate=False)
     tables = {name for name, module in modules if isinstance(module, nn.Embedding)}
+    # transformers looks for a layer's scheme under its own name, and the servers under the stored one.
+    schemes = schemes_of(layers)
+    schemes |= {piece.name: scheme for name, scheme in schemes.items() for piece in names.pieces(name)}
     # A server makes a linear layer of any matrix, such as a router or a part of a head that drafts tokens.
     matrices = [
         key.removesuffix(".weight")
         for key, tensor in floats.items()
         if tensor.ndim > 1 and (key.endswith(".weight") or ".experts." in key)
     ]
-    layers = linear_layers(skeleton_of(model)) | linear_layers(model)
-    others = {*schemes, *expert_layers(model), *tables}
+    linear = [
+        name for name in linear_layers(skeleton_of(model)) | linear_layers(model) if name not in schemes
+    ]
+    others = {*schemes, *expert_layers(model), *tables, *map(names.of, tables)}
+    ignored = [name for name in (*linear, *map(names.of, linear), *matrices) if name not in others]
+    heads = [name for name in layers if model.get_submodule(name) is model.get_output_embeddings()]
     formats = {scheme["format"] for scheme in schemes.values()}
     return {
         "quant_method": FORMAT,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        **groups_and_ignored(model, schemes, [name for name in (*layers, *matrices) if name not in others]),
+        **groups_and_ignored(model, schemes, ignored, {*heads, *map(names.of, heads)}),
     }

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 
 
 @qplug.hookimpl
+def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
+    from qplug_export.compressed_tensors_description import describe
+
+    return describe(model, companions)
+
+
+@qplug.hookimpl
 def qplug_plan_format(
     model: nn.Module,
     companions: Mapping[str, Any],

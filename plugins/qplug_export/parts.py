@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import qplug
+from qplug_export.experts import restacked
 from qplug_export.smoothing import output_gains, scaled
 
 
@@ -21,12 +22,13 @@ def outlines_of(layers: Mapping[str, qplug.Codes]) -> dict[str, qplug.Codes]:
     }
 
 
-def float_state(model: Any, layers: Iterable[str]) -> dict[str, Tensor]:
+def float_state(model: Any, layers: Collection[str]) -> dict[str, Tensor]:
     """Give the model's state outside the compressed layers."""
     compressed = set(map(model.get_submodule, layers))
     modules = model.named_modules(remove_duplicate=False)
     inner = tuple(f"{name}." for name, module in modules if module in compressed)
-    return {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(inner)}
+    state = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(inner)}
+    return restacked(model, state, layers)
 
 
 def exported_parts(

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import qplug
 from qplug_export.experts import EXPERTS_TARGET, is_expert
 
 Scheme = dict[str, Any]
@@ -29,7 +28,7 @@ _FUSED = {
 }
 # transformers pays no heed to `ignore` when it stacks experts. Unless the group that mentions them has 8-bit
 # floats, it looks for packed ones, and fills those that it misses with random numbers. With this group it
-# takes the weights as they are, since they have no scales. Its target is no layer, and is ignored too.
+# takes float weights as they are, and multiplies unpacked integers by their scales. Its target is no layer.
 _FLOAT_EXPERTS = {
     "format": "float-quantized",
     "weights": {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel", "dynamic": False},
@@ -45,7 +44,9 @@ def fused_layers(names: Collection[str]) -> Iterator[tuple[list[str], list[str]]
                 yield parts, [f"{parent}.{whole}" for whole in wholes]
 
 
-def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Collection[str]) -> dict[str, Any]:
+def groups_and_ignored(
+    model: Any, schemes: Mapping[str, Scheme], floats: Collection[str], heads: Collection[str]
+) -> dict[str, Any]:
     """Give `config_groups` and `ignore`. `floats` names all that a reader may take for a float layer."""
     members = defaultdict(list)
     for name, scheme in schemes.items():
@@ -53,25 +54,21 @@ def groups_and_ignored(model: Any, schemes: Mapping[str, Scheme], floats: Collec
     # transformers takes the first group that mentions experts for theirs.
     ordered = sorted(members, key=lambda key: (not key[0], -len(members[key])))
     commonest = next((key for key in ordered if not key[0]), None)
-    head = model.get_output_embeddings()
     groups = {}
+    if any(is_expert(name) and scheme["format"] == "int-quantized" for name, scheme in schemes.items()):
+        groups["experts_by_scale"] = _FLOAT_EXPERTS
     for number, key in enumerate(ordered):
         if key[0]:
             targets = [EXPERTS_TARGET]
         elif key == commonest:
             # A server's head is not of that class.
-            targets = ["Linear", *(name for name in members[key] if model.get_submodule(name) is head)]
+            targets = ["Linear", *(name for name in members[key] if name in heads)]
         else:
             targets = _spellings(model, members[key])
         groups[f"group_{number}"] = json.loads(key[1]) | {"targets": targets}
     if any(map(is_expert, floats)) and not any(map(is_expert, schemes)):
         groups["float_experts"] = _FLOAT_EXPERTS
     return {"config_groups": groups, "ignore": _ignored(model, floats, schemes)}
-
-
-def check_one_scheme_for_experts(schemes: Mapping[str, Scheme]) -> None:
-    if len({json.dumps(scheme) for name, scheme in schemes.items() if is_expert(name)}) > 1:
-        raise qplug.FormatError("its readers take one scheme for all experts, but they differ")
 
 
 def _ignored(model: Any, floats: Iterable[str], compressed: Collection[str]) -> list[str]:

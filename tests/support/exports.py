@@ -1,10 +1,13 @@
 """Small trained tokenizers of each kind that llama.cpp knows, and readers of the export formats."""
 
 import json
+import re
 import string
+from unittest import mock
 
 import torch
 import transformers
+from safetensors import safe_open
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import qplug
@@ -56,6 +59,25 @@ def planned(model, variant, format, companions):
     """The variant that `qplug quantize --export` would make, given calibration data."""
     context = qplug.Context(torch.device("cpu"), model.dtype, calibrated=True)
     return ExportPlanner(load_plugin(FORMATS, format), model, companions, context).plan(variant)[0]
+
+
+def reloaded(kind, folder):
+    """What transformers makes of compressed-tensors, once any code of the model card has run."""
+    code = re.search("```python(.*)```", (folder / "README.md").read_text(), re.DOTALL)
+    rules = transformers.conversion_mapping
+    rules.get_checkpoint_conversion_mapping("legacy")
+    with mock.patch.dict(rules._checkpoint_conversion_mapping_cache):
+        exec(code[1] if code else "", {})
+        loaded, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return loaded
+
+
+def stored_modules(folder):
+    """The names of the modules whose tensors a checkpoint has, the experts' aside."""
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        keys = [key for key in list(file.keys()) if not re.search(r"experts|(in|out)put_linear", key)]
+    return {key.rpartition(".")[0] for key in keys}
 
 
 def decoded_copy(model):

@@ -1,4 +1,4 @@
-"""Each causal model type gives its own outputs from an export, or is refused before the work."""
+"""Each type of language model gives its own outputs from an export, or is refused before the work."""
 
 import exports
 import pytest
@@ -9,12 +9,13 @@ from tiny_models import relative_error
 
 import qplug
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("model_type", model_types("CAUSAL_LM"))]
+pytestmark = pytest.mark.slow
+TYPES = [(each, head) for head in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT") for each in model_types(head)]
 
 
-def compressed(model_type, variant, format, companions):
+def compressed(model_type, variant, format, companions, head="CAUSAL_LM"):
     try:
-        model = small_model(model_type, "CAUSAL_LM")
+        model = small_model(model_type, head)
     except TooOddError as reason:
         pytest.skip(str(reason)[:100])
     try:
@@ -29,18 +30,19 @@ def compressed(model_type, variant, format, companions):
 
 # One packs its weights and the other keeps a `weight`, which transformers loads in different ways.
 @pytest.mark.parametrize(("variant", "tolerance"), [("int4:kernel=reference", 1e-4), ("fp8", 0.15)])
-def test_compressed_tensors(tmp_path, model_type, variant, tolerance):
+@pytest.mark.parametrize(("model_type", "head"), TYPES)
+def test_compressed_tensors(tmp_path, model_type, head, variant, tolerance):
     pytest.importorskip("compressed_tensors")
-    model, inputs = compressed(model_type, variant, "compressed-tensors", {})
+    model, inputs = compressed(model_type, variant, "compressed-tensors", {}, head)
     qplug.export(model, tmp_path, "compressed-tensors")
-    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values()), report
+    loaded = exports.reloaded(type(model), tmp_path)
     if inputs is None:
         pytest.skip("all tensors were loaded, but the float model does not run either")
     assert relative_error(output_of(loaded, inputs), output_of(model, inputs)) < tolerance
 
 
 @needs_llama_cpp
+@pytest.mark.parametrize("model_type", model_types("CAUSAL_LM"))
 def test_gguf(tmp_path, model_type):
     pytest.importorskip("gguf")
     tokenizer = exports.tokenizer(exports.LLAMA3_WORDS)
