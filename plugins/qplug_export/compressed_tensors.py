@@ -24,7 +24,7 @@ from qplug_export.compressed_tensors_rules import (
     stored_groups,
 )
 from qplug_export.compressed_tensors_types import to_tensors
-from qplug_export.experts import expert_layers, float_experts_apart
+from qplug_export.experts import expert_layers, float_experts_apart, is_expert
 from qplug_export.fp4 import share_global_scale
 from qplug_export.parts import exported_parts, outlines_of
 from qplug_export.served_names import fused_layers, groups_and_ignored
@@ -54,7 +54,9 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
                 part = share_global_scale([layers[name] for name in joined[layer]])[
                     joined[layer].index(layer)
                 ]
-            codes = _with_loaded_scales(part, model.dtype)
+            # transformers casts a scale to the model's dtype, unless it has to rename it.
+            stays_wide = part.rounds_inputs and (is_expert(layer) or names.of(layer) == layer)
+            codes = _with_scales_in(torch.float32 if stays_wide else model.dtype, part)
             is_exact &= torch.equal(codes.scales.float(), part.scales.float())
             packed |= _layer_tensors(codes.regroup(groups[layer]), names, layer)
     stored = names.floats(float_experts_apart(model, floats) if layers else floats)
@@ -65,20 +67,18 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
     quantization = _quantization_config(model, outlines, names, floats | stored) if layers else None
     write_companions(model, companions, folder, quantization)
-    for caveat in [*caveats(model), *([] if is_exact else [_rounded_scales(model.dtype)])]:
+    rounding = f"the scales were rounded to {model.dtype}, in which the runtimes load them"
+    for caveat in [*caveats(model), *([] if is_exact else [rounding])]:
         warnings.warn(caveat, stacklevel=2)
 
 
-def _with_loaded_scales(codes: qplug.Codes, dtype: torch.dtype) -> qplug.Codes:
-    """The servers load the scales in FP32 beside 8-bit inputs, and else in the model's dtype."""
+def _with_scales_in(dtype: torch.dtype, codes: qplug.Codes) -> qplug.Codes:
+    """The servers hold float scales in FP32 beside 8-bit inputs, and else in the model's dtype."""
     if codes.format.scale_bits <= 8:
         return codes
-    return replace(codes, scales=codes.scales.to(torch.float32 if codes.rounds_inputs else dtype))
-
-
-def _rounded_scales(dtype: torch.dtype) -> str:
-    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
-    return f"the scales were rounded to {kind}, in which the servers load them; scales={kind} avoids that"
+    if not (scales := codes.scales.to(dtype)).isfinite().all():
+        raise qplug.UsageError(f"some scales are beyond the range of {dtype}; load the model in bfloat16")
+    return replace(codes, scales=scales)
 
 
 def _layer_tensors(codes: qplug.Codes, names: StoredNames, layer: str) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
-"""Says how each runtime opens an export, and what it needs for compressed experts."""
+"""Says how each runtime opens an export, and gives transformers the rules for experts that it lacks."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -11,43 +12,63 @@ from qplug_export.experts import expert_layers, has_halves, holder_of, is_llama4
 from qplug_export.stored_names import StoredNames
 
 _SERVING = """\
-In this folder, run `vllm serve .` or `python -m sglang.launch_server --model-path .`. transformers opens it
-with `from_pretrained`, given the `compressed-tensors` package, and so does `qplug.load`."""
+In this folder, run `vllm serve .` or `python -m sglang.launch_server --model-path .`. `qplug.load` opens it
+too, and so does transformers' `from_pretrained`, given the `compressed-tensors` package."""
 _RULES = """\
 ```python
+import torch
+from compressed_tensors.compressors import BaseCompressor
 from transformers import conversion_mapping as rules, core_model_loading as ops
 
-stack = ops.MergeModulelist(0)
-stacks = [
+class Decode(ops.ConversionOps):
+    def convert(self, found, source_patterns, target_patterns, model, full_layer_name, **_):
+        scheme = model.config.quantization_config.quantization_config.config_groups["group_0"]
+        decode = BaseCompressor.get_value_from_registry(scheme.format).decompress
+        layers = {{}}
+        for key in source_patterns:
+            layer, tensor = key.rstrip("$").rsplit(".", 1)
+            layers.setdefault(layer, {{}})[tensor] = found[key]
+        stacks = [
+            torch.stack([decode(dict(zip(own, one)), scheme)["weight"] for one in zip(*own.values())])
+            for own in layers.values()
+        ]
+        return {{target_patterns[0]: torch.cat(stacks, 1).to(model.get_parameter(full_layer_name).dtype)}}
+
+def rule(layers, tensors, stack, *steps):
+    sources = [f"experts.*.{{layer}}.{{tensor}}$" for layer in layers for tensor in tensors]
+    return ops.WeightConverter(sources, f"experts.{{stack}}", list(steps))
+
+tensors = {tensors}
+added = [
 {converters}]
 known = rules.get_checkpoint_conversion_mapping("{kind}") or []
-rules.register_checkpoint_conversion_mapping("{kind}", known + stacks, overwrite=True)
+rules.register_checkpoint_conversion_mapping("{kind}", added + known, overwrite=True)
 ```"""
 
 
 def serving(model: Any) -> str:
-    """Give the part of the model card."""
+    """Give the part of the model card that says how to serve the export."""
     paragraphs = [_SERVING, *(f"Note that {caveat}." for caveat in caveats(model))]
-    if holder := _unread_holder(model):
-        paragraphs.append(_RULES.format(converters=_converters(holder), kind=_owner_type(model)))
+    if _needs_rules(model):
+        # transformers looks a model's rules up under its class's name, and else under its type.
+        name = type(model).__name__
+        kind = name if get_checkpoint_conversion_mapping(name) else model.config.model_type
+        tensors = json.dumps(_tensor_names(_codes_of_experts(model)))
+        paragraphs.append(_RULES.format(tensors=tensors, converters=_converters(model), kind=kind))
     return "\n\n".join(paragraphs)
 
 
 def caveats(model: Any) -> list[str]:
     """List where a runtime would misread the experts, which it may do without an error."""
-    experts, found = _stacked_experts(model), []
-    codes = model.get_submodule(experts[0]).export_codes() if experts else None
-    if not isinstance(codes, qplug.Codes):
-        return []
-    if _unread_holder(model):
+    found = []
+    if _needs_rules(model):
         found.append(
-            f"transformers has no rule for the compressed experts of {type(model).__name__}, and fills them "
-            "with random numbers unless the code in the export's README.md has run"
+            "transformers reads these compressed experts rightly only after the code in the export's "
+            "README.md has run; without it, it fails or computes with wrong ones"
         )
-    if codes.outer_scales is not None or codes.format.zero_point or (codes.rounds_inputs and codes.group):
-        found.append("transformers 5.17 cannot decode experts of this number format, and 5.27 can")
-    if not has_halves(holder_of(model, experts[0])) and not codes.rounds_inputs:
-        found.append("vLLM 0.35 passes over packed experts of this architecture; serve fp8, or gguf")
+    codes = _codes_of_experts(model)
+    if codes and not codes.rounds_inputs and not has_halves(holder_of(model, _stacked_experts(model)[0])):
+        found.append("vLLM 0.35 passes over packed experts of this architecture; for it, export fp8")
     return found
 
 
@@ -57,29 +78,44 @@ def _stacked_experts(model: Any) -> list[str]:
     return [] if not layers or is_llama4(holder_of(model, layers[0])) else layers
 
 
-def _unread_holder(model: Any) -> Any:
+def _codes_of_experts(model: Any) -> Any:
+    """Give those of one layer, which stand for all, or `None`."""
+    codes = next((model.get_submodule(name).export_codes() for name in _stacked_experts(model)), None)
+    return codes if isinstance(codes, qplug.Codes) else None
+
+
+def _needs_rules(model: Any) -> bool:
+    """Where it has a rule for their names, transformers decodes experts from codes and plain scales alone."""
+    if (codes := _codes_of_experts(model)) is None:
+        return False
+    if codes.outer_scales is not None or codes.format.zero_point or (codes.rounds_inputs and codes.group):
+        return True
+    return bool(StoredNames(model, _stacked_experts(model)).unread_experts)
+
+
+def _tensor_names(codes: qplug.Codes) -> list[str]:
+    if codes.rounds_inputs:
+        return ["weight", "weight_scale"]
+    further = {
+        "weight_shape": codes.format.is_integer,
+        "weight_zero_point": codes.format.zero_point,
+        "weight_global_scale": codes.outer_scales is not None,
+    }
+    return ["weight_packed", "weight_scale", *(name for name, is_there in further.items() if is_there)]
+
+
+def _converters(model: Any) -> str:
     experts = _stacked_experts(model)
-    unread = StoredNames(model, experts).unread_experts if experts else []
-    return holder_of(model, unread[0]) if unread else None
-
-
-def _owner_type(model: Any) -> str:
-    """transformers looks a model's rules up under its class's name, and else under its type."""
-    name = type(model).__name__
-    return name if get_checkpoint_conversion_mapping(name) else str(model.config.model_type)
-
-
-def _converters(holder: Any) -> str:
-    lines = []
-    for stack in holder.former_parameters:
-        role, tensor = stack.removesuffix("_bias"), "bias" if stack.endswith("_bias") else "weight"
-        if not hasattr(holder.get_submodule("0"), role):
-            continue
-        is_split = role == "gate_up_proj" and has_halves(holder)
-        sources = [
-            f"experts.*.{each}.{tensor}" for each in (("gate_proj", "up_proj") if is_split else (role,))
-        ]
-        steps = ["stack", *["ops.Concatenate(1)"] * is_split]
-        steps += ["ops.Transpose(1, 2)"] * (tensor == "weight" and is_transposed(holder))
-        lines.append(f"    ops.WeightConverter({sources}, 'experts.{stack}', [{', '.join(steps)}]),\n")
-    return "".join(lines).replace("'", '"')
+    names, holder, lines = StoredNames(model, experts), holder_of(model, experts[0]), []
+    for layer in experts[:2]:
+        stack, pieces = (
+            layer.rpartition(".")[2],
+            sorted(names.pieces(layer), key=lambda each: each.rows.start or 0),
+        )
+        stored = json.dumps([piece.name.rpartition(".")[2] for piece in pieces])
+        steps = "Decode(), ops.Transpose(1, 2)" if is_transposed(holder) else "Decode()"
+        lines.append(f'    rule({stored}, tensors, "{stack}", {steps}),\n')
+        if model.get_submodule(layer).bias is not None:
+            steps = "ops.MergeModulelist(0)" + ", ops.Concatenate(1)" * (len(pieces) > 1)
+            lines.append(f'    rule({stored}, ["bias"], "{stack}_bias", {steps}),\n')
+    return "".join(lines)

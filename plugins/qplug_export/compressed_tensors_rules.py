@@ -54,7 +54,7 @@ def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
     reasons = {
         name: f"its groups do not divide the {features} features of {name!r}"
         for name, codes in layers.items()
-        if (features := codes.values.shape[1]) % (codes.group or 8) and name in packed
+        if (features := codes.values.shape[1]) % (codes.group or (8 if name in packed else 1))
     }
     for name in layers_read_on_loading(skeleton) if packed else ():
         if name in packed:

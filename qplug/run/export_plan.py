@@ -32,7 +32,7 @@ MAX_MISFIT_SHARE = 0.5
 # If more of the bytes that a variant asks for would stay float, the export is refused.
 MAX_FLOAT_SHARE = 0.5
 UNCOMPRESSED = "float"
-_FILTERS = ("include", "exclude", "min_k", "layers", "protect")
+_FILTERS = ("include", "exclude", "min_k", "layers", "protect", "embeddings")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qplug_kernels.fp8.reference import ALIGNMENT, FP8, MAX_VALUE, MIN_PEAK, quantize_rows
+from qplug_kernels.fp8.reference import ALIGNMENT, FP8, quantize_rows, round_weights
 
 BLOCK = 128
 
@@ -44,16 +44,14 @@ class BlockWeights:
 
 
 def round_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Round a float [N, K] to E4M3 [N, K], with float32 scales [N, groups] that repeat over a block's rows.
-
-    The scales are numbers of BF16, so that a runtime which loads them in that type decodes the same weights.
-    """
+    """Round a float [N, K] to E4M3 [N, K], with float32 scales [N, groups] that a block's rows repeat."""
     outputs, features = weight.shape
     padded = functional.pad(weight.float(), (0, -features % BLOCK, 0, -outputs % BLOCK))
     blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-    scales = (blocks.abs().amax((1, 3), keepdim=True).clamp_(min=MIN_PEAK) / MAX_VALUE).bfloat16().float()
-    values = (blocks / scales).clamp_(-MAX_VALUE, MAX_VALUE).to(FP8).view(padded.shape)
-    return values[:outputs, :features], scales[:, 0, :, 0].repeat_interleave(BLOCK, 0)[:outputs]
+    values, scales = round_weights(blocks, (1, 3))
+    return values.view(padded.shape)[:outputs, :features], scales[:, 0, :, 0].repeat_interleave(BLOCK, 0)[
+        :outputs
+    ]
 
 
 def pack_blocks(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,10 +49,20 @@ def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rows * (largest / peak)).to(FP8), peak / largest
 
 
+def round_weights(weights: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Round float32 weights to E4M3, with a float32 scale that is shared along the axes, which it keeps.
+
+    The scales are numbers of BF16, so that a runtime which loads them in 16 bits decodes the same weights.
+    """
+    scales = (weights.abs().amax(axes, keepdim=True).clamp_(min=MIN_PEAK) / MAX_VALUE).bfloat16().float()
+    return (weights / scales).clamp_(-MAX_VALUE, MAX_VALUE).to(FP8), scales
+
+
 def pack_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The `values` and the `scale` for a float [N, K]."""
     outputs, features = weight.shape
-    values, scale = quantize_rows(functional.pad(weight, (0, -features % ALIGNMENT, 0, -outputs % ALIGNMENT)))
+    padded = functional.pad(weight.float(), (0, -features % ALIGNMENT, 0, -outputs % ALIGNMENT))
+    values, scale = round_weights(padded, (1,))
     return values.view(torch.uint8), scale.flatten()
 
 

@@ -111,11 +111,10 @@ def test_other_architectures_are_refused(tmp_path, make, message):
         ("Qwen2Moe", "int4", "int4:group=32"),
         ("Qwen3Moe", "int4", "int4:group=32"),
         ("DeepseekV3", "int4", "int4:group=32"),
-        ("Qwen3Moe", "fp8", "fp8:exclude=*.experts.*"),
-        ("GptOss", "int4:exclude=*.o_proj", "int4:exclude=*.o_proj+*.experts.*"),
+        ("Qwen3Moe", "fp8", "fp8"),
     ],
 )
-def test_experts_are_held_exactly_or_left_float(tmp_path, family, variant, settled):
+def test_experts_are_held(tmp_path, family, variant, settled):
     pytest.importorskip("compressed_tensors")
     model = todays_model(family)
     assert settle_variant(load_plugin(FORMATS, FORMAT), variant, model, {}) == settled
@@ -129,10 +128,12 @@ def test_experts_are_held_exactly_or_left_float(tmp_path, family, variant, settl
 @pytest.mark.parametrize(
     ("family", "variant", "message"),
     [
-        ("Llama4Text", "int4", r"no place for the compressed experts.* as int4:exclude=\*\.experts\.\*$"),
-        ("Mixtral", "fp8", "only as weight-only integers.* as fp8:exclude="),
         ("Mixtral", "int4:exclude=*.experts.0.*", "all experts compressed, or none.* as int4:group=64$"),
-        ("Qwen3Moe", "int4", "one scheme for all experts.* as int4:group=32$"),
+        (
+            "Qwen3Moe",
+            Recipe({"*": "int4", "*.down_proj": "int3"}),
+            "one scheme for all experts.* as int4:group=32$",
+        ),
         ("Mixtral", "int4:exclude=*.layers.0.*", "all experts compressed, or none"),
     ],
 )
