@@ -11,7 +11,7 @@ from qplug.json_format import Number
 if TYPE_CHECKING:
     import torch
 
-StatisticName = Literal["amax", "hessian"]
+StatisticName = Literal["amax", "hessian", "drift"]
 Task = Literal[
     "causal-lm", "classifier", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"
 ]
@@ -88,6 +88,9 @@ class Statistics:
         always comes.
     first: [K], the mean input at the first position of a sequence. Comes with `hessian`, for a linear layer
         whose input is [batch, positions, K].
+    drift: [2, K, N], for each half of the rows, the outer products of the input and of what the output lacks
+        to give the float model's, scaled like `hessian`, which it needs. It comes for linear layers in
+        blocks that run once in a call, but not for a tied head or the first layer of an expert.
     """
 
     amax: torch.Tensor | None = None
@@ -96,6 +99,7 @@ class Statistics:
     mean: torch.Tensor | None = None
     samples: int | None = None
     first: torch.Tensor | None = None
+    drift: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class WeightOnlyBackend:
 
     @qplug.hookimpl
     def qplug_describe_backend(self) -> qplug.Backend:
-        return qplug.Backend(self.summary, self.options, statistics=("hessian",))
+        return qplug.Backend(self.summary, self.options, statistics=("hessian", "drift"))
 
     @qplug.hookimpl
     def qplug_plan_backend(self, options: Options, context: qplug.Context) -> qplug.Plan | qplug.Skip:
@@ -51,9 +51,13 @@ class WeightOnlyBackend:
         if options.method == "nearest":
             return qplug.Plan(options)
         if context.calibrated:
-            return qplug.Plan(replace(options, method="gptq"), ("hessian",))
-        if options.method == "gptq":
-            return qplug.Skip("method=gptq needs calibration data; pass some, or use method=nearest")
+            if options.method == "gptq" or (options.method == "auto" and context.random_weights):
+                return qplug.Plan(replace(options, method="gptq"), ("hessian",))
+            return qplug.Plan(replace(options, method="aimed"), ("hessian", "drift"))
+        if options.method != "auto":
+            return qplug.Skip(
+                f"method={options.method} needs calibration data; pass some, or use method=nearest"
+            )
         note = "rounded to the nearest code, since there is no calibration data"
         return qplug.Plan(replace(options, method="nearest"), notes=(note,))
 
@@ -70,7 +74,7 @@ class WeightOnlyBackend:
         format = self.format_for(options, layer.in_features)
         if refusal := _range_refusal(layer.weight, format):
             return refusal
-        codes = _round(layer.weight, format, statistics)
+        codes = _round(layer.weight, format, statistics, options)
         return self._with_note(WeightOnlyLinear.from_codes(layer, codes, options.kernel), options)
 
     @qplug.hookimpl
@@ -85,7 +89,7 @@ class WeightOnlyBackend:
         weights = torch.stack([layer.weight for layer in layers])
         if _range_refusal(weights, format):
             return None
-        packed = _pack_each(_round(weights, format, statistics))
+        packed = _pack_each(_round(weights, format, statistics, options))
         return [
             self._with_note(WeightOnlyLinear(layer, tensors, format, options.kernel), options)
             for layer, tensors in zip(layers, packed, strict=True)
@@ -121,13 +125,16 @@ class WeightOnlyBackend:
         return layer
 
 
-def _round(weight: Tensor, format: qplug.WeightFormat, statistics: qplug.Statistics | None) -> qplug.Codes:
+def _round(
+    weight: Tensor, format: qplug.WeightFormat, statistics: qplug.Statistics | None, options: Options
+) -> qplug.Codes:
     """Servers load integer weights' scales in the model's dtype, so a BF16 model's fit in BF16 too."""
     import torch
 
+    aimed = options.method == "aimed"
     if weight.dtype != torch.bfloat16 or format.scales != "fp16" or format.minimums or not format.is_integer:
-        return qplug.round_weight(weight, format, statistics)
-    codes = qplug.round_weight(weight, replace(format, scales="bf16"), statistics)
+        return qplug.round_weight(weight, format, statistics, aimed=aimed)
+    codes = qplug.round_weight(weight, replace(format, scales="bf16"), statistics, aimed=aimed)
     return replace(codes, format=format, scales=codes.scales.half())
 
 

@@ -19,8 +19,9 @@ FloatScales = Literal["fp16", "bf16", "fp32"]
 
 @dataclass(frozen=True)
 class Options:
-    method: Literal["auto", "gptq", "nearest"] = field(
-        default="auto", metadata={"help": "auto is gptq, given calibration data"}
+    method: Literal["auto", "aimed", "gptq", "nearest"] = field(
+        default="auto",
+        metadata={"help": "auto is aimed, given calibration data: gptq towards the float model's outputs"},
     )
     kernel: Literal["auto", "sm90", "sm80", "cpu", "reference"] = field(
         default="auto", metadata={"help": "the implementation; auto picks it by device"}

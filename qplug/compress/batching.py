@@ -13,7 +13,7 @@ from qplug.compress.walk import weight_shape
 from qplug.layers.experts import Experts, stack_of
 
 # Each expert's weight or Hessian, whichever is larger, exists about this many times in FP32 at the peak.
-_COPIES = 10
+_COPIES, _COPIES_WITH_DRIFT = 10, 16
 # A CPU gains only while the experts are so small that Python takes the time.
 _MAX_CPU_BYTES = 2**24
 _MAX_GPU_SHARE = 1 / 6
@@ -23,7 +23,7 @@ _MIN_WIDTH = 256
 
 
 def batches_by_part(
-    model: nn.Module, names: Iterable[str], device: torch.device | None
+    model: nn.Module, names: Iterable[str], device: torch.device | None, with_drift: bool = False
 ) -> Iterator[list[list[str]]]:
     """Yield the parts of some layers, which are named in the model's order. A part is a list of batches.
 
@@ -35,7 +35,7 @@ def batches_by_part(
             yield from ([[name]] for name in layers)
             continue
         experts = [list(own) for _, own in itertools.groupby(layers, expert_of)]
-        parts = math.ceil(len(experts) / _experts_at_once(model, experts[0], device))
+        parts = math.ceil(len(experts) / _experts_at_once(model, experts[0], device, with_drift))
         size = math.ceil(len(experts) / parts)
         for start in range(0, len(experts), size):
             by_projection: dict[str, list[str]] = {}
@@ -49,11 +49,14 @@ def expert_of(layer: str) -> int:
     return int(layer.split(".")[-2])
 
 
-def _experts_at_once(model: nn.Module, names: list[str], device: torch.device | None) -> int:
+def _experts_at_once(
+    model: nn.Module, names: list[str], device: torch.device | None, with_drift: bool
+) -> int:
     layers = [model.get_submodule(name) for name in names]
     values = max(max(shape) * max(shape[1], _MIN_WIDTH) for shape in map(weight_shape, layers))
     room = _room(device or layers[0].weight.device)
-    return max(1, min(room // (_COPIES * torch.float32.itemsize * values), _MAX_EXPERTS))
+    copies = _COPIES_WITH_DRIFT if with_drift else _COPIES
+    return max(1, min(room // (copies * torch.float32.itemsize * values), _MAX_EXPERTS))
 
 
 def _room(device: torch.device) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from qplug.compress.batching import batches_by_part
+from qplug.compress.calibration.closers import closer_for
 from qplug.compress.coverage import (
     ALREADY_COMPRESSED,
     ALREADY_QUANTIZED,
@@ -175,7 +176,8 @@ def _statistics(
         wanted = tuple(dict.fromkeys(kind for name in calibrated for kind in work[name].plan.statistics))
         # Weak, so that each float layer is freed when it has been replaced.
         layers = weakref.WeakValueDictionary({name: sites[name].module for name in calibrated})
-        yield from gather_statistics(model, layers, batches, wanted, device=device)
+        aimed = [name for name in calibrated if "drift" in work[name].plan.statistics]
+        yield from gather_statistics(model, layers, batches, wanted, device=device, aimed=aimed)
 
 
 def _convert(
@@ -188,6 +190,7 @@ def _convert(
 ) -> None:
     unreached: list[str] = []
     starved: list[str] = []
+    unaimed: list[str] = []
     done = 0
     for gathered in batches:
         statistics = {name: each and trusted(each) for name, each in gathered.items()}
@@ -205,6 +208,8 @@ def _convert(
                 summary.quantized.append(name)
                 if statistics[name] is None and planned.plan.statistics:
                     (starved if gathered[name] else unreached).append(name)
+                elif _lacks_drift(sites[name], planned, statistics[name]):
+                    unaimed.append(name)
         done += len(gathered)
         # These would otherwise live on while the next ones are gathered.
         del gathered, statistics
@@ -217,6 +222,17 @@ def _convert(
         for failing, names in failings.items()
         if names
     )
+    if unaimed:
+        summary.notes += (
+            f"{len(unaimed)} of the layers, such as {unaimed[0]!r}, cannot be calibrated in step with the "
+            "float model, so they were rounded without aiming",
+        )
+
+
+def _lacks_drift(site: Site, planned: PlannedVariant, statistics: Statistics | None) -> bool:
+    """Whether it asked for a drift in vain. A tied head and an expert's first layer never get one."""
+    has_none = "drift" in planned.plan.statistics and statistics is not None and statistics.drift is None
+    return has_none and not site.is_table and closer_for(site.model, site.name) is not None
 
 
 def _treated_alike(

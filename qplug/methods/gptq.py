@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug.codes import Codes
+from qplug.methods.aiming import aim_
 from qplug.methods.error_feedback import feed_errors_back
 from qplug.methods.hessian import inverse_hessian_factor
 from qplug.methods.scale_search import Grid, codes_of, gather_along, search_scales
@@ -24,8 +25,13 @@ _DAMPING = 0.1
 _RUN = 128
 
 
-def round_weight(weight: Tensor, format: WeightFormat, statistics: Statistics | None = None) -> Codes:
+def round_weight(
+    weight: Tensor, format: WeightFormat, statistics: Statistics | None = None, *, aimed: bool = False
+) -> Codes:
     """Choose the scales and then the levels of a weight [N, K], by GPTQ if the statistics have a Hessian.
+
+    If `aimed`, the weight is first moved against the statistics' drift, and the scales favour the inputs
+    whose errors GPTQ cannot pass on.
 
     Stacked experts [E, N, K] are rounded side by side, and their statistics have that axis in front too.
     No argument is changed.
@@ -43,9 +49,20 @@ def round_weight(weight: Tensor, format: WeightFormat, statistics: Statistics | 
         # The scales are fixed before the columns are reordered, so that the groups stay contiguous.
         energy = statistics.hessian.diagonal(dim1=-2, dim2=-1)
         importance = (energy / energy.mean(-1, keepdim=True)).nan_to_num() + _DAMPING
+        order, factor = _order_and_factor(statistics.hessian, statistics.first)
+        if aimed:
+            importance = _left_after_feedback(importance, order, factor)
+            if statistics.drift is not None:
+                aim_(columns, statistics.drift, order, factor)
         grid, units = search_scales(columns, importance, format)
-        values = _sweep(columns, grid, format, *_order_and_factor(statistics.hessian, statistics.first))
+        values = _sweep(columns, grid, format, order, factor)
     return codes_of(values, grid, units, format)
+
+
+def _left_after_feedback(importance: Tensor, order: Tensor, factor: Tensor) -> Tensor:
+    """[..., K], halfway on a log scale to the part of an input's energy that later ones cannot stand for."""
+    left = torch.empty_like(importance).scatter_(-1, order, factor.diagonal(dim1=-2, dim2=-1).reciprocal())
+    return importance.sqrt() * left / left.mean(-1, keepdim=True)
 
 
 def _of_columns(grid: Grid, columns: Tensor, group: int) -> Grid:

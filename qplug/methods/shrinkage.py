@@ -31,7 +31,10 @@ def trusted(statistics: Statistics) -> Statistics | None:
         energy = hessian.diagonal()
         raised = _raised(energy, samples)
         energy.copy_(raised.where(energy == 0, raised.clamp(max=_MAX_RAISED * energy)))
-    return replace(statistics, amax=None if amax is None else _raised(amax, samples), hessian=hessian)
+    # Halves of the data that repeat one another would agree on a move that so few rows cannot bear out.
+    drift = None if (drift := statistics.drift) is None else drift * (samples / (samples + drift.shape[-2]))
+    amax = None if amax is None else _raised(amax, samples)
+    return replace(statistics, amax=amax, hessian=hessian, drift=drift)
 
 
 def _raised(levels: Tensor, samples: int) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from qplug.compress.calibration.observer import Observer
 from qplug.compress.calibration.padding import without_padding
 from qplug.compress.calibration.stacked_inputs import StackedInputs
 from qplug.layers.experts import Experts, Routing, stack_of
+from qplug.measure.outputs import tensors_in
 from qplug.records import StatisticName, Statistics
 
 # Or as many as it has input features. From this many on, statistics are taken as they are.
@@ -51,7 +52,8 @@ class BlockObserver(Observer):
 
     def take_batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Yield the statistics of these layers. An expert's are all observed before any is yielded."""
-        for part in batches_by_part(self._model, names, self._device):
+        with_drift = any(tokens.has_errors for tokens in self._tokens.values())
+        for part in batches_by_part(self._model, names, self._device, with_drift):
             first = part[0][0]
             if (tokens := self._tokens.get(stack_of(first))) is None:
                 yield {first: self.take(first)}
@@ -64,7 +66,12 @@ class BlockObserver(Observer):
         routing = experts.routing(*args, **kwargs)
         positions = torch.arange(routing.tokens, device=routing.rows.device)
         counts = torch.isin(routing.rows % routing.tokens, without_padding(positions[:, None], self.masks))
-        tokens.add(routing._replace(rows=routing.rows[counts], experts=routing.experts[counts]))
+        shares = _shares_of_output(routing, *args, **kwargs)[counts]
+        tokens.add(routing._replace(rows=routing.rows[counts], experts=routing.experts[counts]), shares)
+
+    def _gain_of(self, layer: str) -> Tensor | float:
+        """The change in the outputs of this layer's experts that makes up for an error of one."""
+        return 1.0
 
     @torch.no_grad()
     def _observe_experts(self, tokens: _Tokens, names: Sequence[str]) -> dict[str, Statistics]:
@@ -81,17 +88,21 @@ class BlockObserver(Observer):
             projection: StackedInputs(len(order), self._wanted)
             for projection in {name.rpartition(".")[2] for name in names}
         }
-        for inputs, is_padding in tokens.side_by_side([rows[index] for index in order]):
-            inputs, is_padding = inputs.to(weight.device, weight.dtype), is_padding.to(weight.device)
+        gain = self._gain_of(names[0])
+        for piece in tokens.side_by_side([rows[index] for index in order]):
+            inputs, is_padding = tokens.inputs(piece).to(weight.device, weight.dtype), piece < 0
+            is_padding = is_padding.to(weight.device)
             if widening in seen:
                 seen[widening].add(inputs, is_padding)
             if narrowing in seen:
                 # These are called, since some may be compressed already or have hooks.
                 layers = (expert.get_submodule(widening) for expert in experts)
                 widened = torch.cat([layer(own) for layer, own in zip(layers, inputs, strict=False)])
-                seen[narrowing].add(
-                    tokens.experts._activate(widened).unflatten(0, inputs.shape[:2]), is_padding
-                )
+                activated = tokens.experts._activate(widened).unflatten(0, inputs.shape[:2])
+                seen[narrowing].add(activated, is_padding)
+                if tokens.has_errors:
+                    errors, is_first_half = (each.to(weight.device) for each in tokens.errors(piece, order))
+                    seen[narrowing].add_drift(activated, errors.mul_(gain), is_first_half)
         return {
             name: seen[name.rpartition(".")[2]].take(
                 place[expert_of(name)], name, self._model.get_submodule(name)
@@ -100,22 +111,59 @@ class BlockObserver(Observer):
         }
 
 
+def _shares_of_output(routing: Routing, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """FP32 [picks]: the least changes in the picked experts' outputs that change their token's sum by one."""
+    weights = next((each.float() for each in tensors_in((args, kwargs)) if each.is_floating_point()), None)
+    if weights is None:
+        # Llama 4 has scaled the inputs, and adds the outputs up as they are.
+        tokens = routing.rows % routing.tokens
+        return tokens.bincount()[tokens].float().reciprocal()
+    return (weights / weights.square().sum(-1, keepdim=True)).nan_to_num(0, 0, 0).flatten()
+
+
 class _Tokens:
     """Keeps each input of a module of experts once, and notes which experts it went to."""
 
     def __init__(self, experts: Experts) -> None:
         self.experts = experts
         self.count = 0
-        self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.has_errors = False
+        self._parts: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._errors: list[tuple[int, Tensor, Tensor]] = []
+        # The tokens of the latest call that were kept, and how many it had.
+        self._latest: tuple[Tensor, int] | None = None
 
-    def add(self, routing: Routing) -> None:
+    def add(self, routing: Routing, shares: Tensor) -> None:
+        """`shares` [picks] is the part of its token's error that each pick is to make up for."""
         used, rows = routing.rows.unique(return_inverse=True)
-        self._parts.append((routing.inputs[used], rows + self.count, routing.experts))
+        self._parts.append((routing.inputs[used], rows + self.count, routing.experts, shares))
+        self._latest = used % routing.tokens, routing.tokens
         self.count += len(used)
+
+    def add_errors(self, errors: Tensor, first_half: float) -> None:
+        """Take what the output [tokens, features] of the latest call lacks."""
+        if self._latest is not None and self._latest[1] == len(errors):
+            kept = self._latest[0].to(errors.device)
+            self._errors.append((self.count - len(kept), errors[kept], kept < first_half * len(errors)))
+            self.has_errors = True
+        self._latest = None
+
+    def inputs(self, piece: Tensor) -> Tensor:
+        return self._joined.inputs[piece]
+
+    def errors(self, piece: Tensor, experts: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """For a piece of these experts' tokens, their FP32 errors, and which are in the data's first half.
+
+        The compressed model's picks count, whatever the float one's were. Others' tokens have no error.
+        """
+        errors, is_first_half = self._joined_errors
+        columns = torch.tensor(experts[: len(piece)], device=piece.device)[:, None]
+        shares = self._joined.shares[piece, columns].masked_fill_(piece < 0, 0)
+        return errors[piece] * shares[..., None], is_first_half[piece]
 
     def rows_of(self, index: int) -> Tensor:
         """List an expert's tokens, on the CPU. If those are few, others' follow, from all over the data."""
-        inputs, by_expert = self._joined
+        inputs, by_expert, _ = self._joined
         own = by_expert[index]
         lacking = max(_MIN_TOKENS, inputs.shape[1]) - len(own)
         if lacking <= 0:
@@ -125,22 +173,39 @@ class _Tokens:
         order = torch.randperm(len(others), generator=torch.Generator().manual_seed(index), device="cpu")
         return torch.cat([own, others[order[:lacking]]])
 
-    def side_by_side(self, rows: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield pieces of several experts' tokens as [experts, tokens, features], and which are padding.
+    def side_by_side(self, rows: list[Tensor]) -> Iterator[Tensor]:
+        """Yield pieces [experts, tokens] of several experts' rows, in which padding is negative.
 
         `rows` must have the longest lists first. An expert is left out once its tokens are used up.
         """
-        inputs, _ = self._joined
+        inputs = self._joined.inputs
         table = pad_sequence(rows, batch_first=True, padding_value=-1).to(inputs.device)
         step = max(_MIN_TOKENS, inputs.shape[1] // 2)
         for start in range(0, table.shape[1], step):
-            piece = table[: sum(len(each) > start for each in rows), start : start + step]
-            yield inputs[piece], piece < 0
+            yield table[: sum(len(each) > start for each in rows), start : start + step]
 
     @functools.cached_property
-    def _joined(self) -> tuple[Tensor, Sequence[Tensor]]:
-        """All tokens [count, features], and each expert's rows among them."""
-        inputs, rows, experts = map(torch.cat, zip(*self._parts, strict=True))
+    def _joined(self) -> _Joined:
+        inputs, rows, experts, shares = map(torch.cat, zip(*self._parts, strict=True))
         self._parts.clear()
         counts = experts.bincount(minlength=self.experts.num_experts).tolist()
-        return inputs, rows[experts.argsort(stable=True)].cpu().split(counts)
+        table = shares.new_zeros(self.count, len(counts)).index_put_((rows, experts), shares)
+        return _Joined(inputs, rows[experts.argsort(stable=True)].cpu().split(counts), table)
+
+    @functools.cached_property
+    def _joined_errors(self) -> tuple[Tensor, Tensor]:
+        inputs = self._joined.inputs
+        errors = self._errors[0][1].new_zeros(self.count, self._errors[0][1].shape[1], device=inputs.device)
+        is_first_half = inputs.new_zeros(self.count, dtype=torch.bool)
+        while self._errors:
+            start, own, are_first = self._errors.pop()
+            errors[start : start + len(own)], is_first_half[start : start + len(own)] = own, are_first
+        return errors, is_first_half
+
+
+class _Joined(NamedTuple):
+    """All tokens [count, features], each expert's rows among them, and the picks' shares [count, experts]."""
+
+    inputs: Tensor
+    by_expert: Sequence[Tensor]
+    shares: Tensor

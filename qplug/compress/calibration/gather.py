@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from qplug.compress.calibration import lockstep
+from qplug.compress.calibration.aiming import InputObserver, OutputObserver
 from qplug.compress.calibration.blocks import Block, find_blocks
+from qplug.compress.calibration.closers import Closers, closer_for, finding_closers
+from qplug.compress.calibration.drift import first_half
 from qplug.compress.calibration.experts import Batch, BlockObserver
 from qplug.compress.calibration.padding import position_masks
 from qplug.compress.calibration.placement import Invoker, intercepted, lent, streamed
@@ -20,10 +24,21 @@ from qplug.compress.calibration.trace import trace_blocks
 from qplug.errors import QplugError, UsageError, one_line
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
 from qplug.layers.base import decoded_weights
+from qplug.layers.table import Table
 from qplug.measure.outputs import tensors_in
 from qplug.records import StatisticName
 
-_MasksByPass = Mapping[lockstep.Pass, Sequence[torch.Tensor]]
+# The closers' gains are measured on one batch of this many. It is prime, unlike a sampler's usual steps.
+_PROBED = 11
+
+
+class _Visit(NamedTuple):
+    """One batch's passes that wait at a block: through the model as it now is, and through the float one."""
+
+    ours: lockstep.Pass | None
+    twin: lockstep.Pass | None
+    masks: Sequence[torch.Tensor]
+    first_half: float
 
 
 def gather_statistics(
@@ -33,6 +48,7 @@ def gather_statistics(
     wanted: Collection[StatisticName],
     *,
     device: torch.device | str | None = None,
+    aimed: Collection[str] = (),
 ) -> Generator[Batch, None, None]:
     """Yield the statistics of `layers` by name, or `None` for a layer that the data never reached.
 
@@ -40,17 +56,28 @@ def gather_statistics(
     layers in the model before asking for the next, and later blocks see the replacements' outputs. Each block
     runs twice for each batch: once to be observed, and once as it is afterwards. While a layer is yielded its
     block is on `device`, if one is given. Close the generator if you leave it early.
+
+    The layers named in `aimed` get their drift too. For that, each batch also goes through the blocks as they
+    were, and a block's closers are observed in a further run, after its other layers have been replaced.
     """
     calls = [split_batch(batch) for batch in batches]
     if not calls:
         raise UsageError("the calibration data is empty; give at least one batch")
     if not layers:
         return
-    gatherer = _Gatherer(model, layers, calls, wanted, None if device is None else torch.device(device))
+    device = None if device is None else torch.device(device)
+    gatherer = _Gatherer(model, layers, calls, wanted, device, _movable(model, aimed))
     # This frame would otherwise keep every replaced layer's weights until the end.
     del layers
     with calibration_mode(model), decoded_weights(model, "on every call"):
         yield from gatherer.gather()
+
+
+def _movable(model: nn.Module, names: Iterable[str]) -> set[str]:
+    """The linear layers among these. A tied head stays, since its rows are the embeddings too."""
+    tied = {module.rows for module in model.modules() if isinstance(module, Table)}
+    layers = ((name, model.get_submodule(name)) for name in names)
+    return {name for name, layer in layers if not (isinstance(layer, nn.Conv2d) or layer in tied)}
 
 
 class _Gatherer:
@@ -61,8 +88,11 @@ class _Gatherer:
         calls: Sequence[Call],
         wanted: Collection[StatisticName],
         device: torch.device | None,
+        aimed: Collection[str],
     ) -> None:
         self._model = model
+        self._aimed = aimed
+        self._closers: Mapping[Block, Closers] = {}
         self._calls = calls
         self._masks = [position_masks(model, call) for call in calls]
         self._wanted = wanted
@@ -74,7 +104,10 @@ class _Gatherer:
         self._not_copied = {id(module): module for module in model.modules() if list(module.children())}
 
     def gather(self) -> Iterator[Batch]:
-        with streamed(self._model, self._blocks, self._device):
+        with (
+            streamed(self._model, self._blocks, self._device),
+            finding_closers(self._model, self._blocks, self._aimed) as self._closers,
+        ):
             run_first = functools.partial(self._run_model, self._calls[0])
             schedule = trace_blocks(self._model, self._blocks, run_first)
         yield from self._step_through(schedule.stepped)
@@ -103,56 +136,111 @@ class _Gatherer:
                 wait = functools.partial(lockstep.wait_at, block)
                 gate.enter_context(intercepted(self._model.get_submodule(block.name), wait))
             runs = [functools.partial(self._run_model, call) for call in self._calls]
-            passes = stack.enter_context(lockstep.started(runs))
+            passes = stack.enter_context(lockstep.started(runs * 2 if self._aimed else runs))
             while unfinished and (waiting := {each.request.block for each in passes if each.request}):
                 block = next(block for block in blocks if block in waiting)
                 # Backends must find the layers as they were.
                 gates[block].close()
                 unfinished.discard(block)
-                here = {
-                    each: masks
-                    for each, masks in zip(passes, self._masks, strict=True)
-                    if each.request and each.request.block == block
-                }
-                yield from self._step(block, here, go_on=bool(unfinished))
+                yield from self._step(block, self._visits(block, passes), go_on=bool(unfinished))
 
-    def _step(self, block: Block, passes: _MasksByPass, go_on: bool) -> Iterator[Batch]:
+    def _visits(self, block: Block, passes: Sequence[lockstep.Pass]) -> list[_Visit]:
+        """`passes` has one for each batch, and then their twins if there are any."""
+        count = len(self._calls)
+        here = [each if each.request and each.request.block == block else None for each in passes]
+        batches = enumerate(itertools.zip_longest(here[:count], here[count:]))
+        return [_Visit(*pair, self._masks[at], first_half(at, count)) for at, pair in batches if any(pair)]
+
+    def _step(self, block: Block, visits: Sequence[_Visit], go_on: bool) -> Iterator[Batch]:
+        closers = self._closers.get(block, {})
+        last = [
+            name for name in block.layers if name in self._aimed and closer_for(self._model, name) in closers
+        ]
+        first = list(itertools.filterfalse(set(last).__contains__, block.layers))
+        # The twins get these only at the end, since a model may write into a block's output.
+        float_outputs: dict[lockstep.Pass, Any] = {}
         with lent(self._model, block.name, self._device) as run:
-            if block.layers:
-                yield from self._take(block, self._rehearse(block, passes, run))
+            yield from self._take(first, self._rehearse(block, first, visits, run, float_outputs, go_on))
+            if last:
+                with decoded_weights(self._model.get_submodule(block.name), "once"):
+                    yield from self._take(
+                        last, self._rehearse_closers(block, last, visits, run, float_outputs)
+                    )
             if not go_on:
                 return
-            module = self._model.get_submodule(block.name)
-            with decoded_weights(module, "once"):
-                for each in passes:
-                    assert each.request is not None
-                    with each.request.modes.applied(), _blamed_on_batch():
-                        # Not the module itself: its hooks are already running, around the call that waits.
-                        output = run(module.forward, each.request.call)
+            while float_outputs:
+                twin, output = float_outputs.popitem()
+                twin.answer(output)
+            with decoded_weights(self._model.get_submodule(block.name), "once"):
+                for each in filter(None, (visit.ours for visit in visits)):
+                    with _modes_of(each) as call:
+                        output = self._forward(block, run, call)
                     each.answer(output)
 
-    def _rehearse(self, block: Block, passes: _MasksByPass, run: Invoker) -> BlockObserver:
-        """Observes the block on each of the waiting calls, and throws its outputs away."""
-        observer, module = self._observer([block]), self._model.get_submodule(block.name)
-        with observer.watching():
-            for each, masks in passes.items():
-                request, observer.masks = each.request, masks
-                assert request is not None
-                with request.modes.applied(), _blamed_on_batch():
+    def _rehearse(
+        self,
+        block: Block,
+        names: Sequence[str],
+        visits: Sequence[_Visit],
+        run: Invoker,
+        float_outputs: dict[lockstep.Pass, Any],
+        go_on: bool,
+    ) -> BlockObserver:
+        """Observe these layers on each of our calls, and put the outputs of the twins' in `float_outputs`."""
+        observer = InputObserver(self._model, names, self._wanted, self._device, self._aimed)
+        module = self._model.get_submodule(block.name)
+        for ours, twin, observer.masks, observer.first_half in visits:
+            with observer.recording():
+                if twin:
+                    with _modes_of(twin) as call:
+                        if block.is_layer:
+                            observer.record(block.layers[0], module, *call)
+                        # A head's outputs for all batches would be huge.
+                        if go_on or not block.is_layer:
+                            float_outputs[twin] = self._forward(block, run, call)
+            if ours and names:
+                with _modes_of(ours) as call, observer.watching():
                     if block.is_layer:
-                        observer.observe(block.layers[0], module, *request.call)
+                        observer.observe(block.layers[0], module, *call)
                     else:
-                        run(module.forward, self._copy(request.call))
+                        self._forward(block, run, self._copy(call))
         return observer
+
+    def _rehearse_closers(
+        self,
+        block: Block,
+        names: Sequence[str],
+        visits: Sequence[_Visit],
+        run: Invoker,
+        float_outputs: Mapping[lockstep.Pass, Any],
+    ) -> BlockObserver:
+        """Observe the closers' layers on each of our calls, and compare the outputs with the twins'."""
+        observer = OutputObserver(self._model, names, self._wanted, self._device, self._closers[block])
+        for index, visit in enumerate(visit for visit in visits if visit.ours):
+            ours, twin, observer.masks, observer.first_half = visit
+            assert ours is not None
+            with _modes_of(ours) as call:
+                with observer.watching():
+                    outputs = list(tensors_in(self._forward(block, run, self._copy(call))))
+                observer.compare(outputs, list(tensors_in(twin and float_outputs[twin])))
+                if index % _PROBED == 0:
+                    observer.gains.measure(
+                        outputs, functools.partial(self._forward, block, run, self._copy(call))
+                    )
+        return observer
+
+    def _forward(self, block: Block, run: Invoker, call: Call) -> Any:
+        # Not the module itself: its hooks are already running, around the call that waits.
+        return run(self._model.get_submodule(block.name).forward, call)
 
     def _hand_over(self, blocks: Sequence[Block], observer: BlockObserver) -> Iterator[Batch]:
         for block in blocks:
             with lent(self._model, block.name, self._device):
-                yield from self._take(block, observer)
+                yield from self._take(block.layers, observer)
 
-    def _take(self, block: Block, observer: BlockObserver) -> Iterator[Batch]:
-        self._pending.difference_update(block.layers)
-        yield from observer.take_batches(block.layers)
+    def _take(self, names: Sequence[str], observer: BlockObserver) -> Iterator[Batch]:
+        self._pending.difference_update(names)
+        yield from observer.take_batches(names)
 
     def _observer(self, blocks: Sequence[Block]) -> BlockObserver:
         names = [name for block in blocks for name in block.layers]
@@ -171,6 +259,14 @@ class _Gatherer:
         """Arguments for a run that must leave no trace: models write into their inputs and caches."""
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(call)}
         return copy.deepcopy(call, self._not_copied | copies)
+
+
+@contextlib.contextmanager
+def _modes_of(waiting: lockstep.Pass) -> Iterator[Call]:
+    """Give the call that a pass waits for, under the settings of its thread."""
+    assert waiting.request is not None
+    with waiting.request.modes.applied(), _blamed_on_batch():
+        yield waiting.request.call
 
 
 @contextlib.contextmanager

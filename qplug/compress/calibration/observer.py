@@ -192,7 +192,8 @@ class _Input:
 class Observer:
     """The statistics of some layers. Those that are first seen reading the same tensor share theirs.
 
-    Set `masks` to the `position_masks` of each batch before it runs.
+    Set `masks` to the `position_masks` of each batch before it runs, and `first_half` to its share in the
+    first half of the data.
     """
 
     def __init__(
@@ -203,6 +204,7 @@ class Observer:
         self._wanted = wanted
         self._inputs: dict[str, _Input] = {}
         self.masks: Sequence[Tensor] = ()
+        self.first_half = 1.0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

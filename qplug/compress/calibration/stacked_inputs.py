@@ -26,6 +26,7 @@ class StackedInputs:
     def __init__(self, experts: int, wanted: Collection[StatisticName]) -> None:
         self._experts, self._wanted = experts, wanted
         self._signatures: list[Tensor] = []
+        self._drift: Tensor | None = None
 
     def add(self, inputs: Tensor, is_padding: Tensor) -> None:
         """Take rows [E, R, K] of the first E experts, but for those that `is_padding` [E, R] marks."""
@@ -43,6 +44,14 @@ class StackedInputs:
         if self._upper is not None:
             add_outer_products(self._upper[:count], rows)
 
+    def add_drift(self, inputs: Tensor, errors: Tensor, is_first_half: Tensor) -> None:
+        """Take the FP32 errors [E, R, N] that go with the rows last added. They are zero for padding."""
+        if self._drift is None:
+            self._drift = errors.new_zeros(2, self._experts, inputs.shape[-1], errors.shape[-1])
+        for sums, is_own in zip(self._drift, (is_first_half, ~is_first_half), strict=True):
+            if is_own.any():
+                sums[: len(inputs)].baddbmm_(inputs.float().mul(is_own[..., None]).mT, errors)
+
     def take(self, index: int, name: str, layer: nn.Module) -> Statistics:
         """Give the statistics of the expert at `index`, for its `layer`. Add nothing afterwards."""
         samples, is_finite = self._on_host[index]
@@ -56,6 +65,7 @@ class StackedInputs:
             mean=self._total[index] / self._rows[index] if with_amax else None,
             hessian=None if self._hessians is None else self._hessians[index],
             samples=samples,
+            drift=None if self._drifts is None else self._drifts[:, index],
         )
 
     @functools.cached_property
@@ -64,6 +74,10 @@ class StackedInputs:
         marks = torch.cat(self._signatures, 1).sort().values
         is_new = functional.pad(marks[:, 1:] != marks[:, :-1], (1, 0), value=True) & marks.isfinite()
         return torch.stack([is_new.sum(1), self._amax.isfinite().all(1).long()], 1).tolist()
+
+    @functools.cached_property
+    def _drifts(self) -> Tensor | None:
+        return None if self._drift is None else self._drift.mul_(2 / self._rows[..., None])
 
     @functools.cached_property
     def _hessians(self) -> Tensor | None:
