@@ -76,7 +76,7 @@ def test_the_method_follows_the_data_and_is_saved(tmp_path):
     assert (summary.quantized, summary.skipped) == (["0"], {"2": "linear layers only"})
     assert [each.shape for each in calibrated[0].int4_weight.unpack()] == [(40, 192), (40, 3)]
     qplug.save(calibrated, tmp_path)
-    assert '"method": "gptq"' in (tmp_path / "qplug.json").read_text()
+    assert '"method": "aimed"' in (tmp_path / "qplug.json").read_text()
     assert torch.equal(qplug.load(tmp_path, model())(inputs), calibrated(inputs))
 
 
