@@ -62,10 +62,21 @@ class LlamaCpp:
         self.float = kept(
             args.work / "float.gguf", lambda path: export(args.work / "float", *uncompressed)[0].rename(path)
         )
-        gather = ("llama-imatrix", "-m", self.float, "-f", args.calibration, "--chunks", CALIBRATION_WINDOWS)
-        self.imatrix = kept(args.work / "imatrix.gguf", lambda path: run(*gather, *self.window, "-o", path))
-        score = ("llama-perplexity", "-m", self.float, "-f", args.data, "--chunks", WINDOWS, *self.window)
-        self.logits = kept(args.work / "logits.bin", lambda path: run(*score, "--kl-divergence-base", path))
+        gather = ("-f", args.calibration, "--chunks", CALIBRATION_WINDOWS, "--no-ppl", "-o")
+        self.imatrix = kept(
+            args.work / "imatrix.gguf", lambda path: self.on_float("llama-imatrix", *gather, path)
+        )
+        score = ("-f", args.data, "--chunks", WINDOWS, "--kl-divergence-base")
+        self.logits = kept(
+            args.work / "logits.bin", lambda path: self.on_float("llama-perplexity", *score, path)
+        )
+
+    def on_float(self, program, *arguments):
+        """The same weights in FP32 run several times as fast as in BF16 on most CPUs."""
+        wide = kept(
+            self.work / "F32.gguf", lambda path: run("llama-quantize", self.float, path, "F32", self.threads)
+        )
+        run(program, "-m", wide, *self.window, *arguments)
 
     def peer(self, kind):
         """Give the file of one of llama-quantize's types, and its KL."""

@@ -163,9 +163,9 @@ class Menu:
         return short_recipe(self.names, chosen, self._accepted, experts)
 
     def round_rows(self, name: str, variant: str, rows: Tensor) -> Tensor:
-        """Round FP32 rows [R, K] on the CPU without statistics, as the variant would round this layer's."""
-        planned = self.choices[name][variant].planned
-        layer = compress_stand_in(self.sites[name], planned, self._context.device, rows)
+        """Round FP32 rows [R, K] as the variant would this layer's without data. They return to the CPU."""
+        planned, device = self.choices[name][variant].planned, self._context.device
+        layer = compress_stand_in(self.sites[name], planned, device, rows.to(device))
         if not isinstance(layer, QuantizedLinear):
             raise PluginError(f"{variant} took the first rows of {name!r}, but not others like them")
         return layer.dequantize().cpu()

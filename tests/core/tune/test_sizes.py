@@ -6,9 +6,11 @@ import re
 import string
 from pathlib import Path
 
+import exports
 import fragile_model
 import pytest
 import two_towers
+from command_line import Project
 from fake_backends import PlainInt8, install_backend
 from language_models import language_model
 from pretrained_folders import character_tokenizer, saved, tiny_pipeline, tiny_transformer
@@ -16,7 +18,8 @@ from pretrained_folders import character_tokenizer, saved, tiny_pipeline, tiny_t
 import qplug
 from qplug.cli.tune import parse_size
 from qplug.layers.label import compressed_layers
-from qplug.tune.goal import Goal, SizeLimit
+from qplug.report import read_report
+from qplug.tune.goal import Goal, Limit, SizeLimit
 from qplug.tune.job import Milestone
 from qplug.tune.menu import Menu
 
@@ -175,3 +178,40 @@ def test_a_pipeline_counts_whole_and_its_convolutions_shrink(search, tmp_path):
     search((), within(limit), **flags)
     assert model_bytes(tmp_path / "out") <= limit
     assert "dense" in backends_in(tmp_path / "out").values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", ["gguf", "compressed-tensors"])
+def test_the_command_exports_within_a_size_and_its_recipe_gives_the_same_files(
+    search, text_model, tmp_path, export
+):
+    flags = text_model(*exportable())
+    limit = int(1.3 * smallest(search, (), export, **flags))
+    project, out = Project(tmp_path), tmp_path / "out"
+    shared = (
+        f"--model model --calibration calibration.txt --calibration-samples 8 --seq-len 32 --export {export}"
+    )
+    finished = project.run(f"tune {shared} --max-size {limit}B --out out")
+    assert finished.returncode == 0, finished.stderr
+    assert "For the least loss in" in finished.stdout
+    written = model_bytes(out)
+    assert 0.93 * limit < written == read_report(out).results[-1].metrics["disk_bytes"].value <= limit
+
+    assert project.run(f"quantize {shared} --recipe out/recipe.toml --out again").returncode == 0
+    again = {path.name: path.read_bytes() for path in (tmp_path / "again").iterdir()}
+    assert again == {name: (out / name).read_bytes() for name in again}
+    assert sum(map(len, again.values())) == written
+
+
+@pytest.mark.extended
+def test_an_export_is_made_as_small_as_a_quality_limit_allows(search, text_model, tmp_path):
+    rows, _, _ = search((), Goal(Limit("kl", 0.005), "size", export="gguf"), **text_model(*exportable()))
+    assert 0.001 < rows["tuned"].metrics["kl"].value <= 0.005
+    (file,) = (tmp_path / "out").glob("*.gguf")
+    assert file.stat().st_size < rows["baseline"].metrics["weight_bytes"].value / 3
+
+
+def exportable():
+    tokenizer = exports.tokenizer(exports.LLAMA3_WORDS)
+    sizes = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": exports.VOCABULARY}
+    return language_model("Llama", tie_word_embeddings=True, **sizes), tokenizer
