@@ -32,7 +32,7 @@ def unsupported_argument(
     """Say why the loop cannot serve a call, given the model's arguments as `generate` has prepared them."""
     if config.output_attentions or config.output_hidden_states:
         return "attentions or hidden states are asked for"
-    if _has_own_cache(config, arguments):
+    if _has_own_cache(config, arguments, model):
         return "the call asks for a cache of its own"
     if not config.use_cache:
         # The model then reads the whole sequence at each step, which dynamic rotary scaling turns anew.
@@ -42,8 +42,10 @@ def unsupported_argument(
     return unsupported_prompt(decoder, model, config, arguments)
 
 
-def _has_own_cache(config: Any, arguments: Mapping[str, Any]) -> bool:
-    given = any(getattr(arguments.get(name), "_is_user_defined", False) for name in CACHE_ARGUMENTS)
+def _has_own_cache(config: Any, arguments: Mapping[str, Any], model: Any) -> bool:
+    caches = [arguments[name] for name in CACHE_ARGUMENTS if arguments.get(name) is not None]
+    may_be_made = model._supports_default_dynamic_cache()
+    given = any(getattr(cache, "_is_user_defined", not may_be_made) for cache in caches)
     return given or config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window")
 
 
@@ -76,10 +78,10 @@ def decode(
     host_criteria, device_criteria = _split_criteria(stopping_criteria)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     finished, padded_rows = torch.zeros(len(tokens), dtype=torch.bool, device="cpu"), None
-    # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
-    runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
 
     logits, unnamed = read_prompt(decoder, model, tokens, config, arguments, max_length, confirm)
+    # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
+    runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
     chooser = chooser_for(decoder, processors.settings, logits)
     chooser.start(tokens, processors.min_lengths)
     while True:
@@ -141,6 +143,9 @@ def _to_host(values: Tensor) -> Tensor:
 
 def _copied_cache(decoder: Decoder, model: Any, length: int) -> Any:
     """Copy the state of the first tokens into transformers' own form, with which a later call can go on."""
+    if hasattr(decoder, "copy_cache"):
+        # Replayed steps make the cache themselves, since it may be of the model's own class.
+        return decoder.copy_cache(length)
     cache = empty_cache(model)
     if hasattr(decoder, "fill_cache"):
         decoder.fill_cache(cache, length)

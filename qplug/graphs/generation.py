@@ -123,7 +123,7 @@ class GraphedGenerate:
                 output = type(model)._sample(handle, tokens, **arguments)
         # A first call builds runners and stacks experts, which must not count as changes.
         if self._built and self._state is None:
-            self._state = ModelState(self.model)
+            self._state = ModelState(self.model, getattr(self._built.get(REPLAYED_STEPS), "model_places", ()))
         return output
 
     def _decode(
@@ -210,7 +210,7 @@ def _build_own_steps(model: nn.Module) -> Decoder | Skip:
     # That package imports transformers, which a model without `generate` does not need.
     from qplug.graphs.own_step.decoder import own_step_decoder
 
-    # Its `fill_cache` replaces `keys_and_values`.
+    # Its `copy_cache` replaces `keys_and_values`.
     return cast("Decoder | Skip", own_step_decoder(model, capture_step))
 
 

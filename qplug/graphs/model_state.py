@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from operator import attrgetter, is_
+from typing import Any
 
 from torch import nn
 
@@ -20,15 +21,17 @@ class ModelState(Snapshot):
     layers of the experts are left to `experts`, which must be asked too.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, noted: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+        """`noted` has attributes that each call sets anew, as a module's `vars` and a name."""
         modules = list(model.modules())
         in_experts = {part for each in modules if isinstance(each, Experts) for part in each.modules()}
         counted = dict.fromkeys(each for each in modules if each in in_experts and counts_edits(each))
         others = [each for each in modules if each not in counted]
         super().__init__(map(vars, others))
         # Qwen's vision-language models note each prompt's positions in an attribute, which no step reads.
-        pairs = zip(self._tables, self._contents, strict=True)
-        self._noting = [pair for pair in pairs if isinstance(pair[0], dict) and "rope_deltas" in pair[0]]
+        noted = [*noted, *((vars(each), "rope_deltas") for each in others if "rope_deltas" in vars(each))]
+        contents = dict(zip(map(id, self._tables), self._contents, strict=True))
+        self._noted = [(table, contents[id(table)], name) for table, name in noted]
         self.experts = ExpertsState(list(counted))
         self._addresses, self._runners = Addresses(tensors_of(others)), _Runners(others)
 
@@ -37,8 +40,8 @@ class ModelState(Snapshot):
         return self._addresses.hold()
 
     def holds(self) -> bool:
-        for table, contents in self._noting:
-            contents["rope_deltas"] = table.get("rope_deltas")
+        for table, contents, name in self._noted:
+            contents[name] = table.get(name)
         return super().holds() and self._runners.hold()
 
 

@@ -37,8 +37,11 @@ class OwnTensors:
     are compared too: those of the smallest tensors whole, and the others by the sums of their rows.
     """
 
-    def __init__(self, model: nn.Module, generator: torch.Generator | None = None) -> None:
-        tensors = sorted(dict.fromkeys(_writable(model)), key=lambda each: each.nbytes)
+    def __init__(
+        self, model: nn.Module, generator: torch.Generator | None = None, *, parameters: bool = True
+    ) -> None:
+        found = (each for each in _writable(model) if parameters or not isinstance(each, nn.Parameter))
+        tensors = sorted(dict.fromkeys(found), key=lambda each: each.nbytes)
         self._versions = {tensor: tensor._version for tensor in tensors}
         total = 0
         small = [each for each in tensors if (total := total + each.nbytes) <= MAX_COPIED_BYTES]

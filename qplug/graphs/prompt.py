@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Mamba has a name of its own for the cache.
-CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+# Mamba and RWKV have names of their own for the cache.
+CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
 _TEXT_ARGUMENTS = ("attention_mask", "position_ids", "use_cache", *CACHE_ARGUMENTS)
 _SWITCHES = ("synced_gpus", "output_attentions", "output_hidden_states", "output_router_logits")
 # transformers lists the pixels and sounds that only the prompt needs. These describe or replace them.
@@ -76,15 +76,15 @@ def read_prompt(
 
     confirm()
     # The call's own cache may be a static one.
-    cache = empty_cache(model)
+    cache = prompt_cache(model)
     given = {name: cache if name in CACHE_ARGUMENTS else value for name, value in arguments.items()}
     given = {name: value for name, value in given.items() if name not in ("tokenizer", "synced_gpus")}
     if config.prefill_chunk_size is not None and axes is not None and _are_alike(axes):
         # transformers cuts the positions into chunks along their second dimension.
         given["position_ids"] = positions
-    logits = model._prefill(tokens, config, given).logits[:, -1]
-    decoder.resume(cache, slots, padding, positions, max_length + unnamed)
-    return logits, unnamed
+    output = model._prefill(tokens, config, given)
+    decoder.resume(filled_cache(cache, output), slots, padding, positions, max_length + unnamed)
+    return output.logits[:, -1], unnamed
 
 
 def with_unnamed(tokens: Tensor, unnamed: int) -> Tensor:
@@ -97,6 +97,16 @@ def empty_cache(model: Any) -> Any:
     from transformers import DynamicCache
 
     return DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
+def prompt_cache(model: Any) -> Any:
+    """Give the cache that `generate` passes with a prompt. It is `None` if the model makes its own."""
+    return empty_cache(model) if model._supports_default_dynamic_cache() else None
+
+
+def filled_cache(given: Any, output: Any) -> Any:
+    """Give the cache that holds the prompt, after a call that was given what `prompt_cache` gave."""
+    return next(output[name] for name in CACHE_ARGUMENTS if name in output) if given is None else given
 
 
 def _beyond_prefill(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:

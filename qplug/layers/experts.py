@@ -14,6 +14,9 @@ from qplug.layers.holder import Holder
 from qplug.layers.label import make_layer
 
 NOT_CAPTURED = "experts without a grouped kernel are picked on the host, which a CUDA graph cannot do"
+# A replayed step runs all of a block's experts if they have no grouped kernel. With more than this many,
+# their launches take longer than the host does to pick a few.
+MAX_UNGROUPED_EXPERTS = 32
 _GROUPED = "_qplug_grouped"
 
 
@@ -68,9 +71,19 @@ class Experts(Holder):
         picks, weights = _picks_and_weights(args, kwargs)
         if (grouped := self._run_grouped(hidden_states, picks, weights)) is not None:
             return grouped.view(hidden_states.shape)
-        outputs = self._run_picked(self.routing(hidden_states, *args, **kwargs))
-        weighted = outputs.view(*weights.shape, hidden_states.shape[-1]) * weights[..., None]
-        return weighted.sum(-2).to(hidden_states.dtype).view(hidden_states.shape)
+        return _mixed(self._run_picked(self.routing(hidden_states, *args, **kwargs)), weights, hidden_states)
+
+    def run_all(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Give what `forward` does, by running every expert on every token. The host reads no pick."""
+        routing = self.routing(hidden_states, *args, **kwargs)
+        outputs = [self.run_expert(index, routing.inputs) for index in range(self.num_experts)]
+        picked = torch.stack([*outputs, torch.zeros_like(outputs[0])])[routing.experts, routing.rows]
+        return _mixed(picked, _picks_and_weights(args, kwargs)[1], hidden_states)
+
+    def is_grouped(self) -> bool:
+        """Return whether one runner serves all experts, on inputs of their own dtype."""
+        first: Any = next(self.expert(0).children())
+        return self.grouped_runner(first.weight.dtype).run is not None
 
     def _activate(self, widened: Tensor) -> Tensor:
         own: Any = self
@@ -145,6 +158,10 @@ class ScaledExperts(Experts):
         outputs = self._run_picked(routing)
         return outputs.new_zeros(routing.inputs.shape).index_copy_(0, routing.rows, outputs)
 
+    def run_all(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        parts = hidden_states.flatten(0, -2).chunk(self.num_experts)
+        return torch.cat([self.run_expert(index, part) for index, part in enumerate(parts)])
+
     def _activate(self, widened: Tensor) -> Tensor:
         gate, up = widened.chunk(2, -1)
         activated: Tensor = up * self.get_submodule("act_fn")(gate)
@@ -178,13 +195,12 @@ def stack_of(layer: str) -> str:
 
 
 def uncapturable_experts(model: nn.Module) -> bool:
-    """Return whether some experts would run one after another, on inputs of their own dtype."""
+    """Return whether the host would have to pick some experts in a step."""
     blocks = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
     # PEFT's adapter on the stacks hooks each expert only while it is called.
     if any(name.endswith(".base_layer") for name in blocks):
         return True
-    firsts: list[tuple[Experts, Any]] = [(each, next(each.expert(0).children())) for each in blocks.values()]
-    return any(block.grouped_runner(first.weight.dtype).run is None for block, first in firsts)
+    return any(each.num_experts > MAX_UNGROUPED_EXPERTS and not each.is_grouped() for each in blocks.values())
 
 
 def _is_scaled(module: nn.Module) -> bool:
@@ -198,6 +214,12 @@ def _projections(module: nn.Module) -> tuple[str, str]:
 def _part(stack: nn.Parameter, index: int, transposed: bool) -> nn.Parameter:
     part = stack.detach()[index]
     return nn.Parameter(part.T if transposed else part, stack.requires_grad)
+
+
+def _mixed(outputs: Tensor, weights: Tensor, like: Tensor) -> Tensor:
+    """Add up the outputs [tokens * k, features] of each token's picks under their weights [tokens, k]."""
+    weighted = outputs.view(*weights.shape, like.shape[-1]) * weights[..., None]
+    return weighted.sum(-2).to(like.dtype).view(like.shape)
 
 
 def _picks_and_weights(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:

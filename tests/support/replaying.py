@@ -65,7 +65,7 @@ class Replaying:
         monkeypatch.setattr("qplug_fusion.traced.chains.pending.run_chain", self.run_chain)
         for kind in (QuantizedLayer, Experts):
             monkeypatch.setattr(kind, "forward", self._as_one_launch(kind.forward))
-        monkeypatch.setattr("qplug.graphs.own_step.decoder.uncapturable_experts", lambda model: False)
+        monkeypatch.setattr(Experts, "is_grouped", lambda experts: True)
 
     def _as_one_launch(self, forward):
         def launch(*args, **kwargs):
@@ -129,4 +129,8 @@ UNDESCRIBED = {
     | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8}
     | {"moe_shared_expert_intermediate_size": 32, "num_hidden_layers": 3},
     "GPT2": {"num_key_value_heads": 4},
+    "GPTNeo": {"attention_types": [[["global", "local"], 1]], "window_size": 5, "num_layers": 2},
+    "MiniMax": {"num_local_experts": 4, "head_dim": 32, "block_size": 4},
+    "RecurrentGemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 5},
+    "Rwkv": {"rescale_every": 1},
 }

@@ -30,7 +30,7 @@ _MACROS = {
     "TOKEN_BITS": _TOKEN_BITS,
 }
 MAXIMA_SPEC, DRAW_SPEC = (
-    KernelSpec.of(Path(__file__).with_name("top_k.cu"), entry, **_MACROS)
+    KernelSpec(Path(__file__).with_name("top_k.cu"), entry, tuple(_MACROS.items()))
     for entry in ("group_maxima", "draw")
 )
 

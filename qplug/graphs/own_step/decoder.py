@@ -15,9 +15,11 @@ from qplug.errors import one_line
 from qplug.graphs.capacity import first_capacity, next_capacity
 from qplug.graphs.decoder import Capture
 from qplug.graphs.own_step.cache import FixedCache, branch
+from qplug.graphs.own_step.carried import Attribute, Place, places_of, tensor_attributes
 from qplug.graphs.own_step.trial import TRIAL_STEPS, compare_steps
 from qplug.graphs.own_step.twin import StepFunctions, frequency_limit, step_twin, twin_of
-from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache
+from qplug.graphs.own_tensors import OwnTensors
+from qplug.graphs.prompt import CACHE_ARGUMENTS, filled_cache, prompt_cache
 from qplug.layers.experts import NOT_CAPTURED, uncapturable_experts
 from qplug.layers.interception import has_active_dropout, is_intercepted
 from qplug.measure.capture import CaptureError
@@ -38,8 +40,8 @@ def _obstacles(model: Any) -> Iterator[str]:
     if model.config.is_encoder_decoder:
         yield "it has an encoder"
     parameters = inspect.signature(model.forward).parameters
-    if not (model._supports_default_dynamic_cache() and parameters.keys() & CACHE_ARGUMENTS):
-        yield "it does not use transformers' cache"
+    if not parameters.keys() & CACHE_ARGUMENTS:
+        yield "it takes no cache that the loop knows"
     if (kind := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
         yield f'its attention is {kind}; load it with attn_implementation="sdpa"'
     for name, module in model.named_modules():
@@ -67,7 +69,6 @@ class OwnStepDecoder:
     def __init__(self, model: Any, capture: Capture) -> None:
         self.unfused_because: str | None = None
         self.fixed_frequencies = frequency_limit(model)
-        self.is_recurrent = any(hasattr(layer, "conv_states") for layer in empty_cache(model).layers)
         self._model, self._capture = model, capture
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameters)
@@ -77,13 +78,33 @@ class OwnStepDecoder:
         self._replay: Callable[[], Tensor] | None = None
         # The batch size for which the twin has passed a whole trial.
         self._tried_size: int | None = None
+        # Those in which the model's modules keep state, once a step has shown them.
+        self._attributes: list[Attribute] | None = None
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._cache.states)
+
+    @property
+    def model_places(self) -> list[Place]:
+        """Where the model's own modules keep state, which each prompt sets anew."""
+        return places_of(self._model, self._attributes or ())
 
     def prefill(self, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> Tensor:
-        with _as_capture_error():
-            cache = empty_cache(self._model)
-            inputs = self._own_inputs(cache, tokens, padding, positions, is_first_iteration=True)
-            logits: Tensor = self._model(**inputs).logits[:, -1]
-        self.resume(cache, tokens, padding, positions, max_length)
+        # If the step fails its first trial, transformers' loop reads the prompt again.
+        before = OwnTensors(self._model, parameters=False) if self._tried_size is None else None
+        try:
+            with _as_capture_error():
+                cache = prompt_cache(self._model)
+                output = self._model(
+                    **self._own_inputs(cache, tokens, padding, positions, is_first_iteration=True)
+                )
+            self.resume(filled_cache(cache, output), tokens, padding, positions, max_length)
+        except CaptureError:
+            if before is not None:
+                before.restore()
+            raise
+        logits: Tensor = output.logits[:, -1]
         return logits
 
     def resume(self, cache: Any, tokens: Tensor, padding: Tensor, positions: Tensor, max_length: int) -> None:
@@ -101,7 +122,7 @@ class OwnStepDecoder:
                 self.unfused_because, self._twin, self._tried_size = str(error), None, None
             if self._twin is None:
                 self._prepare(cache, tokens, positions, capacity)
-        self._cache.load(cache, length)
+        self._cache.load(cache, self.model_places, length)
         self._set_mask()
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -116,8 +137,9 @@ class OwnStepDecoder:
         assert self._replay is not None
         return self._replay()
 
-    def fill_cache(self, cache: Any, length: int) -> None:
-        self._cache.fill(cache, length)
+    def copy_cache(self, length: int) -> Any:
+        """Give the cache with which the model can go on after the first tokens."""
+        return self._cache.copy(prompt_cache(self._model), self.model_places, length)
 
     def _prepare(self, cache: Any, tokens: Tensor, positions: Tensor, capacity: int) -> None:
         """Make the cache, and try and record the step on it."""
@@ -127,17 +149,23 @@ class OwnStepDecoder:
         self._replay = None
         vars(self).pop("_cache", None)
         with _as_capture_error():
-            self._slot = tokens.new_zeros(1)
-            self._cache = FixedCache(cache, self._slot, capacity, rings=is_quick)
-            self._inputs = {name: tokens.new_zeros(size, 1) for name in ("input_ids", "position_ids")}
-            self._new_mask()
+            has_steps = self._max_length - length > 1
             if self._twin is None:
                 self._twin = step_twin(self._model, cache, is_quick)
-            if self._max_length - length <= 1:
+            if self._attributes is None and has_steps:
+                self._attributes = self._find_attributes(cache, tokens, positions)
+            kept = places_of(self._twin, self._attributes or ())
+            for (table, name), (own, _) in zip(kept, self.model_places, strict=True):
+                table[name] = own[name]
+            self._slot = tokens.new_zeros(1)
+            self._cache = FixedCache(cache, self._slot, capacity, is_quick, kept)
+            self._inputs = {name: tokens.new_zeros(size, 1) for name in ("input_ids", "position_ids")}
+            self._new_mask()
+            if not has_steps:
                 return
             # A trial must not pass the end of a table of positions, unless the call does.
             count = min(TRIAL_STEPS, max(self._max_length - 1, self._known_positions) - length)
-            self._cache.load(cache, length)
+            self._cache.load(cache, self.model_places, length)
             tokens = torch.cat([tokens, tokens[:, torch.arange(-count, 0) % length]], 1)
             # Unless transformers vouches for a model over a static cache, its code may go by the capacity.
             if self._tried_size != size or not self._model._can_compile_fullgraph:
@@ -146,21 +174,33 @@ class OwnStepDecoder:
             self._set_inputs(tokens[:, : length + 1])
             self._record()
 
-    def _try(self, cache: Any, tokens: Tensor, positions: Tensor, count: int) -> None:
-        """Run the last `count` tokens through the model, as `generate` does, and through the twin."""
-        reference, length = twin_of(self._model), positions.shape[1]
-        later = self._first_position + torch.arange(length, length + count, device=tokens.device)
+    def _find_attributes(self, cache: Any, tokens: Tensor, positions: Tensor) -> list[Attribute]:
+        """Run a step of the model's own, and list the attributes to which it gives a new tensor."""
+        reference, own = twin_of(self._model), OwnTensors(self._model, parameters=False)
+        before = tensor_attributes(reference)
+        self._own_step(reference, branch(cache), torch.cat([tokens, tokens[:, -1:]], 1), positions)
+        if own.updated():
+            own.restore()
+            raise CaptureError("its step writes into a tensor of the model, which a trial would do too")
+        after = tensor_attributes(reference)
+        return [attribute for attribute, tensor in before.items() if after.get(attribute) is not tensor]
+
+    def _own_step(self, reference: Any, cache: Any, tokens: Tensor, positions: Tensor) -> None:
+        """Run the last token through a twin of the model, as `generate` does after these positions."""
+        later = self._first_position + torch.arange(positions.shape[1], tokens.shape[1], device=tokens.device)
         positions = torch.cat([positions, later], 1)
+        inputs = self._own_inputs(cache, tokens, self._padding, positions, next_sequence_length=1)
+        given = inputs.get("position_ids")
+        if given is not None and not (given == later[:, -1:]).all():
+            raise CaptureError("it numbers its positions in a way of its own")
+        reference(**inputs)
+
+    def _try(self, cache: Any, tokens: Tensor, positions: Tensor, count: int) -> None:
+        """Run the last `count` tokens through the model and through the twin."""
+        reference, length = twin_of(self._model), positions.shape[1]
 
         def own_step(number: int) -> None:
-            so_far = (each[:, : length + number + 1] for each in (tokens, positions))
-            inputs = self._own_inputs(
-                cache, next(so_far), self._padding, next(so_far), next_sequence_length=1
-            )
-            given = inputs.get("position_ids")
-            if given is not None and not (given == later[:, number, None]).all():
-                raise CaptureError("it numbers its positions in a way of its own")
-            reference(**inputs)
+            self._own_step(reference, cache, tokens[:, : length + number + 1], positions)
 
         def twin_step(number: int) -> None:
             self._set_inputs(tokens[:, : length + number + 1])
@@ -174,10 +214,11 @@ class OwnStepDecoder:
             self._replay = self._capture(self._logits)
 
     def _logits(self) -> Tensor:
-        inputs = {**self._inputs, self._cache_name: self._cache}
+        inputs = {**self._inputs, self._cache_name: self._cache.argument, "logits_to_keep": 1}
         self._cache.begin_step()
-        with StepFunctions(is_quick=self.unfused_because is None):
+        with StepFunctions(self.unfused_because is None, self._slot, self._cache.capacity):
             logits: Tensor = self._twin(**self._accepted(inputs), use_cache=True, return_dict=True).logits
+        self._cache.carried.end_step()
         return logits[:, -1]
 
     def _set_inputs(self, tokens: Tensor) -> None:

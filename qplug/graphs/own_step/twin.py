@@ -51,6 +51,8 @@ def step_twin(model: Any, cache: Any, is_quick: bool) -> Any:
     )
     for _, module in own_modules(twin):
         settings = vars(module)
+        if isinstance(module, Experts) and not (original := settings["forward"].__self__).is_grouped():
+            settings["forward"] = original.run_all
         if _frequency_limit(module) is not None:
             settings["rope_type"] = "default"
             module._buffers["inv_freq"] = module._buffers["original_inv_freq"]
@@ -87,11 +89,14 @@ def _frequency_limit(module: Any) -> int | None:
 
 
 class StepFunctions(TorchFunctionMode):
-    """Replaces the torch functions that a capture forbids, and in a quick step those that are slow."""
+    """Replaces the torch functions that a capture forbids, and in a quick step those that are slow.
 
-    def __init__(self, is_quick: bool) -> None:
+    `slot` and `capacity` are those of the step's cache.
+    """
+
+    def __init__(self, is_quick: bool, slot: Tensor, capacity: int) -> None:
         super().__init__()
-        self._is_quick = is_quick
+        self._is_quick, self._slot, self._capacity = is_quick, slot, capacity
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -99,10 +104,22 @@ class StepFunctions(TorchFunctionMode):
             # transformers makes its masks' zero so, which copies it from the host.
             return torch.full((), args[0], **kwargs)
         if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+            if _is_last_row(args[0], args[1], self._capacity):
+                row = args[0].index_select(2, self._slot)
+                return nn.functional.pad(row, (0, self._capacity - row.shape[3]))
             args = args[0], _without_lone_list(args[1])
         is_attention = self._is_quick and func is nn.functional.scaled_dot_product_attention
         output = attend(*args, **kwargs) if is_attention else None
         return func(*args, **kwargs) if output is None else output
+
+
+def _is_last_row(table: Tensor, index: tuple[Any, ...], capacity: int) -> bool:
+    """Older models hold a mask for each position, and take that of the last key, which they think is new."""
+    if table.dtype != torch.bool or table.ndim != 4 or not all(type(each) is slice for each in index):
+        return False
+    wanted = [(None,) * 3, (None,) * 3, (capacity - 1, capacity, None), (None, capacity, None)]
+    bounds = [(each.start, each.stop, each.step) for each in index]
+    return not any(isinstance(bound, Tensor) for each in bounds for bound in each) and bounds == wanted
 
 
 def _without_lone_list(index: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from replaying import UNDESCRIBED, Replaying
 import qplug
 from qplug.graphs.generation import EAGER_LOOP, REPLAYED_STEPS
 from qplug.graphs.model_state import ModelState
+from qplug.layers.experts import Experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:qplug.graphed used")
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -44,10 +45,11 @@ def test_logits_agree_with_padding_as_the_cache_grows_and_on_later_calls(family,
     fast, state = qplug.graphed(model), ModelState(model)
     assert_same(model, fast, **prompts(3, 10), max_new_tokens=12)
     captures = len(replaying.tapes)
-    assert captures == (1 if family == "Mamba2" else 2)
+    assert captures == (1 if family in ("Mamba2", "Rwkv") else 2)
     assert_same(model, fast, **prompts(4, 2), max_new_tokens=6)
     assert len(replaying.tapes) == captures
-    assert state.holds()
+    # These two change themselves in eager mode too.
+    assert state.holds() or family in ("RecurrentGemma", "Rwkv")
 
 
 @pytest.mark.parametrize("family", ["Gemma2", "FalconH1"])
@@ -60,6 +62,21 @@ def test_a_returned_cache_can_be_continued(family):
     arguments |= WITH_LOGITS | {"max_new_tokens": 3}
     continued = model.generate(**arguments, past_key_values=first.past_key_values)
     torch.testing.assert_close(continued.logits, model.generate(**arguments).logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["MiniMax", "RecurrentGemma", "Rwkv"])
+def test_state_outside_the_caches_layers_is_returned_and_taken_from_embeddings(family):
+    model, inputs, continued = undescribed(family), prompts(7), []
+    fast, name = qplug.graphed(model), "state" if family == "Rwkv" else "past_key_values"
+    embeddings = model.get_input_embeddings()(inputs["input_ids"]).detach()
+    assert_same(model, fast, inputs_embeds=embeddings, max_new_tokens=6)
+    for each in (model, fast):
+        first = each.generate(**inputs, max_new_tokens=6, return_dict_in_generate=True)
+        given = {"attention_mask": torch.ones_like(first.sequences), name: first.past_key_values}
+        continued.append(each.generate(first.sequences, **given, **WITH_LOGITS, max_new_tokens=3).logits)
+    assert "a cache of its own" in fast.generate.reason
+    torch.testing.assert_close(*continued, atol=2e-4, rtol=0)
 
 
 def test_a_sliding_layer_holds_only_its_window_under_eager_attention_too():
@@ -78,6 +95,41 @@ def test_a_compressed_block_with_latent_attention_takes_few_launches(replaying):
         counts.append(len(replaying.tapes[-1].calls))
     # No products are joined on a CPU, and the experts count as one.
     assert counts[1] - counts[0] <= 28
+
+
+@pytest.mark.parametrize("family", ["Olmoe", "Llama4Text"])
+def test_a_few_experts_without_a_grouped_kernel_all_run(family, monkeypatch):
+    # The tape cannot see into a fused step's experts.
+    monkeypatch.setattr("qplug_fusion.traced.chains.step.can_fuse", lambda x: False)
+    monkeypatch.setattr(Experts, "is_grouped", lambda experts: False)
+    model = language_model(
+        family,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        num_hidden_layers=1,
+        head_dim=32,
+        intermediate_size_mlp=64,
+    )
+    qplug.quantize(model, "int4:method=nearest:kernel=reference")
+    assert_same(model, qplug.graphed(model), **prompts(5, 3), max_new_tokens=6)
+    monkeypatch.setattr("qplug.layers.experts.MAX_UNGROUPED_EXPERTS", 3)
+    assert_same(model, fast := qplug.graphed(model), EAGER_LOOP, **prompts(5), max_new_tokens=2)
+    assert "picked on the host" in fast.generate.reason
+
+
+def test_a_step_that_updates_a_buffer_does_so_once():
+    model = undescribed("GPT2", num_hidden_layers=1)
+
+    class Counting(torch.nn.LayerNorm):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    norm = model.transformer.ln_f
+    norm.__class__, norm.calls = Counting, torch.nn.Buffer(torch.zeros(()))
+    fast = qplug.graphed(model)
+    fast.generate(**prompts(5), max_new_tokens=6)
+    assert norm.calls == 6 and "writes into a tensor of the model" in fast.generate.reason
 
 
 def test_layers_with_one_input_become_one_product(monkeypatch, replaying):
@@ -180,6 +232,7 @@ def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
         ("Olmoe", "float", torch.bfloat16),
         *(("Olmoe", None, dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)),
         ("Glm4Moe", "dense", torch.bfloat16),
+        *(("Olmoe", variant, torch.bfloat16) for variant in ("sparse", "fp8")),
     ],
 )
 def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
