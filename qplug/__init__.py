@@ -32,6 +32,7 @@ from qplug.records import Statistics as Statistics
 from qplug.records import Workload as Workload
 from qplug.results import Report as Report
 from qplug.results import Result as Result
+from qplug.stored_model import StoredModel as StoredModel
 from qplug.weight_format import E4M3 as E4M3
 from qplug.weight_format import WeightFormat as WeightFormat
 
@@ -39,6 +40,7 @@ from qplug.weight_format import WeightFormat as WeightFormat
 if TYPE_CHECKING:
     from qplug.checkpoint.exporting import export as export
     from qplug.checkpoint.folder import is_saved as is_saved
+    from qplug.checkpoint.reading.finding import is_readable as is_readable
     from qplug.checkpoint.save_and_load import load as load
     from qplug.checkpoint.save_and_load import load_companions as load_companions
     from qplug.checkpoint.save_and_load import save as save

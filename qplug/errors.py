@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class QplugError(Exception):
@@ -50,3 +51,14 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, QplugError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Libraries and file systems raise all kinds of errors, and callers should need to catch only one."""
+    try:
+        yield
+    except QplugError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{action}: {one_line(error)}") from error

@@ -1,9 +1,9 @@
 """The extension points. An implementation takes only the arguments that it wants, by name.
 
 Backends are found in the entry-point group `qplug.backends`, models in `qplug.models`, metrics in
-`qplug.metrics`, fusions in `qplug.fusions` and export formats in `qplug.formats`. Each plugin gets a manager
-of its own, so a backend's hooks are called only for its own variants. Keep a hook module light, and import
-torch inside the hooks: listing backends loads them all.
+`qplug.metrics`, fusions in `qplug.fusions`, export formats in `qplug.formats`, and formats that are only read
+in `qplug.readers`. Each plugin gets a manager of its own, so a backend's hooks are called only for its own
+variants. Keep a hook module light, and import torch inside the hooks: listing backends loads them all.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from qplug.records import (
     Statistics,
     Workload,
 )
+from qplug.stored_model import StoredModel
 
 if TYPE_CHECKING:
     import torch
@@ -91,6 +92,16 @@ def qplug_load_layer(
     `layer` is the original on the meta device: it gives the shape and the dtype, and holds no values.
     `tensors` is the `state_dict()` that the replacement had when it was saved, on the target device. Check
     them, and raise `ValueError` for a wrong shape or an index out of range. Return the finished module.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_adopt_codes(layer: nn.Linear, codes: Codes) -> tuple[str, nn.Module] | None:
+    """Hold another tool's codes as they are. Runs for each compressed weight that a format plugin reads.
+
+    `layer` has its bias, and its weight is on the meta device. `codes` are on the target device. Return the
+    variant whose `qplug_load_layer` would rebuild the module, such as "int4:group=32", and the module. Return
+    `None` for codes that it would change or run otherwise, and raise `ValueError` for damaged ones.
     """
 
 
@@ -219,6 +230,16 @@ def qplug_write_format(
     each time that one is looked up. Raise `qplug.FormatError` with the reason if the format cannot hold them
     exactly. Whatever was written is then thrown away, and the user is told which variant would do.
     The core adds `card` to a folder as README.md. A format that can be a single file should hold it too.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_read_format(path: Path) -> StoredModel | None:
+    """For a format: open the file or folder that `qplug.load` or `--model` names, or return `None`.
+
+    Read only headers here, since this may run several times. The core then calls each tensor's function once,
+    and packs its codes before it reads the next. Raise `qplug.CheckpointError` for a damaged file or a scheme
+    that the codes cannot express. A `ValueError` from a tensor's function is reported under its name.
     """
 
 

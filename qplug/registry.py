@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pluggy
@@ -17,6 +18,7 @@ MODELS = "qplug.models"
 METRICS = "qplug.metrics"
 FUSIONS = "qplug.fusions"
 FORMATS = "qplug.formats"
+READERS = "qplug.readers"
 REPORTS = "qplug.reports"
 
 _NOUNS = {
@@ -25,6 +27,7 @@ _NOUNS = {
     METRICS: "metric plugin",
     FUSIONS: "fusion plugin",
     FORMATS: "export format",
+    READERS: "reader",
     REPORTS: "report layout",
 }
 
@@ -92,7 +95,20 @@ def package_of(entry_point: importlib.metadata.EntryPoint) -> tuple[str, str]:
 def load_plugin(group: str, name: str) -> Plugin:
     """Import one plugin and check its hooks. Raises `UsageError` if unknown and `PluginError` if broken."""
     # Listing entry points reads every installed package's metadata, so callers should keep the result.
-    entry_point = find_entry_point(group, name)
+    return _loaded(find_entry_point(group, name))
+
+
+def load_plugins(group: str) -> Iterator[Plugin | PluginError]:
+    """Import a group's plugins one by one, in alphabetical order. A broken one comes as its error."""
+    for entry_point in sorted(importlib.metadata.entry_points(group=group), key=lambda each: each.name):
+        try:
+            yield _loaded(entry_point)
+        except PluginError as error:
+            yield error
+
+
+def _loaded(entry_point: importlib.metadata.EntryPoint) -> Plugin:
+    group, name = entry_point.group, entry_point.name
     package, version = package_of(entry_point)
     try:
         manager = _manager_for(entry_point.value)

@@ -102,7 +102,7 @@ def from_tensors(scheme: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> qp
     elif "weight_packed" in tensors:
         outputs, features = _tensor(tensors, "weight_shape", torch.int64, torch.int32, shape=(2,)).tolist()
         packed = _tensor(tensors, "weight_packed", torch.int32, shape=(outputs, _words(features, bits)))
-        values = _unpack(packed, bits, features).view(torch.int8) + _signed(bits)[0]
+        values = unpack_words(packed, bits, features).view(torch.int8) + _signed(bits)[0]
     else:
         values = _within(_tensor(tensors, "weight", torch.int8), bits, "weight")
 
@@ -127,7 +127,7 @@ def from_tensors(scheme: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> qp
             packed = _tensor(
                 tensors, "weight_zero_point", torch.int32, shape=(_words(shape[0], bits), shape[1])
             )
-            codes.zero_points = format.levels_at(_unpack(packed.T, bits, shape[0]).T)
+            codes.zero_points = format.levels_at(unpack_words(packed.T, bits, shape[0]).T)
         else:
             plain = _within(
                 _tensor(tensors, "weight_zero_point", torch.int8, shape=shape), bits, "weight_zero_point"
@@ -151,7 +151,7 @@ def _read_fp4(weights: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> qplu
         format, outer = (_NVFP4, 1 / divisor) if is_power_of_two else (_NVFP4_DIVIDED, divisor)
         outer, dtype = outer.expand(outputs, 1), torch.float8_e4m3fn
     stored = _tensor(tensors, "weight_scale", dtype, shape=(outputs, math.ceil(features / group)))
-    values = format.levels_at(fp4.places_of(_unpack(packed, 4, features)))
+    values = format.levels_at(fp4.places_of(unpack_words(packed, 4, features)))
     return qplug.Codes(values, format.load_scales(stored, outer), format=format, outer_scales=outer)
 
 
@@ -212,7 +212,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return stream.view(torch.int32)[:, : _words(count, bits)].contiguous()
 
 
-def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+def unpack_words(packed: Tensor, bits: int, count: int) -> Tensor:
     """The uint8 [rows, count] that `_pack` was given."""
     stream = packed.contiguous().view(-1).view(torch.uint8).view(len(packed), -1)
     eights = functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))

@@ -20,15 +20,15 @@ from tokenizers import Tokenizer, decoders
 import qplug
 from qplug_export.gguf_refusal import unheld
 
-_GPT2 = "GPT-2's own"
+GPT2, SINGLE_DIGITS = "GPT-2's own", "single digits"
 _ENDING = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = _SUFFIX + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 # Each way to split has its names, and each name says whether a word of the vocabulary skips the merges.
 SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
-    (_GPT2,): {"gpt-2": False},
-    ("single digits", _GPT2): {"smollm": False},
+    (GPT2,): {"gpt-2": False},
+    (SINGLE_DIGITS, GPT2): {"smollm": False},
     (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): {"llama-bpe": True, "dbrx": False},
     (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDING,): {"qwen2": False},
     (f"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _ENDING,): {
@@ -51,7 +51,7 @@ SPLITTERS: dict[tuple[str, ...], dict[str, bool]] = {
     ): {"deepseek-v3": False},
 }
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NEVER_MERGED = -1e9
 
 
@@ -158,7 +158,7 @@ def _merges_within_lines(rules: dict[str, Any]) -> bool:
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:
     replaces_spaces = step.get("pattern", {"String": " "}) == {"String": " "}
-    return _SPACE in step.values() and replaces_spaces and not step.get("split")
+    return SPACE in step.values() and replaces_spaces and not step.get("split")
 
 
 def _unmerged_words(rules: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
@@ -208,9 +208,9 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
 def _splits(steps: list[dict[str, Any]]) -> Iterator[str]:
     for step in steps:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            yield from [_GPT2] if step["use_regex"] else []
+            yield from [GPT2] if step["use_regex"] else []
         elif step["type"] == "Digits" and step["individual_digits"]:
-            yield "single digits"
+            yield SINGLE_DIGITS
         elif (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
             # A line break may stand in a pattern as itself.
             yield step["pattern"].get("Regex", step["type"]).replace("\r", r"\r").replace("\n", r"\n")
@@ -223,7 +223,7 @@ def _token_type(token: str | None, is_special: bool | None, has_bytes: bool) -> 
     if token is None:
         return gguf.TokenType.UNUSED
     # llama.cpp prints an added token as it is spelled, and so would print Gemma's indents as marks.
-    if is_special is not None and (is_special or not (has_bytes and _SPACE in token)):
+    if is_special is not None and (is_special or not (has_bytes and SPACE in token)):
         return gguf.TokenType.CONTROL if is_special else gguf.TokenType.USER_DEFINED
     return (
         gguf.TokenType.BYTE

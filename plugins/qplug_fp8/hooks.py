@@ -38,6 +38,19 @@ def qplug_load_layer(layer: nn.Linear, options: Options, tensors: Mapping[str, T
     return layer_class(options).from_saved(layer, tensors)
 
 
+@qplug.hookimpl
+def qplug_adopt_codes(layer: nn.Linear, codes: qplug.Codes) -> tuple[str, nn.Module] | None:
+    is_plain = codes.input_scale is None and codes.input_order is None
+    if not (
+        codes.rounds_inputs and is_plain and codes.format.levels == qplug.E4M3 and codes.group in (None, 128)
+    ):
+        return None
+    kind = layer_class(Options(128 if codes.group else None))
+    # This checks the values, as loading does.
+    module = kind.from_saved(layer, kind.from_codes(layer, codes).state_dict())
+    return f"fp8:block={codes.group}" if codes.group else "fp8", module
+
+
 def layer_class(options: Options) -> type[Fp8Linear | BlockFp8Linear]:
     from qplug_fp8.layer import BlockFp8Linear, Fp8Linear
 

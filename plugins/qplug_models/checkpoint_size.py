@@ -41,6 +41,8 @@ def checkpoint_bytes(source: Source, workload: qplug.Workload) -> int:
     """Return what the workload's model takes in the source's files, or 0 if they cannot be found."""
     if source.kind == "file":
         return _share_of_file(Path(source.ref), workload.model)
+    if source.kind == "read":
+        return 0
     if source.kind != "pipeline":
         return _folder_bytes(source.ref, "")
     sizes = [_folder_bytes(source.ref, name) for name in str(workload.details["components"]).split(",")]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import textwrap
+import warnings as python_warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from qplug_models.denoiser import denoiser_workload
 from qplug_models.flags import NoInputsError
 from qplug_models.pipeline import denoiser_name, pipeline_workload
 from qplug_models.single_file import load_single_file, read_weights, stored_dtype
-from qplug_models.source import Companions, Loaded, Source
+from qplug_models.source import Companions, Loaded, Source, is_readable
 from qplug_models.speech import speech_workload
 from qplug_models.vision import vision_workload
 from qplug_models.vision_language import vision_language_workload
@@ -38,7 +40,7 @@ def pretrained_workload(
     try:
         if "pipeline" in companions:
             workload = pipeline_workload(companions["pipeline"].to(device), settings)
-        elif source.kind == "transformers":
+        elif source.kind in ("transformers", "read"):
             workload = _transformers_workload(model.to(device).eval(), companions, settings)
         else:
             workload = denoiser_workload(model.to(device), settings, seed)
@@ -83,6 +85,8 @@ def _load(source: Source, device: torch.device, dtype: torch.dtype | None, trust
             source.config.get("auto_map") and source.model_class() is None
         ):
             return _load_saved(source.ref, device, dtype)
+        if source.kind == "read" or _has_readable_codes(source):
+            return _load_read(source, device, dtype, trusted)
         if source.kind == "transformers":
             return _load_transformers(source, dtype, trusted)
         return _load_diffusers(source, dtype, trusted)
@@ -105,6 +109,39 @@ def _load_saved(folder: str, device: torch.device, dtype: torch.dtype | None) ->
     if dtype not in (None, getattr(model, "dtype", None)):
         companions.get("pipeline", model).to(dtype=dtype)
     return model, companions, ()
+
+
+def _has_readable_codes(source: Source) -> bool:
+    """A method that no plugin reads is left to transformers, which would skip one that it does not know."""
+    if source.kind != "transformers" or source.model_class() is None:
+        return False
+    parts = (source.config, source.config.get("text_config") or {})
+    settings = next(filter(None, (part.get("quantization_config") for part in parts)), None)
+    if (settings or Path(source.ref).is_dir()) and is_readable(source.ref):
+        return True
+    from transformers.quantizers import AutoHfQuantizer
+
+    if settings and not AutoHfQuantizer.supports_quant_method(settings):
+        method = settings.get("quant_method")
+        raise qplug.UsageError(f"{source.ref} was quantized as {method!r}, which no installed plugin reads")
+    return False
+
+
+def _load_read(source: Source, device: torch.device, dtype: torch.dtype | None, trusted: bool) -> Loaded:
+    with python_warnings.catch_warnings(record=True) as caught:
+        python_warnings.simplefilter("always", UserWarning)
+        try:
+            model = qplug.load(source.ref, device=device, dtype=dtype)
+        except qplug.CheckpointError as error:
+            raise qplug.UsageError(str(error)) from error
+    warnings = tuple(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+    if source.kind != "read":
+        companions, lacking = _load_companions(source.ref, model, trusted)
+        return model, companions, warnings + lacking
+    try:
+        return model, qplug.load_companions(source.ref, model), warnings
+    except qplug.CheckpointError as error:
+        return model, {}, (*warnings, f"the inputs are random, because {error}")
 
 
 def _load_diffusers(source: Source, dtype: torch.dtype | None, trusted: bool) -> Loaded:

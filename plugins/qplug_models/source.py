@@ -23,21 +23,26 @@ DENOISERS = ("unet", "transformer")
 _SENTENCE_MODULES = "modules.json"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FORMS = (
-    f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, file.safetensors "
-    "or file.py:function"
+    f"--model takes {', '.join(UNETS)}, a hub name such as org/name, a folder, file.gguf, "
+    "file.safetensors or file.py:function"
 )
 
 
 @dataclass(frozen=True)
 class Source:
-    """For a single file, `config["config"]` is the folder or repository of its configuration, if known."""
+    """For a single file, `config["config"]` is the folder or repository of its configuration, if known.
+
+    The kind "read" is another tool's checkpoint with no `config.json`, which a format plugin reads.
+    """
 
     ref: str
-    kind: Literal["pipeline", "diffusers", "transformers", "file"]
+    kind: Literal["pipeline", "diffusers", "transformers", "file", "read"]
     config: dict[str, Any]
 
     def model_class(self) -> Any:
         """The library's own class that the configuration names, or `None` if it has no such class."""
+        if self.kind == "read":
+            return None
         if self.kind == "transformers":
             # timm's configurations name no class, and AutoModel would drop the classifier.
             is_timm_classifier = "pretrained_cfg" in self.config and self.config.get("num_classes")
@@ -91,8 +96,13 @@ def find_source(ref: str) -> Source:
     if option or (ref.endswith(".safetensors") and not Path(ref).is_dir()):
         return _single_file(f"{path}.safetensors" if option else ref, option)
     folder = Path(ref).expanduser()
+    is_bare = folder.exists() and not any(Path(folder, name).is_file() for name in (_CONFIG, _PIPELINE_INDEX))
+    if (is_bare or ref.endswith(".gguf")) and is_readable(ref):
+        return Source(ref, "read", {})
     if folder.is_dir():
         ref = str(folder)
+    elif ref.endswith(".gguf") and not folder.exists():
+        raise qplug.UsageError(f"there is no file {ref}")
     elif folder.exists():
         raise qplug.UsageError(f"{ref} is a file; {_FORMS}")
     elif near := difflib.get_close_matches(ref.partition(":")[0].lower(), UNETS, n=1, cutoff=0.7):
@@ -113,6 +123,14 @@ def find_source(ref: str) -> Source:
         f"{ref} has neither {_CONFIG} nor {_PIPELINE_INDEX}, so it is no transformers or diffusers model; "
         "load it in a function of your own, and give that as file.py:function"
     )
+
+
+def is_readable(ref: str) -> bool:
+    """A damaged checkpoint is a wrong call here, and no fault of this plugin's."""
+    try:
+        return qplug.is_readable(ref)
+    except qplug.CheckpointError as error:
+        raise qplug.UsageError(str(error)) from error
 
 
 def _single_file(path: str, option: str) -> Source:

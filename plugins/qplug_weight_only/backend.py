@@ -102,12 +102,21 @@ class WeightOnlyBackend:
         from torch import nn
 
         from qplug_weight_only.layer import WeightOnlyLinear
+        from qplug_weight_only.reordered import ORDER, ReorderedLinear
 
         if not isinstance(layer, nn.Linear):
             raise ValueError(f"this backend holds linear layers only, not {layer}")
-        loaded = WeightOnlyLinear(layer, tensors, self.format_for(options, layer.in_features), options.kernel)
+        kind = ReorderedLinear if ORDER in tensors else WeightOnlyLinear
+        loaded = kind(layer, tensors, self.format_for(options, layer.in_features), options.kernel)
         loaded.packed.check()
         return loaded
+
+    @qplug.hookimpl
+    def qplug_adopt_codes(self, layer: nn.Linear, codes: qplug.Codes) -> tuple[str, nn.Module] | None:
+        """Any backend of the family answers for all of them."""
+        from qplug_weight_only.adoption import adopt
+
+        return adopt(layer, codes)
 
     @qplug.hookimpl
     def qplug_make_trainable(self, layer: nn.Module) -> qplug.Trainable | None:

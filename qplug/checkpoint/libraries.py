@@ -8,7 +8,8 @@ from __future__ import annotations
 import copy
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -97,8 +98,6 @@ def declare_layers(folder: Path, saved: SavedConfig) -> None:
 
 def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
     """The float model with its parameters on the meta device."""
-    from accelerate import init_empty_weights
-
     if entry.library not in ("transformers", "diffusers"):
         raise CheckpointError(
             f"{folder} holds a {entry.architecture}, which qplug cannot build; "
@@ -106,20 +105,32 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
         )
     kind = model_class(entry)
     configs = folder / entry.config_folder
-    # Buffers and plain tensors stay real: they are small, and a model may compute with them as it is built.
-    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-        if entry.library == "diffusers":
+    if entry.library == "diffusers":
+        with _hollow():
             model = kind.from_config(kind.load_config(configs))
-        else:
-            attention = entry.attention if entry.attention in _ATTENTION else None
-            model = kind._from_config(
-                kind.config_class.from_pretrained(configs), attn_implementation=attention
-            )
+    else:
+        model = transformers_skeleton(kind, kind.config_class.from_pretrained(configs), entry.attention)
     if (configs / _GENERATION_CONFIG).exists():
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig.from_pretrained(configs)
     return cast(nn.Module, model)
+
+
+def transformers_skeleton(kind: Any, config: Any, attention: str | None = None) -> Any:
+    """The implementations that the configuration names are passed over, since they may be code on the hub."""
+    attention = attention if attention in _ATTENTION else None
+    with _hollow():
+        return kind._from_config(config, attn_implementation=attention, experts_implementation=None)
+
+
+@contextmanager
+def _hollow() -> Iterator[None]:
+    from accelerate import init_empty_weights
+
+    # Buffers and plain tensors stay real: they are small, and a model may compute with them as it is built.
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        yield
 
 
 def write_companions(folder: Path, model: nn.Module, companions: Mapping[str, Any], layout: Layout) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from qplug.checkpoint.unused_tensors import source_folder
 from qplug.export_format import ModelCard
-from qplug.layers.label import compressed_layers
+from qplug.layers.label import READ, compressed_layers
 from qplug.records import Settings
 
 CARD = "README.md"
@@ -60,7 +60,11 @@ def _variants(model: nn.Module) -> str:
         ":".join(
             [
                 label.backend,
-                *(f"{key}={text}" for key, text in label.options.items() if _PLAIN.fullmatch(text)),
+                *(
+                    f"{key}={text}"
+                    for key, text in label.options.items()
+                    if key != READ and _PLAIN.fullmatch(text)
+                ),
             ]
         )
         for _, _, label in compressed_layers(model)

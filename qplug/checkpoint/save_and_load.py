@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +15,20 @@ from qplug.checkpoint.contents import LibraryCall, foreseen_files, write_content
 from qplug.checkpoint.folder import check_destination, is_interrupted, is_saved, latest_save, replacing
 from qplug.checkpoint.fused_projections import fuse_as_saved
 from qplug.checkpoint.layers import finalize_loaded, find_loaders, rebuild_layer
-from qplug.checkpoint.library_form import is_holder_guard, without_guard
-from qplug.checkpoint.manifest import Manifest, read_manifest, verify_files, verify_manifest
+from qplug.checkpoint.library_form import METHOD, is_holder_guard, without_guard
+from qplug.checkpoint.manifest import Manifest, ModelEntry, read_manifest, verify_files, verify_manifest
 from qplug.checkpoint.ownership import check_vacant
 from qplug.checkpoint.plain_attributes import assign_attributes
+from qplug.checkpoint.reading.finding import find_stored, local_path, quantization_method
 from qplug.checkpoint.state import assign_state, check_fit, owner_of
 from qplug.checkpoint.tensor_files import read_tensors
 from qplug.checkpoint.unsealed import companion_roles, find_unsealed, load_unsealed
 from qplug.compress.holders import opened_as_saved
 from qplug.compress.walk import find_layers, require_module
-from qplug.errors import CheckpointError, QplugError, one_line
+from qplug.errors import CheckpointError, explained
 from qplug.inputs.components import Components, with_model
 from qplug.layers.loader import Loader
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from qplug.stored_model import StoredModel
 
 
 def save(
@@ -60,7 +58,7 @@ def write_checkpoint(
     """Save. With `keep_results`, the recipe and the report in the folder are this model's, and stay."""
     model, companions = _subject(model, companions)
     with (
-        _explained(f"cannot save to {folder}"),
+        explained(f"cannot save to {folder}"),
         replacing(folder, keep_results=keep_results, shares_folder=call is not None) as staging,
     ):
         write_contents(staging, model, companions, call)
@@ -70,7 +68,7 @@ def check_saveable(model: nn.Module, folder: Path, companions: Mapping[str, Any]
     """Raise now what `save` would raise after the model is compressed, for its folder or its companions."""
     model, companions = _subject(model, companions)
     check_destination(folder)
-    with _explained(f"cannot save to {folder}"):
+    with explained(f"cannot save to {folder}"):
         names = foreseen_files(model, companions)
         # Held from now on, since their folder may be gone when the work is done.
         unused_tensors.keep(model, unused_tensors.unused_tensors(model))
@@ -95,21 +93,31 @@ def load(
     model: nn.Module | None = None,
     *,
     device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """The saved model, in evaluation mode and in the dtypes that it was saved in.
+    """The saved model, in evaluation mode.
 
-    folder: what `qplug.save` or `save_pretrained` wrote, or the hub name of such a folder.
+    folder: what `qplug.save` or `save_pretrained` wrote, or the hub name of such a folder. It may also be
+        another tool's checkpoint that a format plugin reads, such as a `.gguf` file, whose codes are kept.
     model: the uncompressed model to load into, with any values or on the meta device. Needed unless the
         model's class is one of transformers' or diffusers' own. A load that is refused leaves it unchanged.
     device: by default that of `model`, or else the CPU.
+    dtype: that of the float tensors, and by default the one that they were saved in.
 
     The folder may be read-only, and its files may be links, as in the hub's cache. Raises `CheckpointError`
     for a damaged file, a newer format, a backend that is not installed, or a tensor that does not fit.
     """
-    with _explained(f"cannot load {folder}"), torch.inference_mode(False), torch.no_grad():
-        with latest_save(_local(folder)) as path:
+    with explained(f"cannot load {folder}"), torch.inference_mode(False), torch.no_grad():
+        local = local_path(folder)
+        if stored := _of_another_tool(local):
+            from qplug.checkpoint.reading.assembly import assemble
+
+            if model is not None:
+                raise CheckpointError(f"{folder} is another tool's checkpoint, and takes no model=")
+            return assemble(stored, torch.device(device or "cpu"), dtype)
+        with latest_save(local) as path:
             if entry := find_unsealed(path):
-                return load_unsealed(path, entry, model, device)
+                return _cast(load_unsealed(path, entry, model, device), dtype)
             manifest = read_manifest(path)
             loaders = find_loaders(manifest.layers, manifest.backends)
             verify_manifest(path)
@@ -128,32 +136,41 @@ def load(
             _restore(inner, manifest, loaders, tensors, target)
         unused_tensors.keep(inner, unused)
         finalize_loaded(model.eval(), loaders.values())
-    return model
+    return _cast(model, dtype)
 
 
 def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[str, Any]:
     """What was saved with a model, by role. A pipeline is built around `model`, on the same device."""
-    with _explained(f"cannot load the companions in {folder}"), latest_save(_local(folder)) as path:
-        if entry := find_unsealed(path):
-            roles, variant = companion_roles(path), None
-        else:
-            manifest = read_manifest(path)
-            verify_manifest(path)
-            verify_files(path, manifest.files, sorted(manifest.files.keys() - _own_files(manifest)))
-            entry, variant = manifest.model, manifest.variant
-            roles = companion_roles(path) if manifest.shares_folder else manifest.companions
-        known = (role for role in roles if role in libraries.ROLES)
-        return {role: libraries.read_companion(path, role, model, entry, variant) for role in known}
+    with explained(f"cannot load the companions in {folder}"):
+        local = local_path(folder)
+        stored = _of_another_tool(local)
+        if stored and stored.companions:
+            return dict(stored.companions())
+        with latest_save(local) as path:
+            if entry := ModelEntry("transformers", "", ".", None) if stored else find_unsealed(path):
+                roles, variant = companion_roles(path), None
+            else:
+                manifest = read_manifest(path)
+                verify_manifest(path)
+                verify_files(path, manifest.files, sorted(manifest.files.keys() - _own_files(manifest)))
+                entry, variant = manifest.model, manifest.variant
+                roles = companion_roles(path) if manifest.shares_folder else manifest.companions
+            known = (role for role in roles if role in libraries.ROLES)
+            return {role: libraries.read_companion(path, role, model, entry, variant) for role in known}
 
 
-def _local(folder: str | os.PathLike[str]) -> Path:
-    """A text of the form org/name is a hub name, unless there is such a folder."""
-    if not (isinstance(folder, str) and _HUB_NAME.fullmatch(folder)) or Path(folder).exists():
-        return Path(folder)
-    from huggingface_hub import snapshot_download
+def _of_another_tool(path: Path) -> StoredModel | None:
+    if is_saved(path) or not path.exists():
+        return None
+    stored = find_stored(path)
+    if stored is None and (method := quantization_method(path)) not in (None, METHOD):
+        raise CheckpointError(f"{path} was quantized as {method!r}, which no installed plugin reads")
+    return stored
 
-    with _explained(f"{folder} is no folder, and the hub did not give it"):
-        return Path(snapshot_download(folder))
+
+def _cast(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """A needless cast would also reach the buffers that a library keeps in FP32."""
+    return model if dtype in (None, getattr(model, "dtype", None)) else model.to(dtype=dtype)
 
 
 def _own_files(manifest: Manifest) -> list[str]:
@@ -206,14 +223,3 @@ def _restore(
     assign_attributes(model, attributes, device, only_empty=manifest.model.library is not None)
     for name, module in replacements.items():
         sites[name].put(module)
-
-
-@contextmanager
-def _explained(action: str) -> Iterator[None]:
-    """Libraries and file systems raise all kinds of errors, and callers should need to catch only one."""
-    try:
-        yield
-    except QplugError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{action}: {one_line(error)}") from error

@@ -99,6 +99,10 @@ def _is_declared(name: str, modules: Mapping[str, nn.Module]) -> bool:
     return is_set_in_call or (type(modules[owner]) in kinds and hasattr(modules[owner], attribute))
 
 
+def is_constant(name: str) -> bool:
+    return _CONSTANTS.search(name) is not None
+
+
 def map_saved(files: Iterable[Path]) -> dict[str, Tensor]:
     """Map those among the files of a save."""
     return map_tensors(path for path in files if path.match(f"{STEM}*.safetensors"))

@@ -13,7 +13,7 @@ from qplug.cli.session import session
 from qplug.errors import UsageError
 from qplug.registry import FORMATS, find_entry_point
 from qplug.run.checks import check_recipe, check_variant
-from qplug.run.inspection import Candidate
+from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT, Candidate
 from qplug.run.scheduler import RowScheduler
 
 
@@ -37,8 +37,9 @@ def quantize(
     format: flags.Format = "table",
 ) -> None:
     """Compress one model and save it."""
-    if (backend is None) == (recipe is None):
-        raise UsageError("give either --backend, such as --backend dense, or --recipe")
+    # A model that is compressed already needs neither, and is written as it is.
+    if (backend is None) == (recipe is None) and (backend is not None or subject.spec().ref is None):
+        raise UsageError(NEEDS_A_VARIANT)
     if backend is not None and "," in backend:
         raise UsageError(f"--backend takes one variant, not {backend!r}; qplug run compares several")
     if export is not None:
@@ -46,7 +47,11 @@ def quantize(
     model = subject.spec()
     flags.check_writable(out)
     with session("run", timeout, format, None) as (pool, builder):
-        candidate = check_recipe(pool, recipe) if recipe is not None else check_variant(pool, str(backend))
+        candidate = AS_IT_IS
+        if backend is not None or recipe is not None:
+            candidate = (
+                check_recipe(pool, recipe) if recipe is not None else check_variant(pool, str(backend))
+            )
         _check_destination(candidate, out, export)
         aside = free_subfolder(out)
         RowScheduler(pool, builder).quantize(model, candidate, out, offload, export)

@@ -49,8 +49,8 @@ class LayerFilter:
         self._held_aside = {id(value) for value in _unregistered_references(model)}
 
     def reason_to_skip(self, site: Site, core: CoreOptions) -> str | None:
-        if label_of(site.module) is not None:
-            return ALREADY_COMPRESSED
+        if (label := label_of(site.module)) is not None:
+            return self._unwanted(site, core) if label.is_read else ALREADY_COMPRESSED
         if is_quantized_elsewhere(site.module):
             return ALREADY_QUANTIZED
         return self._unwanted(site, core) or self._unsafe(site)
@@ -99,7 +99,7 @@ class LayerFilter:
             return "part of an adapter"
         if any(isinstance(parent, nn.MultiheadAttention) for parent, _ in site.places):
             return "nn.MultiheadAttention reads the weight and never calls the layer"
-        if reason := _departure_from_plain(module):
+        if reason := departure_from_plain(module):
             return reason
         if module.get_parameter("weight").is_meta and not self._loading:
             return "its weight is on the meta device"
@@ -117,7 +117,7 @@ def parent_reads_weight(site: Site) -> bool:
     return any(_is_adapter_wrapper(place[0]) or _reads_values(*place) for place in site.places)
 
 
-def _departure_from_plain(module: nn.Module) -> str | None:
+def departure_from_plain(module: nn.Module) -> str | None:
     """What a module has that a backend, which sees only a weight and a bias, would drop."""
     if hasattr(module, "_hf_hook"):
         return "under accelerate's hooks; quantize first and offload afterwards"

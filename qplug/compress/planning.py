@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from qplug.compress.calibration.source import MoreNoise
-from qplug.compress.coverage import unsupported_layers
+from qplug.compress.coverage import ALREADY_COMPRESSED, unsupported_layers
 from qplug.compress.filters import LayerFilter
 from qplug.compress.replace import PlannedVariant, plan_variant
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, names_of
 from qplug.errors import UsageError
+from qplug.layers.label import READ, label_of, spell_options
 from qplug.layers.table import Table
 from qplug.records import Calibration, Context, Skip
 from qplug.variants.globs import LayerNames
@@ -106,6 +107,13 @@ def _has_no_input(site: Site) -> bool:
     return site.is_table and all(isinstance(parent, Table) for parent, _ in site.places)
 
 
+def _is_read_as(site: Site, resolved: ResolvedVariant) -> bool:
+    """Whether another tool's codes are in the variant already, so that rounding again would only lose."""
+    label = label_of(site.module)
+    own = spell_options(resolved.options) | {READ: "true"}
+    return label is not None and (label.backend, label.options) == (resolved.plugin.name, own)
+
+
 def plan_work(
     layer_filter: LayerFilter,
     variant: VariantLike,
@@ -133,6 +141,8 @@ def plan_work(
         for name in names:
             if reason := layer_filter.reason_to_skip(sites[name], resolved.core):
                 summary.skipped[name] = reason
+            elif _is_read_as(sites[name], resolved):
+                summary.skipped[name] = ALREADY_COMPRESSED
             elif resolved.core.embeddings in (True, "unrotated") and layer_filter.is_embedding(sites[name]):
                 if isinstance(rows := _plan_rows(resolved, context), Skip):
                     summary.skipped[name] = rows.reason

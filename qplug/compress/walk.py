@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -115,8 +116,13 @@ def weight_shape(module: nn.Module) -> tuple[int, ...]:
 
 
 def plain_layer(module: nn.Module) -> PlainLayer:
-    """An exact `nn.Linear` or `nn.Conv2d` with no hooks. It shares the weight unless it must transpose it."""
-    weight, bias = module.get_parameter("weight"), module._parameters.get("bias")
+    """An exact `nn.Linear` or `nn.Conv2d` with no hooks. It shares the weight unless it must transpose it.
+
+    A compressed layer is decoded.
+    """
+    source: Any = module
+    weight = module.get_parameter("weight") if label_of(module) is None else source.weight.clone()
+    bias = module._parameters.get("bias")
     values = weight.detach().T if is_conv1d(module) else weight.detach()
     values = values.contiguous() if values.ndim == 2 else values
     own_bias = None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
@@ -135,6 +141,7 @@ def inherit(replacement: nn.Module, original: nn.Module) -> None:
             vars(replacement)[table] = inherited
     if original._backward_hooks:
         replacement._is_full_backward_hook = original._is_full_backward_hook
-    for attribute, value in vars(original).items():
+    # A compressed layer's attributes describe its own codes.
+    for attribute, value in (vars(original) if label_of(original) is None else {}).items():
         if attribute != _STORED_TENSORS and not hasattr(replacement, attribute):
             vars(replacement)[attribute] = value

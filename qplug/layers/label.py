@@ -15,6 +15,9 @@ CONV_GEOMETRY = (
     *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
     *("padding_mode", "transposed", "output_padding", "_reversed_padding_repeated_twice"),
 )
+# Among a label's options this marks a layer that was read from another tool's checkpoint. It is no option of
+# the backend's, and stands there so that saves and pickles keep it.
+READ = "qplug.read"
 _ATTRIBUTE = "_qplug_origin"  # Pickled models hold this name, and those of the label's fields.
 
 
@@ -28,6 +31,11 @@ class LayerLabel:
     dtype: torch.dtype
     has_bias: bool
     geometry: Mapping[str, Any]
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the codes are another tool's. With no float original, they are what variants start from."""
+        return READ in self.options
 
     @staticmethod
     def of(layer: nn.Linear | nn.Conv2d, backend: str, options: Mapping[str, str]) -> LayerLabel:

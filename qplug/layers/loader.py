@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qplug.errors import CheckpointError, QplugError
+from qplug.layers.label import READ
 from qplug.registry import BACKENDS, Plugin, load_plugin, plugin_names
 from qplug.variants.options import build_options, option_names
 from qplug.variants.resolve import describe_backend, missing_libraries
@@ -58,7 +59,7 @@ def find_loader(name: str, options: Mapping[str, str], package: str | None = Non
         description = describe_backend(plugin)
         if missing := missing_libraries(description):
             raise CheckpointError(missing)
-        if unknown := options.keys() - option_names(description.options):
+        if unknown := options.keys() - {READ, *option_names(description.options)}:
             raise CheckpointError(f"it has no option {min(unknown)!r}; install {package or 'a newer one'}")
         return Loader(plugin, description.options and build_options(description.options, options))
     except QplugError as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from qplug.errors import UsageError
 from qplug.records import Context, Skip
-from qplug.run.inspection import Candidate
+from qplug.run.inspection import AS_IT_IS, Candidate
 from qplug.run.jobs import ModelSpec
 from qplug.run.travel import may_read_any_data
 from qplug.variants.recipe import read_recipe
@@ -36,6 +36,8 @@ def ignoring_calibration(workers: Dispatcher, model: ModelSpec, candidates: Sequ
         return set()
 
     def ignores(candidate: Candidate) -> bool:
+        if candidate == AS_IT_IS:
+            return True
         # A backend that exports gets the whole workload, and makes no plan that could tell.
         if candidate.status != "ok" or candidate.exports:
             return not candidate.needs_model
@@ -45,7 +47,8 @@ def ignoring_calibration(workers: Dispatcher, model: ModelSpec, candidates: Sequ
 
     names = [candidate.name for candidate in candidates if ignores(candidate)]
     if len(names) == len(candidates):
-        reason = f"nothing is calibrated for {', '.join(names) or 'a model that is measured as it is'}"
+        listed = "a model that is written as it is" if AS_IT_IS in candidates else ", ".join(names)
+        reason = f"nothing is calibrated for {listed or 'a model that is measured as it is'}"
         raise UsageError(f"leave out --calibration, which would be ignored: {reason}")
     return set(names)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -49,13 +50,18 @@ def asked_for(model: nn.Module, variant: Recipe | str, context: Context) -> dict
     with opened(model, tables=takes_embeddings(variant)):
         sites = find_layers(model)
         work = plan_work(LayerFilter(model, sites), variant, context, Summary())
-        sizes = {name: sites[name].module.get_parameter("weight").nbytes for name in work}
+        sizes = {name: _float_bytes(sites[name].module) for name in work}
         # These are no layers, so only a variant that lists its layers does not ask for them.
         lists_layers = all(planned.resolved.core.include for planned in work.values())
         closed = {} if lists_layers else dict(model.named_parameters())
         return sizes | {
             name: each.nbytes for name, each in closed.items() if _is_stack_of_experts(name, each)
         }
+
+
+def _float_bytes(layer: Any) -> int:
+    """A layer that was read from another tool's codes shows its weight without decoding it."""
+    return int(layer.weight.numel() * layer.weight.element_size())
 
 
 def _is_stack_of_experts(name: str, parameter: torch.Tensor) -> bool:

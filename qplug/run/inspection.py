@@ -39,6 +39,11 @@ class Candidate:
         return Result(self.name, self.status, self.reason)
 
 
+# What `qplug quantize` makes of a compressed model when it is given no variant.
+AS_IT_IS = Candidate("as it is")
+NEEDS_A_VARIANT = "give either --backend, such as --backend dense, or --recipe"
+
+
 @dataclass(frozen=True)
 class BackendFacts:
     summary: str

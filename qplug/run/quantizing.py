@@ -14,8 +14,11 @@ from qplug.checkpoint import exporting, unused_tensors
 from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.folder import saved_bytes
 from qplug.checkpoint.model_card import describe_calibration
+from qplug.checkpoint.reading.floats import float_model, has_read_layers
 from qplug.checkpoint.save_and_load import check_saveable, save
 from qplug.compress.calibration.source import calibration_for
+from qplug.errors import UsageError
+from qplug.layers.label import compressed_layers
 from qplug.measure.memory import stored_bytes
 from qplug.records import Context, Metric, Workload
 from qplug.registry import FORMATS, load_plugin
@@ -23,6 +26,7 @@ from qplug.results import Result
 from qplug.run.compressing import compress, recovery_for, variant_of
 from qplug.run.export_plan import ExportPlanner, is_uncompressed
 from qplug.run.exporting import export
+from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT
 from qplug.run.jobs import Quantize
 from qplug.run.row import Row, unchanged
 from qplug.run.tasks import build
@@ -44,7 +48,7 @@ def quantize_and_save(job: Quantize, send: Send) -> None:
 
 def _stated_dtype(job: Quantize) -> str | None:
     """An uncompressed export has one dtype, so the one that its variant names is the whole model's."""
-    variant = variant_of(job.candidate)
+    variant = None if job.candidate == AS_IT_IS else variant_of(job.candidate)
     if job.format is None or not isinstance(variant, str) or not is_uncompressed(variant):
         return None
     dtype: str | None = resolve_variant(variant).options.dtype
@@ -52,6 +56,12 @@ def _stated_dtype(job: Quantize) -> str | None:
 
 
 def _save(job: Quantize, workload: Workload, send: Send) -> Result:
+    if job.candidate == AS_IT_IS:
+        if not any(compressed_layers(workload.model)):
+            raise UsageError(f"{NEEDS_A_VARIANT}, since {job.model.ref} is not compressed yet")
+        return _write(job, workload, Row(job.candidate.name), "as in the source, whose codes are kept", send)
+    if job.format and is_uncompressed(variant_of(job.candidate)) and has_read_layers(workload.model):
+        workload = replace(workload, model=float_model(workload.model))
     has_inputs = bool(workload.calibration or workload.args or workload.kwargs)
     variant, changes = _planned(job, workload, has_inputs, send)
     for change in changes:
@@ -71,16 +81,20 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
         if not summary.quantized:
             return unchanged(job.candidate.name, summary)
         source = summary.calibration_source
+    row.notes += changes
+    return _write(job, workload, row, describe_calibration(source, job.model.settings), send)
+
+
+def _write(job: Quantize, workload: Workload, row: Row, calibration: str, send: Send) -> Result:
+    """`calibration` describes the data for an export's model card."""
     send(Stage("saving"))
     if job.format is None:
         save(workload.model, job.out, companions=workload.companions)
         disk_bytes = saved_bytes(job.out)
     else:
-        calibration = describe_calibration(source, job.model.settings)
         row.warnings += export_workload(workload, Path(job.out), job.format, calibration)
         out = Path(job.out)
         disk_bytes = sum(path.stat().st_size for path in (out, *out.glob("*")) if path.is_file())
-    row.notes += changes
     row.add(Metric("weight_bytes", stored_bytes(workload.model), "B"), Metric("disk_bytes", disk_bytes, "B"))
     row.add_bits_per_weight(workload.model)
     return row.result()

@@ -14,7 +14,7 @@ from qplug.results import BASELINE, Case, Result
 from qplug.run.calibration_use import ignoring_calibration, without_calibration
 from qplug.run.checks import check_flags_for_exports, check_model, loadable_plugins, settle_pools, wrong_call
 from qplug.run.command import quantize_command
-from qplug.run.inspection import Candidate, with_references
+from qplug.run.inspection import AS_IT_IS, Candidate, with_references
 from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
 from qplug.run.report_builder import ReportBuilder
 from qplug.run.travel import candidate_for, model_for
@@ -214,5 +214,5 @@ def _job_for(pool: Pool, job: Measure) -> Measure:
 
 
 def _preparation(pool: Pool, candidate: Candidate, model: ModelSpec) -> Prepare:
-    variant = None if candidate.recipe else candidate.name
+    variant = None if candidate.recipe or candidate == AS_IT_IS else candidate.name
     return Prepare(variant, model_for(pool, model) if candidate.needs_model else None)

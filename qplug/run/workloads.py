@@ -89,7 +89,7 @@ def build_workload(
             raise PluginError(f"the model plugin {plugin.name!r} must return a Workload of an nn.Module")
     raise UsageError(
         f"no plugin knows the model {ref!r}; "
-        "give unet, unet-small, llama-8b, org/name, a folder, file.safetensors or file.py:function"
+        "give unet, unet-small, llama-8b, org/name, a folder, file.gguf, file.safetensors or file.py:function"
     )
 
 

@@ -29,7 +29,7 @@ _EFFORT = Effort(None, seconds=0.05)
 def bytes_saved(model: nn.Module, replacements: Mapping[str, nn.Module]) -> dict[str, float]:
     # Not what a float layer keeps alive, which for an expert is its whole stack.
     return {
-        name: sum(each.nbytes for each in model.get_submodule(name).parameters()) - held_bytes(new)
+        name: sum(each.nbytes for each in model.get_submodule(name).state_dict().values()) - held_bytes(new)
         for name, new in replacements.items()
     }
 

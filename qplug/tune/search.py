@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
+from qplug.checkpoint.reading.floats import float_model, has_read_layers
 from qplug.checkpoint.save_and_load import check_saveable
 from qplug.compress.calibration.source import calibration_for
 from qplug.errors import UsageError
@@ -17,7 +18,8 @@ from qplug.inputs.batches import run_batch
 from qplug.layers.label import compressed_layers
 from qplug.measure.environment import describe_software
 from qplug.measure.fingerprint import data_checksum, fingerprint
-from qplug.measure.metrics import Clock
+from qplug.measure.memory import stored_bytes
+from qplug.measure.metrics import Clock, size
 from qplug.measure.outputs import class_scores
 from qplug.records import Calibration, Context, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
@@ -51,6 +53,14 @@ def search(job: Tune, send: Send) -> None:
                 f"{variant}: every mix would train anew; tune without recover, and add it to the recipe"
             )
     workload, facts = build(job.model, send, metrics=job.metrics)
+    if not job.goal.is_timed and has_read_layers(workload.model):
+        # Each layer is chosen anew, and its effect comes from gradients, which codes do not have.
+        warning = (
+            "the baseline is the checkpoint's decoded weights, so its size is theirs; "
+            f"the codes themselves take {size(stored_bytes(workload.model))}"
+        )
+        workload = replace(workload, model=float_model(workload.model))
+        facts = replace(facts, warnings=(*facts.warnings, warning))
     limit, out, context = job.goal.limit, Path(job.out), _context(job, workload)
     if isinstance(limit, Limit) and limit.is_on_predictions and not _predicts(workload):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"

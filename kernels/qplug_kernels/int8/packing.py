@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qplug_kernels.int8.rotation import unrotate
-from qplug_kernels.int8.weights import K_ALIGNMENT, MAX_CODE, Int8Weights, aligned
+from qplug_kernels.int8.weights import K_ALIGNMENT, Int8Weights, aligned
 
 # Eight groups that each keep their first two features.
 PADDING_POSITIONS = 0x44444444
@@ -110,8 +110,6 @@ def for_plain_inputs(stored: Tensor, weights: Int8Weights) -> Tensor:
 
 def check_contents(weights: Int8Weights) -> None:
     """Raise `ValueError` for contents that no quantizer writes, and on which the kernels are undefined."""
-    if weights.values.min() < -MAX_CODE:
-        raise ValueError(f'"values" must lie within +-{MAX_CODE}')
     for name, scale in (("scale", weights.scale), ("input_scale", weights.input_scale)):
         if scale is not None and not (scale.isfinite() & (scale >= 0)).all():
             raise ValueError(f'"{name}" must be finite and not negative')

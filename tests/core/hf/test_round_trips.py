@@ -215,7 +215,9 @@ def test_sentence_transformers_keep_their_pooling(tmp_path):
 def test_a_hub_name_is_downloaded(tmp_path, monkeypatch):
     model = compressed(tiny_models.llama())
     qplug.save(model, tmp_path)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", {"someone/model": tmp_path}.__getitem__)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, **_: {"someone/model": tmp_path}[name]
+    )
     assert torch.equal(output(qplug.load("someone/model")), output(model))
     with pytest.raises(qplug.CheckpointError, match="out/typo is no folder, and the hub did not give it"):
         qplug.load("out/typo")

@@ -63,7 +63,6 @@ def test_dequantizing_undoes_the_smoothing():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("values", -128),
         ("scale", torch.nan),
         ("scale", -1),
         ("input_scale", torch.inf),

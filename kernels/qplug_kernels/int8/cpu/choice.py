@@ -82,7 +82,8 @@ def _is_right(build: _Builder, geometry: ConvGeometry | None, clipped: bool = Fa
     taps = math.prod(geometry.kernel_size) if geometry else 1
     channels = min(ceil_div(_MAX_TRIAL_FEATURES, taps), _MAX_TRIAL_CHANNELS)
     matrix = draw(MAX_CODE, _TRIAL_OUTPUTS, taps * channels)
-    matrix[0], matrix[1] = MAX_CODE, -MAX_CODE
+    # The weights of other tools reach one further below zero than ours.
+    matrix[0], matrix[1] = MAX_CODE, -MAX_CODE - 1
     matrix = clip_pairs(matrix) if clipped else matrix
     scale, bias = draw(1, _TRIAL_OUTPUTS).float().exp2(), draw(9, _TRIAL_OUTPUTS).float()
     try:

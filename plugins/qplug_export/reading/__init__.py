@@ -1,0 +1,1 @@
+"""Reads other tools' checkpoints, with their codes as they are."""
