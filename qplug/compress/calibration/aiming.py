@@ -50,11 +50,11 @@ class InputObserver(BlockObserver):
         self._drifts: dict[object, Drift] = defaultdict(Drift)
         self._last: dict[object, Sighting] = {}
         self._calls_left = 0
+        self.has_layers = bool(names)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        self._recorded.clear()
-        self._calls_left = 0
+        self._forget()
         with self._before_each_call(1), contextlib.ExitStack() as hooks:
             for name in self._aimed:
                 hook = functools.partial(self.record, name)
@@ -66,6 +66,7 @@ class InputObserver(BlockObserver):
         """Cut the run short once it has made as many calls to be observed as the recorded one."""
         with super().watching(), self._before_each_call(-1), contextlib.suppress(_SeenAllError):
             yield
+        self._forget()
 
     def record(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._recorded[name].append(layer_input(args, kwargs).clone())
@@ -88,8 +89,14 @@ class InputObserver(BlockObserver):
         sums = self._drifts[seen].sums if seen in self._drifts and name in self._aimed else None
         if statistics is None or seen is None or sums is None:
             return statistics
-        drift = (sums @ plain_layer(layer).weight.detach().to(sums).T).float()
+        weight = plain_layer(layer).weight.detach().to(sums)
+        # In place, since a caller's autocast would otherwise narrow the sums.
+        drift = sums.new_zeros(2, *weight.T.shape).baddbmm_(sums, weight.T.expand(2, -1, -1))
         return replace(statistics, drift=drift.mul_(2 / seen.rows * min(1, _MAX_INPUTS / len(self._drifts))))
+
+    def _forget(self) -> None:
+        self._recorded.clear()
+        self._calls_left = 0
 
     @contextlib.contextmanager
     def _before_each_call(self, step: int) -> Iterator[None]:

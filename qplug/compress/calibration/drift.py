@@ -15,9 +15,11 @@ def difference(wanted: Tensor, actual: Tensor) -> Tensor:
     actual = actual.float()
     if wanted.shape != actual.shape:
         return torch.zeros_like(actual)
-    errors = wanted - actual
-    distance, energy = (each.square().sum(-1, keepdim=True) for each in (errors, actual))
-    return errors.where(distance < _MAX_DISTANCE * energy, 0)
+    errors = wanted.float() - actual
+    distance, energy = (
+        torch.linalg.vector_norm(each, dim=-1, keepdim=True).square() for each in (errors, actual)
+    )
+    return errors.masked_fill_(~(distance < _MAX_DISTANCE * energy), 0)
 
 
 def first_half(batch: int, batches: int) -> float:

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,26 +19,15 @@ from qplug.compress.calibration.closers import Closers, closer_for, finding_clos
 from qplug.compress.calibration.drift import first_half
 from qplug.compress.calibration.experts import Batch, BlockObserver
 from qplug.compress.calibration.padding import position_masks
-from qplug.compress.calibration.placement import Invoker, intercepted, lent, streamed
+from qplug.compress.calibration.placement import intercepted, lent, streamed
+from qplug.compress.calibration.rehearsal import Rehearsal, Visit, blamed_on_batch
 from qplug.compress.calibration.trace import trace_blocks
-from qplug.errors import QplugError, UsageError, one_line
+from qplug.errors import UsageError
 from qplug.inputs.batches import Call, model_device, move_tensors, split_batch
 from qplug.layers.base import decoded_weights
 from qplug.layers.table import Table
 from qplug.measure.outputs import tensors_in
 from qplug.records import StatisticName
-
-# The closers' gains are measured on one batch of this many. It is prime, unlike a sampler's usual steps.
-_PROBED = 11
-
-
-class _Visit(NamedTuple):
-    """One batch's passes that wait at a block: through the model as it now is, and through the float one."""
-
-    ours: lockstep.Pass | None
-    twin: lockstep.Pass | None
-    masks: Sequence[torch.Tensor]
-    first_half: float
 
 
 def gather_statistics(
@@ -144,94 +133,31 @@ class _Gatherer:
                 unfinished.discard(block)
                 yield from self._step(block, self._visits(block, passes), go_on=bool(unfinished))
 
-    def _visits(self, block: Block, passes: Sequence[lockstep.Pass]) -> list[_Visit]:
+    def _visits(self, block: Block, passes: Sequence[lockstep.Pass]) -> list[Visit]:
         """`passes` has one for each batch, and then their twins if there are any."""
         count = len(self._calls)
         here = [each if each.request and each.request.block == block else None for each in passes]
         batches = enumerate(itertools.zip_longest(here[:count], here[count:]))
-        return [_Visit(*pair, self._masks[at], first_half(at, count)) for at, pair in batches if any(pair)]
+        return [Visit(*pair, self._masks[at], first_half(at, count)) for at, pair in batches if any(pair)]
 
-    def _step(self, block: Block, visits: Sequence[_Visit], go_on: bool) -> Iterator[Batch]:
-        closers = self._closers.get(block, {})
-        last = [
-            name for name in block.layers if name in self._aimed and closer_for(self._model, name) in closers
-        ]
-        first = list(itertools.filterfalse(set(last).__contains__, block.layers))
-        # The twins get these only at the end, since a model may write into a block's output.
-        float_outputs: dict[lockstep.Pass, Any] = {}
-        with lent(self._model, block.name, self._device) as run:
-            yield from self._take(first, self._rehearse(block, first, visits, run, float_outputs, go_on))
+    def _step(self, block: Block, visits: Sequence[Visit], go_on: bool) -> Iterator[Batch]:
+        model, closers = self._model, self._closers.get(block, {})
+        closes = {name: name in self._aimed and closer_for(model, name) in closers for name in block.layers}
+        first, last = ([name for name in closes if closes[name] == kind] for kind in (False, True))
+        with lent(model, block.name, self._device) as run:
+            rehearsal = Rehearsal(model, block, visits, run, self._copy)
+            settings = self._wanted, self._device
+            yield from self._take(
+                first,
+                rehearsal.observe_inputs(InputObserver(model, first, *settings, self._aimed), not go_on),
+            )
             if last:
-                with decoded_weights(self._model.get_submodule(block.name), "once"):
+                with decoded_weights(model.get_submodule(block.name), "once"):
                     yield from self._take(
-                        last, self._rehearse_closers(block, last, visits, run, float_outputs)
+                        last, rehearsal.observe_closers(OutputObserver(model, last, *settings, closers))
                     )
-            if not go_on:
-                return
-            while float_outputs:
-                twin, output = float_outputs.popitem()
-                twin.answer(output)
-            with decoded_weights(self._model.get_submodule(block.name), "once"):
-                for each in filter(None, (visit.ours for visit in visits)):
-                    with _modes_of(each) as call:
-                        output = self._forward(block, run, call)
-                    each.answer(output)
-
-    def _rehearse(
-        self,
-        block: Block,
-        names: Sequence[str],
-        visits: Sequence[_Visit],
-        run: Invoker,
-        float_outputs: dict[lockstep.Pass, Any],
-        go_on: bool,
-    ) -> BlockObserver:
-        """Observe these layers on each of our calls, and put the outputs of the twins' in `float_outputs`."""
-        observer = InputObserver(self._model, names, self._wanted, self._device, self._aimed)
-        module = self._model.get_submodule(block.name)
-        for ours, twin, observer.masks, observer.first_half in visits:
-            with observer.recording():
-                if twin:
-                    with _modes_of(twin) as call:
-                        if block.is_layer:
-                            observer.record(block.layers[0], module, *call)
-                        # A head's outputs for all batches would be huge.
-                        if go_on or not block.is_layer:
-                            float_outputs[twin] = self._forward(block, run, call)
-            if ours and names:
-                with _modes_of(ours) as call, observer.watching():
-                    if block.is_layer:
-                        observer.observe(block.layers[0], module, *call)
-                    else:
-                        self._forward(block, run, self._copy(call))
-        return observer
-
-    def _rehearse_closers(
-        self,
-        block: Block,
-        names: Sequence[str],
-        visits: Sequence[_Visit],
-        run: Invoker,
-        float_outputs: Mapping[lockstep.Pass, Any],
-    ) -> BlockObserver:
-        """Observe the closers' layers on each of our calls, and compare the outputs with the twins'."""
-        observer = OutputObserver(self._model, names, self._wanted, self._device, self._closers[block])
-        for index, visit in enumerate(visit for visit in visits if visit.ours):
-            ours, twin, observer.masks, observer.first_half = visit
-            assert ours is not None
-            with _modes_of(ours) as call:
-                with observer.watching():
-                    outputs = list(tensors_in(self._forward(block, run, self._copy(call))))
-                observer.compare(outputs, list(tensors_in(twin and float_outputs[twin])))
-                if index % _PROBED == 0:
-                    observer.gains.measure(
-                        outputs, functools.partial(self._forward, block, run, self._copy(call))
-                    )
-        return observer
-
-    def _forward(self, block: Block, run: Invoker, call: Call) -> Any:
-        # Not the module itself: its hooks are already running, around the call that waits.
-        return run(self._model.get_submodule(block.name).forward, call)
+            if go_on:
+                rehearsal.go_on()
 
     def _hand_over(self, blocks: Sequence[Block], observer: BlockObserver) -> Iterator[Batch]:
         for block in blocks:
@@ -252,31 +178,13 @@ class _Gatherer:
         if self._home.type != "meta" and all(tensor.device != self._home for tensor in tensors_in(call)):
             call = move_tensors(call, self._home)
         args, kwargs = call
-        with torch.no_grad(), _blamed_on_batch():
+        with torch.no_grad(), blamed_on_batch():
             self._model(*args, **kwargs)
 
     def _copy(self, call: Call) -> Call:
         """Arguments for a run that must leave no trace: models write into their inputs and caches."""
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(call)}
         return copy.deepcopy(call, self._not_copied | copies)
-
-
-@contextlib.contextmanager
-def _modes_of(waiting: lockstep.Pass) -> Iterator[Call]:
-    """Give the call that a pass waits for, under the settings of its thread."""
-    assert waiting.request is not None
-    with waiting.request.modes.applied(), _blamed_on_batch():
-        yield waiting.request.call
-
-
-@contextlib.contextmanager
-def _blamed_on_batch() -> Iterator[None]:
-    try:
-        yield
-    except (QplugError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise UsageError(f"the model failed on a calibration batch: {one_line(error)}") from error
 
 
 @contextlib.contextmanager
