@@ -30,10 +30,8 @@ SM90_TILES = (
 
 
 def matvec_format(unpacking: Unpacking) -> Format:
-    step_bytes, macros = unpacking.band_bytes(2), unpacking.macros()
-    return Format(
-        SOURCES / "matvec.cu", "packed_matvec", 2 * TILE_FEATURES, step_bytes, tuple(macros.items())
-    )
+    sizes = 2 * TILE_FEATURES, unpacking.band_bytes(2)
+    return Format(SOURCES / "matvec.cu", "packed_matvec", *sizes, tuple(unpacking.macros().items()))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,10 +44,10 @@ class Layer:
 
     def halves(self) -> list[Layer]:
         """As two layers, which share this one's memory. 32 must divide the channels."""
-        return [
-            Layer(self.channels // 2, **{name: each.chunk(2)[half] for name, each in self.tensors.items()})
-            for half in range(2)
+        parts: list[dict[str, Any]] = [
+            {name: each.chunk(2)[half] for name, each in self.tensors.items()} for half in range(2)
         ]
+        return [replace(self, channels=self.channels // 2, **own) for own in parts]
 
 
 @dataclass(frozen=True)

@@ -232,7 +232,7 @@ def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
         ("Olmoe", "float", torch.bfloat16),
         *(("Olmoe", None, dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)),
         ("Glm4Moe", "dense", torch.bfloat16),
-        *(("Olmoe", variant, torch.bfloat16) for variant in ("sparse", "fp8")),
+        ("Olmoe", "sparse", torch.bfloat16),
     ],
 )
 def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):

@@ -15,6 +15,7 @@ from qplug_kernels.experts.gates import gate_of
 from qplug_kernels.experts.projection import Projection
 from qplug_kernels.experts.runner import GroupedExperts, matrix_of
 from qplug_kernels.experts.terms import GivenPicks, Matrix, RouterRule, ScoredPicks
+from qplug_kernels.runtime import device_info
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 
@@ -52,9 +53,9 @@ BLOCKS = [
     ("int3:zero_point=true", 1152, 192, "gelu", False, HALF),
     ("int8-weights", 384, 128, "silu", True, BFLOAT),
     ("iq4_xs:kernel=sm80", 256, 256, "silu", False, BFLOAT),
-    ("fp8", 1168, 80, "silu", True, BFLOAT),
-    ("fp8:block=128", 400, 192, "clamped", True, BFLOAT),
-    ("fp8:block=128", 1280, 256, None, False, HALF),
+    ("fp8", 1168, 80, None, True, HALF),
+    ("fp8:block=128", 400, 192, "clamped", True, HALF),
+    ("fp8:block=128", 1280, 256, "silu", False, HALF),
 ]
 blocks = pytest.mark.parametrize("block", BLOCKS, ids=str)
 
@@ -171,6 +172,21 @@ def test_any_number_of_tokens_with_given_picks(block):
         picks = GivenPicks(experts, torch.rand(tokens, 3, device="cuda"))
         assert_near(output := ours(x, picks), theirs(x, picks), block)
         assert torch.equal(ours(x, picks), output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [8, 64])
+@pytest.mark.parametrize("storage", ["fp8", "fp8:block=128"])
+def test_one_fp8_product_in_bf16(storage, size):
+    """Through two products, BF16's rounding of the first would flip many of the second's input codes."""
+    experts = matrices(storage, 3, 1168, 208, True, BFLOAT, "cuda")
+    projection, picks = Projection([[each] for each in experts], None, BFLOAT), torch.arange(90).cuda() % 3
+    x = (torch.randn(90, 1168) * torch.rand(1168) ** 4).to("cuda", BFLOAT)
+    tile = ExpertTile.fitting(projection, size, False, device_info(x.device).shared_bytes)
+    rounded = fp8.rounded_for(projection.storage, x)
+    output = tile.run(projection, rounded, picks, routing.sort(picks, 3, size), is_early=False)
+    for index, expert in enumerate(experts):
+        assert_near(output[index::3], expert.reference(x[index::3]), ["16 bits"])
 
 
 @pytest.mark.gpu

@@ -222,6 +222,9 @@ def relative_errors(fast, model, inputs):
         *((family, variant) for family in TODAYS for variant in (None, "int4")),
         *((family, "dense") for family in ("gpt-oss", "qwen3.5 experts", "gemma4 experts")),
         ("wider shared expert", "int4"),
+        *(("mixtral", variant) for variant in ("fp8", "fp8:block=128", "nvfp4", "q4_k:embeddings=same")),
+        ("gpt-oss", "mxfp4"),
+        ("qwen3.5 experts", "int3:zero_point=true"),
     ],
 )
 def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
@@ -233,7 +236,7 @@ def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
     for lengths in [(240,), (3, 14, 1) * 4, (5,)]:
         errors = relative_errors(fast, model, prompts(*lengths, device="cuda"))
         # A router that is nearly tied may pick another expert for a token now and then.
-        assert errors.quantile(0.8) < (0.1 if variant == "dense" else 0.01)
+        assert errors.quantile(0.8) < (0.1 if variant in ("dense", "fp8", "fp8:block=128") else 0.01)
 
 
 @pytest.mark.hub

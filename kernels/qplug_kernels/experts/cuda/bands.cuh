@@ -271,7 +271,7 @@ DEVICE void multiply_fragments(Total (&sums)[4], const u32 (&fragments)[4][4], c
 // The same for a slice that meets no other tokens. Packed weights then have fewer sums to scale than operands.
 DEVICE void multiply_slot(Total (&sums)[4], u32 slot, int slice, const u32 (&tokens)[2][4]) {
 #ifdef LEVELS
-  multiply_tiles<1>(sums, slot, slot + TILE_BYTES, slice, [&](int pair, u32(&words)[4]) {
+  multiply_tiles<1, false>(sums, slot, slot + TILE_BYTES, slice, [&](int pair, u32(&words)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++) words[i] = tokens[pair][i];
   });

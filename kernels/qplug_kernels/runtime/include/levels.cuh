@@ -45,7 +45,7 @@ DEVICE u32 constant_pair(float value) {
 struct Counting {
   static constexpr int ROOM = IS_HALF ? 10 : 8;
   static constexpr u32 EXPONENTS = IS_HALF ? 0x64006400 : 0;
-  static constexpr float UNIT = IS_HALF ? 1 : 64;
+  static constexpr float UNIT = IS_HALF ? 1 : 64, REBIAS = 1;
 
   // The counts that start at bit `place` of each half, plus `lowest`.
   static DEVICE u32 levels(u32 pair, int place, int lowest) {
@@ -77,23 +77,33 @@ struct Integers : Counting {
 };
 
 // Floats of 4 or 8 bits, whose codes are their own sign, exponent and mantissa. Those move to their places in an
-// Element, and a product corrects the exponent's bias, for subnormals too.
+// Element, where they stand for the level over REBIAS, subnormals too.
 template <int EXPONENT, int MANTISSA>
 struct SmallFloats {
   static constexpr int BITS = 1 + EXPONENT + MANTISSA;
-  static constexpr float UNIT = 1;
+  static constexpr float UNIT = 1, REBIAS = (IS_HALF ? 0x1p15f : 0x1p127f) / (1 << (1 << EXPONENT - 1) - 1);
 
-  static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
+  static DEVICE void decode_biased(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
     constexpr int TARGET = (IS_HALF ? 10 : 7) - MANTISSA;
-    constexpr float REBIAS = (IS_HALF ? 0x1p15f : 0x1p127f) / (1 << (1 << EXPONENT - 1) - 1);
+    constexpr u32 MAGNITUDES = ((1 << BITS - 1) - 1 << TARGET) * 0x10001;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const u32 word = words[(4 * w + i) * BITS / 16], place = (4 * w + i) * BITS % 16;
-      const u32 moved = place < TARGET ? word << TARGET - place : word >> place - TARGET;
-      const u32 pair =
-          masked_into(moved, twice((1 << BITS - 1) - 1 << TARGET), word << 16 - BITS - place & MINUS_ZEROS);
-      fragment[i] = multiply_add_pairs(pair, constant_pair(REBIAS), MINUS_ZEROS);
+      if constexpr (TARGET + 2 * BITS <= 16) {
+        // Two copies of the code do not overlap, so one product puts both the magnitude and the sign in place.
+        const u32 code = word >> place / 8 * 8 & twice((1 << BITS) - 1 << place % 8);
+        fragment[i] = code * ((1 << TARGET) + (1 << 16 - BITS) >> place % 8) & (MINUS_ZEROS | MAGNITUDES);
+      } else {
+        const u32 moved = place < TARGET ? word << TARGET - place : word >> place - TARGET;
+        fragment[i] = masked_into(moved, MAGNITUDES, word << 16 - BITS - place & MINUS_ZEROS);
+      }
     }
+  }
+
+  static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
+    decode_biased(words, w, fragment);
+#pragma unroll
+    for (u32& pair : fragment) pair = multiply_add_pairs(pair, constant_pair(REBIAS), MINUS_ZEROS);
   }
 };
 
@@ -108,13 +118,16 @@ struct Table : Counting {
   static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
     // An instruction holds only one constant, and the compiler would load the other anew for each. Adding a zero that
     // it cannot see keeps that one in a register.
-    const u32 below = BELOW_0 + threadIdx.z, above = ABOVE_0 + threadIdx.z;
+    const u32 hidden_zero = threadIdx.z, below = BELOW_0 + hidden_zero, above = ABOVE_0 + hidden_zero;
 #pragma unroll
     for (int u = 0; u < 2; u++) {
       const u32 codes = permuted(words[w], 0, u ? 0x31 : 0x20);
       const u32 bytes = permuted(above, ABOVE_1, codes ^ 0x8888) - permuted(below, BELOW_1, codes) + 0x80808080;
-      fragment[2 * u] = levels(masked_into(bytes, 0x00ff00ff, EXPONENTS), 0, -128);
-      fragment[2 * u + 1] = levels(permuted(bytes, EXPONENTS, 0x5351), 0, -128);
+      const u32 odd = permuted(bytes, EXPONENTS, 0x5351);
+      // Unlike a mask, a product does not need the integer pipe.
+      fragment[2 * u] =
+          levels(IS_HALF ? masked_into(bytes, 0x00ff00ff, EXPONENTS) : bytes - odd * (256 + hidden_zero), 0, -128);
+      fragment[2 * u + 1] = levels(odd, 0, -128);
     }
   }
 };

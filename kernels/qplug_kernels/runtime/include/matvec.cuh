@@ -29,6 +29,8 @@ struct Params {
   int input_bytes;  // between tokens in shared memory; whole steps, and 16 more to put them in different banks
 };
 
+// The tokens in 16 bits, times 2^LOG_GAIN.
+template <int LOG_GAIN = 0>
 struct PlainInput {
   using Total = float;
   static constexpr bool IS_SCALED = false;
@@ -37,7 +39,9 @@ struct PlainInput {
 };
 
 // The threads that share a token each normalize what they copied, so only the sum of squares passes between them.
-DEVICE void PlainInput::stage(const Params& params, u8* staged, float*) {
+template <int LOG_GAIN>
+DEVICE void PlainInput<LOG_GAIN>::stage(const Params& params, u8* staged, float*) {
+  const float gain = __uint_as_float(127 + LOG_GAIN << 23);
   constexpr int TOKEN_THREADS = THREADS / TOKENS, AT_ONCE = 4;
   const int token = threadIdx.x / TOKEN_THREADS, first = threadIdx.x % TOKEN_THREADS;
   const int features = token < params.product.tokens ? params.product.features : 0,
@@ -55,7 +59,7 @@ DEVICE void PlainInput::stage(const Params& params, u8* staged, float*) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
       if (const int vector = start + i * TOKEN_THREADS; vector < vectors) {
-        row[vector] = loaded[i];
+        row[vector] = LOG_GAIN && !NORMALIZES ? narrowed<Element>(scaled(widened(loaded[i]), gain)) : loaded[i];
         if constexpr (NORMALIZES) squares += sum_of_squares(widened(loaded[i]));
       }
   }
@@ -66,7 +70,7 @@ DEVICE void PlainInput::stage(const Params& params, u8* staged, float*) {
     };
     Vector<Element> weight = weight_at(first);
     const float mean = reduce<TOKEN_THREADS, THREADS>(squares, scratch, Sum{}) / params.product.features;
-    const float factor = rsqrtf(mean + params.norm_epsilon);
+    const float factor = rsqrtf(mean + params.norm_epsilon) * gain;
     for (int vector = first; vector * VECTOR < features; vector += TOKEN_THREADS) {
       const Vector<Element> next = weight_at(vector + TOKEN_THREADS);
       row[vector] = narrowed<Element>(normalized(widened(row[vector]), factor, weight, params.norm_offset));

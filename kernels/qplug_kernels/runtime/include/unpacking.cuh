@@ -67,13 +67,25 @@ DEVICE void decode_tile(u32 tile, u32 records, u32 index, u32 (&fragments)[4][4]
   }
 }
 
+// Tokens that are multiplied by 2^LOG_GAIN can meet small floats whose bias has not been corrected, which saves a
+// quarter of the decoding. Their products stay far from both ends of FP32's range.
+constexpr int LOG_GAIN = Levels::REBIAS > 0x1p64f ? 64 : 0;
+
+template <bool BIASED, class Kind = Levels>
+DEVICE void decode_levels(const TileCodes& codes, int w, u32 (&fragment)[4]) {
+  if constexpr (BIASED) Kind::decode_biased(codes.words, w, fragment);
+  else Kind::decode(codes.words, w, fragment);
+}
+
 // Adds the product of TILES tiles and eight tokens. The levels are multiplied as they are, and each group's sums are
-// scaled in FP32. `tokens_of(pair, words)` gives the B operands for the features from 32 * pair on.
-template <int TILES, class Tokens>
+// scaled in FP32. `tokens_of(pair, words)` gives the B operands for the features from 32 * pair on, which with
+// GAINED are 2^LOG_GAIN times the tokens.
+template <int TILES, bool GAINED, class Tokens>
 DEVICE void multiply_tiles(float (&sums)[4], u32 tiles, u32 records, u32 index, Tokens tokens_of) {
   constexpr int GROUP_WORDS = GROUP / 16 < 4 * TILES ? GROUP / 16 : 4 * TILES;
+  constexpr bool BIASED = GAINED && Levels::REBIAS != 1;
   TileCodes codes;
-  float scaled[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+  float totals[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
   const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
   u32 tokens[4];
 #pragma unroll
@@ -85,16 +97,17 @@ DEVICE void multiply_tiles(float (&sums)[4], u32 tiles, u32 records, u32 index, 
       u32 levels[4];
       if (w % 4 == 0) codes = TileCodes(tiles + w / 4 * TILE_BYTES);
       if (w % 2 == 0) tokens_of(w / 2, tokens);
-      Levels::decode(codes.words, w % 4, levels);
+      decode_levels<BIASED>(codes, w % 4, levels);
       mma_16bit<Element>(unscaled, levels, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
       if constexpr (HAS_OFFSETS) mma_16bit<Element>(inputs, ones, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      scaled[i] += unscaled[i] * (i < 2 ? group.scale.x : group.scale.y);
+      totals[i] += unscaled[i] * (i < 2 ? group.scale.x : group.scale.y);
       if constexpr (HAS_OFFSETS) sums[i] += inputs[i] * (i < 2 ? group.offset.x : group.offset.y);
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4; i++) sums[i] += Levels::UNIT * scaled[i];
+  for (int i = 0; i < 4; i++)
+    sums[i] += (BIASED ? Levels::REBIAS / (LOG_GAIN ? 0x1p64f : 1) : Levels::UNIT) * totals[i];
 }

@@ -58,6 +58,12 @@ DEVICE Vector<T> narrowed(const Vector<float>& vector) {
   return result.vector;
 }
 
+DEVICE Vector<float> scaled(Vector<float> vector, float factor) {
+#pragma unroll
+  for (float& value : vector.values) value *= factor;
+  return vector;
+}
+
 DEVICE float sum_of_squares(const Vector<float>& vector) {
   float sum = 0;
 #pragma unroll

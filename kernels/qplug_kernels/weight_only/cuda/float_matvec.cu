@@ -4,5 +4,5 @@
 #include "matvec_rows.cuh"
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void float_matvec(const __grid_constant__ Params params) {
-  run_matvec<RowBand<Element, 1>, PlainInput>(params);
+  run_matvec<RowBand<Element, 1>, PlainInput<>>(params);
 }
