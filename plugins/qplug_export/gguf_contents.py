@@ -31,8 +31,8 @@ def descriptions_of(model: Any, companions: Mapping[str, Any]) -> tuple[Architec
     architecture = architectures()[name].of(model.config)
     files: list[Description] = [architecture]
     if architecture.projector and getattr(model.config, "vision_config", None):
-        processor = companions.get("processor")
-        files.append(architecture.projector(model.config, getattr(processor, "image_processor", processor)))
+        images = getattr(processor := companions.get("processor"), "image_processor", processor)
+        files.append(architecture.projector(model.config, images if hasattr(images, "image_mean") else None))
     for feature in (name for each in files for name, has in each.obstacles().items() if has):
         raise unheld(model, f"llama.cpp would not run {feature} in this architecture")
     return architecture, files

@@ -67,8 +67,8 @@ class Description:
         """Name the features that llama.cpp would not run, each with whether the model has it."""
         return {}
 
-    def differences(self) -> list[str]:
-        """Say where llama.cpp computes otherwise than transformers, and no file can mend it."""
+    def remarks(self) -> list[str]:
+        """Warn of where llama.cpp may compute otherwise than transformers."""
         return []
 
     def scaled(self) -> Collection[str]:
@@ -130,6 +130,10 @@ class Projector(Description):
             "vision.image_mean": torch.tensor(mean).float().expand(3).tolist(),
             "vision.image_std": torch.tensor(deviation).float().expand(3).tolist(),
         }
+
+    def remarks(self) -> list[str]:
+        guess = "gguf got no image processor, so it normalizes pixels as this family usually does"
+        return [guess] * (self.images is None)
 
 
 class Architecture(Description):

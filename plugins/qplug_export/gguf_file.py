@@ -62,9 +62,8 @@ def _remarks(layout: Layout) -> Iterator[str]:
         and FORMATS[slot.kind].bits > codes.bits
     }
     for bits, kind in sorted(widened):
-        yield f"gguf holds these {bits}-bit codes only as {kind}, at its size; q{bits}_k would be smaller"
-    for difference in layout.description.differences():
-        yield f"llama.cpp computes this model otherwise than transformers: {difference}"
+        yield f"gguf holds these {bits}-bit codes only as {kind}, at that type's size; q{bits}_k is smaller"
+    yield from layout.description.remarks()
 
 
 def _write_tensors(layout: Layout, path: Path, start: int) -> None:

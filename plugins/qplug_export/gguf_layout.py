@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,7 +99,7 @@ def lay_out(description: Description, sources: Mapping[str, Source], narrow: Kin
         for place in description.places_of(key):
             stacks.setdefault(place.name, (place, []))[1].append(key)
     for name, tensor in description.constants().items():
-        _add_vector(layout, name, tensor)
+        _add_vector(layout, name, len(tensor), tensor.cpu)
     for name in sorted(stacks, key=_reading_order):
         layout.slots[name] = _slot(layout, *stacks[name], narrow)
     for slot in list(layout.slots.values()):
@@ -152,14 +152,19 @@ def _kind_of(source: Source, narrow: Kind) -> Kind:
 
 def _add_outer_scales(layout: Layout, slot: Slot) -> None:
     """NVFP4's blocks have no room for these, so llama.cpp multiplies the layer's output by another tensor."""
-    outlines: list[Any] = [layout.sources[key].outline for key in slot.keys]
-    scales = torch.cat([fp4.global_scale(each, divides=False) for each in outlines])
     name = slot.place.name.removesuffix("weight") + "scale"
-    if name in layout.slots:
-        scales = scales * floats(layout.sources.pop(layout.slots[name].keys[0]).load()).float()
-    _add_vector(layout, name, scales)
+    # An architecture may have a factor of its own under the same name.
+    own = [layout.sources[key] for key in layout.slots[name].keys] if name in layout.slots else []
+
+    def load() -> Tensor:
+        parts: Iterable[Any] = (slot.place.apply(layout.sources[key].load()) for key in slot.keys)
+        scales = torch.cat([fp4.global_scale(each, divides=False) for each in parts])
+        return math.prod((floats(each.load()).float() for each in own), start=scales)
+
+    _add_vector(layout, name, len(slot.keys), load)
 
 
-def _add_vector(layout: Layout, name: str, tensor: Tensor) -> None:
-    layout.sources[key := name.replace(".", " ")] = Source(tensor, tensor.cpu)
-    layout.slots[name] = Slot(Place(name), Kind.F32, tuple(tensor.shape), [key])
+def _add_vector(layout: Layout, name: str, length: int, load: Callable[[], Tensor]) -> None:
+    """Add a tensor that the model does not have, under a key that no tensor of a model has."""
+    layout.sources[key := name.replace(".", " ")] = Source(torch.empty(length), load)
+    layout.slots[name] = Slot(Place(name), Kind.F32, (length,), [key])

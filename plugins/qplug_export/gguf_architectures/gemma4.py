@@ -81,8 +81,9 @@ class Gemma4Vision(Projector):
             "this rotary embedding of patches": config.rope_parameters["rope_theta"] != 100,
         }
 
-    def differences(self) -> list[str]:
-        return ["its build 9222 normalizes an image's embedding after the projection, and not before"]
+    def remarks(self) -> list[str]:
+        fault = "llama.cpp's build 9222 normalizes an image's embedding after its projection, and not before"
+        return [*super().remarks(), fault]
 
 
 class Gemma4(Gemma):

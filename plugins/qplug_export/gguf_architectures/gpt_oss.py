@@ -50,9 +50,11 @@ class GptOss(Architecture):
     def holds_rotary_scaling(self) -> bool:
         return is_held({**self.rope, "truncate": True})
 
-    def differences(self) -> list[str]:
-        is_truncated = self.rope.get("truncate", True)
-        return [] if is_truncated else ["it rounds the ends of YaRN's ramp to whole frequencies"]
+    def remarks(self) -> list[str]:
+        difference = (
+            "llama.cpp rounds the ends of YaRN's ramp to whole frequencies, and transformers does not"
+        )
+        return [] if self.rope.get("truncate", True) else [difference]
 
     @classmethod
     def settings(cls, header: Header) -> dict[str, Any]:

@@ -137,7 +137,8 @@ def test_the_writer_holds_few_unpacked_layers_at_a_time(tmp_path, monkeypatch):
 @needs_llama_cpp
 @pytest.mark.hub
 @pytest.mark.slow
-def test_granite_shrinks_to_a_third_and_answers_a_chat(tmp_path, shared_data):
+@pytest.mark.timeout(3600)
+def test_granite_shrinks_to_a_third_and_answers_a_chat(tmp_path, pytestconfig):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     tokenizer, original = transformers.AutoTokenizer.from_pretrained(name), 2 * model.num_parameters()
@@ -145,7 +146,7 @@ def test_granite_shrinks_to_a_third_and_answers_a_chat(tmp_path, shared_data):
     path = exported(model, tmp_path, variant, tokenizer=tokenizer)
     print(f"{path.stat().st_size / original:.3f} of {original} bytes")
     assert path.stat().st_size <= 0.35 * original
-    text = shared_data / "wikitext-eval.txt"
+    text = pytestconfig.rootpath / "README.md"
     assert their_tokens(path, text) == tokenizer.encode(text.read_text(encoding="utf-8"))
     question = ["-p", "What is the capital of France?", "--single-turn", "--temp", 0, "-n", 24, "-t", 1]
     assert "Paris" in llama_cpp("cli", "-m", path, "-c", 512, *question).stdout
