@@ -56,9 +56,9 @@ def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     for backend, fallback in _FALLBACKS.items():
         # A backend with blocks of 256 has its own fallback for the widths that they do not divide.
         changed = _changed(language, layers, Kind[backend.upper()], misfits=backend == "nvfp4")
-        exceptions[backend] |= {glob: f"{fallback}:embeddings=same" for glob in changed if glob not in floats}
+        exceptions[backend] |= {glob: fallback for glob in changed if glob not in floats}
     for backend in exceptions.keys() - {_HEAD, "int6", "int8-weights"}:
-        exceptions[backend]["lm_head"] = f"{_HEAD}:embeddings=same"
+        exceptions[backend]["lm_head"] = _HEAD
     towers = [each for each in descriptions if isinstance(each, Projector)]
     modules = [*architecture.unused_modules, *(name for each in towers for name in each.modules)]
     present = dict(model.named_modules())
@@ -148,10 +148,4 @@ def _unfit(skeleton: Any, backend: str) -> list[str]:
     return [name for name, layer in linear_layers(skeleton).items() if layer.in_features % _GROUP]
 
 
-class _Rules(Rules):
-    def variants(self, model: Any) -> list[str]:
-        """A refusal names one variant of 4 bits and one of 8, and not all that there are."""
-        return Rules(self.format, ("int4", "dense"), self.options, self.unfit).variants(model)
-
-
-RULES = _Rules("gguf", (*_BACKENDS, "dense"), _options, _unfit)
+RULES = Rules("gguf", ("int4", "dense"), _options, _unfit, also=_BACKENDS)

@@ -94,6 +94,14 @@ def test_integers_get_the_types_own_group_unless_another_is_typed():
     )
 
 
+def test_typed_options_hold_for_the_head_too(tmp_path):
+    model = gguf_model("mistral")
+    recipe = planner(model).plan("int4:embeddings=false")[0]
+    assert (
+        kinds(exported(model, tmp_path, recipe)).items() >= {"output": "BF16", "token_embd": "BF16"}.items()
+    )
+
+
 @pytest.mark.parametrize("other", ["int5", "baseline"])
 def test_experts_of_one_stack_in_two_types_are_refused(tmp_path, other):
     recipe = Recipe({"*": "int4", "*.experts.2.down_proj": other})
