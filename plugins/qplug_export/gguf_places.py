@@ -150,7 +150,7 @@ class Reshaped:
 
 
 def map_rows(part: Part, function: Any) -> Part:
-    return function(part) if isinstance(part, Tensor) else part.map_rows(function)  # type: ignore[no-any-return]
+    return function(part) if isinstance(part, Tensor) else part.map_rows(function)
 
 
 def _taken(part: Part, order: Tensor | None, axis: int) -> Part:

@@ -119,7 +119,7 @@ def _layer_bytes(part: qplug.Codes | Tensor, narrow: Kind) -> int:
         return bytes_of(float_kind(part.dtype, narrow), part.numel())
     if (kind := type_of(part.format)) is None:
         raise qplug.FormatError(f"gguf has no type for {part.format}")
-    return padded(bytes_of(kind, part.values.numel())) + _MAX_SCALE_BYTES * (kind == Kind.NVFP4)
+    return padded(bytes_of(kind, part.values.numel())) + (_MAX_SCALE_BYTES if kind == Kind.NVFP4 else 0)
 
 
 def _float_bytes(model: Any, companions: Mapping[str, Any], narrow: Kind) -> int:

@@ -10,17 +10,20 @@ from llama_cpp_programs import needs_llama_cpp, widened
 import qplug
 
 gguf = pytest.importorskip("gguf")
-pytestmark = pytest.mark.filterwarnings("ignore:gguf has 2 compressed layers as floats")
 QUICK = ("granitemoe", "qwen3_5")
+each_family = pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[] if each in QUICK else pytest.mark.extended) for each in FAMILIES]
+)
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("variant", ["float", "int4:group=32:kernel=reference"])
-@pytest.mark.parametrize(
-    "family", [pytest.param(each, marks=[] if each in QUICK else pytest.mark.extended) for each in FAMILIES]
-)
+@pytest.mark.parametrize("variant", ["float", "int4:group=32:kernel=reference:exclude=*.kv_b_proj"])
+@each_family
 def test_llama_cpp_gives_qplugs_logits(tmp_path, family, variant):
-    model = gguf_model(family)
+    # GELU's table is noise enough to break a router's near tie, and any change to rounding makes new ties.
+    model = gguf_model(
+        family, **{"top_k_experts": 4} if "with experts" in family and variant != "float" else {}
+    )
     path = exported(model, tmp_path, variant)
     assert path.name == ("model-BF16.gguf" if variant == "float" else "model-Q4_0.gguf")
     # As it is, the file has its inputs rounded, by which a router here and there picks another expert.
@@ -29,7 +32,7 @@ def test_llama_cpp_gives_qplugs_logits(tmp_path, family, variant):
     assert errors(model, widened(path)).max() < 0.005
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family
 def test_a_file_read_by_its_description_is_the_same_model(tmp_path, family):
     from qplug_export.gguf_architectures import architecture_in
     from qplug_export.gguf_description import expert_of
@@ -92,3 +95,12 @@ def test_gpt_oss_as_it_is_published_differs_slightly_and_that_is_said(tmp_path):
         path = exported(model, tmp_path, "mxfp4:include=*.experts.*")
     assert path.name == "model-MXFP4.gguf"
     assert errors(model, widened(path)).median() < 0.005
+
+
+@needs_llama_cpp
+@pytest.mark.extended
+def test_latent_keys_that_were_compressed_are_written_as_floats_and_that_is_said(tmp_path):
+    model = gguf_model("deepseek_v3")
+    with pytest.warns(UserWarning, match=r"2 compressed layers as floats, .* of '\S+kv_b_proj'"):
+        path = exported(model, tmp_path, "int4:kernel=reference")
+    assert errors(model, widened(path)).median() < 0.002
