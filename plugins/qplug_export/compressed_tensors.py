@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import json
 import operator
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 import qplug
 from qplug_export.compressed_tensors_readers import caveats
@@ -30,6 +34,14 @@ from qplug_export.parts import exported_parts, outlines_of
 from qplug_export.served_names import fused_layers, groups_and_ignored
 from qplug_export.skeleton import linear_layers, skeleton_of
 from qplug_export.stored_names import StoredNames
+
+_LEGACY_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    _LEGACY_TEMPLATE,
+)
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
@@ -67,6 +79,9 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
     quantization = _quantization_config(model, outlines, names, floats | stored) if layers else None
     write_companions(model, companions, folder, quantization)
+    # safetensors makes its files private, and a server often runs as another user.
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", path)
     rounding = f"the scales were rounded to {model.dtype}, in which the runtimes load them"
     for caveat in [*caveats(model), *([] if is_exact else [rounding])]:
         warnings.warn(caveat, stacklevel=2)
@@ -101,6 +116,23 @@ def write_companions(
     for extra in (config, generation, companions.get("tokenizer"), companions.get("processor")):
         if extra is not None:
             extra.save_pretrained(folder)
+    if "processor" not in companions:
+        _copy_processor_files(model, folder)
+
+
+def _copy_processor_files(model: Any, folder: Path) -> None:
+    """The servers need the source's processor even where it was not given, or needs a library to load."""
+    revision = getattr(model.config, "_commit_hash", None)
+    for name in _PROCESSOR_FILES if model.name_or_path else ():
+        with contextlib.suppress(OSError, ValueError):
+            found = cached_file(model.name_or_path, name, revision=revision, local_files_only=True)
+            if found and name == _LEGACY_TEMPLATE:
+                # transformers refuses a folder with both forms, and the processor's is the one for images.
+                (folder / "chat_template.jinja").write_text(
+                    json.loads(Path(found).read_bytes())["chat_template"], "utf-8"
+                )
+            elif found:
+                shutil.copyfile(found, folder / name)
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -119,7 +120,7 @@ def _options(model: Any, backend: str, options: Any, core: Mapping[str, str]) ->
         needed["layers"] = "linear"
     if backend in INTEGERS:
         needed |= _group_of_experts(model, getattr(options, "group", 128))
-    if backend in _PACKED and (unreadable := _few_unreadable(skeleton_of(model))):
+    if backend in _PACKED and (unreadable := _few_unreadable(skeleton_of(model), core.get("exclude", ""))):
         needed["exclude"] = joined(core.get("exclude"), *unreadable)
     return needed | ({"rotate": "false", **foldable_options(model, options)} if backend == "dense" else {})
 
@@ -133,13 +134,16 @@ def _group_of_experts(model: Any, group: int | str) -> dict[str, str]:
     return {"group": str(common)}
 
 
-def _few_unreadable(skeleton: Any) -> list[str]:
-    """Give globs for the layers that transformers cannot load packed, unless they are most of the model."""
-    layers, head = linear_layers(skeleton), skeleton.get_output_embeddings()
-    unreadable = _with_fused(
-        layers, {name for name in layers_read_on_loading(skeleton) if layers[name] is not head}
-    )
-    total = sum(each.weight.numel() for each in layers.values() if each is not head)
+def _few_unreadable(skeleton: Any, excluded: str) -> list[str]:
+    """Give globs for the layers that transformers cannot load packed, unless they are most of the work."""
+    head, globs = skeleton.get_output_embeddings(), excluded.split("+")
+    layers = {
+        name: layer
+        for name, layer in linear_layers(skeleton).items()
+        if layer is not head and not any(fnmatchcase(name, glob) for glob in globs)
+    }
+    unreadable = _with_fused(layers, set(layers_read_on_loading(skeleton)))
+    total = sum(each.weight.numel() for each in layers.values())
     total += sum(each.numel() for stack in stacks(skeleton).values() for each in stack.parameters())
     is_few = sum(layers[name].weight.numel() for name in unreadable) <= MAX_FLOAT_SHARE * total
     return list(globs_for(dict.fromkeys(unreadable, ""), skeleton)) if is_few else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech")
+_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech|vq")
 
 
 def tower_globs(model: Any) -> list[str]:
@@ -30,10 +30,11 @@ def tower_globs(model: Any) -> list[str]:
         towers |= {name for name in configs if name.rpartition(".")[0] in parents and name not in path}
     head = model.get_output_embeddings()
     return [
-        name if isinstance(module, nn.Linear) else f"{name}.*"
+        name if isinstance(module, nn.Linear | nn.Conv2d) else f"{name}.*"
         for name, module in modules.items()
         if name in towers and not any(name.startswith(f"{other}.") for other in towers)
-        if any(isinstance(part, nn.Linear) for part in module.modules()) and head not in module.modules()
+        if any(isinstance(part, nn.Linear | nn.Conv2d) for part in module.modules())
+        and head not in module.modules()
     ]
 
 

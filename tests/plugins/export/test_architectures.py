@@ -165,3 +165,15 @@ def test_the_float_backend_gives_the_source_again(tmp_path, family):
     tensors = planned_export(model, "float", tmp_path / "out")
     torch.testing.assert_close(tensors, load_file(tmp_path / "source/model.safetensors"), rtol=0, atol=0)
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+
+
+def test_a_processor_that_was_not_loaded_travels_as_files(tmp_path):
+    todays_model("Llava").save_pretrained(source := tmp_path / "source")
+    (source / "preprocessor_config.json").write_text('{"size": 8}')
+    (source / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    planned_export(
+        transformers.LlavaForConditionalGeneration.from_pretrained(source), "fp8", out := tmp_path / "out"
+    )
+    assert (out / "preprocessor_config.json").read_text() == '{"size": 8}'
+    assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
