@@ -58,11 +58,15 @@ class StoredNames:
         """Whole rows move, so the codes survive."""
         if layer in self._expert_pieces:
             return self._expert_pieces[layer]
-        if layer.endswith(".gate_up_proj") and has_halves(holder_of(self._model, layer)):
-            expert, half = layer.rpartition(".")[0], self._model.get_submodule(layer).out_features // 2
-            rows = {"gate_proj": slice(half), "up_proj": slice(half, None)}
-            return [Piece(self.of(f"{expert}.{role}"), rows[role]) for role in rows]
-        return [Piece(self.of(layer))]
+        if (holder := holder_of(self._model, layer)) is None:
+            return [Piece(self.of(layer))]
+        # The servers know these names of an expert's layers, whatever the rules make of the stacks'.
+        expert, _, role = layer.rpartition(".")
+        expert = self.of(f"{expert}.layer").removesuffix(".layer")
+        if role != "gate_up_proj" or not has_halves(holder):
+            return [Piece(f"{expert}.{role}")]
+        half = self._model.get_submodule(layer).out_features // 2
+        return [Piece(f"{expert}.gate_proj", slice(half)), Piece(f"{expert}.up_proj", slice(half, None))]
 
     def floats(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self._skeleton._weight_conversions = self._rules

@@ -32,7 +32,8 @@ MAX_MISFIT_SHARE = 0.5
 # If more of the bytes that a variant asks for would stay float, the export is refused.
 MAX_FLOAT_SHARE = 0.5
 UNCOMPRESSED = "float"
-_FILTERS = ("include", "exclude", "min_k", "layers", "protect", "embeddings")
+# The options of a variant that hold for the layers which a format gives another one too.
+_PASSED_ON = ("include", "exclude", "min_k", "layers", "protect", "embeddings", "method", "recover")
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,11 @@ class ExportPlanner:
             text = _unless_included(
                 _filled(given, format.defaults.get(variant.backend, {})), format.float_layers
             )
-            filters = {name: value for name, value in parse_variant(text).options.items() if name in _FILTERS}
+            passed = {
+                name: value for name, value in parse_variant(text).options.items() if name in _PASSED_ON
+            }
             exceptions = format.exceptions.get(variant.backend, {})
-            lines = {glob: _filled(other, filters) for glob, other in exceptions.items()}
+            lines = {glob: _filled(other, passed) for glob, other in exceptions.items()}
             return Recipe({"*": text, **lines}) if lines else text
         lines = dict(given.layers)
         for glob, text in given.layers.items():
