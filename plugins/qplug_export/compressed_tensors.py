@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import json
 import operator
 import shutil
 import warnings
@@ -16,13 +13,14 @@ from typing import Any
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
 import qplug
+from qplug_export.companion_files import write_companions
 from qplug_export.compressed_tensors_readers import caveats
 from qplug_export.compressed_tensors_rules import (
     FORMAT,
     check_architecture,
+    is_packed,
     misfits,
     schemes_of,
     stored_groups,
@@ -34,14 +32,6 @@ from qplug_export.parts import exported_parts, outlines_of
 from qplug_export.served_names import fused_layers, groups_and_ignored
 from qplug_export.skeleton import linear_layers, skeleton_of
 from qplug_export.stored_names import StoredNames
-
-_LEGACY_TEMPLATE = "chat_template.json"
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    _LEGACY_TEMPLATE,
-)
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
@@ -63,11 +53,10 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
             packed |= {f"{name}.bias": part[rows] for name, rows in names.pieces(layer)}
         else:
             if part.outer_scales is not None and layer in joined:
-                part = share_global_scale([layers[name] for name in joined[layer]])[
-                    joined[layer].index(layer)
-                ]
+                shared = share_global_scale([layers[name] for name in joined[layer]])
+                part = shared[joined[layer].index(layer)]
             # transformers casts a scale to the model's dtype, unless it has to rename it.
-            stays_wide = part.rounds_inputs and (is_expert(layer) or names.of(layer) == layer)
+            stays_wide = not is_packed(part) and (is_expert(layer) or names.of(layer) == layer)
             codes = _with_scales_in(torch.float32 if stays_wide else model.dtype, part)
             is_exact &= torch.equal(codes.scales.float(), part.scales.float())
             packed |= _layer_tensors(codes.regroup(groups[layer]), names, layer)
@@ -88,7 +77,7 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
 
 
 def _with_scales_in(dtype: torch.dtype, codes: qplug.Codes) -> qplug.Codes:
-    """The servers hold float scales in FP32 beside 8-bit inputs, and else in the model's dtype."""
+    """The servers hold float scales of packed layers in the model's dtype, and the others in FP32."""
     if codes.format.scale_bits <= 8:
         return codes
     if not (scales := codes.scales.to(dtype)).isfinite().all():
@@ -102,37 +91,6 @@ def _layer_tensors(codes: qplug.Codes, names: StoredNames, layer: str) -> dict[s
         for name, rows in names.pieces(layer)
         for role, tensor in to_tensors(codes.map_rows(operator.itemgetter(rows))).items()
     }
-
-
-def write_companions(
-    model: Any, companions: Mapping[str, Any], folder: Path, quantization: Mapping[str, Any] | None
-) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    vars(config).pop("quantization_config", None)
-    if quantization:
-        config.quantization_config = quantization
-    generation = model.generation_config if model.can_generate() else None
-    for extra in (config, generation, companions.get("tokenizer"), companions.get("processor")):
-        if extra is not None:
-            extra.save_pretrained(folder)
-    if "processor" not in companions:
-        _copy_processor_files(model, folder)
-
-
-def _copy_processor_files(model: Any, folder: Path) -> None:
-    """The servers need the source's processor even where it was not given, or needs a library to load."""
-    revision = getattr(model.config, "_commit_hash", None)
-    for name in _PROCESSOR_FILES if model.name_or_path else ():
-        with contextlib.suppress(OSError, ValueError):
-            found = cached_file(model.name_or_path, name, revision=revision, local_files_only=True)
-            if found and name == _LEGACY_TEMPLATE:
-                # transformers refuses a folder with both forms, and the processor's is the one for images.
-                (folder / "chat_template.jinja").write_text(
-                    json.loads(Path(found).read_bytes())["chat_template"], "utf-8"
-                )
-            elif found:
-                shutil.copyfile(found, folder / name)
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

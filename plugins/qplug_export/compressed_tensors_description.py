@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.compressed_tensors import write_companions
+from qplug_export.companion_files import write_companions
 from qplug_export.compressed_tensors_readers import serving
-from qplug_export.compressed_tensors_rules import INTEGERS, check_architecture
+from qplug_export.compressed_tensors_rules import INTEGERS, check_architecture, is_packed
 from qplug_export.experts import holders, is_expert, stacks
 from qplug_export.parts import float_state
 from qplug_export.served_names import fused_layers
@@ -31,15 +31,11 @@ def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     check_architecture(model, companions)
     layers = [name for name in linear_layers(model) if not is_expert(name)]
     has_experts = stacks(model) or holders(model) or len(layers) < len(linear_layers(model))
-    # The servers load a packed layer's scales in the model's dtype.
-    scales = {"scales": "bf16"} if model.dtype == torch.bfloat16 else {}
-    suffix = "".join(f":{name}={value}" for name, value in scales.items())
     return qplug.ExportFormat(
-        variants=[f"{backend}{suffix}" for backend in INTEGERS],
+        variants=INTEGERS,
         layer_bytes=functools.partial(layer_bytes, dtype=model.dtype),
         float_bytes=functools.partial(float_bytes, model, companions),
         fused=[parts for parts, _ in fused_layers(layers)] + [["*.experts.*"]] * bool(has_experts),
-        defaults=dict.fromkeys(INTEGERS, scales),
         float_layers=tower_globs(model),
         serving=serving(model),
     )
@@ -50,7 +46,7 @@ def layer_bytes(weight: qplug.Codes | Tensor, dtype: torch.dtype) -> int:
     if isinstance(weight, Tensor):
         return weight.nbytes
     format, (outputs, features) = weight.format, weight.values.shape
-    scale_bytes = 4 if weight.rounds_inputs else 1 if format.scale_bits <= 8 else dtype.itemsize
+    scale_bytes = 4 if not is_packed(weight) else 1 if format.scale_bits <= 8 else dtype.itemsize
     rows = -(-outputs // format.group) if weight.rounds_inputs and format.group else outputs
     codes = outputs * -(-features * format.bits // 32) * 4
     zero_points = (-(-outputs * format.bits // 32) + 1) * 4 if format.zero_point else 0

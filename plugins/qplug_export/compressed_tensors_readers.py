@@ -8,6 +8,7 @@ from typing import Any
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import qplug
+from qplug_export.compressed_tensors_rules import is_packed
 from qplug_export.experts import expert_layers, has_halves, holder_of, is_llama4, is_transposed
 from qplug_export.stored_names import StoredNames
 
@@ -67,7 +68,7 @@ def caveats(model: Any) -> list[str]:
             "README.md has run; without it, it fails or computes with wrong ones"
         )
     codes = _codes_of_experts(model)
-    if codes and not codes.rounds_inputs and not has_halves(holder_of(model, _stacked_experts(model)[0])):
+    if codes and is_packed(codes) and not has_halves(holder_of(model, _stacked_experts(model)[0])):
         found.append("vLLM 0.35 passes over packed experts of this architecture; for it, export fp8")
     return found
 
@@ -88,13 +89,13 @@ def _needs_rules(model: Any) -> bool:
     """Where it has a rule for their names, transformers decodes experts from codes and plain scales alone."""
     if (codes := _codes_of_experts(model)) is None:
         return False
-    if codes.outer_scales is not None or codes.format.zero_point or (codes.rounds_inputs and codes.group):
+    if codes.outer_scales is not None or codes.format.zero_point or (codes.group and not is_packed(codes)):
         return True
     return bool(StoredNames(model, _stacked_experts(model)).unread_experts)
 
 
 def _tensor_names(codes: qplug.Codes) -> list[str]:
-    if codes.rounds_inputs:
+    if not is_packed(codes):
         return ["weight", "weight_scale"]
     further = {
         "weight_shape": codes.format.is_integer,

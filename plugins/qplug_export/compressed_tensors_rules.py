@@ -51,7 +51,7 @@ def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
         raise qplug.FormatError("transformers cannot read a compressed embedding table from it")
     schemes = schemes_of(layers)
     _check_experts(model, layers, schemes)
-    packed = {name for name, codes in layers.items() if not codes.rounds_inputs}
+    packed = {name for name, codes in layers.items() if is_packed(codes)}
     reasons = {
         name: f"its groups do not divide the {features} features of {name!r}"
         for name, codes in layers.items()
@@ -71,6 +71,11 @@ def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
     if not reasons:
         output_gains(model, layers)
     return reasons
+
+
+def is_packed(codes: qplug.Codes) -> bool:
+    """Return whether it becomes `weight_packed`. FP8, and INT8 with rounded inputs, keep a `weight`."""
+    return not codes.rounds_inputs and codes.format.levels != qplug.E4M3
 
 
 def schemes_of(layers: Mapping[str, qplug.Codes]) -> dict[str, Scheme]:
@@ -163,4 +168,4 @@ def _with_fused(layers: Mapping[str, nn.Linear], names: set[str]) -> list[str]:
     return [name for name in layers if name in names or name in joined]
 
 
-RULES = Rules(FORMAT, ("int4", "dense", "fp8"), _options, _unfit, also=_PACKED)
+RULES = Rules(FORMAT, ("int4", "dense", "fp8"), _options, _unfit, also=(*_PACKED, "fp8-weights"))

@@ -51,9 +51,9 @@ def groups_and_ignored(
     members = defaultdict(list)
     for name, scheme in schemes.items():
         members[is_expert(name), json.dumps(scheme)].append(name)
-    # transformers takes the first group that mentions experts for theirs.
-    ordered = sorted(members, key=lambda key: (not key[0], -len(members[key])))
-    commonest = next((key for key in ordered if not key[0]), None)
+    # transformers takes the first group that mentions experts for theirs, and warns of names after "Linear".
+    ordered = sorted(members, key=lambda key: (not key[0], len(members[key])))
+    commonest = next((key for key in reversed(ordered) if not key[0]), None)
     groups = {}
     if any(is_expert(name) and scheme["format"] == "int-quantized" for name, scheme in schemes.items()):
         groups["experts_by_scale"] = _FLOAT_EXPERTS

@@ -106,16 +106,7 @@ class ExportPlanner:
         if (format := self._described) is None or is_uncompressed(given):
             return given
         if isinstance(given, str):
-            variant = parse_variant(given)
-            text = _unless_included(
-                _filled(given, format.defaults.get(variant.backend, {})), format.float_layers
-            )
-            passed = {
-                name: value for name, value in parse_variant(text).options.items() if name in _PASSED_ON
-            }
-            exceptions = format.exceptions.get(variant.backend, {})
-            lines = {glob: _filled(other, passed) for glob, other in exceptions.items()}
-            return Recipe({"*": text, **lines}) if lines else text
+            return _defaulted(given, format)
         lines = dict(given.layers)
         for glob, text in given.layers.items():
             # A line that names such a layer asks for it.
@@ -140,10 +131,8 @@ class ExportPlanner:
 
     def _check_gain(self, wanted: Recipe | str, draft: nn.Module) -> None:
         """Refuse an export that would look compressed and hardly be."""
-        asked, held = (
-            asked_for(self.model, wanted, self.context),
-            {name for name, _, _ in compressed_layers(draft)},
-        )
+        asked = asked_for(self.model, wanted, self.context)
+        held = {name for name, _, _ in compressed_layers(draft)}
         left = {name: size for name, size in asked.items() if name not in held}
         if sum(left.values()) > MAX_FLOAT_SHARE * sum(asked.values()):
             raise FormatError(
@@ -185,6 +174,14 @@ class ExportPlanner:
 
 def is_uncompressed(variant: Recipe | str) -> bool:
     return isinstance(variant, str) and parse_variant(variant).backend == UNCOMPRESSED
+
+
+def _defaulted(given: str, format: ExportFormat) -> Recipe | str:
+    backend = parse_variant(given).backend
+    text = _unless_included(_filled(given, format.defaults.get(backend, {})), format.float_layers)
+    passed = {name: value for name, value in parse_variant(text).options.items() if name in _PASSED_ON}
+    lines = {glob: _filled(other, passed) for glob, other in format.exceptions.get(backend, {}).items()}
+    return Recipe({"*": text, **lines}) if lines else text
 
 
 def _filled(text: str, options: Mapping[str, str]) -> str:

@@ -96,7 +96,7 @@ def test_the_language_model_is_compressed_under_its_sources_names(tmp_path, name
         ),
         # compressed-tensors decodes 4-bit floats to BF16, and transformers does not round experts' inputs.
         *((each, 0.02) for each in ("nvfp4:kernel=reference", "mxfp4:kernel=reference")),
-        *((each, 0.15) for each in ("fp8", "fp8:block=128", "dense")),
+        *((each, 0.15) for each in ("fp8", "fp8:block=128", "fp8-weights", "dense")),
         (
             Recipe({"*": "int6:kernel=reference", "*.o_proj": "int3:kernel=reference", "*.experts.*": EXACT}),
             1e-5,
