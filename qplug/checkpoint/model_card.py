@@ -21,7 +21,7 @@ MAX_VARIANTS = 8
 MAX_NAME = 100
 _PLAIN = re.compile(rf"[\w.*+-]{{1,{MAX_NAME}}}", re.ASCII)
 _LICENCE = re.compile(
-    rf"^(license|license_name): *['\"]?({_PLAIN.pattern})['\"]?\s*$", re.MULTILINE | re.ASCII
+    rf"^(license|license_name):(?:\s*-)? *['\"]?({_PLAIN.pattern})['\"]?\s*(?:#.*)?$", re.MULTILINE | re.ASCII
 )
 _AMOUNT = re.compile(r"\d+ x \d+ (random )?tokens( that the model sampled)?|\d+ images")
 
@@ -29,7 +29,9 @@ _AMOUNT = re.compile(r"\d+ x \d+ (random )?tokens( that the model sampled)?|\d+ 
 def model_card(model: nn.Module, format: str, serving: str, calibration: str | None) -> ModelCard:
     """`calibration` is what `describe_calibration` gave, or `None` if that is not known."""
     name, is_on_hub, licence = _source(model)
-    lineage = {"base_model": name, "base_model_relation": "quantized"} if is_on_hub else {}
+    lineage = {"base_model": name} if is_on_hub else {}
+    if is_on_hub and any(compressed_layers(model)):
+        lineage["base_model_relation"] = "quantized"
     header = "".join(f'{key}: "{value}"\n' for key, value in (licence | lineage).items())
     terms = licence.get("license_name") or licence.get("license")
     facts = {
@@ -81,13 +83,15 @@ def _source(model: Any) -> tuple[str, bool, dict[str, str]]:
     ref = str(getattr(getattr(model, "config", None), "name_or_path", None) or "")
     folder = source_folder(model) if ref else None
     is_on_hub = folder is not None and not Path(ref).is_dir()
+    if folder and is_on_hub:
+        from huggingface_hub import hf_hub_download
+
+        # No failure of the network is worth the hours that went into the model.
+        with contextlib.suppress(Exception):
+            hf_hub_download(ref, CARD, revision=folder.name)
     text = ""
     with contextlib.suppress(OSError):
-        if folder and is_on_hub:
-            from huggingface_hub import hf_hub_download
-
-            hf_hub_download(ref, CARD, revision=folder.name)
-        text = (folder / CARD).read_text("utf-8", "replace") if folder else ""
+        text = (folder / CARD).read_text("utf-8-sig", "replace") if folder else ""
     header = text.split("\n---", 1)[0] if text.startswith("---") else ""
     name = ref if is_on_hub else PurePath(ref).name
     is_plain = is_on_hub or _PLAIN.fullmatch(name)

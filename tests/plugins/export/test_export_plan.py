@@ -1,5 +1,7 @@
 """What the core does for every format: its sizes, its refusals, its model card and its spare tensors."""
 
+import types
+
 import exports
 import pytest
 import torch
@@ -10,7 +12,7 @@ from pretrained_folders import CHARACTERS, character_tokenizer
 from safetensors.torch import load_file
 
 import qplug
-from qplug.checkpoint.model_card import describe_calibration
+from qplug.checkpoint.model_card import describe_calibration, model_card
 from qplug.run.quantizing import planner_for
 
 FORMAT = "compressed-tensors"
@@ -96,3 +98,19 @@ def test_the_command_writes_a_card_and_no_path(tmp_path, variant, facts):
     assert load_file(tmp_path / "out/model.safetensors")["lm_head.weight"].dtype == (
         torch.float32 if variant == "int4" else torch.bfloat16
     )
+
+
+@pytest.mark.parametrize(
+    ("header", "licence"),
+    [
+        (b"\xef\xbb\xbf---\r\nlicense: 'mit' # yes\r\n---\r\n", "mit"),
+        (b"---\nlicense:\n- mit\n---\n", "mit"),
+        (b"---\nlicense: other\nlicense_name: qwen-research\n---\n", "qwen-research"),
+        (b"---\nlicense: /home/ann/terms\n---\nlicense: mit\n\xff", None),
+    ],
+)
+def test_the_licence_is_read_from_the_sources_card(tmp_path, header, licence):
+    model = torch.nn.Module()
+    model.config = types.SimpleNamespace(name_or_path=str(tmp_path))
+    (tmp_path / "README.md").write_bytes(header)
+    assert model_card(model, FORMAT, "", None).licence == licence
