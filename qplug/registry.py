@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import pluggy
 
@@ -55,7 +58,22 @@ class Plugin:
 
 def plugin_names(group: str) -> list[str]:
     """List the installed plugins of a group in alphabetical order, without importing them."""
-    return sorted(importlib.metadata.entry_points(group=group).names)
+    return sorted(_entry_points(group).names)
+
+
+def _entry_points(group: str) -> importlib.metadata.EntryPoints:
+    """Listing them reads every package's metadata, so that is done again only after an installation."""
+    folders = [path.stat() for path in map(Path, sys.path) if os.path.exists(path)]  # noqa: PTH110
+    state = (*sys.path, *((each.st_ino, each.st_mtime_ns) for each in folders))
+    # The function is part of the key, since a plugin's tests may put their own in its place.
+    return _listed(importlib.metadata.entry_points, group, state)
+
+
+@functools.lru_cache(maxsize=32)
+def _listed(
+    entry_points: Callable[..., importlib.metadata.EntryPoints], group: str, state: object
+) -> importlib.metadata.EntryPoints:
+    return entry_points(group=group)
 
 
 # Reading every package's metadata takes about 20 ms, and a benchmark parses a variant for each of its cells.
@@ -77,7 +95,7 @@ def backend_aliases() -> dict[str, str]:
 
 def find_entry_point(group: str, name: str) -> importlib.metadata.EntryPoint:
     """Find the one entry point with this name, without importing it."""
-    matches = list(importlib.metadata.entry_points(group=group, name=name))
+    matches = list(_entry_points(group).select(name=name))
     if not matches:
         raise UsageError(f"unknown {_NOUNS[group]} {name!r}; {suggest(name, plugin_names(group))}")
     if len(matches) > 1:
@@ -88,19 +106,22 @@ def find_entry_point(group: str, name: str) -> importlib.metadata.EntryPoint:
 
 def package_of(entry_point: importlib.metadata.EntryPoint) -> tuple[str, str]:
     """Return the name and version of the distribution that declares an entry point."""
-    distribution = entry_point.dist
-    return (distribution.name, distribution.version) if distribution else ("unknown", "unknown")
+    return _name_and_version(entry_point.dist) if entry_point.dist else ("unknown", "unknown")
+
+
+@functools.lru_cache(maxsize=32)
+def _name_and_version(distribution: importlib.metadata.Distribution) -> tuple[str, str]:
+    return distribution.name, distribution.version
 
 
 def load_plugin(group: str, name: str) -> Plugin:
     """Import one plugin and check its hooks. Raises `UsageError` if unknown and `PluginError` if broken."""
-    # Listing entry points reads every installed package's metadata, so callers should keep the result.
     return _loaded(find_entry_point(group, name))
 
 
 def load_plugins(group: str) -> Iterator[Plugin | PluginError]:
     """Import a group's plugins one by one, in alphabetical order. A broken one comes as its error."""
-    for entry_point in sorted(importlib.metadata.entry_points(group=group), key=lambda each: each.name):
+    for entry_point in sorted(_entry_points(group), key=lambda each: each.name):
         try:
             yield _loaded(entry_point)
         except PluginError as error:

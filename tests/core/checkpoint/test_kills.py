@@ -6,6 +6,7 @@ A kill leaves the files as they are at that moment. So one write, with a copy at
 import contextlib
 import copy
 import errno
+import itertools
 import os
 import shutil
 import sys
@@ -108,6 +109,15 @@ def readable(folder):
     return {str(name): (folder / name).read_bytes() for name in names if not str(name).startswith(".")}
 
 
+def distinct(folders):
+    """Leave out those that differ from the one before only in which of their files are links."""
+
+    def look(folder):
+        return readable(folder), listing(folder), any(path.is_symlink() for path in folder.glob("[!.]*"))
+
+    return [next(alike) for _, alike in itertools.groupby(folders, look)]
+
+
 def compressed(model):
     qplug.quantize(model, "fp8")
     return model
@@ -168,10 +178,10 @@ def test_a_save_over_another(kills, saver, has_links):
     # In several files, so that the new save also has to remove some.
     old.save_pretrained(kills.out, max_shard_size="20KB")
     found = []
-    for folder in kills(lambda out: SAVERS[saver](new, out)):
+    for folder in distinct(kills(lambda out: SAVERS[saver](new, out))):
         found.append(which(qplug.load(folder), models))
         assert which(transformers.AutoModelForCausalLM.from_pretrained(folder), models) == found[-1]
-    assert found == sorted(found) and found.count(0) > 2 and found.count(1) > 5
+    assert found == sorted(found) and found.count(0) > 2 and found.count(1) > 2
 
 
 def test_the_tokenizer_is_that_of_the_model(kills):
@@ -248,7 +258,7 @@ def test_a_pipelines_save(kills, saver):
     for pipeline in pipelines:
         compressed(pipeline.unet)
     save(old, kills.out)
-    folders = kills(lambda out: save(new, out))
+    folders = distinct(kills(lambda out: save(new, out)))
     found = [
         which(diffusers.DiffusionPipeline.from_pretrained(str(each)), pipelines, traits) for each in folders
     ]

@@ -92,6 +92,7 @@ def test_a_row_has_the_baseline_that_it_was_timed_against(project):
     assert metrics["speedup"]["samples"] == pytest.approx([theirs / ours for theirs, ours in pairs])
 
 
+@pytest.mark.extended
 def test_several_shapes_are_compressed_once_and_each_is_measured(project):
     project.write("model.py", SHAPED_MODEL)
     project.install("backends", "counting", COUNTING_BACKEND)
@@ -109,6 +110,7 @@ def test_several_shapes_are_compressed_once_and_each_is_measured(project):
     assert [tuple(line["case"].values()) for line in report["answer"] if "case" in line] == shapes
 
 
+@pytest.mark.extended
 def test_a_shape_that_fails_costs_only_its_own_rows(project):
     project.write("model.py", SHAPED_MODEL)
     project.install("backends", "counting", COUNTING_BACKEND)

@@ -42,6 +42,7 @@ EXPORTER = """
 """
 
 
+@pytest.mark.extended
 def test_the_example_package_adds_a_backend_a_model_and_a_metric(project):
     install = f"-m pip install --quiet --no-deps --no-index --no-build-isolation --target {project.site}"
     subprocess.run([sys.executable, *install.split(), EXAMPLE_PLUGIN], check=True)

@@ -8,7 +8,7 @@ import pytest
 from command_line import COPYING_BACKEND, MODEL, Project, rows, values
 
 # One process then makes the run that most of these tests look at.
-pytestmark = pytest.mark.xdist_group("faults")
+pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("faults")]
 
 SEGFAULT = "__import__('ctypes').string_at(0)"
 # Holds the interpreter's lock, so that no thread of the worker could notice anything.

@@ -66,7 +66,7 @@ def test_one_float_layer_is_held_at_a_time(tmp_path, monkeypatch, kind):
     ("variant", "message"),
     [
         ("int4:method=gptq", "needs calibration data"),
-        ("int5", "did you mean 'int4'"),
+        ("itn4", "did you mean 'int4'"),
         (None, "needs a variant"),
     ],
 )

@@ -28,6 +28,7 @@ def copying(monkeypatch):
     install_backend(monkeypatch, "copy", quantize_layer=lambda layer: copy.deepcopy(layer))
 
 
+@pytest.mark.extended
 def test_a_plain_script_with_a_local_class(tmp_path):
     project = Project(tmp_path)
     project.write(
