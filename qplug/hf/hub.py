@@ -44,7 +44,7 @@ class Download:
 
     def fetch(self, paths: Iterable[Path]) -> None:
         """Add those of these files that the commit has. Offline, only those in the cache are there."""
-        given = {key: self.options.get(key) for key in ("cache_dir", "token", "local_files_only")}
+        given: Any = {key: self.options.get(key) for key in ("cache_dir", "token", "local_files_only")}
         for path in paths:
             with suppress(EntryNotFoundError):
                 name = path.relative_to(self.root).as_posix()
