@@ -29,7 +29,12 @@ def redraw_inputs(workload: Workload, seed: int) -> Any:
 def inputs_are_noise(workload: Workload) -> bool:
     """Whether the workload's own inputs are random too, so that redrawing them loses nothing."""
     tensors: list[Tensor] = []
-    map_tensors(tensors.append, as_batch(workload.model, workload.args, workload.kwargs))
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(note, as_batch(workload.model, workload.args, workload.kwargs))
     large = [each for each in tensors if each.numel() >= _MIN_NOISE_VALUES and _is_data(each)]
     return bool(large) and all(map(_is_noise, large))
 
