@@ -9,6 +9,7 @@ The weights are random and in BF16, and are compressed without calibration.
 
 import argparse
 import contextlib
+import copy
 import gc
 import itertools
 import statistics
@@ -97,6 +98,15 @@ def measure(model, label, options):
     fast.generate.release()
 
 
+def compress_by_copying(model, variant):
+    """Random blocks that are alike decode equally fast, so one is compressed and the others copy its layers."""
+    first, *others = model.model.layers
+    qplug.quantize(first, f"{variant}:protect=false")
+    for block, (name, layer) in itertools.product(others, first.named_modules()):
+        if isinstance(layer, qplug.QuantizedLinear):
+            block.set_submodule(name, copy.deepcopy(layer))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("variants", nargs="+")
@@ -106,6 +116,7 @@ def main():
     parser.add_argument("--prompt", type=int, nargs="+", default=[512])
     parser.add_argument("--paired", action="store_true", help="give each batch only the prompt in its place")
     parser.add_argument("--new", type=int, default=128)
+    parser.add_argument("--copied", action="store_true", help="compress one block of a dense model for all")
     parser.add_argument("--sampled", action="store_true", help=f"also time {SAMPLED}")
     parser.add_argument("--compiled", action="store_true", help="also time generate() with a static cache")
     options = parser.parse_args()
@@ -113,7 +124,9 @@ def main():
         # Each is built anew, since a card does not hold the larger ones twice.
         config = SHAPES[shape](options.layers)
         model = language_shapes.random_language_model(config, torch.device("cuda"), torch.bfloat16, seed=0)
-        if variant != "baseline":
+        if variant != "baseline" and options.copied:
+            compress_by_copying(model, variant)
+        elif variant != "baseline":
             qplug.quantize(model, variant, random_weights=True)
         measure(model, f"{shape} {variant}", options)
         del model
