@@ -64,7 +64,7 @@ def test_a_file_read_by_its_description_is_the_same_model(tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_nvfp4_is_written_only_where_llama_cpp_applies_its_outer_scale(tmp_path, family):
     model = gguf_model(family, tie_word_embeddings=False)
-    path = exported(model, tmp_path, "nvfp4:embeddings=same")
+    path = exported(model, tmp_path, "nvfp4:embeddings=same:kernel=reference")
     assert path.name == "model-NVFP4.gguf"
     assert errors(model, path).median() < 0.05
 
@@ -92,7 +92,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_before_the_work(famil
 def test_gpt_oss_as_it_is_published_differs_slightly_and_that_is_said(tmp_path):
     model = gguf_model("gpt_oss", rope_parameters=None, head_dim=64, max_position_embeddings=131072)
     with pytest.warns(UserWarning, match="YaRN's ramp"):
-        path = exported(model, tmp_path, "mxfp4:include=*.experts.*")
+        path = exported(model, tmp_path, "mxfp4:kernel=reference:include=*.experts.*")
     assert path.name == "model-MXFP4.gguf"
     assert errors(model, widened(path)).median() < 0.005
 

@@ -97,7 +97,7 @@ def test_the_logits_after_an_image_are_transformers(tmp_path, family):
     folder = exported(
         model,
         tmp_path,
-        "int4:include=*.layers.1.self_attn.o_proj:exclude=*vision*",
+        "int4:kernel=reference:include=*.layers.1.self_attn.o_proj:exclude=*vision*",
         tokenizer=tokenizer,
         processor=images,
     )

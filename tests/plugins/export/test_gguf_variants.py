@@ -49,7 +49,10 @@ def test_one_file_holds_every_type_at_the_bytes_that_were_planned(tmp_path):
         "*.embed_tokens": ("iq4_nl:embeddings=same", "token_embd", "IQ4_NL"),
         "lm_head": ("q6_k:embeddings=same", "output", "Q6_K"),
     }
-    model, recipe = gguf_model("mixtral", **WIDE), Recipe({glob: line[0] for glob, line in lines.items()})
+    model, recipe = (
+        gguf_model("mixtral", **WIDE),
+        Recipe({glob: f"{line[0]}:kernel=reference" for glob, line in lines.items()}),
+    )
     plan = planner(model)
     most = plan.export_bytes(plan.layer_bytes(recipe))
     with pytest.warns(UserWarning, match="4-bit codes only as Q5_0"):
