@@ -28,12 +28,7 @@ def kernel_refusal(format: qplug.WeightFormat, kernel: str, device: torch.device
 
 
 def _format_obstacle(format: qplug.WeightFormat, on_cpu: bool) -> str | None:
-    if on_cpu:
-        return None if format in _ON_CPU else "torch has no kernel for this format"
-    return unpacking_of(format).obstacle
-
-
-_ON_CPU = [qplug.WeightFormat(range(-8, 8), group) for group in (128, 64, 32)]
+    return cpu.format_obstacle(unpacking_of(format)) if on_cpu else unpacking_of(format).obstacle
 
 
 class WeightOnlyLinear(qplug.QuantizedLinear):
@@ -85,7 +80,7 @@ class WeightOnlyLinear(qplug.QuantizedLinear):
         if reason := _format_obstacle(self.format, on_cpu) or (cpu.obstacle() if on_cpu else None):
             return replace(reference, implementation=f"reference ({reason})")
         if on_cpu:
-            return cpu.CpuRunner(self.packed.tiles(), self.bias)
+            return self.packed.cpu_runner(self.bias)
         if kernel := self._gpu_kernel():
             return CudaRunner(self.packed.tiles(), reference, kernel)
         return replace(reference, implementation=fallback_name(self.codes.device))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import qplug
 from qplug_kernels.runtime.params import ceil_div
+from qplug_kernels.weight_only.cpu import CpuRunner
 from qplug_kernels.weight_only.layout import BAND, pack_codes, unpack_codes, unpack_rows
 from qplug_kernels.weight_only.scaling import WHOLE_ROW, Scaling
 from qplug_kernels.weight_only.unpacking import Tiles, Unpacking, codes_of, indices_of
@@ -65,6 +66,10 @@ class PackedWeight:
         codes, scales, unpacking = self.tensors["codes"], self.tensors["scales"], unpacking_of(self.format)
         return Tiles(codes, scales, factors, self.out_features, self.in_features, unpacking)
 
+    def cpu_runner(self, bias: Tensor | None) -> CpuRunner:
+        others = {name: each for name, each in self.tensors.items() if name != "codes"}
+        return CpuRunner(self.tiles(), replace(self, tensors=others)._factors, bias)
+
     def to_codes(self, rows: Tensor | None = None) -> qplug.Codes:
         """The whole weight, or only the rows at the indices [n]."""
         format, fields = self.format, self._fields(rows)
@@ -105,6 +110,14 @@ class PackedWeight:
             raise ValueError(f'"scales" holds a zero point beyond the {count} levels')
         if count < 2**format.bits and int(self._indices().max()) >= count:
             raise ValueError(f'"codes" holds one beyond the {count} levels')
+
+    def _factors(self) -> tuple[Tensor, Tensor | None]:
+        """The FP32 scales [N, groups], and what zero points or minimums take from each weight of a group."""
+        format, fields = self.format, self._fields()
+        scales = format.load_scales(fields["scales"], fields.get("outer_scales")).float()
+        if format.minimums:
+            return scales, format.load_scales(fields["minimums"], fields.get("outer_minimums")).float()
+        return scales, scales * format.levels_at(fields["zero_points"]) if format.zero_point else None
 
     def _indices(self, rows: Tensor | None = None) -> Tensor:
         packed, features = self.tensors["codes"], self.in_features

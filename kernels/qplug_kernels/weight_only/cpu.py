@@ -1,8 +1,14 @@
-"""Runs a 4-bit layer on a CPU: torch's kernel for few rows, and a product of decoded weights for many."""
+"""Runs integer weights on a CPU: by torch's 4-bit kernel for few rows, and decoded in parts for many.
+
+That kernel gives each group a scale and an offset. Narrower codes fit as they are, and wider ones as two
+digits of 4 bits, which both multiply the input.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,9 +17,10 @@ from torch.nn import functional
 
 from qplug_kernels.cpu_support import cpu_obstacle
 from qplug_kernels.weight_only.layout import TILE_FEATURES, pack_codes, unpack_codes
-from qplug_kernels.weight_only.unpacking import Tiles
+from qplug_kernels.weight_only.unpacking import Tiles, Unpacking
 
 _MIN_CODE = -8
+_MIN_GROUP, _MAX_GROUP = 32, 256
 _OPERATORS = ("aten::_convert_weight_to_int4pack_for_cpu", "aten::_weight_int4pack_mm_for_cpu")
 # A multiple of every layout's block, so that no block is short and packed in another way.
 _CHANNELS = 64
@@ -41,28 +48,48 @@ _LAYOUTS = (_Layout(64, True), _Layout(32, True), *(_Layout(block, False) for bl
 
 
 def obstacle() -> str | None:
-    """Why 4-bit layers must run on the reference."""
+    """Why all layers must run on the reference."""
     return cpu_obstacle(_OPERATORS) or (None if _checked_layout() else f"{_OPERATORS[1]} failed its check")
 
 
+def format_obstacle(unpacking: Unpacking) -> str | None:
+    """Why layers of one format must run on the reference."""
+    if not isinstance(unpacking.levels, range):
+        return "torch's kernel takes integers only"
+    return f"torch's kernel needs groups of {_MIN_GROUP}" if unpacking.scaling.group % _MIN_GROUP else None
+
+
 class CpuRunner:
-    """torch's kernel is quick only in BF16, so it gets every input, and the scales, in that."""
+    """torch's kernel is quick only in BF16, so it gets every input, the scales and the offsets in that.
+
+    `factors` gives the FP32 scales [N, groups], and what is subtracted from each level times its scale, or
+    `None`. It must not hold the codes, which the layer frees.
+    """
 
     implementation = "cpu"
 
-    def __init__(self, weight: Tiles, bias: Tensor | None) -> None:
+    def __init__(
+        self, weight: Tiles, factors: Callable[[], tuple[Tensor, Tensor | None]], bias: Tensor | None
+    ) -> None:
         layout = _checked_layout()
         assert layout is not None
-        self._layout, self._group = layout, weight.unpacking.scaling.group
+        self._layout, self._factors, self._levels = layout, factors, weight.unpacking.levels
         self._outputs, self._features = weight.out_features, weight.in_features
         self._bias = None if bias is None else bias.detach()
         self._padding = -self._features % TILE_FEATURES
-        codes = unpack_codes(weight.codes, self._outputs, self._features).view(torch.int8) + _MIN_CODE
+        self._stored_group = weight.unpacking.scaling.group
+        self._group = math.gcd(self._stored_group, self._features + self._padding, _MAX_GROUP)
+        self._bits = (len(self._levels) - 1).bit_length()
+        self._middle, self._is_wide = 2 ** (self._bits - 1), self._bits > 4
+
+        codes = (unpack_codes(weight.codes, self._outputs, self._features) - self._middle).view(torch.int8)
         codes = functional.pad(codes, (0, self._padding, 0, -self._outputs % _CHANNELS))
         self._part = max(_PART_WEIGHTS // (codes.shape[1] * _CHANNELS), 1) * _CHANNELS
-        self._packed = torch.cat([_pack(part) for part in codes.split(self._part)])
-        self._scales = weight.scales
-        self._pairs = _with_zeros(self._scales_by_group())
+        self._packed = torch.cat([_pack(self._digits(part)) for part in codes.split(self._part)])
+        scales, offsets = self._by_group()
+        self._pairs = _paired(scales, torch.zeros_like(scales) if offsets is None else offsets)
+        if self._is_wide:
+            self._pairs = torch.cat([self._pairs, _paired(16 * scales, -_MIN_CODE * scales)])
         self._dtype = torch.bfloat16 if _has_bf16_products() else torch.float32
         self.extra_bytes = self._packed.nbytes + self._pairs.nbytes
 
@@ -71,9 +98,8 @@ class CpuRunner:
         if self._padding:
             rows = functional.pad(rows, (0, self._padding))
         if rows.shape[0] <= _FEW_ROWS[self._dtype]:
-            output = torch._weight_int4pack_mm_for_cpu(
-                rows.bfloat16(), self._packed, self._group, self._pairs
-            )
+            rows = rows.bfloat16().repeat(1, 2) if self._is_wide else rows.bfloat16()
+            output = torch._weight_int4pack_mm_for_cpu(rows, self._packed, self._group, self._pairs)
         else:
             output = self._multiply_decoded(rows.to(self._dtype))
         if output.shape[1] > self._outputs:
@@ -83,21 +109,44 @@ class CpuRunner:
 
     def restore(self) -> Tensor:
         """Rebuild the stored codes."""
-        codes = self._layout.unpack(self._packed).T[: self._outputs, : self._features]
-        return pack_codes((codes - _MIN_CODE).view(torch.uint8), 4, -_MIN_CODE)
+        codes = self._codes(self._packed).T[: self._outputs, : self._features]
+        zero = self._levels.index(min(self._levels, key=abs))
+        return pack_codes(codes.view(torch.uint8) + self._middle, self._bits, zero)
 
-    def _scales_by_group(self) -> Tensor:
-        """The scales as FP16 [groups, padded N]."""
-        scales = self._scales.transpose(0, 1).flatten(1)
-        return functional.pad(scales, (0, len(self._packed) - scales.shape[1]))
+    def _digits(self, codes: Tensor) -> Tensor:
+        """Split int8 [n, K] into digits from -8 to 7. A wide code is 8 + low + 16 x high."""
+        return torch.cat([(codes & 15) + _MIN_CODE, codes >> 4], 1) if self._is_wide else codes
+
+    def _codes(self, packed: Tensor) -> Tensor:
+        """Some channels' codes less the middle one, as int8 [K, n]."""
+        digits = self._layout.unpack(packed)
+        if not self._is_wide:
+            return digits
+        low, high = digits.chunk(2)
+        return low.sub_(_MIN_CODE).add_(high, alpha=16)
+
+    def _by_group(self) -> tuple[Tensor, Tensor | None]:
+        """The scales and the weights of the middle code, as FP32 [the kernel's groups, padded N]."""
+        scales, subtracted = self._factors()
+        offsets = None if subtracted is None else -subtracted
+        if level := self._levels[0] + self._middle:
+            offsets = level * scales if offsets is None else offsets.add_(scales, alpha=level)
+        starts = torch.arange(0, self._features + self._padding, self._group, device="cpu")
+        groups = (starts // self._stored_group).clamp_(max=scales.shape[1] - 1)
+
+        def arranged(numbers: Tensor) -> Tensor:
+            return functional.pad(numbers.T[groups], (0, len(self._packed) - self._outputs))
+
+        return arranged(scales), None if offsets is None else arranged(offsets)
 
     def _multiply_decoded(self, rows: Tensor) -> Tensor:
-        outputs, all_scales = [], self._scales_by_group().to(rows.dtype)
-        for packed, scales in zip(
-            self._packed.split(self._part), all_scales.split(self._part, 1), strict=True
-        ):
-            weight = self._layout.unpack(packed).to(rows.dtype)
-            weight.view(len(scales), self._group, -1).mul_(scales[:, None])
+        outputs, (scales, offsets) = [], self._by_group()
+        for start in range(0, len(self._packed), self._part):
+            part = slice(start, start + self._part)
+            weight = self._codes(self._packed[part]).to(rows.dtype)
+            groups = weight.view(len(scales), self._group, -1).mul_(scales[:, None, part].to(rows.dtype))
+            if offsets is not None:
+                groups.add_(offsets[:, None, part].to(rows.dtype))
             outputs.append(rows @ weight)
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
@@ -106,9 +155,9 @@ def _pack(codes: Tensor) -> Tensor:
     return torch._convert_weight_to_int4pack_for_cpu(codes.int().sub_(_MIN_CODE).contiguous(), 1)
 
 
-def _with_zeros(scales: Tensor) -> Tensor:
-    """From [groups, N] to the kernel's BF16 [groups, N, 2], where an offset stands beside each scale."""
-    return torch.stack([scales, torch.zeros_like(scales)], 2).bfloat16()
+def _paired(scales: Tensor, offsets: Tensor) -> Tensor:
+    """From two of [groups, N] to the kernel's BF16 [groups, N, 2]."""
+    return torch.stack([scales, offsets], 2).bfloat16()
 
 
 def _has_bf16_products() -> bool:
@@ -131,7 +180,9 @@ def _checked_layout() -> _Layout | None:
     exact = rows.double() @ (codes.T * scales.repeat_interleave(group, 0)).double()
     try:
         packed = _pack(codes)
-        output = torch._weight_int4pack_mm_for_cpu(rows.bfloat16(), packed, group, _with_zeros(scales))
+        output = torch._weight_int4pack_mm_for_cpu(
+            rows.bfloat16(), packed, group, _paired(scales, 0 * scales)
+        )
         layouts = [layout for layout in _LAYOUTS if torch.equal(layout.unpack(packed), codes.T)]
     except RuntimeError:
         return None
