@@ -110,10 +110,12 @@ class WeightFormat:
         return isinstance(self.levels, range)
 
     def bits_per_weight(self, features: int) -> float:
-        """The bits of a row's codes, zero points, scales and minimums, over its features."""
+        """The bits that a layer stores for a row, over its features. A zero point takes a byte."""
         groups = math.ceil(features / (self.group or features))
-        scales = groups * self.scale_bits + (16 * math.ceil(features / self.block) if self.block else 0)
-        return self.bits + (scales * (1 + self.minimums) + groups * self.bits * self.zero_point) / features
+        has_outer = _SCALE_TYPES[self.scales].limits is not None
+        outer = 16 * math.ceil(features / self.block) if self.block else 32 * has_outer
+        scales = (groups * self.scale_bits + outer) * (1 + self.minimums)
+        return self.bits + (scales + 8 * groups * self.zero_point) / features
 
     def round_(self, values: Tensor, zero_points: Tensor | None = None) -> Tensor:
         """Overwrite FP32 values, in units of their scale, with the nearest level less the zero point."""

@@ -42,6 +42,12 @@ def test_a_width_that_blocks_do_not_divide_takes_another_type(variant, taken, tm
     assert torch.equal(qplug.load(tmp_path, two_widths())(inputs), model(inputs))
 
 
+@pytest.mark.parametrize("format", [*KNOWN_FORMATS.values(), WeightFormat(range(-4, 4), 64, zero_point=True)])
+def test_a_format_knows_the_bits_that_a_layer_stores(format):
+    tensors = PackedWeight.of(qplug.round_weight(torch.randn(16, 512), format)).tensors
+    assert 8 * sum(each.nbytes for each in tensors.values()) == 16 * 512 * format.bits_per_weight(512)
+
+
 def test_a_smaller_group_is_in_the_report():
     report = qplug.compare(two_widths(), torch.randn(4, 256), "int3:protect=false", repeats=1)
     assert (
