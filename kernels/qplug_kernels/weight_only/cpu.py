@@ -1,14 +1,14 @@
-"""Runs integer weights on a CPU: by torch's 4-bit kernel for few rows, and decoded in parts for many.
+"""Runs a weight-only layer on a CPU: by torch's 4-bit kernel for few rows, and decoded in parts for many.
 
-That kernel gives each group a scale and an offset. Narrower codes fit as they are, and wider ones as two
-digits of 4 bits, which both multiply the input.
+That kernel gives each group a scale and an offset. Narrow integers fit as they are. Wider ones, and tables of
+integers or halves, fit as two digits of 4 bits, which both multiply the input.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from qplug_kernels.cpu_support import cpu_obstacle
 from qplug_kernels.weight_only.layout import TILE_FEATURES, pack_codes, unpack_codes
-from qplug_kernels.weight_only.unpacking import Tiles, Unpacking
+from qplug_kernels.weight_only.unpacking import Tiles, Unpacking, codes_of, indices_of
 
 _MIN_CODE = -8
 _MIN_GROUP, _MAX_GROUP = 32, 256
@@ -47,6 +47,24 @@ class _Layout(NamedTuple):
 _LAYOUTS = (_Layout(64, True), _Layout(32, True), *(_Layout(block, False) for block in (64, 32, 16)))
 
 
+class _Integers(NamedTuple):
+    """A format's levels as numbers of 8 bits. Each level is its number times `unit`, plus `base`."""
+
+    numbers: Sequence[int]
+    unit: float = 1
+    base: int = 0
+
+
+def _as_integers(levels: Sequence[float]) -> _Integers | None:
+    if isinstance(levels, range):
+        middle = len(levels) // 2
+        return _Integers(range(-middle, len(levels) - middle), base=levels[middle])
+    for unit in (1, 0.5):
+        if all(level % unit == 0 and -128 <= level / unit < 128 for level in levels):
+            return _Integers([int(level / unit) for level in levels], unit)
+    return None
+
+
 def obstacle() -> str | None:
     """Why all layers must run on the reference."""
     return cpu_obstacle(_OPERATORS) or (None if _checked_layout() else f"{_OPERATORS[1]} failed its check")
@@ -54,8 +72,8 @@ def obstacle() -> str | None:
 
 def format_obstacle(unpacking: Unpacking) -> str | None:
     """Why layers of one format must run on the reference."""
-    if not isinstance(unpacking.levels, range):
-        return "torch's kernel takes integers only"
+    if _as_integers(unpacking.levels) is None:
+        return "torch's kernel cannot hold this format's levels"
     return f"torch's kernel needs groups of {_MIN_GROUP}" if unpacking.scaling.group % _MIN_GROUP else None
 
 
@@ -71,21 +89,23 @@ class CpuRunner:
     def __init__(
         self, weight: Tiles, factors: Callable[[], tuple[Tensor, Tensor | None]], bias: Tensor | None
     ) -> None:
-        layout = _checked_layout()
-        assert layout is not None
+        layout, integers = _checked_layout(), _as_integers(weight.unpacking.levels)
+        assert layout is not None and integers is not None
         self._layout, self._factors, self._levels = layout, factors, weight.unpacking.levels
         self._outputs, self._features = weight.out_features, weight.in_features
         self._bias = None if bias is None else bias.detach()
         self._padding = -self._features % TILE_FEATURES
         self._stored_group = weight.unpacking.scaling.group
         self._group = math.gcd(self._stored_group, self._features + self._padding, _MAX_GROUP)
-        self._bits = (len(self._levels) - 1).bit_length()
-        self._middle, self._is_wide = 2 ** (self._bits - 1), self._bits > 4
+        self._integers = integers
+        self._is_wide = integers.numbers[0] < _MIN_CODE or integers.numbers[-1] >= -_MIN_CODE
 
-        codes = (unpack_codes(weight.codes, self._outputs, self._features) - self._middle).view(torch.int8)
-        codes = functional.pad(codes, (0, self._padding, 0, -self._outputs % _CHANNELS))
-        self._part = max(_PART_WEIGHTS // (codes.shape[1] * _CHANNELS), 1) * _CHANNELS
-        self._packed = torch.cat([_pack(self._digits(part)) for part in codes.split(self._part)])
+        places = indices_of(unpack_codes(weight.codes, self._outputs, self._features), self._levels)
+        places = functional.pad(places, (0, self._padding, 0, -self._outputs % _CHANNELS))
+        self._part = max(_PART_WEIGHTS // (places.shape[1] * _CHANNELS), 1) * _CHANNELS
+        numbers = torch.tensor(integers.numbers, dtype=torch.int8, device="cpu")
+        parts = (_look_up(numbers, part) for part in places.split(self._part))
+        self._packed = torch.cat([_pack(self._digits(part)) for part in parts])
         scales, offsets = self._by_group()
         self._pairs = _paired(scales, torch.zeros_like(scales) if offsets is None else offsets)
         if self._is_wide:
@@ -109,16 +129,20 @@ class CpuRunner:
 
     def restore(self) -> Tensor:
         """Rebuild the stored codes."""
-        codes = self._codes(self._packed).T[: self._outputs, : self._features]
-        zero = self._levels.index(min(self._levels, key=abs))
-        return pack_codes(codes.view(torch.uint8) + self._middle, self._bits, zero)
+        levels, by_byte = self._levels, torch.zeros(256, dtype=torch.uint8, device="cpu")
+        stored = codes_of(torch.arange(len(levels), device="cpu").to(torch.uint8), levels)
+        by_byte[list(self._integers.numbers)] = stored
+        parts = (self._numbers(part).view(torch.uint8) for part in self._packed.split(self._part))
+        codes = torch.cat([_look_up(by_byte, part) for part in parts], 1).T[: self._outputs, : self._features]
+        zero = int(stored[levels.index(min(levels, key=abs))])
+        return pack_codes(codes, (len(levels) - 1).bit_length(), zero)
 
-    def _digits(self, codes: Tensor) -> Tensor:
-        """Split int8 [n, K] into digits from -8 to 7. A wide code is 8 + low + 16 x high."""
-        return torch.cat([(codes & 15) + _MIN_CODE, codes >> 4], 1) if self._is_wide else codes
+    def _digits(self, numbers: Tensor) -> Tensor:
+        """Split int8 [n, K] into digits from -8 to 7. A wide number is 8 + low + 16 x high."""
+        return torch.cat([(numbers & 15) + _MIN_CODE, numbers >> 4], 1) if self._is_wide else numbers
 
-    def _codes(self, packed: Tensor) -> Tensor:
-        """Some channels' codes less the middle one, as int8 [K, n]."""
+    def _numbers(self, packed: Tensor) -> Tensor:
+        """The int8 [K, n] of some channels that `_digits` was given."""
         digits = self._layout.unpack(packed)
         if not self._is_wide:
             return digits
@@ -126,10 +150,10 @@ class CpuRunner:
         return low.sub_(_MIN_CODE).add_(high, alpha=16)
 
     def _by_group(self) -> tuple[Tensor, Tensor | None]:
-        """The scales and the weights of the middle code, as FP32 [the kernel's groups, padded N]."""
+        """The numbers' scales and offsets, as FP32 [the kernel's groups, padded N]."""
         scales, subtracted = self._factors()
         offsets = None if subtracted is None else -subtracted
-        if level := self._levels[0] + self._middle:
+        if level := self._integers.base:
             offsets = level * scales if offsets is None else offsets.add_(scales, alpha=level)
         starts = torch.arange(0, self._features + self._padding, self._group, device="cpu")
         groups = (starts // self._stored_group).clamp_(max=scales.shape[1] - 1)
@@ -137,18 +161,22 @@ class CpuRunner:
         def arranged(numbers: Tensor) -> Tensor:
             return functional.pad(numbers.T[groups], (0, len(self._packed) - self._outputs))
 
-        return arranged(scales), None if offsets is None else arranged(offsets)
+        return arranged(scales).mul_(self._integers.unit), None if offsets is None else arranged(offsets)
 
     def _multiply_decoded(self, rows: Tensor) -> Tensor:
         outputs, (scales, offsets) = [], self._by_group()
         for start in range(0, len(self._packed), self._part):
             part = slice(start, start + self._part)
-            weight = self._codes(self._packed[part]).to(rows.dtype)
+            weight = self._numbers(self._packed[part]).to(rows.dtype)
             groups = weight.view(len(scales), self._group, -1).mul_(scales[:, None, part].to(rows.dtype))
             if offsets is not None:
                 groups.add_(offsets[:, None, part].to(rows.dtype))
             outputs.append(rows @ weight)
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+
+def _look_up(table: Tensor, places: Tensor) -> Tensor:
+    return table.index_select(0, places.int().flatten()).view(places.shape)
 
 
 def _pack(codes: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def test_any_shape_is_right_to_bf16s_rounding(outputs, features, rows, dtype, ha
 @pytest.mark.parametrize(
     "format",
     [
-        *(qplug.KNOWN_FORMATS[name] for name in ("Q4_1", "Q5_0", "Q8_0", "Q4_K", "Q5_K")),
+        *(qplug.KNOWN_FORMATS[name] for name in ("Q4_1", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "IQ4_XS", "MXFP4")),
         qplug.WeightFormat(range(-2, 2), 256),
         qplug.WeightFormat(range(-4, 4), None, "fp32", zero_point=True),
         qplug.WeightFormat(range(-32, 32), 96, "bf16"),
@@ -53,7 +53,7 @@ def test_any_shape_is_right_to_bf16s_rounding(outputs, features, rows, dtype, ha
         qplug.WeightFormat(range(3, 9), 64),
     ],
 )
-def test_other_integers_are_right_to_bf16s_rounding(format, has_bf16):
+def test_other_formats_are_right_to_bf16s_rounding(format, has_bf16):
     torch.manual_seed(0)
     for features in (512, 300):
         weight = PackedWeight.of(qplug.round_weight(torch.randn(70, features), format))
@@ -81,11 +81,11 @@ def test_the_kernel_that_runs_is_named(monkeypatch):
         "cpu",
         "reference",
     ]
-    assert [implementation(variant) for variant in ("int2", "int8-weights", "int4:group=16", "iq4_nl")] == [
+    assert [implementation(variant) for variant in ("int2", "iq4_nl", "nvfp4", "fp8-weights")] == [
         "cpu",
         "cpu",
         "reference (torch's kernel needs groups of 32)",
-        "reference (torch's kernel takes integers only)",
+        "reference (torch's kernel cannot hold this format's levels)",
     ]
     monkeypatch.setattr(cpu, "_checked_layout", cpu._checked_layout.__wrapped__)
     monkeypatch.setattr(torch, "_weight_int4pack_mm_for_cpu", lambda *_: torch.zeros(5, 128).bfloat16())

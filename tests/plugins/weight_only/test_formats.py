@@ -51,7 +51,7 @@ def test_a_new_format_needs_no_other_code(monkeypatch, tmp_path):
         qplug.quantize(model, f"table8:method={method}:protect=false", [inputs])
         errors[method] = (model(inputs) - expected).norm()
     assert errors["gptq"] < 0.7 * errors["nearest"]
-    assert model[0].qplug_implementation == "reference (torch's kernel takes integers only)"
+    assert model[0].qplug_implementation == "reference (torch's kernel cannot hold this format's levels)"
     assert 8 * model[0].codes.nbytes == 3 * 256 * 48
     qplug.save(model, tmp_path)
     assert torch.equal(qplug.load(tmp_path, nn.Sequential(nn.Linear(256, 48)))(inputs), model(inputs))
