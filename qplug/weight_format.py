@@ -171,13 +171,13 @@ class WeightFormat:
             units = largest / _USUAL_E4M3_UNIT
             is_usual = (largest == 0) | (units >= _MIN_E4M3_UNITS) & (units <= limits[1])
             unit = _power_of_two(2 * largest / limits[1]).float().masked_fill_(is_usual, _USUAL_E4M3_UNIT)
-            return (unit if self.scales == "e4m3" else 1 / unit).expand_as(scales[..., :1])
+            return (unit if self.scales == "e4m3" else unit.reciprocal()).expand_as(scales[..., :1])
         count = self.block // (self.group or self.block)
         blocks = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % count)).unflatten(-1, (-1, count))
         low, high = blocks.aminmax(dim=-1)
         unit = low.where(-low >= high, high) / limits[0] if limits[0] else high / limits[1]
         # Small units are subnormal in FP16, where rounding down would clip the largest scale by much.
-        return (unit + unit.sign() * 2**-25).half()
+        return unit.add(unit.sign(), alpha=2**-25).half()
 
     def store_scales(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         """Round scales or minimums [..., N, groups] to their stored type. A single byte comes as uint8."""

@@ -68,7 +68,7 @@ def to_tensors(codes: qplug.Codes) -> dict[str, Tensor]:
             "weight_global_scale": fp4.global_scale(codes, divides=True),
         }
     if scheme["format"] != "pack-quantized":
-        if scheme["weights"]["strategy"] == "block":
+        if format.group and codes.rounds_inputs:
             scales = scales[:: format.group]
             if not torch.equal(scales.repeat_interleave(format.group, 0)[: len(codes.scales)], codes.scales):
                 raise qplug.FormatError(f"the rows of a block of {format.group} have different scales")

@@ -38,7 +38,7 @@ class _Bits(NamedTuple):
 
     def pack(self, field: Tensor) -> Tensor:
         numbers = (field >> self.lowest & 2**self.width - 1).unflatten(-1, (-1, 8 // self.width, self.apart))
-        shifted = [each << place * self.width for place, each in enumerate(numbers.unbind(-2))]
+        shifted: list[Tensor] = [each << place * self.width for place, each in enumerate(numbers.unbind(-2))]
         return sum(shifted[1:], shifted[0]).flatten(-2)
 
     def unpack(self, stretch: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class GroupOptions(Options, _Scales):
 
     def apply(self, format: qplug.WeightFormat, features: int | None = None) -> qplug.WeightFormat:
         """The group is the largest up to the option that divides the features, or else the smallest."""
-        group = None if self.group == "row" else self.group
+        group: int | None = None if self.group == "row" else self.group
         while group and features and features % group and group > _MIN_FITTED_GROUP:
             group //= 2
         return replace(format, group=group, scales=self.scales)

@@ -48,7 +48,7 @@ class PackedWeight:
         for name in ("outer_scales", "outer_minimums"):
             if (units := getattr(codes, name)) is not None:
                 fields[name] = units
-        scaling, zero = unpacking_of(format).scaling, format.levels.index(min(format.levels, key=abs))
+        scaling, zero = unpacking_of(format).scaling, [*format.levels].index(min(format.levels, key=abs))
         filler = int(codes_of(torch.tensor(zero, device="cpu"), format.levels))
         tensors = {
             "codes": pack_codes(codes_of(codes.indices(), format.levels), format.bits, filler),
