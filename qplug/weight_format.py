@@ -177,7 +177,7 @@ class WeightFormat:
         low, high = blocks.aminmax(dim=-1)
         unit = low.where(-low >= high, high) / limits[0] if limits[0] else high / limits[1]
         # Small units are subnormal in FP16, where rounding down would clip the largest scale by much.
-        return unit.add(unit.sign(), alpha=2**-25).half()
+        return torch.add(unit, unit.sign(), alpha=2**-25).half()
 
     def store_scales(self, scales: Tensor, outer: Tensor | None) -> Tensor:
         """Round scales or minimums [..., N, groups] to their stored type. A single byte comes as uint8."""
