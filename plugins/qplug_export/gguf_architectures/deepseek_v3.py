@@ -69,7 +69,9 @@ class SigmoidRouted(Architecture):
     def reads(cls, name: str, header: Header) -> bool:
         # DeepSeek-V2 has the same name there, and routes by a softmax.
         has_biases = any(each.endswith("exp_probs_b.bias") for each in header.names)
-        return name == cls.name and (has_biases or header.metadata.get("expert_gating_func") == _SIGMOID)
+        return (
+            name == cls.name and header.metadata.get("expert_gating_func", _SIGMOID * has_biases) == _SIGMOID
+        )
 
     @classmethod
     def settings(cls, header: Header) -> dict[str, Any]:

@@ -46,11 +46,15 @@ def test_compressed_tensors(tmp_path, model_type, head, variant, tolerance):
 def test_gguf(tmp_path, model_type):
     pytest.importorskip("gguf")
     tokenizer = exports.tokenizer(exports.LLAMA3_WORDS)
-    model, _ = compressed(model_type, "int4:kernel=reference", "gguf", {"tokenizer": tokenizer})
+    model, inputs = compressed(model_type, "int4:kernel=reference", "gguf", {"tokenizer": tokenizer})
+    if inputs is None:
+        pytest.skip("the float model does not run either")
     with torch.no_grad():
         # Fresh logits are so small that any model would have the same perplexity.
-        model.model.norm.weight *= 20
+        model.get_decoder().norm.weight *= 20
     path = qplug.export(model, tmp_path / "model.gguf", "gguf", companions={"tokenizer": tokenizer})
+    # The language model's file sorts after that of a vision tower.
+    path = max(path.glob("*.gguf")) if path.is_dir() else path
     (text := tmp_path / "text.txt").write_text(" ".join(map(hex, range(150))))
     ours = our_perplexity(model, tokenizer, tokenizer.encode(text.read_text()), 64, 6)
     assert their_perplexity(path, text, 64, 6) == pytest.approx(ours, rel=0.02)
