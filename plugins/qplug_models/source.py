@@ -96,8 +96,7 @@ def find_source(ref: str) -> Source:
     if option or (ref.endswith(".safetensors") and not Path(ref).is_dir()):
         return _single_file(f"{path}.safetensors" if option else ref, option)
     folder = Path(ref).expanduser()
-    is_bare = folder.exists() and not any(Path(folder, name).is_file() for name in (_CONFIG, _PIPELINE_INDEX))
-    if (is_bare or ref.endswith(".gguf")) and is_readable(ref):
+    if _may_be_one_file(folder) and is_readable(ref):
         return Source(ref, "read", {})
     if folder.is_dir():
         ref = str(folder)
@@ -123,6 +122,14 @@ def find_source(ref: str) -> Source:
         f"{ref} has neither {_CONFIG} nor {_PIPELINE_INDEX}, so it is no transformers or diffusers model; "
         "load it in a function of your own, and give that as file.py:function"
     )
+
+
+def _may_be_one_file(path: Path) -> bool:
+    """Whether the model may be a file that has its own configuration. A GGUF's repository may have both."""
+    if not path.is_dir():
+        return path.exists() or path.suffix == ".gguf"
+    has_config = any(Path(path, name).is_file() for name in (_CONFIG, _PIPELINE_INDEX))
+    return not has_config or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors")))
 
 
 def is_readable(ref: str) -> bool:

@@ -24,6 +24,7 @@ from qplug_export.reading.gguf_files import FLOATS, Entry, read_parts
 from qplug_export.reading.gguf_text import generation_config, tokenizer
 
 _FREQUENCIES = "rope_freqs.weight"
+_MAX_BYTES_AT_ONCE = 2**21
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
@@ -156,10 +157,25 @@ class _Tensors:
         scale = None
         if entry.kind == Kind.NVFP4 and _scale_name(name) in self._entries.keys() - self._used:
             scale = self._entries[_scale_name(name)].read().flatten()[[expert or 0]]
-        codes = from_blocks(stored.view(-1, entry.row_bytes), entry.kind, scale)
+        codes = _codes(stored.view(-1, entry.row_bytes), entry.kind, scale)
         if not all(each is None or each.isfinite().all() for each in (codes.scales, codes.minimums)):
             raise ValueError(f"the scales of {name!r} in {entry.path} hold NaN or inf; fetch it again")
         return codes.map_rows(lambda rows: rows.unflatten(0, stored.shape[:-1] or (1,)))
+
+
+def _codes(rows: Tensor, kind: Kind, scale: Tensor | None) -> qplug.Codes:
+    """Unpack uint8 [N, bytes of a row] a few rows at a time, since unpacking makes several copies."""
+    step = max(_MAX_BYTES_AT_ONCE // rows.shape[1], 1)
+    first = from_blocks(rows[:step], kind, scale)
+    if len(rows) <= step:
+        return first
+    whole = first.map_rows(lambda each: each.new_empty(len(rows), *each.shape[1:]))
+    for start in range(0, len(rows), step):
+        part = from_blocks(rows[start : start + step], kind, scale) if start else first
+        for name, each in vars(part).items():
+            if isinstance(each, Tensor):
+                getattr(whole, name)[start : start + step] = each
+    return whole
 
 
 def _shapes(skeleton: Any) -> Iterator[tuple[str, tuple[int, ...]]]:

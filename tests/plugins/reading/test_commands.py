@@ -6,6 +6,7 @@ import exports
 import pytest
 import torch
 from command_line import Project, rows, values
+from expert_models import todays_model
 from gguf_models import gguf_model
 from packed_checkpoints import (
     TOKENS,
@@ -88,7 +89,8 @@ def test_run_shows_the_true_bytes_and_a_smaller_variant(project):
 def test_tune_starts_from_codes(project, goal):
     gptq_folder(project.folder / "gptq", "qwen3", bits=8)
     (project.folder / "text.txt").write_text(exports.TEXT * 20)
-    flags = "--data text.txt --calibration text.txt --seq-len 32 --repeats 1"
+    (project.folder / "other.txt").write_text(exports.TEXT[::-1] * 20)
+    flags = "--data text.txt --calibration other.txt --calibration-samples 4 --seq-len 32" + " --repeats 1" * ("kl" in goal)
     done = succeeds(project, f"tune --model gptq --backends int4,int6 {goal} {flags} --out tuned")
     assert ("decoded weights" in done.stdout) == ("kl" not in goal)
     assert variants_in(qplug.load(project.folder / "tuned")) <= {
@@ -191,3 +193,45 @@ def test_a_plugin_reads_a_format_of_its_own(project):
         "Qwen3ForCausalLM"
     ]
     assert variants_in(qplug.load(project.folder / "saved")) == {"int5"}
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "format"),
+    [
+        pytest.param(*each, marks=pytest.mark.slow)
+        for each in [
+            ("Llava", "int4:group=32", "compressed-tensors"),
+            ("Llama4Text", "int4:group=32", "compressed-tensors"),
+            ("gpt_oss", "mxfp4", "compressed-tensors"),
+            ("gemma4 with experts", "nvfp4", "compressed-tensors"),
+            ("qwen3_5_moe", "fp8", "compressed-tensors"),
+            ("mixtral", "dense:smooth=false:rotate=false", "compressed-tensors"),
+            ("qwen3_moe", "nvfp4", "gguf"),
+            ("granitemoe", "iq4_nl:embeddings=same", "gguf"),
+        ]
+    ],
+)
+def test_our_own_exports_come_back(tmp_path, family, variant, format):
+    model = todays_model(family) if family[0].isupper() else gguf_model(family)
+    qplug.quantize(model, variant + ":exclude=*vision*+*projector*" * (family == "Llava"))
+    path = qplug.export(model, tmp_path, format, companions={"tokenizer": exports.tokenizer("qwen2")})
+    assert_same_weights(read := qplug.load(path, dtype=torch.float32), model)
+    assert variants_in(read) == variants_in(model)
+
+
+@pytest.mark.slow
+def test_a_repository_of_one_gguf_file_runs_and_shrinks(project):
+    model = gguf_model("granitemoe")
+    qplug.quantize(model, "int8-weights:group=32:embeddings=same")
+    qplug.export(model, project.folder / "repo", "gguf", companions={"tokenizer": exports.tokenizer("qwen2")})
+    model.config.save_pretrained(project.folder / "repo")
+    (project.folder / "text.txt").write_text(exports.TEXT * 4)
+    flags = "--calibration text.txt --calibration-samples 4 --seq-len 32"
+    succeeds(project, f"quantize --model repo --backend iq4_nl --export gguf {flags} --out small.gguf")
+    assert "iq4_nl" in variants_in(qplug.load(project.folder / "small.gguf"))
+    done = succeeds(
+        project,
+        "run --model small.gguf --backends int2:method=nearest --data text.txt --repeats 1 --seq-len 32",
+    )
+    baseline, smaller = (values(row) for row in rows(done.stdout).values())
+    assert smaller["weight_bytes"] < baseline["weight_bytes"] and smaller["kl"] > 0

@@ -79,7 +79,10 @@ def rewritten(path, target, change):
     "mix",
     [pytest.param(each, marks=[] if each == "Q4_K_M" else pytest.mark.extended) for each in MIXES],
 )
-def test_each_type_is_what_the_gguf_package_decodes(wide_file, tmp_path, mix):
+def test_each_type_is_what_the_gguf_package_decodes(wide_file, tmp_path, monkeypatch, mix):
+    # The larger weights are then unpacked and packed in several runs of rows.
+    monkeypatch.setattr("qplug_export.reading.gguf_model._MAX_BYTES_AT_ONCE", 50_000)
+    monkeypatch.setattr("qplug_weight_only.adoption._MAX_WEIGHTS_AT_ONCE", 50_000)
     path = quantized(wide_file, mix, tmp_path)
     model, names = qplug.load(path), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 1)
     ours = {names.get_name(key, try_suffixes=[".weight"]): each for key, each in float_weights(model).items()}
