@@ -14,6 +14,8 @@ from torch import nn
 
 from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.model_card import CARD, model_card
+from qplug.checkpoint.reading.embeddings import with_held_embeddings
+from qplug.checkpoint.reading.floats import has_read_layers
 from qplug.checkpoint.state import check_storable
 from qplug.checkpoint.ties import true_ties
 from qplug.checkpoint.unused_tensors import ROLE as UNUSED
@@ -58,7 +60,14 @@ def export(
         raise UsageError(
             "the model has no compressed layer to export; call qplug.quantize first, as float if need be"
         )
-    return write_model(model, Path(path), plugin, companions or {})
+    return write_model(for_format(model, plugin, companions or {}), Path(path), plugin, companions or {})
+
+
+def for_format(model: nn.Module, plugin: Plugin, companions: Mapping[str, Any]) -> nn.Module:
+    """Give a model that was read from another tool's codes as the format takes it, and any other as it is."""
+    if not has_read_layers(model):
+        return model
+    return with_held_embeddings(model, plugin.name, describe_format(plugin, model, companions))
 
 
 def write_model(
@@ -197,6 +206,10 @@ class _LayerCodes(Mapping[str, Codes]):
 
 def _advice(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> str:
     """The variant to make instead, going by the first backend of a layer that is no table."""
+    if has_read_layers(model):
+        return (
+            "round the codes anew to a variant that it holds, as by --backend int4, or decode them as float"
+        )
     sites = sorted(find_layers(model).values(), key=lambda site: site.is_table)
     backend = next(label.backend for site in sites if (label := label_of(site.module)))
     try:

@@ -42,7 +42,12 @@ def quantize_and_save(job: Quantize, send: Send) -> None:
     model = replace(job.model, dtype=_stated_dtype(job) or job.model.dtype or "auto", settings=settings)
     workload, facts = build(model, send, offload=job.offload)
     send(facts)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        workload = _for_export(job, workload)
     result = (_export_whole if job.candidate.exports else _save)(job, workload, send)
+    decoded = (str(each.message) for each in caught if each.category is UserWarning)
+    result = replace(result, warnings=(*result.warnings, *decoded))
     send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
 
 
@@ -55,13 +60,21 @@ def _stated_dtype(job: Quantize) -> str | None:
     return dtype
 
 
+def _for_export(job: Quantize, workload: Workload) -> Workload:
+    """Decode those of another tool's codes that the export is to have as floats."""
+    if job.format is None or not has_read_layers(workload.model):
+        return workload
+    if job.candidate != AS_IT_IS and is_uncompressed(variant_of(job.candidate)):
+        return replace(workload, model=float_model(workload.model))
+    plugin = load_plugin(FORMATS, job.format)
+    return replace(workload, model=exporting.for_format(workload.model, plugin, workload.companions))
+
+
 def _save(job: Quantize, workload: Workload, send: Send) -> Result:
     if job.candidate == AS_IT_IS:
         if not any(compressed_layers(workload.model)):
             raise UsageError(f"{NEEDS_A_VARIANT}, since {job.model.ref} is not compressed yet")
         return _write(job, workload, Row(job.candidate.name), "as in the source, whose codes are kept", send)
-    if job.format and is_uncompressed(variant_of(job.candidate)) and has_read_layers(workload.model):
-        workload = replace(workload, model=float_model(workload.model))
     has_inputs = bool(workload.calibration or workload.args or workload.kwargs)
     variant, changes = _planned(job, workload, has_inputs, send)
     for change in changes:

@@ -90,7 +90,10 @@ def test_tune_starts_from_codes(project, goal):
     gptq_folder(project.folder / "gptq", "qwen3", bits=8)
     (project.folder / "text.txt").write_text(exports.TEXT * 20)
     (project.folder / "other.txt").write_text(exports.TEXT[::-1] * 20)
-    flags = "--data text.txt --calibration other.txt --calibration-samples 4 --seq-len 32" + " --repeats 1" * ("kl" in goal)
+    flags = (
+        "--data text.txt --calibration other.txt --calibration-samples 4 --seq-len 32"
+        + " --repeats 1" * ("kl" in goal)
+    )
     done = succeeds(project, f"tune --model gptq --backends int4,int6 {goal} {flags} --out tuned")
     assert ("decoded weights" in done.stdout) == ("kl" not in goal)
     assert variants_in(qplug.load(project.folder / "tuned")) <= {
@@ -235,3 +238,26 @@ def test_a_repository_of_one_gguf_file_runs_and_shrinks(project):
     )
     baseline, smaller = (values(row) for row in rows(done.stdout).values())
     assert smaller["weight_bytes"] < baseline["weight_bytes"] and smaller["kl"] > 0
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_compressed_tensors_gets_the_table_of_a_gguf_decoded(project, is_tied):
+    model = gguf_model("qwen3", hidden_size=256, num_hidden_layers=1, tie_word_embeddings=is_tied)
+    qplug.quantize(model, "int4:group=32")
+    qplug.quantize(model, "q6_k:embeddings=same")
+    qplug.export(
+        model, project.folder / "a.gguf", "gguf", companions={"tokenizer": exports.tokenizer("qwen2")}
+    )
+    source = qplug.load(project.folder / "a.gguf")
+    with pytest.warns(UserWarning, match="keeps embeddings float"):
+        qplug.export(source, project.folder / "same", "compressed-tensors")
+    assert variants_in(source) == {"int4", "q6_k"}
+    assert_same_weights(served := qplug.load(project.folder / "same"), model)
+    assert (served.lm_head.weight is served.model.embed_tokens.weight) == is_tied
+
+    done = succeeds(
+        project, "quantize --model a.gguf --backend int3:method=nearest --export compressed-tensors --out b"
+    )
+    assert "keeps embeddings float" in done.stdout
+    assert variants_in(qplug.load(project.folder / "b")) == {"int3"}
