@@ -96,7 +96,8 @@ def _is_declared(name: str, modules: Mapping[str, nn.Module]) -> bool:
         for method in methods
         for step in dis.get_instructions(method)
     )
-    return is_set_in_call or (type(modules[owner]) in kinds and hasattr(modules[owner], attribute))
+    is_librarys = type(modules[owner]).__module__.startswith(("transformers", "torch."))
+    return is_set_in_call or (is_librarys and hasattr(modules[owner], attribute))
 
 
 def is_constant(name: str) -> bool:
