@@ -191,8 +191,10 @@ class _LayerCodes(Mapping[str, Codes]):
 
     def __getitem__(self, name: str) -> Codes:
         codes = codes_of(name, *self._layers[name])
-        tensors = {key: each.cpu() for key, each in vars(codes).items() if isinstance(each, torch.Tensor)}
-        return replace(codes, **tensors)  # type: ignore[no-any-return]
+        tensors: dict[str, Any] = {
+            key: each.cpu() for key, each in vars(codes).items() if isinstance(each, torch.Tensor)
+        }
+        return replace(codes, **tensors)
 
     def __contains__(self, name: object) -> bool:
         return name in self._layers

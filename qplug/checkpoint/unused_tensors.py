@@ -43,7 +43,7 @@ class _Mapped(dict[str, Tensor]):
         return dict, ({name: tensor.clone() for name, tensor in self.items()},)
 
 
-def unused_tensors(model: nn.Module) -> Mapping[str, Tensor]:
+def unused_tensors(model: Any) -> Mapping[str, Tensor]:
     """Find the tensors, by the checkpoint's names. They are mapped from their files, and take no memory."""
     if _ATTRIBUTE in vars(model):
         kept: Mapping[str, Tensor] = vars(model)[_ATTRIBUTE]
