@@ -39,7 +39,9 @@ class BlockWeights:
 
     def decode(self) -> Tensor:
         """The float32 [out_features, in_features] that the weights stand for."""
-        decoded: Tensor = self.values.view(FP8).float().unflatten(1, (-1, BLOCK)).mul_(self.row_scales()[..., None])
+        decoded: Tensor = (
+            self.values.view(FP8).float().unflatten(1, (-1, BLOCK)).mul_(self.row_scales()[..., None])
+        )
         return decoded.flatten(1)[: self.out_features, : self.in_features]
 
 

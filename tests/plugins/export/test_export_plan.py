@@ -76,7 +76,7 @@ def test_the_card_tells_of_the_calibration_data_without_its_place(source, file, 
 @pytest.mark.parametrize(
     ("variant", "facts"),
     [
-        ("int4", ["`int4:", "method=gptq", "32 tokens of `text.txt`"]),
+        ("int4", ["`int4:group=128", "in 7 layers", "32 tokens of `text.txt`"]),
         ("float:dtype=bfloat16", ["`float`", "data: none"]),
     ],
 )
@@ -86,7 +86,7 @@ def test_the_command_writes_a_card_and_no_path(tmp_path, variant, facts):
     character_tokenizer().save_pretrained(source)
     project.write("private/llama/README.md", "---\nlicense: apache-2.0\n---\nMy notes.\n")
     project.write("private/text.txt", "".join(map(str, range(2000))))
-    data = f"--seq-len 32 --calibration {tmp_path}/private/text.txt"
+    data = f"--seq-len 32 --calibration {tmp_path}/private/text.txt" if variant == "int4" else ""
     done = project.call(f"quantize --model {source} {data} --backend {variant} --export {FORMAT} --out out")
     assert done.returncode == 0, done.stderr
     card = (tmp_path / "out/README.md").read_text()
