@@ -99,7 +99,7 @@ def measure(model, label, options):
 
 
 def compress_by_copying(model, variant):
-    """Random blocks that are alike decode equally fast, so one is compressed and the others copy its layers."""
+    """Random blocks decode equally fast, so one is compressed and the others copy its layers."""
     first, *others = model.model.layers
     qplug.quantize(first, f"{variant}:protect=false")
     for block, (name, layer) in itertools.product(others, first.named_modules()):

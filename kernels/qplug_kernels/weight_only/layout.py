@@ -51,19 +51,19 @@ def unpack_rows(packed: Tensor, rows: Tensor, features: int) -> Tensor:
 def _by_pair(packed: Tensor) -> Tensor:
     """View the bytes as [bands, tiles, g, t, e, run, word, byte]."""
     run = math.gcd(packed.shape[2] // _BYTES_A_BIT, 4)
-    return packed.unflatten(2, (-1, 8, 4, run, 2, 2)).permute(0, 1, 3, 4, 6, 2, 5, 7)
+    return torch.unflatten(packed, 2, (-1, 8, 4, run, 2, 2)).permute(0, 1, 3, 4, 6, 2, 5, 7)
 
 
 def _split_lanes(halves: Tensor) -> Tensor:
     """From bytes [..., run, word, byte] to codes [..., w, u, h]."""
     stream = halves.flatten(-3)
-    return split_bits(stream, stream.shape[-1] // 2).unflatten(-1, (4, 2, 2))
+    return torch.unflatten(split_bits(stream, stream.shape[-1] // 2), -1, (4, 2, 2))
 
 
 def join_bits(values: Tensor, bits: int) -> Tensor:
     """Write the low bits of uint8 [..., count] as one stream of bytes, from the lowest bits up."""
     common = math.gcd(bits, 8)
-    fields = (values & 2**bits - 1).unflatten(-1, (-1, 8 // common))
+    fields = torch.unflatten(values.bitwise_and(2**bits - 1), -1, (-1, 8 // common))
     stream = fields.new_zeros(*fields.shape[:-1], bits // common)
     for index, field in enumerate(fields.unbind(-1)):
         byte, place = divmod(index * bits, 8)
@@ -81,4 +81,4 @@ def split_bits(stream: Tensor, bits: int) -> Tensor:
         byte, place = divmod(index * bits, 8)
         field = runs[..., byte] >> place
         fields.append(field | runs[..., byte + 1] << 8 - place if place + bits > 8 else field)
-    return torch.stack(fields, -1).flatten(-2) & 2**bits - 1
+    return torch.stack(fields, -1).flatten(-2).bitwise_and_(2**bits - 1)

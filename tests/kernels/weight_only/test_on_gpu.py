@@ -82,17 +82,17 @@ def test_any_shape(kernel, rows, features, outputs):
 def test_every_format_with_few_and_many_rows(name, dtype, kernel):
     weight, bias = random_weight(328, 1160, OTHERS[name]), activations(328)
     runner = cuda_runner(weight, bias, kernel)
-    for rows in (3, 16, 200) if kernel == "sm90" else (40,):
+    for rows in (1, 3, 16, 200) if kernel == "sm90" else (40,):
         x = activations(rows, 1160, dtype=dtype)
         assert_rounds_like(runner(x), product(x, weight, bias))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.float16, 4), (torch.bfloat16, 1)])
 @pytest.mark.parametrize("name", OTHERS)
-def test_one_token_gives_each_weight_as_it_is_stored(name, dtype):
+def test_one_token_gives_each_weight_as_it_is_stored(name, dtype, tokens):
     weight = random_weight(32, 512, OTHERS[name])
     runner, expected = cuda_runner(weight, None, "sm80"), weight.dequantize().T
-    columns = torch.cat([runner(rows) for rows in torch.eye(512, device="cuda", dtype=dtype).split(4)])
+    columns = torch.cat([runner(rows) for rows in torch.eye(512, device="cuda", dtype=dtype).split(tokens)])
     torch.testing.assert_close(columns.float(), expected, rtol=torch.finfo(dtype).eps * 0.51, atol=1e-7)
 
 

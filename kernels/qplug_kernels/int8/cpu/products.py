@@ -37,8 +37,9 @@ class PlainMatrix:
     """Reads a row-major matrix as it is, and has the least fixed cost. Its columns may end in padding."""
 
     def __init__(self, matrix: Tensor, scale: Tensor) -> None:
-        self._matrix, self._transposed, self._scale = matrix, matrix.T, scale
-        self._features = matrix.shape[1]
+        self._matrix, self._scale, self._features = matrix, scale, matrix.shape[1]
+        # torch takes a transposed column for a row, and oneDNN then gets a stride that is too short.
+        self._transposed = matrix.T if self._features > 1 else matrix.view(-1)[None]
         self.nbytes = matrix.nbytes
 
     def __call__(self, codes: Tensor, step: float, bias: Tensor | None) -> Tensor:

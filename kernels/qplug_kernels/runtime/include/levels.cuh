@@ -1,7 +1,8 @@
 // Turns the codes of a tile into their levels, exactly and two at a time.
 //
 // A kind of levels has the BITS of a code, and decode(words, w, fragment). From a lane's words of a tile, that gives
-// the lane's part of the A operand for the features from 16w on, as multiples of UNIT.
+// the lane's part of the A operand for the features from 16w on, as multiples of UNIT. A kind with a LOG_SHRINK also
+// has decode_raw, which saves a step and gives (level + RAW_BIAS) / 2^LOG_SHRINK.
 //
 // The integer pipe runs at half rate and sets the pace, so each kind spends as few shifts and masks as it can.
 #pragma once
@@ -45,7 +46,7 @@ DEVICE u32 constant_pair(float value) {
 struct Counting {
   static constexpr int ROOM = IS_HALF ? 10 : 8;
   static constexpr u32 EXPONENTS = IS_HALF ? 0x64006400 : 0;
-  static constexpr float UNIT = IS_HALF ? 1 : 64, REBIAS = 1;
+  static constexpr float UNIT = IS_HALF ? 1 : 64;
 
   // The counts that start at bit `place` of each half, plus `lowest`.
   static DEVICE u32 levels(u32 pair, int place, int lowest) {
@@ -57,7 +58,7 @@ struct Counting {
 // The integers from LOWEST on.
 template <int WIDTH, int LOWEST>
 struct Integers : Counting {
-  static constexpr int BITS = WIDTH;
+  static constexpr int BITS = WIDTH, LOG_SHRINK = 0, RAW_BIAS = 0;
 
   static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
     constexpr u32 MASK = (1 << BITS) - 1;
@@ -77,13 +78,14 @@ struct Integers : Counting {
 };
 
 // Floats of 4 or 8 bits, whose codes are their own sign, exponent and mantissa. Those move to their places in an
-// Element, where they stand for the level over REBIAS, subnormals too.
+// Element, which shrinks all of them alike, subnormals too.
 template <int EXPONENT, int MANTISSA>
 struct SmallFloats {
   static constexpr int BITS = 1 + EXPONENT + MANTISSA;
-  static constexpr float UNIT = 1, REBIAS = (IS_HALF ? 0x1p15f : 0x1p127f) / (1 << (1 << EXPONENT - 1) - 1);
+  static constexpr int LOG_SHRINK = (IS_HALF ? 16 : 128) - (1 << EXPONENT - 1), RAW_BIAS = 0;
+  static constexpr float UNIT = 1;
 
-  static DEVICE void decode_biased(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
+  static DEVICE void decode_raw(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
     constexpr int TARGET = (IS_HALF ? 10 : 7) - MANTISSA;
     constexpr u32 MAGNITUDES = ((1 << BITS - 1) - 1 << TARGET) * 0x10001;
 #pragma unroll
@@ -101,9 +103,9 @@ struct SmallFloats {
   }
 
   static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
-    decode_biased(words, w, fragment);
+    decode_raw(words, w, fragment);
 #pragma unroll
-    for (u32& pair : fragment) pair = multiply_add_pairs(pair, constant_pair(REBIAS), MINUS_ZEROS);
+    for (u32& pair : fragment) pair = multiply_add_pairs(pair, constant_pair(power_of_two(LOG_SHRINK)), MINUS_ZEROS);
   }
 };
 
@@ -113,21 +115,35 @@ struct SmallFloats {
 // zero since no magnitude reaches 128, so the two lookups need only be subtracted.
 template <u32 BELOW_0, u32 BELOW_1, u32 ABOVE_0, u32 ABOVE_1>
 struct Table : Counting {
-  static constexpr int BITS = 4;
+  // A raw byte is a subnormal.
+  static constexpr int BITS = 4, LOG_SHRINK = IS_HALF ? 24 : 133, RAW_BIAS = 128;
 
-  static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
+  static DEVICE void decode_raw(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
     // An instruction holds only one constant, and the compiler would load the other anew for each. Adding a zero that
     // it cannot see keeps that one in a register.
     const u32 hidden_zero = threadIdx.z, below = BELOW_0 + hidden_zero, above = ABOVE_0 + hidden_zero;
 #pragma unroll
     for (int u = 0; u < 2; u++) {
       const u32 codes = permuted(words[w], 0, u ? 0x31 : 0x20);
+#if EXPERIMENT == 2
+      const u32 bytes = permuted(above, ABOVE_1, codes ^ 0x8888) * (1 + hidden_zero) +
+                        (permuted(below, BELOW_1, codes) * (hidden_zero - 1) + 0x80808080);
+#else
       const u32 bytes = permuted(above, ABOVE_1, codes ^ 0x8888) - permuted(below, BELOW_1, codes) + 0x80808080;
-      const u32 odd = permuted(bytes, EXPONENTS, 0x5351);
+#endif
+      fragment[2 * u + 1] = permuted(bytes, 0, 0x4341);
+#if EXPERIMENT == 1
+      fragment[2 * u] = bytes & 0x00ff00ff;
+#else
       // Unlike a mask, a product does not need the integer pipe.
-      fragment[2 * u] =
-          levels(IS_HALF ? masked_into(bytes, 0x00ff00ff, EXPONENTS) : bytes - odd * (256 + hidden_zero), 0, -128);
-      fragment[2 * u + 1] = levels(odd, 0, -128);
+      fragment[2 * u] = bytes + fragment[2 * u + 1] * (hidden_zero - 256);
+#endif
     }
+  }
+
+  static DEVICE void decode(const u32 (&words)[BITS], int w, u32 (&fragment)[4]) {
+    decode_raw(words, w, fragment);
+#pragma unroll
+    for (u32& pair : fragment) pair = levels(pair + EXPONENTS, 0, -RAW_BIAS);
   }
 };

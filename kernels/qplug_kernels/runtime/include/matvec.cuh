@@ -10,7 +10,8 @@
 //
 // Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), NORMALIZES, and those of product.cuh.
 // A Format has STEP_FEATURES and STEP_BYTES; Format(layer, channel, features).fetch(slot, step) starts the copies of a
-// band's step; and Format::multiply(sums, slot, input, step) adds its product.
+// band's step; and Format::multiply(sums, slot, input, step) adds its product. If it SPREADS_SUMS, four lanes
+// each have a part of one token's.
 // An Input has the type Total of the sums, and stage(params, staged, token_scales), which writes the tokens as the
 // tensor cores take them. If it IS_SCALED, it also gives a factor on each token's sums.
 #pragma once
@@ -41,7 +42,7 @@ struct PlainInput {
 // The threads that share a token each normalize what they copied, so only the sum of squares passes between them.
 template <int LOG_GAIN>
 DEVICE void PlainInput<LOG_GAIN>::stage(const Params& params, u8* staged, float*) {
-  const float gain = __uint_as_float(127 + LOG_GAIN << 23);
+  const float gain = power_of_two(LOG_GAIN);
   constexpr int TOKEN_THREADS = THREADS / TOKENS, AT_ONCE = 4;
   const int token = threadIdx.x / TOKEN_THREADS, first = threadIdx.x % TOKEN_THREADS;
   const int features = token < params.product.tokens ? params.product.features : 0,
@@ -193,6 +194,8 @@ DEVICE void run_matvec(const Params& params) {
     fetch_next(slot);
     slot = slot + Format::STEP_BYTES == ring + RING_BYTES ? ring : slot + Format::STEP_BYTES;
     if (++step < share.steps && left > 1) continue;
+    if constexpr (Format::SPREADS_SUMS)
+      for (int i = 0; i < 4; i += 2) sums[i] = reduce<4, 32>(sums[i], nullptr, Sum{});
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       if (const int token = lane % 4 * 2 + i; token < TOKENS)

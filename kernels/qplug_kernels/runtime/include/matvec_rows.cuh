@@ -11,6 +11,7 @@ class RowBand {
  public:
   static constexpr int STEP_FEATURES = 128 / sizeof(T);
   static constexpr int STEP_BYTES = BAND * 128;
+  static constexpr bool SPREADS_SUMS = false;
 
   DEVICE RowBand(const Layer& layer, int channel, int features)
       : row_bytes(ceil_div(features, ALIGNMENT) * ALIGNMENT * sizeof(T)),

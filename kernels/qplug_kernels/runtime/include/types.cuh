@@ -35,6 +35,8 @@ DEVICE float to_float(Half value) {
   return result;
 }
 
+DEVICE float power_of_two(int exponent) { return __uint_as_float(127 + exponent << 23); }
+
 // Rounds two floats to a 16-bit type, with `low` in the low half of the word.
 template <class T>
 DEVICE u32 pack_pair(float low, float high) {

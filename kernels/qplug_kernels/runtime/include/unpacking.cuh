@@ -67,47 +67,62 @@ DEVICE void decode_tile(u32 tile, u32 records, u32 index, u32 (&fragments)[4][4]
   }
 }
 
-// Tokens that are multiplied by 2^LOG_GAIN can meet small floats whose bias has not been corrected, which saves a
-// quarter of the decoding. Their products stay far from both ends of FP32's range.
-constexpr int LOG_GAIN = Levels::REBIAS > 0x1p64f ? 64 : 0;
+// Tokens that are multiplied by 2^LOG_GAIN can meet raw levels, and their products stay far from both ends of FP32's
+// range.
+constexpr int LOG_GAIN = Levels::LOG_SHRINK > 64 ? 64 : 0;
 
-template <bool BIASED, class Kind = Levels>
-DEVICE void decode_levels(const TileCodes& codes, int w, u32 (&fragment)[4]) {
-  if constexpr (BIASED) Kind::decode_biased(codes.words, w, fragment);
-  else Kind::decode(codes.words, w, fragment);
-}
+// The products of levels and tokens that share a scale. GAINED says that the tokens have their gain.
+template <bool GAINED>
+class GroupSums {
+ public:
+  // What `add_scaled` leaves for its caller to multiply by, once for many groups.
+  static DEVICE float unit() { return IS_RAW ? power_of_two(Levels::LOG_SHRINK - LOG_GAIN) : Levels::UNIT; }
+
+  template <class Kind = Levels>
+  DEVICE void add(const TileCodes& codes, int w, u32 b0, u32 b1) {
+    const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
+    u32 fragment[4];
+    if constexpr (IS_RAW) Kind::decode_raw(codes.words, w, fragment);
+    else Kind::decode(codes.words, w, fragment);
+    mma_16bit<Element>(products, fragment, b0, b1);
+    if constexpr (HAS_OFFSETS || IS_BIASED) mma_16bit<Element>(inputs, ones, b0, b1);
+  }
+
+  // Adds the sum at a place of the tensor cores' result to `total`.
+  DEVICE void add_scaled(float& total, int place, const Group& group) const {
+    constexpr float BIAS = Levels::RAW_BIAS / 128.0f;
+    const float sum =
+        IS_BIASED ? products[place] - inputs[place] * (BIAS * power_of_two(7 - Levels::LOG_SHRINK)) : products[place];
+    total += sum * (place < 2 ? group.scale.x : group.scale.y);
+    if constexpr (HAS_OFFSETS) total += inputs[place] * ((place < 2 ? group.offset.x : group.offset.y) / Levels::UNIT);
+  }
+
+ private:
+  static constexpr bool IS_RAW = GAINED && Levels::LOG_SHRINK, IS_BIASED = IS_RAW && Levels::RAW_BIAS;
+  float products[4] = {}, inputs[4] = {};
+};
 
 // Adds the product of TILES tiles and eight tokens. The levels are multiplied as they are, and each group's sums are
-// scaled in FP32. `tokens_of(pair, words)` gives the B operands for the features from 32 * pair on, which with
-// GAINED are 2^LOG_GAIN times the tokens.
+// scaled in FP32. `tokens_of(pair, words)` gives the B operands for the features from 32 * pair on.
 template <int TILES, bool GAINED, class Tokens>
 DEVICE void multiply_tiles(float (&sums)[4], u32 tiles, u32 records, u32 index, Tokens tokens_of) {
   constexpr int GROUP_WORDS = GROUP / 16 < 4 * TILES ? GROUP / 16 : 4 * TILES;
-  constexpr bool BIASED = GAINED && Levels::REBIAS != 1;
   TileCodes codes;
   float totals[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
-  const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
   u32 tokens[4];
 #pragma unroll
   for (int first = 0; first < 4 * TILES; first += GROUP_WORDS) {
     const Group group(records, index * TILE_FEATURES, 16 * first);
-    float unscaled[4] = {}, inputs[4] = {};
+    GroupSums<GAINED> own;
 #pragma unroll
     for (int w = first; w < first + GROUP_WORDS; w++) {
-      u32 levels[4];
       if (w % 4 == 0) codes = TileCodes(tiles + w / 4 * TILE_BYTES);
       if (w % 2 == 0) tokens_of(w / 2, tokens);
-      decode_levels<BIASED>(codes, w % 4, levels);
-      mma_16bit<Element>(unscaled, levels, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
-      if constexpr (HAS_OFFSETS) mma_16bit<Element>(inputs, ones, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
+      own.add(codes, w % 4, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      totals[i] += unscaled[i] * (i < 2 ? group.scale.x : group.scale.y);
-      if constexpr (HAS_OFFSETS) sums[i] += inputs[i] * (i < 2 ? group.offset.x : group.offset.y);
-    }
+    for (int i = 0; i < 4; i++) own.add_scaled(totals[i], i, group);
   }
 #pragma unroll
-  for (int i = 0; i < 4; i++)
-    sums[i] += (BIASED ? Levels::REBIAS / (LOG_GAIN ? 0x1p64f : 1) : Levels::UNIT) * totals[i];
+  for (int i = 0; i < 4; i++) sums[i] += GroupSums<GAINED>::unit() * totals[i];
 }
