@@ -148,7 +148,7 @@ def test_a_returned_cache_can_be_continued(family):
     )
 
 
-@pytest.mark.parametrize("variant", ["int4", "spqr", "bnb:kind=nf4"])
+@pytest.mark.parametrize("variant", ["int4:kernel=reference", "spqr", "bnb:kind=nf4"])
 def test_a_model_that_is_quantized_later_is_read_again(variant):
     model, arguments = language_model("qwen3"), prompts(5) | WITH_LOGITS | {"max_new_tokens": 4}
     fast = qplug.graphed(model)
