@@ -160,6 +160,8 @@ def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[st
 
 
 def _of_another_tool(path: Path) -> StoredModel | None:
+    if path.suffix == ".gguf" and not path.exists():
+        raise CheckpointError(f"there is no file {path}")
     if is_saved(path) or not path.exists():
         return None
     stored = find_stored(path)

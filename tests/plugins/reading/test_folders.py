@@ -100,6 +100,31 @@ def test_block_fp8(tmp_path):
     assert (logits(model) - logits(expected)).norm() < 0.2 * logits(expected).norm()
 
 
+def test_fp8_experts_in_stacks(tmp_path):
+    expected = todays_model("Qwen3Moe", hidden_size=128, moe_intermediate_size=128)
+    expected.save_pretrained(tmp_path, save_original_format=False)
+
+    def pack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name] = values = (tensors[name] * 500).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales = torch.rand(len(values), values.shape[1] // 128, 1) / 500
+            expected.get_parameter(name).data = values.float() * scales.repeat_interleave(128, 1)
+
+    change_tensors(tmp_path, pack)
+    change_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert_same_weights(model := qplug.load(tmp_path), expected)
+    assert variants_in(model) == {"fp8"}
+
+
+def test_gptqmodels_exceptions_hold_for_their_layers(tmp_path):
+    expected = write_gptq(
+        llama(), tmp_path, bits=8, group=16, wanted=lambda name, _: name == f"{DOWN}.weight"
+    )
+    dynamic = {"-:.*mlp": {}, r"+:.*\.1\..*down_proj": {"bits": 8, "group_size": 16}}
+    change_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4, "dynamic": dynamic})
+    assert_same_weights(qplug.load(tmp_path), expected)
+
+
 def test_gpt_oss_mxfp4_is_what_transformers_decodes(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

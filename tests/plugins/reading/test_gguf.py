@@ -1,5 +1,6 @@
 """Files that llama.cpp's own programs made load with the weights that the `gguf` package decodes."""
 
+import json
 import struct
 
 import exports
@@ -198,6 +199,48 @@ def test_each_name_of_a_splitter_means_what_it_does_in_llama_cpp(small_file, tmp
 
 
 UP = "blk.1.ffn_up.weight"
+
+
+def test_a_block_that_drafts_tokens_is_named_as_left_out(small_file, tmp_path):
+    def add_block(keys, tensors):
+        keys["qwen3.block_count"][0] += 1
+        keys["qwen3.nextn_predict_layers"] = [1, gguf.GGUFValueType.UINT32]
+        tensors["blk.2.nextn.eh_proj.weight"] = tensors["blk.2.ffn_up.weight"] = tensors[UP]
+
+    with pytest.warns(UserWarning, match="'blk.2.ffn_up.weight' and its like are left out"):
+        model = qplug.load(rewritten(small_file, tmp_path / "drafts.gguf", add_block))
+    assert_same_weights(model, qplug.load(small_file))
+
+
+def test_a_file_on_the_hub_comes_with_its_other_parts_alone(small_file, tmp_path, monkeypatch):
+    asked = []
+    (tmp_path / "m-00001-of-00001.gguf").symlink_to(small_file)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda *name, **rest: asked.append((name, rest)) or tmp_path
+    )
+    assert variants_in(qplug.load("someone/model/m-00001-of-00001.gguf")) == {"int4"}
+    assert asked == [(("someone/model",), {"allow_patterns": "m-?????-of-00001.gguf"})]
+    with pytest.raises(qplug.CheckpointError, match=r"there is no file .*absent.gguf"):
+        qplug.load(tmp_path / "absent.gguf")
+
+
+@needs_llama_cpp
+@pytest.mark.extended
+def test_gemma_4s_tokenizer_follows_its_list_of_merges(tmp_path):
+    source = exports.tokenizer("sentencepiece")
+    merges = [" ".join(pair) for pair in json.loads(source.backend_tokenizer.to_str())["model"]["merges"]]
+    kinds = gguf.GGUFValueType
+    changes = {
+        "tokenizer.ggml.model": ["gemma4", kinds.STRING],
+        "tokenizer.ggml.merges": [[each for each in merges if "\n" not in each], kinds.ARRAY, kinds.STRING],
+        "tokenizer.ggml.add_space_prefix": [False, kinds.BOOL],
+    }
+    path = float_file(gguf_model("qwen3"), tmp_path, source)
+    path = rewritten(path, tmp_path / "merges.gguf", lambda keys, _: keys.update(changes))
+    (tmp_path / "text").write_text(text := exports.TEXT[:80] + "  two\tspaces</s>and 雪")
+    assert qplug.load_companions(path, None)["tokenizer"].encode(text) == their_tokens(
+        path, tmp_path / "text"
+    )
 
 
 def nan_scale(keys, tensors):
