@@ -99,12 +99,13 @@ def measure(model, label, options):
 
 
 def compress_by_copying(model, variant):
-    """Random blocks decode equally fast, so one is compressed and the others copy its layers."""
-    first, *others = model.model.layers
-    qplug.quantize(first, f"{variant}:protect=false")
-    for block, (name, layer) in itertools.product(others, first.named_modules()):
-        if isinstance(layer, qplug.QuantizedLinear):
-            block.set_submodule(name, copy.deepcopy(layer))
+    """Random layers of one size decode equally fast, so one is compressed and the others copy it."""
+    blocks, compressed = model.model.layers, {}
+    for name, layer in [each for each in blocks.named_modules() if type(each[1]) is torch.nn.Linear]:
+        if (kind := (layer.weight.shape, layer.bias is None)) not in compressed:
+            qplug.quantize(holder := torch.nn.Sequential(layer), f"{variant}:protect=false")
+            compressed[kind] = holder[0]
+        blocks.set_submodule(name, copy.deepcopy(compressed[kind]))
 
 
 def main():
@@ -116,7 +117,7 @@ def main():
     parser.add_argument("--prompt", type=int, nargs="+", default=[512])
     parser.add_argument("--paired", action="store_true", help="give each batch only the prompt in its place")
     parser.add_argument("--new", type=int, default=128)
-    parser.add_argument("--copied", action="store_true", help="compress one block of a dense model for all")
+    parser.add_argument("--copied", action="store_true", help="compress one layer of each size for all")
     parser.add_argument("--sampled", action="store_true", help=f"also time {SAMPLED}")
     parser.add_argument("--compiled", action="store_true", help="also time generate() with a static cache")
     options = parser.parse_args()
