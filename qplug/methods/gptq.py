@@ -16,13 +16,15 @@ from qplug.codes import Codes
 from qplug.methods.aiming import aim_
 from qplug.methods.error_feedback import feed_errors_back
 from qplug.methods.hessian import inverse_hessian_factor
-from qplug.methods.scale_search import Grid, codes_of, gather_along, search_scales
+from qplug.methods.scale_search import Grid, Units, codes_of, gather_along, search_scales
 from qplug.records import Statistics
 from qplug.weight_format import WeightFormat
 
 _DAMPING = 0.1
 # The scales of this many columns are looked up at a time, which spares each column a kernel launch.
 _RUN = 128
+# So many of a layer's outputs are rounded in several ways, where the scales are coarse.
+_RETRIED = 8
 
 
 def round_weight(
@@ -55,7 +57,12 @@ def round_weight(
             if statistics.drift is not None:
                 aim_(columns, statistics.drift, order, factor)
         grid, units = search_scales(columns, importance, format)
-        values = _sweep(columns, grid, format, order, factor)
+        if aimed and format.scale_bits == 8 and not format.block:
+            values, grid = _sweep_with_retries(
+                columns, weight, grid, units, format, statistics.hessian, order, factor
+            )
+        else:
+            values = _sweep(columns, grid, format, order, factor)
     return codes_of(values, grid, units, format)
 
 
@@ -87,6 +94,48 @@ def _sweep(columns: Tensor, grid: Grid, format: WeightFormat, order: Tensor, fac
 
     feed_errors_back(ordered, factor, settle)
     return ordered.scatter_(-2, order[..., None].expand_as(columns), columns)
+
+
+def _sweep_with_retries(
+    columns: Tensor,
+    unmoved: Tensor,
+    grid: Grid,
+    units: Units,
+    format: WeightFormat,
+    hessian: Tensor,
+    order: Tensor,
+    factor: Tensor,
+) -> tuple[Tensor, Grid]:
+    """Do as `_sweep` does, but round the loudest outputs in several ways, and keep the best of each.
+
+    A few huge weights make the first token's huge activations. Coarse scales cannot be fitted to those, and
+    feedback may find no room for their errors. So those outputs also try doubled scales, and their `unmoved`
+    weights [..., N, K].
+    """
+    outputs, energy = columns.shape[-1], hessian.diagonal(dim1=-2, dim2=-1)[..., None, :]
+    loudest = (energy @ columns.square()).topk(min(_RETRIED, outputs)).indices
+    wanted, own = gather_along(columns, loudest, -1), grid.pick(loudest, -1)
+    outer = None if units.scales is None else gather_along(units.scales, loudest.mT, -2)
+    doubled = own._replace(
+        scales=format.load_scales(format.store_scales(2 * own.scales.mT, outer), outer).float().mT
+    )
+    before = gather_along(unmoved.detach().mT, loudest, -1).float()
+    grids = zip(grid, doubled, own, doubled, strict=True)
+    wide = Grid._make(None if parts[0] is None else torch.cat(parts, -1) for parts in grids)
+    levels = _sweep(torch.cat([columns, wanted, before, before], -1), wide, format, order, factor)
+
+    further = torch.arange(outputs, levels.shape[-1], device=levels.device).view(3, -1)
+    tried = torch.cat([loudest, further.expand(*loudest.shape[:-2], 3, -1)], -2)
+    places = tried.flatten(-2)[..., None, :]
+    features = torch.arange(order.shape[-1], device=order.device).expand_as(order)
+    each = _of_columns(wide.pick(places, -1), features, format.group or order.shape[-1])
+    errors = each.weights(gather_along(levels, places, -1)) - wanted.tile(4)
+    losses = (errors * (hessian @ errors + _DAMPING * energy.mean(-1, keepdim=True) * errors)).sum(-2)
+    best = tried.gather(-2, losses.view_as(tried).argmin(-2, keepdim=True))
+    kept = (
+        torch.arange(outputs, device=levels.device).expand(*loudest.shape[:-1], -1).scatter(-1, loudest, best)
+    )
+    return gather_along(levels, kept, -1), wide.pick(kept, -1)
 
 
 def _order_and_factor(hessian: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:

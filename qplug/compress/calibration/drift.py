@@ -5,21 +5,37 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-# Rows further apart than this share of their energy are not the same token's, as where the models have pruned
-# or routed their tokens differently.
-_MAX_DISTANCE = 0.5
+# Where most rows are further apart than this share of their size, they are not the same tokens', as when the
+# models have pruned or routed their tokens differently.
+_MAX_DISTANCE = 0.7
+# A row's error, for the size of its input, counts up to this many times the median's.
+_MAX_PULL = 3
 
 
 def difference(wanted: Tensor, actual: Tensor) -> Tensor:
-    """FP32 `wanted - actual`, with zeros in the rows that do not belong together or are not finite."""
+    """FP32 `wanted - actual`. Rows that are not finite are zero, and all are if the two do not match."""
     actual = actual.float()
     if wanted.shape != actual.shape:
         return torch.zeros_like(actual)
     errors = wanted.float() - actual
-    distance, energy = (
-        torch.linalg.vector_norm(each, dim=-1, keepdim=True).square() for each in (errors, actual)
-    )
-    return errors.masked_fill_(~(distance < _MAX_DISTANCE * energy), 0)
+    distances = _sizes(errors) / _sizes(actual)
+    return errors.masked_fill_(~(distances.isfinite() & (distances.nanmedian() < _MAX_DISTANCE)), 0)
+
+
+def bounded(errors: Tensor, rows: Tensor) -> Tensor:
+    """Shorten those of the FP32 errors [..., R, N] that would take far the largest moves for their rows.
+
+    A sequence's first token can have a residual, and so an error, a hundred times the others'. To make up for
+    that from a small input would ruin the layer for all other tokens.
+    """
+    pulls = _sizes(errors) / _sizes(rows)
+    usual = pulls.where(pulls > 0, torch.nan).nanmedian(-2, keepdim=True).values
+    return errors * (_MAX_PULL * usual / pulls).nan_to_num_(0).clamp_(max=1)
+
+
+def _sizes(rows: Tensor) -> Tensor:
+    sizes: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return sizes
 
 
 def first_half(batch: int, batches: int) -> float:
@@ -39,6 +55,9 @@ class Drift:
     def add(self, rows: Tensor, errors: Tensor, share: float) -> None:
         """Take [..., K] and FP32 [..., N], of whose rows this share is in the first half."""
         rows, errors = rows.reshape(-1, rows.shape[-1]).float(), errors.reshape(-1, errors.shape[-1])
+        if not len(rows):
+            return
+        errors = bounded(errors, rows)
         if self.sums is None:
             self.sums = rows.new_zeros(2, rows.shape[1], errors.shape[1])
         middle = round(share * len(rows))

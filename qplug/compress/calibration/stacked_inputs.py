@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qplug.compress.calibration.drift import bounded
 from qplug.compress.calibration.observer import (
     add_outer_products,
     mirrored,
@@ -48,9 +49,11 @@ class StackedInputs:
         """Take the FP32 errors [E, R, N] that go with the rows last added. They are zero for padding."""
         if self._drift is None:
             self._drift = errors.new_zeros(2, self._experts, inputs.shape[-1], errors.shape[-1])
+        inputs = inputs.float()
+        errors = bounded(errors, inputs)
         for sums, is_own in zip(self._drift, (is_first_half, ~is_first_half), strict=True):
             if is_own.any():
-                sums[: len(inputs)].baddbmm_(inputs.float().mul(is_own[..., None]).mT, errors)
+                sums[: len(inputs)].baddbmm_(inputs.mul(is_own[..., None]).mT, errors)
 
     def take(self, index: int, name: str, layer: nn.Module) -> Statistics:
         """Give the statistics of the expert at `index`, for its `layer`. Add nothing afterwards."""

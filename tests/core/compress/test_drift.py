@@ -13,7 +13,8 @@ from tiny_models import relative_error
 from torch import nn
 
 import qplug
-from qplug.compress.calibration.drift import difference
+from qplug.compress.calibration import drift
+from qplug.compress.calibration.drift import bounded, difference
 from qplug.compress.calibration.gather import gather_statistics
 from qplug.compress.holders import opened
 from qplug.compress.walk import find_layers
@@ -93,7 +94,8 @@ def test_a_closer_takes_the_block_s_error_and_other_layers_their_inputs(count, g
     assert relative_error(drifts["blocks.1.down"], by_halves(inputs, (wanted - actual) / gain)) < 1e-4
 
 
-def test_experts_share_the_block_s_error_by_the_compressed_model_s_picks():
+def test_experts_share_the_block_s_error_by_the_compressed_model_s_picks(monkeypatch):
+    monkeypatch.setattr(drift, "_MAX_PULL", 1e9)
     original, tokens = language_model("granite", num_local_experts=4), torch.randint(96, (16, 48))
     block, experts = "model.layers.1", "model.layers.1.block_sparse_moe.experts"
     with opened(original, tables=False), torch.no_grad():
@@ -120,17 +122,24 @@ def test_what_stands_in_the_padding_changes_no_drift(family):
         for filler in (0, 7):
             batch = {"input_ids": tokens.where(mask.bool(), filler), "attention_mask": mask}
             drifts.append(drifts_while_shrinking(copy.deepcopy(model), [batch]))
-    names = [name for name, drift in drifts[0].items() if drift is not None and "layers.1" in name]
+    names = [name for name, own in drifts[0].items() if own is not None and "layers.1" in name]
     assert len(names) >= 7
     for name in names:
         assert relative_error(drifts[1][name], drifts[0][name]) < 1e-3, name
 
 
-def test_rows_of_other_tokens_are_not_compared():
+def test_other_tokens_and_rows_that_overflowed_are_not_compared():
     actual = torch.randn(4, 64)
-    wanted = torch.stack([1.1 * actual[0], actual[2], actual[2] * torch.inf, 0.8 * actual[3]])
-    torch.testing.assert_close(difference(wanted, actual), actual * torch.tensor([[0.1], [0], [0], [-0.2]]))
+    wanted = actual * torch.tensor([[1.1], [3], [torch.inf], [0.8]])
+    torch.testing.assert_close(difference(wanted, actual), actual * torch.tensor([[0.1], [2], [0], [-0.2]]))
+    assert not difference(actual.roll(1, 0), actual).any()
     assert not difference(wanted[:3], actual).any()
+
+
+def test_a_huge_error_counts_only_if_its_input_is_huge_too():
+    rows, errors = torch.ones(7, 4), torch.ones(7, 9)
+    rows[0], errors[:2], errors[2] = 1000, 1000, 0
+    assert bounded(errors, rows)[:, 0].tolist() == pytest.approx([1000, 3, 0, 1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -57,3 +57,17 @@ def test_aiming_brings_stacked_experts_nearer_in_any_format(format):
 def test_inputs_that_are_all_zero_leave_the_weight():
     weight = torch.randn(16, 32)
     assert move_of(weight, statistics_of(torch.zeros(64, 32), torch.randn(64, 16))).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("format", ["MXFP4", "NVFP4"])
+def test_huge_weights_that_coarse_scales_would_clip_keep_their_output(format):
+    weight, first = 0.2 * torch.randn(2, 24, 256), 0.1 * torch.randn(256)
+    first[[40, 200]] = torch.tensor([3000.0, 1000.0])
+    weight[0, 5, [40, 200]], weight[1, 20, [40, 200]] = 6.6, 6.5
+    hessian = torch.outer(first, first) / 256 + 0.2 * torch.eye(256)
+    statistics = qplug.Statistics(hessian=hessian.expand(2, -1, -1))
+    codes = qplug.round_weight(weight, qplug.KNOWN_FORMATS[format], statistics, aimed=True)
+    assert all(
+        relative_error(own @ first, wanted @ first) < 0.03
+        for own, wanted in zip(codes.dequantize(), weight, strict=True)
+    )
