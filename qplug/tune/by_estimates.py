@@ -13,7 +13,7 @@ from torch import nn
 
 from qplug.errors import QplugError, UsageError
 from qplug.measure.metrics import label, number, show
-from qplug.records import Calibration, Context, Metric, Workload
+from qplug.records import Calibration, Metric, Workload
 from qplug.results import BASELINE, Result
 from qplug.run.row import Row
 from qplug.tune import strategy
@@ -21,54 +21,17 @@ from qplug.tune.delivery import folder_bytes
 from qplug.tune.estimates import Effects, loss_metric, sampled_estimates, unreached_units, with_guesses
 from qplug.tune.evaluator import Evaluator
 from qplug.tune.goal import Limit, LimitMetric, SizeLimit
-from qplug.tune.job import TUNED, Milestone, Tune
+from qplug.tune.job import TUNED, Milestone
 from qplug.tune.journal import Journal
 from qplug.tune.menu import Menu
 from qplug.tune.solver import Option, solve, solve_for_room
 from qplug.tune.strategy import Attempt, Outcome, Survey
 from qplug.tune.targets import Target
 from qplug.variants.recipe import Recipe
-from qplug.variants.syntax import parse_variant
 from qplug.workers.events import Send, Stage, Turn
 
-# No weight format takes a convolution. This variant does, in a little over 8 bits.
-_FOR_CONVOLUTIONS = "dense:layers=conv"
-_MIN_BITS_FOR_CONVOLUTIONS = 8.25
 # The solver may overstep its room by about this share.
 _TOLERANCE = 1e-6
-
-
-def make_menu(
-    job: Tune, variants: Sequence[str], workload: Workload, target: Target, context: Context, send: Send
-) -> Menu:
-    """Raises `UsageError` for a size that cannot be met. This needs no data, so it comes first."""
-    limit = job.goal.limit
-    bits = limit.value if isinstance(limit, SizeLimit) and limit.is_on_bits else None
-    send(Stage("counting each layer's bytes"))
-    menu = Menu(workload.model, target, context, by_bits=bits is not None)
-    for variant in variants:
-        send(Turn(variant))
-        if reason := menu.offer(target.settle(variant, is_typed=True)):
-            send(Result(variant, "skipped", reason))
-    send(Turn())
-    if not job.variants:
-        for variant in target.widths():
-            takes_tables = (bits is None or target.counts_tables) and "embeddings" not in parse_variant(
-                variant
-            ).options
-            menu.offer(
-                variant, target.settle(f"{variant}:embeddings=same", is_typed=False) if takes_tables else None
-            )
-        # Under a lower mean, the other layers would have to pay for the convolutions' bits.
-        if not job.goal.export and (bits is None or bits >= _MIN_BITS_FOR_CONVOLUTIONS or not menu.choices):
-            menu.offer(_FOR_CONVOLUTIONS)
-    if isinstance(limit, SizeLimit):
-        chosen = strategy.variants_of(solve_for_room(menu.options({}), 0))
-        if limit.is_on_bits and not chosen:
-            raise UsageError("no layer can be compressed, so --max-bits cannot be met; name other --backends")
-        if (smallest := menu.size(chosen)) > limit.value:
-            raise UsageError(limit.refusal(smallest))
-    return menu
 
 
 class EstimatedSearch:
@@ -90,35 +53,12 @@ class EstimatedSearch:
         self._attempts: list[str] = []
 
     def within_size(self, limit: SizeLimit) -> Outcome:
-        """Find the mix with the least loss. It is built again only if a backend's bytes defy the count."""
+        """Find the mix with the least loss."""
         menu, metric = self._menu, loss_metric(self._workload, self._calibration)
         effects = self._estimate(metric)
         unreached = [name for unit in unreached_units(menu, _layers_in(effects)) for name in unit]
-        guessed = with_guesses(menu, effects, unreached)
-        options, ceiling = menu.options(guessed), limit.value
-        for index in range(strategy.MAX_ROUNDS):
-            taken, planned = self._fit(options, ceiling)
-            chosen = strategy.variants_of(taken)
-            recipe = menu.recipe(chosen)
-            self._target.check(recipe)
-            model, source = self._evaluator.build(recipe) if chosen else (self._workload.model, None)
-            warnings = self._write(model, source)
-            reached = Metric(limit.metric, _size_of(model, self._folder, limit))
-            is_within = reached.value <= limit.value
-            estimate = (
-                f"estimated {label(metric)} {number(_in_units(metric, sum(each.effect for each in taken)))}"
-            )
-            verdict = "within the limit" if is_within else "misses the limit"
-            self._tell(f"mix {index + 1}: {label(limit.metric)} {show(reached)}, {estimate}: {verdict}")
-            if is_within:
-                break
-            if planned > ceiling:
-                raise UsageError(limit.refusal(reached.value))
-            ceiling = min(ceiling, planned) - (reached.value - limit.value)
-        else:
-            raise QplugError(
-                "no mix came within the limit, since the layers' bytes defy counting; name other --backends"
-            )
+        options = menu.options(with_guesses(menu, effects, unreached))
+        chosen, recipe, model, warnings = self._write_within(limit, options, metric)
         if guesses := [name for name in unreached if name in chosen]:
             warnings.append(
                 f"the calibration data never reaches {len(guesses)} of its layers, such as {guesses[0]!r}, "
@@ -165,14 +105,40 @@ class EstimatedSearch:
                 }
         return effects
 
+    def _write_within(
+        self, limit: SizeLimit, options: Sequence[Option], metric: LimitMetric
+    ) -> tuple[dict[str, str], Recipe, nn.Module, list[str]]:
+        """Give the choice by layer, its recipe, its model and the writer's warnings.
+
+        A second mix is built only if the first is larger than it was counted, as a stranger's layers may be.
+        """
+        ceiling = limit.value
+        for index in range(strategy.MAX_ROUNDS):
+            taken, counted = self._fit(options, ceiling)
+            chosen = strategy.variants_of(taken)
+            recipe = self._menu.recipe(chosen)
+            self._target.check(recipe)
+            model, source = self._evaluator.build(recipe) if chosen else (self._workload.model, None)
+            warnings = self._write(model, source)
+            size = Metric(limit.metric, _size_of(model, self._folder, limit))
+            loss = _in_units(metric, sum(each.effect for each in taken))
+            figures = f"{label(size.name)} {show(size)}, estimated {label(metric)} {number(loss)}"
+            verdict = "within" if size.value <= limit.value else "misses"
+            self._tell(f"mix {index + 1}: {figures}: {verdict} the limit")
+            if size.value <= limit.value:
+                return chosen, recipe, model, warnings
+            if counted > ceiling:
+                raise UsageError(limit.refusal(size.value))
+            ceiling = counted - (size.value - limit.value)
+        raise QplugError("every mix came out larger than it was counted; name other --backends")
+
     def _fit(self, options: Sequence[Option], ceiling: float) -> tuple[list[Option], float]:
         """Give the best mix under the ceiling and its size, or else the smallest mix and its size."""
         self._send(Stage("choosing the mix"))
         smallest = solve_for_room(options, 0)
         least = self._menu.size(strategy.variants_of(smallest))
-        bytes_each = (
-            sum(map(self._menu.weights, strategy.variants_of(smallest))) / 8 if self._menu.by_bits else 1
-        )
+        weights = sum(self._menu.weights(name) for each in smallest for name in each.layers)
+        bytes_each = weights / 8 if self._menu.by_bits else 1
         room = (ceiling - least) * bytes_each
         # What describes the layers in a file is not the same for every mix.
         for index in range(strategy.MAX_ROUNDS):
@@ -199,11 +165,8 @@ class EstimatedSearch:
         result = measure(recipe)
         measured = result.metrics.get(limit.metric)
         yield Attempt("first mix", recipe, result, limit.cautious_load(measured) <= 1)
-        rate = (
-            limit.additive(measured.value) / (sum(each.effect for each in taken) or 1)
-            if measured
-            else math.inf
-        )
+        estimated = sum(each.effect for each in taken) or 1
+        rate = limit.additive(measured.value) / estimated if measured else math.inf
         rate = min(max(rate, 1 / strategy.MAX_CUT), strategy.MAX_CUT)
         rescaled = [replace(each, effect=rate * each.effect) for each in options]
         yield from strategy.tighten("mix", rescaled, self._menu.recipe, limit, measure)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from qplug.checkpoint.export_folder import CONFIGURATIONS
 from qplug.checkpoint.folder import replacing
 from qplug.checkpoint.ownership import set_aside
 from qplug.checkpoint.staging import flush
@@ -31,7 +32,7 @@ def folder_bytes(folder: Path) -> int:
 def deliver(folder: Path, out: Path, *, is_export: bool) -> None:
     """Move what is in `folder` to `out`. A checkpoint replaces an earlier one, and an export nothing."""
     # Other programs take a folder with a configuration for a whole model.
-    products = sorted(folder.iterdir(), key=lambda each: each.name == "config.json")
+    products = sorted(folder.iterdir(), key=lambda each: each.name in CONFIGURATIONS)
     if is_export:
         set_aside(out, [each.name for each in products])
         _move(products, out)

@@ -151,6 +151,8 @@ class Evaluator:
         """The model of a recipe, which `finish` then takes as it is, and its calibration data's source."""
         self._begin(TUNED)
         built = self._build(self._candidate(recipe))
+        if not built.summary.quantized:
+            raise UsageError(built.summary.warnings[-1])
         return built.model, built.summary.calibration_source
 
     def built_effects(self, variant: str, layers: Collection[str], metric: LimitMetric) -> dict[str, float]:

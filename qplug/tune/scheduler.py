@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qplug.checkpoint.folder import TUNING_JOURNAL
+from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import Result, Tuning
 from qplug.run.checks import check_model, loadable_plugins, settle_pools, wrong_call
@@ -51,12 +52,27 @@ def run_search(
     if candidates and not variants:
         return
     # From here on the folder is known as the search's own, whatever else the command writes in it.
+    is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     (out / TUNING_JOURNAL).touch()
     search = _Search(builder, Tune(model, variants, goal, metrics, repeats, str(out), scratch=""))
-    if len(workers.pools) > 1 and goal.is_timed:
-        workers.spread(search.task(variant) for variant in variants)
-    workers.spread([search.task(None)])
+    try:
+        if len(workers.pools) > 1 and goal.is_timed:
+            workers.spread(search.task(variant) for variant in variants)
+        workers.spread([search.task(None)])
+    except UsageError:
+        if is_new:
+            _remove_unless_used(out)
+        raise
+
+
+def _remove_unless_used(out: Path) -> None:
+    """A call that is refused before any step has finished leaves no folder."""
+    files, own = set(out.iterdir()), {out / TUNING_JOURNAL, out / f"{SEARCH}.log"}
+    if files <= own and not read_steps(out / TUNING_JOURNAL).results:
+        for file in files:
+            file.unlink()
+        out.rmdir()
 
 
 class _Search:

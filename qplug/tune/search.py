@@ -27,8 +27,9 @@ from qplug.results import BASELINE, Tuning
 from qplug.run.jobs import Facts
 from qplug.run.tasks import build
 from qplug.run.workloads import choose_device
-from qplug.tune.by_estimates import EstimatedSearch, make_menu
+from qplug.tune.by_estimates import EstimatedSearch
 from qplug.tune.by_surveys import search_by_surveys
+from qplug.tune.candidates import make_menu
 from qplug.tune.delivery import deliver, waiting_room
 from qplug.tune.evaluator import Evaluator
 from qplug.tune.goal import Goal, Limit
@@ -73,7 +74,7 @@ def search(job: Tune, send: Send) -> None:
     send(facts)
     # Otherwise the backward passes would keep every layer's input, for gradients that nobody wants.
     workload.model.requires_grad_(False)
-    menu = None if job.goal.is_timed else make_menu(job, variants, workload, target, context, send)
+    menu = None if job.goal.is_timed else make_menu(job, variants, workload.model, target, context, send)
     send(Stage("making calibration data"))
     with torch.no_grad():
         calibration = calibration_for(workload, job.model.settings)

@@ -47,7 +47,7 @@ class StandIns:
         key = (
             (planned.resolved.plugin.name, *planned.options.items(), planned.plan.statistics),
             (rows if is_linear else shape[0], *shape[1:], repr(geometry_of(module))),
-            (module.get_parameter("weight").dtype, module._parameters.get("bias") is None),
+            (module.weight.dtype, module._parameters.get("bias") is None),
         )
         if key not in self._made:
             weight = plain_layer(module).weight[:rows] if is_linear else None

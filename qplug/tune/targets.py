@@ -95,7 +95,7 @@ class CheckpointTarget:
         return saved
 
     def float_bytes(self, site: Site) -> int:
-        return sum(each.nbytes for each in site.module.parameters())
+        return saved_bytes(site.module)
 
     def fused(self, model: nn.Module, sites: Mapping[str, Site]) -> Iterator[Collection[str]]:
         """One runner holds a block's experts, and fusions join sibling layers that read one tensor."""

@@ -101,6 +101,15 @@ def test_the_smallest_size_is_named_before_any_calibration_and_can_be_met(search
     assert len(tuning.attempts) == 1
 
 
+@pytest.mark.extended
+def test_the_command_refuses_a_size_in_one_line_and_leaves_no_folder(tmp_path):
+    line = f"tune --model {fragile_model.__file__}:build --backends int4 --max-size 1kB --out out"
+    finished = Project(tmp_path).run(line)
+    assert finished.returncode == 2
+    assert re.search(r"cannot be met; the smallest that can is [\d.]+kB\n$", finished.stderr)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_model_that_fits_is_left_as_it_is(search, tmp_path):
     _, tuning, _ = search(FEW, within(10**6))
     assert tuning.chosen == "baseline"
