@@ -33,11 +33,12 @@ def draft_of(model: nn.Module, variant: Recipe | str, context: Context) -> nn.Mo
     draft = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     with opened(draft, tables=takes_embeddings(variant)):
         sites = find_layers(draft)
-        made: dict[tuple[int, str], nn.Module | Skip] = {}
+        made: dict[tuple[int, str, tuple[int, ...]], nn.Module | Skip] = {}
         for name, planned in plan_work(LayerFilter(draft, sites), variant, context, Summary()).items():
             site = sites[name]
-            # A block's experts are alike, and there may be ten thousand of them.
-            kind = id(planned), re.sub(r"(?<=experts\.)\d+", "", name)
+            # Blocks are alike, as are their ten thousand experts. Only smoothing goes by a block's name.
+            numbers = r"(?<=experts\.)\d+" if planned.plan.statistics == ("amax",) else r"\d+"
+            kind = id(planned), re.sub(numbers, "", name), weight_shape(site.module)
             if kind not in made:
                 made[kind] = _first_rows(site, planned, context.device)
             if not isinstance(layer := made[kind], Skip):
@@ -70,10 +71,12 @@ def _is_stack_of_experts(name: str, parameter: torch.Tensor) -> bool:
 
 def outlines_of(draft: nn.Module) -> dict[str, Codes]:
     """Give each compressed layer's codes on the CPU, with its first row repeated over its whole shape."""
-    return {
-        name: _outline(codes_of(name, layer, label), label.shape[0])
-        for name, layer, label in coded_layers(draft)
-    }
+    outlines, of_twins = {}, {}
+    for name, layer, label in coded_layers(draft):
+        if (key := id(layer._buffers)) not in of_twins:
+            of_twins[key] = _outline(codes_of(name, layer, label), label.shape[0])
+        outlines[name] = of_twins[key]
+    return outlines
 
 
 def _outline(codes: Codes, rows: int) -> Codes:

@@ -20,10 +20,10 @@ from qplug.checkpoint.tensor_files import FILE_BYTES
 from qplug.compress.calibration.observer import Sighting, layer_input
 from qplug.compress.holders import opened
 from qplug.compress.walk import Site, find_layers, names_of, weight_shape
-from qplug.errors import FormatError
+from qplug.errors import FormatError, UsageError
 from qplug.inputs.batches import map_tensors
 from qplug.layers.experts import Experts, stack_of
-from qplug.layers.label import label_of, set_label
+from qplug.layers.label import compressed_layers, label_of, set_label
 from qplug.records import Settings, Workload
 from qplug.registry import BACKENDS, load_plugin
 from qplug.run.quantizing import export_workload, planner_for
@@ -144,6 +144,8 @@ class CheckpointTarget:
 
 class ExportTarget:
     def __init__(self, format: str, workload: Workload, settings: Settings, device: torch.device) -> None:
+        if any(compressed_layers(workload.model)):
+            raise UsageError("tune --export counts from float layers; give the uncompressed model as --model")
         self._workload, self._settings = workload, settings
         self._planner = planner_for(workload, format, device, calibrated=True)
 

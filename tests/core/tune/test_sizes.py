@@ -189,6 +189,16 @@ def test_a_pipeline_counts_whole_and_its_convolutions_shrink(search, tmp_path):
     assert "dense" in backends_in(tmp_path / "out").values()
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("export", ["gguf", "compressed-tensors"])
+def test_an_export_of_experts_keeps_to_a_size_at_the_first_try(search, text_model, tmp_path, export):
+    model = language_model("mixtral", vocab_size=exports.VOCABULARY)
+    flags = text_model(model, exports.tokenizer(exports.LLAMA3_WORDS))
+    _, tuning, _ = search((), within(limit := model_bytes(tmp_path / "model") // 3, export), **flags)
+    assert 0.85 * limit < model_bytes(tmp_path / "out") <= limit
+    assert len(tuning.attempts) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("export", ["gguf", "compressed-tensors"])
 def test_the_command_exports_within_a_size_and_its_recipe_gives_the_same_files(
@@ -218,6 +228,19 @@ def test_an_export_is_made_as_small_as_a_quality_limit_allows(search, text_model
     assert 0.001 < rows["tuned"].metrics["kl"].value <= 0.005
     (file,) = (tmp_path / "out").glob("*.gguf")
     assert file.stat().st_size < rows["baseline"].metrics["weight_bytes"].value / 3
+
+
+@pytest.mark.slow
+def test_another_tool_s_checkpoint_shrinks_further(search, text_model, tmp_path):
+    model, tokenizer = exportable()
+    flags = text_model(model, tokenizer) | {"model": str(tmp_path / "theirs")}
+    qplug.quantize(model, "int8-weights:group=32")
+    qplug.export(model, flags["model"], "compressed-tensors", companions={"tokenizer": tokenizer})
+    limit = int(0.8 * model_bytes(tmp_path / "theirs"))
+    search(("int3", "int5"), within(limit), **flags)
+    assert 0.9 * limit < model_bytes(tmp_path / "out") <= limit
+    with pytest.raises(qplug.UsageError, match="give the uncompressed model"):
+        search((), within(limit, "gguf"), **flags)
 
 
 def exportable():
