@@ -9,6 +9,7 @@ from pathlib import Path
 import exports
 import fragile_model
 import pytest
+import torch
 import two_towers
 from command_line import Project
 from fake_backends import PlainInt8, install_backend
@@ -241,6 +242,18 @@ def test_another_tool_s_checkpoint_shrinks_further(search, text_model, tmp_path)
     assert 0.9 * limit < model_bytes(tmp_path / "out") <= limit
     with pytest.raises(qplug.UsageError, match="give the uncompressed model"):
         search((), within(limit, "gguf"), **flags)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("export", [None, "gguf"])
+def test_a_size_is_kept_on_a_gpu(search, text_model, tmp_path, export):
+    model = language_model("mixtral", dtype=torch.bfloat16, vocab_size=exports.VOCABULARY)
+    flags = text_model(model, exports.tokenizer(exports.LLAMA3_WORDS))
+    limit = model_bytes(tmp_path / "model") // 2
+    rows, tuning, _ = search((), within(limit, export), device="cuda", **flags)
+    assert 0.85 * limit < model_bytes(tmp_path / "out") <= limit
+    assert len(tuning.attempts) == 1
+    assert rows["tuned"].metrics["kl"].value < 0.1
 
 
 def exportable():
