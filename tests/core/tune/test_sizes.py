@@ -223,7 +223,7 @@ def test_the_command_exports_within_a_size_and_its_recipe_gives_the_same_files(
     assert sum(map(len, again.values())) == written
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_an_export_is_made_as_small_as_a_quality_limit_allows(search, text_model, tmp_path):
     rows, _, _ = search((), Goal(Limit("kl", 0.005), "size", export="gguf"), **text_model(*exportable()))
     assert 0.001 < rows["tuned"].metrics["kl"].value <= 0.005
@@ -237,11 +237,9 @@ def test_another_tool_s_checkpoint_shrinks_further(search, text_model, tmp_path)
     flags = text_model(model, tokenizer) | {"model": str(tmp_path / "theirs")}
     qplug.quantize(model, "int8-weights:group=32")
     qplug.export(model, flags["model"], "compressed-tensors", companions={"tokenizer": tokenizer})
-    limit = int(0.8 * model_bytes(tmp_path / "theirs"))
-    search(("int3", "int5"), within(limit), **flags)
+    limit = model_bytes(tmp_path / "theirs") // 2
+    search((), within(limit, "gguf"), **flags)
     assert 0.9 * limit < model_bytes(tmp_path / "out") <= limit
-    with pytest.raises(qplug.UsageError, match="give the uncompressed model"):
-        search((), within(limit, "gguf"), **flags)
 
 
 @pytest.mark.gpu
