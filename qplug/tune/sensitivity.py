@@ -83,7 +83,7 @@ def _energies(
     """Give each input's mean square [K], and the part of it that GPTQ leaves."""
     energies: dict[str, tuple[Tensor, Tensor]] = {}
     hessian = None
-    gathered = gather_statistics(model, layers, batches, ("hessian",))
+    gathered = gather_statistics(model, layers, batches, ["hessian"])
     with contextlib.closing(gathered):
         for batch in gathered:
             progress(len(layers) + len(energies), 2 * len(layers))
