@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +53,7 @@ def expert_of(layer: str) -> int:
 def _experts_at_once(
     model: nn.Module, names: list[str], device: torch.device | None, with_drift: bool
 ) -> int:
-    layers = [model.get_submodule(name) for name in names]
+    layers: list[Any] = [model.get_submodule(name) for name in names]
     values = max(max(shape) * max(shape[1], _MIN_WIDTH) for shape in map(weight_shape, layers))
     room = _room(device or layers[0].weight.device)
     copies = _COPIES_WITH_DRIFT if with_drift else _COPIES

@@ -121,7 +121,10 @@ def _sweep_with_retries(
     )
     before = gather_along(unmoved.detach().mT, loudest, -1).float()
     grids = zip(grid, doubled, own, doubled, strict=True)
-    wide = Grid._make(None if parts[0] is None else torch.cat(parts, -1) for parts in grids)
+    wide = Grid._make(
+        None if parts[0] is None else torch.cat([each for each in parts if each is not None], -1)
+        for parts in grids
+    )
     levels = _sweep(torch.cat([columns, wanted, before, before], -1), wide, format, order, factor)
 
     further = torch.arange(outputs, levels.shape[-1], device=levels.device).view(3, -1)

@@ -134,6 +134,6 @@ class Gains:
         """FP32 [N]: the change in each output of the closer that changes the block's output by one."""
         if closer not in self._sums:
             return 0.0
-        total, squares = self._sums[closer]
+        total, squares = self._sums[closer].unbind()
         # A channel that barely gets through would need a move that costs its weights their precision.
         return (total / squares.clamp(min=squares.median())).nan_to_num(0, 0, 0)

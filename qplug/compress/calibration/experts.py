@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +83,7 @@ class BlockObserver(Observer):
         place = {index: position for position, index in enumerate(order)}
         experts = [tokens.experts.expert(index) for index in order]
         widening, narrowing = (name for name, _ in experts[0].named_children())
-        weight = self._model.get_submodule(names[0]).weight
+        weight = cast(Tensor, self._model.get_submodule(names[0]).weight)
         seen = {
             projection: StackedInputs(len(order), self._wanted)
             for projection in {name.rpartition(".")[2] for name in names}

@@ -34,7 +34,7 @@ def gather_statistics(
     model: nn.Module,
     layers: Mapping[str, nn.Module],
     batches: Iterable[Any],
-    wanted: Collection[StatisticName],
+    wanted: Sequence[StatisticName],
     *,
     device: torch.device | str | None = None,
     aimed: Collection[str] = (),
