@@ -12,7 +12,6 @@ from torch import Tensor
 from qplug_kernels.weight_only.layout import BAND, TILE_FEATURES
 from qplug_kernels.weight_only.scaling import Scaling
 
-EXPERIMENT = [0]
 # The bits of the exponent and of the mantissa of E2M1 and E4M3, and how many magnitudes are finite.
 _SMALL_FLOATS = ((2, 1, 8), (4, 3, 127))
 
@@ -97,7 +96,6 @@ class Unpacking:
         own: dict[str, str | int] = {
             "LEVELS": str(_kind_of(self.levels)),
             "ROW_SCALES": self.scaling.has_row_scales,
-            "EXPERIMENT": EXPERIMENT[0],
         }
         lowest = {"LOWEST_LEVEL": int(self.levels[0])} if self.scaling.zero_points else {}
         return {**own, **lowest, **self.scaling.macros()}

@@ -47,7 +47,7 @@ def prepare(matvec: Matvec, layers: Sequence[Int8Weights], norm: Norm | None) ->
     own = [Layer(each.out_features, each.values, each.bias, row_scales=each.scale) for each in layers]
     if (ordered := arranged(own, matvec.shape.gate)) is None:
         return None
-    product = matvec.prepare(ordered, norm and RmsNorm(norm.weight, norm.epsilon))
+    product = matvec.prepare(ordered, None if norm is None else RmsNorm(norm.weight, norm.epsilon))
     product.launch.params.input_scale = address_of(layers[0].input_scale)
     # An overlapping launch reads the weights before it waits for the kernel in front of it.
     if not torch.cuda.is_current_stream_capturing():

@@ -125,19 +125,10 @@ struct Table : Counting {
 #pragma unroll
     for (int u = 0; u < 2; u++) {
       const u32 codes = permuted(words[w], 0, u ? 0x31 : 0x20);
-#if EXPERIMENT == 2
-      const u32 bytes = permuted(above, ABOVE_1, codes ^ 0x8888) * (1 + hidden_zero) +
-                        (permuted(below, BELOW_1, codes) * (hidden_zero - 1) + 0x80808080);
-#else
       const u32 bytes = permuted(above, ABOVE_1, codes ^ 0x8888) - permuted(below, BELOW_1, codes) + 0x80808080;
-#endif
       fragment[2 * u + 1] = permuted(bytes, 0, 0x4341);
-#if EXPERIMENT == 1
-      fragment[2 * u] = bytes & 0x00ff00ff;
-#else
       // Unlike a mask, a product does not need the integer pipe.
       fragment[2 * u] = bytes + fragment[2 * u + 1] * (hidden_zero - 256);
-#endif
     }
   }
 
