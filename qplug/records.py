@@ -11,7 +11,7 @@ from qplug.json_format import Number
 if TYPE_CHECKING:
     import torch
 
-StatisticName = Literal["amax", "hessian", "drift"]
+StatisticName = Literal["amax", "hessian", "drift", "capped_rows"]
 Task = Literal[
     "causal-lm", "classifier", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"
 ]
@@ -91,6 +91,9 @@ class Statistics:
     drift: [2, K, N], for each half of the rows, the outer products of the input and of what the output lacks
         to give the float model's, scaled like `hessian`, which it needs. It comes for linear layers in
         blocks that run once in a call, but not for a tied head or the first layer of an expert.
+
+    If "capped_rows" is asked for beside "drift", the last layer of a block, unless it is an expert's, counts
+    no input row as longer than twice the median of its batch.
     """
 
     amax: torch.Tensor | None = None

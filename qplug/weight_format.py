@@ -97,6 +97,11 @@ class WeightFormat:
         return _SCALE_TYPES[self.scales].bits
 
     @property
+    def has_coarse_scales(self) -> bool:
+        """Whether so few scales come into question for a group that none can be fitted to its weights."""
+        return self.scale_bits == 8 and not self.block
+
+    @property
     def has_signed_scales(self) -> bool:
         return _SCALE_TYPES[self.scales].is_signed
 

@@ -53,7 +53,11 @@ class WeightOnlyBackend:
         if context.calibrated:
             if options.method == "gptq" or (options.method == "auto" and context.random_weights):
                 return qplug.Plan(replace(options, method="gptq"), ("hessian",))
-            return qplug.Plan(replace(options, method="aimed"), ("hessian", "drift"))
+            plan = qplug.Plan(replace(options, method="aimed"), ("hessian", "drift"))
+            # Other scales are fitted to the weights of the first token's huge inputs. These cannot be, and
+            # making up for that in full would cost all other tokens their precision.
+            is_coarse = options.apply(self.format).has_coarse_scales
+            return replace(plan, statistics=(*plan.statistics, "capped_rows")) if is_coarse else plan
         if options.method != "auto":
             return qplug.Skip(
                 f"method={options.method} needs calibration data; pass some, or use method=nearest"

@@ -176,8 +176,13 @@ def _statistics(
         wanted = tuple(dict.fromkeys(kind for name in calibrated for kind in work[name].plan.statistics))
         # Weak, so that each float layer is freed when it has been replaced.
         layers = weakref.WeakValueDictionary({name: sites[name].module for name in calibrated})
-        aimed = [name for name in calibrated if "drift" in work[name].plan.statistics]
-        yield from gather_statistics(model, layers, batches, wanted, device=device, aimed=aimed)
+        aimed, capped = (
+            [name for name in calibrated if kind in work[name].plan.statistics]
+            for kind in ("drift", "capped_rows")
+        )
+        yield from gather_statistics(
+            model, layers, batches, wanted, device=device, aimed=aimed, capped=capped
+        )
 
 
 def _convert(

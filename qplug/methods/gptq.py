@@ -57,7 +57,7 @@ def round_weight(
             if statistics.drift is not None:
                 aim_(columns, statistics.drift, order, factor)
         grid, units = search_scales(columns, importance, format)
-        if aimed and format.scale_bits == 8 and not format.block:
+        if aimed and format.has_coarse_scales:
             values, grid = _sweep_with_retries(
                 columns, weight, grid, units, format, statistics.hessian, order, factor
             )

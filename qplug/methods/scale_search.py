@@ -96,7 +96,7 @@ def search_scales(columns: Tensor, importance: Tensor, format: WeightFormat) -> 
             grid = grid._replace(minimums=grid.scales * (middle + shift) - centres)
         elif format.zero_point:
             grid = grid._replace(zero_points=format.round_(middle - centres * grid.inverses()))
-        if not _has_coarse_scales(format):
+        if not format.has_coarse_scales:
             grid = groups.refit(grid)
         scales = _storable(grid.scales, units.scales, format)
         if grid.minimums is None:
@@ -127,16 +127,11 @@ def codes_of(levels: Tensor, grid: Grid, units: Units, format: WeightFormat) -> 
     )
 
 
-def _has_coarse_scales(format: WeightFormat) -> bool:
-    """Whether so few scales come into question that each is tried."""
-    return format.scale_bits == 8 and not format.block
-
-
 def _shares(format: WeightFormat) -> list[float]:
     """The multiples of a group's widest scale that the search starts from."""
     if format.scales == "power_of_two":
         return [1, 1 / 2]
-    if _has_coarse_scales(format):
+    if format.has_coarse_scales:
         # These reach the E4M3 numbers nearby. A wider scale puts the largest weight among closer levels.
         return [2 ** (step / 11) for step in range(-2, 9)]
     greatest, least, count = _SHARES.get(format.bits, _FINE_SHARES)

@@ -18,12 +18,22 @@ from qplug.compress.calibration.experts import BlockObserver
 from qplug.compress.calibration.observer import Sighting, layer_input
 from qplug.compress.calibration.padding import without_padding
 from qplug.compress.walk import plain_layer
+from qplug.inputs.batches import move_tensors
 from qplug.layers.experts import stack_of
 from qplug.records import StatisticName, Statistics
 
 # Layers that feed one another each make up for the same drift. A block with more different inputs than a
 # transformer's, before its closer, divides the drift among them.
 _MAX_INPUTS = 3
+# A capped row is at most this many times as long as the median one.
+_MAX_LENGTH = 2
+
+
+def _capping(tensor: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """FP32 [..., 1]: the factors that shorten the longest rows of [..., K]."""
+    lengths: Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True, dtype=torch.float32)
+    usual = without_padding(lengths, masks).nanmedian()
+    return (_MAX_LENGTH * usual / lengths).clamp(max=1).where(usual > 0, 1).nan_to_num(1)
 
 
 class _SeenAllError(BaseException):
@@ -124,16 +134,21 @@ class OutputObserver(BlockObserver):
         wanted: Collection[StatisticName],
         device: torch.device | None,
         closers: Closers,
+        capped: Collection[str],
     ) -> None:
         super().__init__(model, names, wanted, device)
         self.gains = Gains(model, closers)
         self._closers = closers
-        self._latest: dict[str, Tensor] = {}
+        self._capped = capped
+        # Each layer's latest input, and the factors [..., 1] by which its rows were shortened.
+        self._latest: dict[str, tuple[Tensor, Tensor | float]] = {}
         self._drifts: dict[str, Drift] = defaultdict(Drift)
 
     def observe(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().observe(name, layer, args, kwargs)
-        self._latest[name] = layer_input(args, kwargs).clone()
+        tensor = layer_input(args, kwargs)
+        factors = _capping(tensor, self.masks) if name in self._capped else 1.0
+        self._latest[name] = tensor * factors, factors
+        super().observe(name, layer, (self._latest[name][0],), {})
 
     def compare(self, outputs: Sequence[Tensor], float_outputs: Sequence[Tensor]) -> None:
         """Take the block's tensors from the latest run, and from the float model's call if it made one."""
@@ -145,8 +160,9 @@ class OutputObserver(BlockObserver):
             errors = difference(float_outputs[place].to(device), outputs[place].to(device)).flatten(0, -2)
             if name in self._tokens:
                 self._tokens[name].add_errors(errors.to(outputs[place].dtype), self.first_half)
-            elif name in latest and latest[name].shape[:-1].numel() == len(errors):
-                pair = (latest[name].to(device), errors.unflatten(0, latest[name].shape[:-1]))
+            elif name in latest and latest[name][0].shape[:-1].numel() == len(errors):
+                inputs, factors = move_tensors(latest[name], device)
+                pair = (inputs, errors.unflatten(0, inputs.shape[:-1]) * factors)
                 rows, errors = (without_padding(each, self.masks) for each in pair)
                 self._drifts[name].add(rows, errors, self.first_half)
 

@@ -38,6 +38,7 @@ def gather_statistics(
     *,
     device: torch.device | str | None = None,
     aimed: Collection[str] = (),
+    capped: Collection[str] = (),
 ) -> Generator[Batch, None, None]:
     """Yield the statistics of `layers` by name, or `None` for a layer that the data never reached.
 
@@ -48,6 +49,7 @@ def gather_statistics(
 
     The layers named in `aimed` get their drift too. For that, each batch also goes through the blocks as they
     were, and a block's closers are observed in a further run, after its other layers have been replaced.
+    Those closers that are named in `capped` have their longest input rows shortened.
     """
     calls = [split_batch(batch) for batch in batches]
     if not calls:
@@ -55,7 +57,7 @@ def gather_statistics(
     if not layers:
         return
     device = None if device is None else torch.device(device)
-    gatherer = _Gatherer(model, layers, calls, wanted, device, _movable(model, aimed))
+    gatherer = _Gatherer(model, layers, calls, wanted, device, _movable(model, aimed), set(capped))
     # This frame would otherwise keep every replaced layer's weights until the end.
     del layers
     with calibration_mode(model), decoded_weights(model, "on every call"):
@@ -78,9 +80,10 @@ class _Gatherer:
         wanted: Collection[StatisticName],
         device: torch.device | None,
         aimed: Collection[str],
+        capped: Collection[str],
     ) -> None:
         self._model = model
-        self._aimed = aimed
+        self._aimed, self._capped = aimed, capped
         self._closers: Mapping[Block, Closers] = {}
         self._calls = calls
         self._masks = [position_masks(model, call) for call in calls]
@@ -154,7 +157,10 @@ class _Gatherer:
             if last:
                 with decoded_weights(model.get_submodule(block.name), "once"):
                     yield from self._take(
-                        last, rehearsal.observe_closers(OutputObserver(model, last, *settings, closers))
+                        last,
+                        rehearsal.observe_closers(
+                            OutputObserver(model, last, *settings, closers, self._capped)
+                        ),
                     )
             if go_on:
                 rehearsal.go_on()

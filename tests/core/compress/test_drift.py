@@ -204,3 +204,16 @@ def test_aiming_on_a_gpu_in_place_and_block_by_block(kind):
     expected = error_after(model, "int4", batch)
     assert error_after(model, "int4", batch, device="cuda") == pytest.approx(expected, rel=0.15)
     assert error_after(model.cuda(), "int4", batch) == pytest.approx(expected, rel=0.15)
+
+
+def test_a_capped_closer_counts_a_huge_row_as_twice_the_median():
+    model, rows, name = Stack(), torch.randn(33, 32), "blocks.0.down"
+    model.blocks[0].up.register_forward_hook(lambda _, args, output: output * (args[0][:, :1].abs() / 100))
+    rows[0, 0] = 1000
+    (inputs,), _ = seen_at(model, name, rows)
+    lengths = inputs.norm(dim=1, keepdim=True)
+    assert lengths[0] > 100 * lengths.median()
+    inputs = inputs * (2 * lengths.median() / lengths).clamp(max=1)
+    layers = {name: model.get_submodule(name)}
+    (batch,) = gather_statistics(model, layers, [rows], ["hessian"], aimed=[name], capped=[name])
+    assert relative_error(batch[name].hessian, 2 * inputs.T @ inputs / 33) < 1e-5
