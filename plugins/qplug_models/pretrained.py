@@ -209,7 +209,7 @@ def _load_companions(ref: str, model: Any, trusted: bool) -> tuple[Companions, t
     else:
         wanted = [("tokenizer", ["AutoTokenizer"], no_inputs)]
         if _takes_more_than_text(model.config):
-            wanted.append(("processor", ["AutoProcessor"], "no processor will be saved"))
+            wanted.append(("processor", ["AutoProcessor"], "a qplug checkpoint will have no processor"))
     companions, warnings = {}, []
     for role, loaders, consequence in wanted:
         try:

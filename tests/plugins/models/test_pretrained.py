@@ -205,7 +205,7 @@ def test_a_language_model_that_sees_is_saved_with_its_processor(tmp_path):
     )
     tokenizer = character_tokenizer()
     saved(tmp_path / "float", model, tokenizer)
-    assert "no processor will be saved" in build(tmp_path / "float").warnings[0]
+    assert "will have no processor" in build(tmp_path / "float").warnings[0]
 
     images = transformers.CLIPImageProcessorPil(crop_size=16)
     saved(
