@@ -154,7 +154,9 @@ def _round(
 def _range_refusal(weight: Tensor, format: qplug.WeightFormat) -> qplug.Skip | None:
     # A minimum is about as large as the weights themselves.
     limit = _MAX_SCALE * (1 if format.minimums else max(map(abs, format.levels)))
-    if (format.scales == "fp16" or format.block) and max(abs(float(end)) for end in weight.aminmax()) > limit:
+    if (format.scales == "fp16" or format.block) and max(
+        abs(float(end)) for end in weight.detach().aminmax()
+    ) > limit:
         return qplug.Skip(f"weights beyond {limit:g}, which 16-bit scales cannot span")
     return None
 
