@@ -32,6 +32,8 @@ from qplug.records import Statistics as Statistics
 from qplug.records import Workload as Workload
 from qplug.results import Report as Report
 from qplug.results import Result as Result
+from qplug.runtime import Runtime as Runtime
+from qplug.runtime import WindowScore as WindowScore
 from qplug.stored_model import StoredModel as StoredModel
 from qplug.weight_format import E4M3 as E4M3
 from qplug.weight_format import WeightFormat as WeightFormat
@@ -70,6 +72,8 @@ if TYPE_CHECKING:
     from qplug.layers.snapshot import Snapshot as Snapshot
     from qplug.measure.outputs import class_scores as class_scores
     from qplug.measure.outputs import output_metrics as output_metrics
+    from qplug.measure.sessions import LanguageSession as LanguageSession
+    from qplug.measure.sessions import Session as Session
     from qplug.methods.distillation import Trainable as Trainable
     from qplug.methods.error_feedback import feed_errors_back as feed_errors_back
     from qplug.methods.gptq import round_weight as round_weight

@@ -1,9 +1,10 @@
 """The extension points. An implementation takes only the arguments that it wants, by name.
 
 Backends are found in the entry-point group `qplug.backends`, models in `qplug.models`, metrics in
-`qplug.metrics`, fusions in `qplug.fusions`, export formats in `qplug.formats`, and formats that are only read
-in `qplug.readers`. Each plugin gets a manager of its own, so a backend's hooks are called only for its own
-variants. Keep a hook module light, and import torch inside the hooks: listing backends loads them all.
+`qplug.metrics`, fusions in `qplug.fusions`, export formats in `qplug.formats`, formats that are only read in
+`qplug.readers`, and runtimes in `qplug.runtimes`. Each plugin gets a manager of its own, so a backend's hooks
+are called only for its own variants. Keep a hook module light, and import torch inside the hooks: listing
+backends loads them all.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from qplug.records import (
     Statistics,
     Workload,
 )
+from qplug.runtime import Runtime
 from qplug.stored_model import StoredModel
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from qplug.graphs.decoder import Capture, Decoder, Sampler
+    from qplug.measure.sessions import Session
     from qplug.methods.distillation import Trainable
 
 hookspec = pluggy.HookspecMarker("qplug")
@@ -240,6 +243,22 @@ def qplug_read_format(path: Path) -> StoredModel | None:
     Read only headers here, since this may run several times. The core then calls each tensor's function once,
     and packs its codes before it reads the next. Raise `qplug.CheckpointError` for a damaged file or a scheme
     that the codes cannot express. A `ValueError` from a tensor's function is reported under its name.
+    """
+
+
+@hookspec(firstresult=True)
+def qplug_describe_runtime() -> Runtime | None:
+    """For a runtime: say which format it runs, and whether it is installed. Runs before any model loads."""
+
+
+@hookspec(firstresult=True)
+def qplug_open_model(path: Path, workload: Workload, device: torch.device, scratch: Path) -> Session | None:
+    """For a runtime: load the model at `path`, so that the core can score and time it.
+
+    Runs in the row's own worker, for the row's model and for the float one that it is timed beside. `path` is
+    an export of qplug's, or someone else's file or folder. `workload` has the original in torch and its
+    inputs, and must not be changed. `scratch` is an empty folder, which goes when the session is closed.
+    Raise `qplug.QplugError` with the cause for a model that cannot be loaded: it costs that row alone.
     """
 
 

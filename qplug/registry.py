@@ -22,6 +22,7 @@ METRICS = "qplug.metrics"
 FUSIONS = "qplug.fusions"
 FORMATS = "qplug.formats"
 READERS = "qplug.readers"
+RUNTIMES = "qplug.runtimes"
 REPORTS = "qplug.reports"
 
 _NOUNS = {
@@ -31,6 +32,7 @@ _NOUNS = {
     FUSIONS: "fusion plugin",
     FORMATS: "export format",
     READERS: "reader",
+    RUNTIMES: "runtime",
     REPORTS: "report layout",
 }
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 
 from qplug.json_format import Count, Number, TextOrNumber
 from qplug.records import Metric
+from qplug.runtime import TORCH
 
 BASELINE = "baseline"
 
@@ -48,7 +49,7 @@ class Result:
     `case` is set in benchmarks, and in a run at several shapes. `command` makes the model that was measured.
     `notes` say what a backend settled for itself, such as the way it pruned. `left_bytes` accounts for every
     parameter that was not compressed, by reason. `environment` and `workload` are set, in whole, where they
-    differ from the report's.
+    differ from the report's. `runtime` is where the row ran.
     """
 
     variant: str
@@ -66,6 +67,7 @@ class Result:
     workload: Mapping[str, Any] | None = None
     command: str | None = None
     generations: tuple[Generation, ...] = ()
+    runtime: str = TORCH
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _CPU_SAMPLED_LENGTH = 128
 _SAMPLED_AT_ONCE = 32
 
 # Timed when there is no --data. Random tokens would take as long, but give errors that no real text gives.
-_PASSAGE = """\
+PASSAGE = """\
 The harbour town had two clocks, and they had never agreed. One stood on the customs house and was wound \
 every Monday by a clerk; the other hung in the fish market, where the salt air slowed it by about three \
 minutes a week. In 1911 the council voted to spend 40 pounds on a repair, then spent the money on a new \
@@ -66,7 +66,7 @@ def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
     else:
         cut = Windows if task == "causal-lm" else Windows.with_special_tokens
         windows = cut(tokenizer, length)
-        timed, inputs, held_out = windows.repeat(_PASSAGE, batch), "built-in text", None
+        timed, inputs, held_out = windows.repeat(PASSAGE, batch), "built-in text", None
         if settings.data:
             data = TextSource(settings.data, settings.column)
             held_out = windows.read(data, settings.samples, _EVALUATION_WINDOWS, "--samples")

@@ -1,0 +1,1 @@
+"""Measures GGUF files in llama.cpp, by its own programs."""

@@ -1,0 +1,1 @@
+"""Exports models to ONNX, and measures them in ONNX Runtime."""

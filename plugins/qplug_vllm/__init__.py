@@ -1,0 +1,1 @@
+"""Measures compressed-tensors folders in vLLM."""
