@@ -32,6 +32,7 @@ from qplug.records import Statistics as Statistics
 from qplug.records import Workload as Workload
 from qplug.results import Report as Report
 from qplug.results import Result as Result
+from qplug.runtime import ModelFacts as ModelFacts
 from qplug.runtime import Runtime as Runtime
 from qplug.runtime import WindowScore as WindowScore
 from qplug.stored_model import StoredModel as StoredModel

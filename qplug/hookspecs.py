@@ -29,7 +29,7 @@ from qplug.records import (
     Statistics,
     Workload,
 )
-from qplug.runtime import Runtime
+from qplug.runtime import ModelFacts, Runtime
 from qplug.stored_model import StoredModel
 
 if TYPE_CHECKING:
@@ -249,6 +249,15 @@ def qplug_read_format(path: Path) -> StoredModel | None:
 @hookspec(firstresult=True)
 def qplug_describe_runtime() -> Runtime | None:
     """For a runtime: say which format it runs, and whether it is installed. Runs before any model loads."""
+
+
+@hookspec(firstresult=True)
+def qplug_inspect_model(path: Path) -> ModelFacts | None:
+    """For a runtime: say what a file or folder of `--against` holds. Runs before anything is measured.
+
+    The core refuses a model whose facts differ from the original's. It reads a folder's `config.json` and
+    tokenizer itself. Raise `qplug.UsageError` for a damaged file, or a folder that holds several models.
+    """
 
 
 @hookspec(firstresult=True)

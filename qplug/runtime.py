@@ -1,8 +1,9 @@
-"""What a runtime says about itself, and how it scores a text. Importing this imports no torch."""
+"""What a runtime says about itself, about a file and about a text. Importing this imports no torch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from qplug.records import Task
 
@@ -44,3 +45,20 @@ class WindowScore:
     loss: float
     kl: float
     agreement: float
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """Holds what a file says about the model in it. Whatever it does not say is left out.
+
+    sizes: by the names of transformers' configurations, such as "vocab_size" and "num_hidden_layers".
+    tokens: the text of each token, by its id.
+    """
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    tokens: Mapping[int, str] = field(default_factory=dict)
+
+
+def row_name(variant: str, runtime: str) -> str:
+    """Name a row in words. Torch goes without saying."""
+    return variant if runtime == TORCH else f"{variant} in {runtime}"

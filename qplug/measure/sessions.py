@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,12 +20,15 @@ class Session(nn.Module):
     """Runs an exported model. A subclass's `forward` takes and gives what the original's does, on the CPU.
 
     `implementation` names the runtime's version and device for the report, and `notes` go into the row.
+    `files` are those that it loaded its weights from, which give the row's size. By default they are all
+    that have the runtime's suffix.
     """
 
-    def __init__(self, implementation: str, notes: tuple[str, ...] = ()) -> None:
+    def __init__(self, implementation: str, notes: tuple[str, ...] = (), files: Sequence[Path] = ()) -> None:
         super().__init__()
         self.implementation = implementation
         self.notes = notes
+        self.files = files
 
     def peak_bytes(self) -> int | None:
         """Return the most memory that the runtime has held while it was timed, or `None` if it is unknown."""
