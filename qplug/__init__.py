@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from qplug.graphs.decoder import Capture as Capture
     from qplug.graphs.decoder import Decoder as Decoder
     from qplug.graphs.handle import graphed as graphed
+    from qplug.hf.compressed_experts import ExpertsQuantizer as ExpertsQuantizer
     from qplug.inputs.batches import model_device as model_device
     from qplug.inputs.batches import run_batch as run_batch
     from qplug.inputs.components import Components as Components

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_export.companion_files import write_companions
-from qplug_export.compressed_tensors_readers import caveats
+from qplug_export.compressed_tensors_readers import add_notice, caveats, needs_reading_code
 from qplug_export.compressed_tensors_rules import (
     FORMAT,
     check_architecture,
@@ -29,7 +29,7 @@ from qplug_export.compressed_tensors_types import to_tensors
 from qplug_export.experts import expert_layers, float_experts_apart, is_expert
 from qplug_export.fp4 import share_global_scale
 from qplug_export.parts import exported_parts, outlines_of
-from qplug_export.served_names import fused_layers, groups_and_ignored
+from qplug_export.served_names import fused_layers, groups_and_ignored, interleaved_name
 from qplug_export.skeleton import linear_layers, skeleton_of
 from qplug_export.stored_names import StoredNames
 
@@ -60,6 +60,9 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
             codes = _with_scales_in(torch.float32 if stays_wide else model.dtype, part)
             is_exact &= torch.equal(codes.scales.float(), part.scales.float())
             packed |= _layer_tensors(codes.regroup(groups[layer]), names, layer)
+    # Only these experts have a gate and an up projection in one layer.
+    if any(is_expert(key) and ".gate_up_proj." in key for key in packed):
+        packed = {interleaved_name(key): tensor for key, tensor in packed.items()}
     stored = names.floats(float_experts_apart(model, floats) if layers else floats)
     unused = dict(companions.get("unused_tensors", {}))
     if clashing := unused.keys() & {*stored, *packed}:
@@ -68,6 +71,8 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
     quantization = _quantization_config(model, outlines, names, floats | stored) if layers else None
     write_companions(model, companions, folder, quantization)
+    if needs_reading_code(model):
+        add_notice(folder / "config.json")
     # safetensors makes its files private, and a server often runs as another user.
     for path in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", path)

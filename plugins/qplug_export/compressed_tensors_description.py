@@ -13,7 +13,7 @@ from torch import Tensor
 
 import qplug
 from qplug_export.companion_files import write_companions
-from qplug_export.compressed_tensors_readers import serving
+from qplug_export.compressed_tensors_readers import reading_code, serving
 from qplug_export.compressed_tensors_rules import INTEGERS, check_architecture, is_packed
 from qplug_export.experts import holders, is_expert, stacks
 from qplug_export.parts import float_state
@@ -67,4 +67,5 @@ def float_bytes(model: Any, companions: Mapping[str, Any]) -> int:
         write_companions(model, companions, Path(folder), None)
         others = sum(path.stat().st_size for path in Path(folder).rglob("*"))
     entries = (len(kept) + len(unused) + stacked) * MAX_TENSOR_ENTRY_BYTES + MAX_SCHEMES_BYTES
+    others += len(reading_code()) if stacked or holders(model) else 0
     return sum(each.nbytes for each in (*kept.values(), *unused.values())) + others + entries

@@ -34,6 +34,24 @@ _FLOAT_EXPERTS = {
     "weights": {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel", "dynamic": False},
     "targets": [r"re:.*\.experts$"],
 }
+# vLLM passes over the codes of gpt-oss's experts, without a word, unless they have its own parameters' names.
+_INTERLEAVED = {
+    f"{layer}.weight_{role}": f"{stack}_weight_{role}"
+    for layer, stack in (("gate_up_proj", "w13"), ("down_proj", "w2"))
+    for role in ("packed", "zero_point")
+}
+_PLAIN = {served: plain for plain, served in _INTERLEAVED.items()}
+_EXPERTS_TENSOR = re.compile(r"(.*\.experts\.\d+\.)(.*)")
+
+
+def interleaved_name(key: str) -> str:
+    """Give a tensor's name in a model whose experts hold the gate's and the up projection's rows by turns."""
+    return _EXPERTS_TENSOR.sub(lambda match: match[1] + _INTERLEAVED.get(match[2], match[2]), key)
+
+
+def plain_name(key: str) -> str:
+    """Undo `interleaved_name`."""
+    return _EXPERTS_TENSOR.sub(lambda match: match[1] + _PLAIN.get(match[2], match[2]), key)
 
 
 def fused_layers(names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["QplugConfig"]
 
 register_post_import_hook("qplug.hf.for_transformers:register", "transformers.modeling_utils")
+register_post_import_hook("qplug.hf.compressed_experts:register", "transformers.modeling_utils")
 register_post_import_hook("qplug.hf.folders:wrap_auto_classes", "transformers.models.auto.modeling_auto")
 register_post_import_hook("qplug.hf.for_diffusers:register", "diffusers.models.modeling_utils")
 register_post_import_hook("qplug.hf.for_diffusers:register_pipelines", "diffusers.pipelines.pipeline_utils")

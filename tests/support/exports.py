@@ -3,15 +3,14 @@
 import json
 import re
 import string
-from unittest import mock
 
 import torch
 import transformers
 from safetensors import safe_open
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import conversion_mapping
 
 import qplug
+import qplug.hf
 from qplug.registry import FORMATS, load_plugin
 from qplug.run.export_plan import ExportPlanner
 
@@ -63,12 +62,8 @@ def planned(model, variant, format, companions):
 
 
 def reloaded(kind, folder):
-    """What transformers makes of compressed-tensors, once any code of the model card has run."""
-    code = re.search("```python(.*)```", (folder / "README.md").read_text(), re.DOTALL)
-    conversion_mapping.get_checkpoint_conversion_mapping("legacy")
-    with mock.patch.dict(conversion_mapping._checkpoint_conversion_mapping_cache):
-        exec(code[1] if code else "", {})
-        loaded, report = kind.from_pretrained(folder, output_loading_info=True)
+    """What transformers makes of compressed-tensors, with `qplug.hf` imported."""
+    loaded, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return loaded
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import qplug
+from qplug_export.served_names import plain_name
 
 Readers = dict[str, Callable[[], Tensor | qplug.Codes]]
 
@@ -68,17 +69,18 @@ class TensorFolder:
 
         `unpack` gets the layer's name, and those of its tensors whose roles are in `marks` or `others`.
         """
-        split = [name.rpartition(".")[::2] for name in self.files]
+        names = {plain_name(name): name for name in self.files}
+        split = [name.rpartition(".")[::2] for name in names]
         layers: dict[str, list[str]] = {layer: [] for layer, role in split if role in marks}
         readers: Readers = {}
-        for name, (layer, role) in zip(self.files, split, strict=True):
+        for name, (layer, role) in zip(names.values(), split, strict=True):
             if layer in layers and (role in marks or role in others):
                 layers[layer].append(role)
             else:
                 readers[name] = functools.partial(self.read, name)
 
         def read(layer: str) -> qplug.Codes:
-            return unpack(layer, {role: self.read(f"{layer}.{role}") for role in layers[layer]})
+            return unpack(layer, {role: self.read(names[f"{layer}.{role}"]) for role in layers[layer]})
 
         if twice := [name for layer in layers if (name := f"{layer}.weight") in readers]:
             raise qplug.CheckpointError(f"{twice[0]!r} is stored both packed and plain")
@@ -111,7 +113,7 @@ def unhonoured(scheme: str) -> qplug.CheckpointError:
 def stored_model(folder: Path, tensors: Readers) -> qplug.StoredModel:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for part in (config, config.get_text_config()):
-        for name in ("quantization_config", "compression_config"):
+        for name in ("quantization_config", "compression_config", "transformers_weights"):
             vars(part).pop(name, None)
     has_settings = (folder / "generation_config.json").is_file()
     generation = transformers.GenerationConfig.from_pretrained(folder) if has_settings else None

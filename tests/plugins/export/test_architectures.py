@@ -1,6 +1,7 @@
 """Today's architectures leave whole, under their source's names, and give qplug's logits in transformers."""
 
 import json
+import re
 import warnings
 
 import exports
@@ -13,12 +14,13 @@ from language_models import language_model
 from safetensors.torch import load_file, save_file
 from small_transformers import small_model
 from tiny_models import relative_error
+from transformers.quantizers import auto
 
 import qplug
 from qplug.variants.recipe import Recipe
 
 pytest.importorskip("compressed_tensors")
-pytestmark = pytest.mark.filterwarnings("ignore:transformers reads these|vLLM 0.35 passes")
+pytestmark = pytest.mark.filterwarnings("ignore:transformers refuses these|vLLM takes this")
 FORMAT = "compressed-tensors"
 EXACT = "int4:kernel=reference"
 WIDE = {"moe_intermediate_size": 128, "intermediate_size": 128, "num_experts": 4, "num_hidden_layers": 1}
@@ -177,3 +179,49 @@ def test_a_processor_that_was_not_loaded_travels_as_files(tmp_path):
     assert (out / "preprocessor_config.json").read_text() == '{"size": 8}'
     assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"), [("granite", EXACT), pytest.param("Qwen3Moe", "nvfp4", marks=extended)]
+)
+def test_without_qplug_transformers_raises_until_the_cards_code_has_run(
+    tmp_path, monkeypatch, family, variant
+):
+    model = language_model(family, num_experts_per_tok=2, **WIDE)
+    planned_export(model, variant, tmp_path)
+    expected = exports.reloaded(type(model), tmp_path).state_dict()
+    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, FORMAT, auto.CompressedTensorsHfQuantizer)
+    with pytest.raises(ValueError, match=r"first run `import qplug\.hf` or the code"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    code = (tmp_path / "README.md").read_text().split("```")[1].removeprefix("python")
+    assert not re.search(r"^\s*(from|import) qplug", code, re.MULTILINE)
+    exec(code, {})
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_experts_that_transformers_can_read_need_no_code(tmp_path, monkeypatch):
+    planned_export(model := todays_model("Mixtral"), EXACT, tmp_path)
+    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, FORMAT, auto.CompressedTensorsHfQuantizer)
+    assert error_in_transformers(model, tmp_path) < 1e-5
+    assert "```" not in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("variant", [EXACT, pytest.param(f"{EXACT}:zero_point=true", marks=extended)])
+def test_gpt_oss_has_vllms_names_and_is_read_again(tmp_path, variant):
+    tensors = planned_export(model := todays_model("GptOss"), variant, tmp_path / "out")
+    assert {f"model.layers.1.mlp.experts.3.{each}_weight_packed" for each in ("w13", "w2")} <= tensors.keys()
+    assert error_in_transformers(model, tmp_path / "out") < 1e-5
+    again = qplug.load(tmp_path / "out")
+    assert "transformers_weights" not in again.config
+    qplug.export(again, tmp_path / "again", FORMAT)
+    torch.testing.assert_close(load_file(tmp_path / "again/model.safetensors"), tensors, rtol=0, atol=0)
+
+
+@extended
+@pytest.mark.parametrize("lost", [".experts.7.", ".experts."])
+def test_missing_experts_are_not_made_up(tmp_path, lost):
+    tensors = planned_export(model := language_model("granite"), EXACT, tmp_path)
+    save_file({key: each for key, each in tensors.items() if lost not in key}, tmp_path / "model.safetensors")
+    with pytest.raises((RuntimeError, ValueError), match=r"conversion of the weights|were not found"):
+        type(model).from_pretrained(tmp_path)
