@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @qplug.hookimpl
 def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
-    from qplug_export.compressed_tensors_description import describe
+    from qplug_export.compressed_tensors.description import describe
 
     return describe(model, companions)
 
@@ -27,7 +27,7 @@ def qplug_plan_format(
     options: Any,
     core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
-    from qplug_export.compressed_tensors_rules import RULES, check_architecture
+    from qplug_export.compressed_tensors.rules import RULES, check_architecture
 
     check_architecture(model, companions)
     return RULES.plan(model, backend, options, core_options)
@@ -36,7 +36,7 @@ def qplug_plan_format(
 @qplug.hookimpl
 def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
     from qplug_export.advice import globs_for
-    from qplug_export.compressed_tensors_rules import misfits
+    from qplug_export.compressed_tensors.rules import misfits
 
     return globs_for(misfits(model, layers), model)
 
@@ -45,6 +45,6 @@ def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> M
 def qplug_write_format(
     model: nn.Module, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], destination: Path
 ) -> None:
-    from qplug_export.compressed_tensors import write
+    from qplug_export.compressed_tensors.folder import write
 
     write(model, layers, companions, destination)

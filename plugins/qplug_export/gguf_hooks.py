@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @qplug.hookimpl
 def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     _require_package()
-    from qplug_export.gguf_rules import describe
+    from qplug_export.gguf.rules import describe
 
     return describe(model, companions)
 
@@ -30,8 +30,8 @@ def qplug_plan_format(
     core_options: Mapping[str, str],
 ) -> Mapping[str, str]:
     _require_package()
-    from qplug_export.gguf_contents import descriptions_of
-    from qplug_export.gguf_rules import RULES
+    from qplug_export.gguf.contents import descriptions_of
+    from qplug_export.gguf.rules import RULES
 
     descriptions_of(model, companions)
     return RULES.plan(model, backend, options, core_options)
@@ -40,7 +40,7 @@ def qplug_plan_format(
 @qplug.hookimpl
 def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
     from qplug_export.advice import globs_for
-    from qplug_export.gguf_rules import misfits
+    from qplug_export.gguf.rules import misfits
 
     return globs_for(misfits(model, layers), model)
 
@@ -54,7 +54,7 @@ def qplug_write_format(
     card: qplug.ModelCard,
 ) -> None:
     _require_package()
-    from qplug_export.gguf_file import write
+    from qplug_export.gguf.file import write
 
     write(model, layers, companions, destination, card)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.compressed_tensors_types import unpack_words
+from qplug_export.compressed_tensors.schemes import unpack_words
 from qplug_export.reading.folder import Readers, TensorFolder, required, unhonoured
 from qplug_export.reading.integers import WORD_BITS, integer_codes
 

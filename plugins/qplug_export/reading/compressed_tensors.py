@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 import qplug
-from qplug_export.compressed_tensors_types import from_tensors
+from qplug_export.compressed_tensors.schemes import from_tensors
 from qplug_export.reading.folder import Readers, TensorFolder, required, unhonoured
 from qplug_export.reading.integers import order_of_groups
 

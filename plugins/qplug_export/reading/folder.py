@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import qplug
-from qplug_export.served_names import plain_name
+from qplug_export.compressed_tensors.served_names import plain_name
 
 Readers = dict[str, Callable[[], Tensor | qplug.Codes]]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.compressed_tensors_types import from_tensors
+from qplug_export.compressed_tensors.schemes import from_tensors
 from qplug_export.reading.folder import Readers, TensorFolder, unhonoured
 
 # Despite its name, `weight_scale_inv` multiplies as the others do.

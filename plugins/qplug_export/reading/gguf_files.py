@@ -20,7 +20,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 import qplug
-from qplug_export.gguf_types import FORMATS
+from qplug_export.gguf.blocks import FORMATS
 
 FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 # struct's letter for each of GGUF's types of value, in their order. Texts and arrays have none.

@@ -16,10 +16,10 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 import qplug
-from qplug_export.gguf_architectures import architecture_in
-from qplug_export.gguf_description import Architecture, expert_of
-from qplug_export.gguf_places import Part, Place, restored
-from qplug_export.gguf_types import from_blocks
+from qplug_export.gguf.architectures import architecture_in
+from qplug_export.gguf.blocks import from_blocks
+from qplug_export.gguf.description import Architecture, expert_of
+from qplug_export.gguf.places import Part, Place, restored
 from qplug_export.reading.gguf_files import FLOATS, Entry, read_parts
 from qplug_export.reading.gguf_text import generation_config, tokenizer
 

@@ -11,8 +11,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import qplug
-from qplug_export.gguf_generation import KNOWN_ENDINGS
-from qplug_export.gguf_tokenizer import GPT2, SINGLE_DIGITS, SPACE, SPLITTERS
+from qplug_export.gguf.generation import KNOWN_ENDINGS
+from qplug_export.gguf.tokenizer import GPT2, SINGLE_DIGITS, SPACE, SPLITTERS
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

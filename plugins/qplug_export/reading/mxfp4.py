@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import qplug
-from qplug_export.compressed_tensors_types import from_tensors
+from qplug_export.compressed_tensors.schemes import from_tensors
 from qplug_export.reading.folder import Readers, TensorFolder
 
 _SCHEME = {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}

@@ -34,10 +34,10 @@ def test_llama_cpp_gives_qplugs_logits(tmp_path, family, variant):
 
 @each_family
 def test_a_file_read_by_its_description_is_the_same_model(tmp_path, family):
-    from qplug_export.gguf_architectures import architecture_in
-    from qplug_export.gguf_description import expert_of
-    from qplug_export.gguf_places import restored
-    from qplug_export.gguf_sources import model_sources
+    from qplug_export.gguf.architectures import architecture_in
+    from qplug_export.gguf.description import expert_of
+    from qplug_export.gguf.places import restored
+    from qplug_export.gguf.sources import model_sources
 
     model = gguf_model(family)
     file = gguf.GGUFReader(exported(model, tmp_path, "float"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qplug
-from qplug_export.gguf_places import ByHead, Place, Transposed, floats, paired, restored, swapped
+from qplug_export.gguf.places import ByHead, Place, Transposed, floats, paired, restored, swapped
 
 FIRST, SECOND = swapped(8, 2).chunk(2)
 # Each has its places, and the formats that stay codes.

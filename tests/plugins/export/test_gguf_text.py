@@ -80,7 +80,7 @@ def test_llama_cpp_samples_with_the_models_settings_in_transformers_order(export
 
 @needs_llama_cpp
 def test_llama_cpp_stops_at_every_end_token(export):
-    from qplug_export.gguf_generation import KNOWN_ENDINGS
+    from qplug_export.gguf.generation import KNOWN_ENDINGS
 
     tokenizer, endings = exports.tokenizer(exports.LLAMA3_WORDS), [*KNOWN_ENDINGS, *"①②③④⑤"]
     tokenizer.add_tokens([*endings, "⑥"], special_tokens=True)

@@ -126,7 +126,7 @@ def test_a_float_model_takes_16_bits_and_names_its_source_and_licence(tmp_path):
 
 def test_the_writer_holds_few_unpacked_layers_at_a_time(tmp_path, monkeypatch):
     from qplug.checkpoint import exporting
-    from qplug_export import gguf_file
+    from qplug_export.gguf import file as gguf_file
 
     alive, counts, unpack = weakref.WeakValueDictionary(), [], exporting.codes_of
 

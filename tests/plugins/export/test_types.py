@@ -11,7 +11,9 @@ from gguf import GGMLQuantizationType as Kind
 
 import qplug
 from qplug import KNOWN_FORMATS, WeightFormat
-from qplug_export import compressed_tensors_types, fp4, gguf_types
+from qplug_export import fp4
+from qplug_export.compressed_tensors import schemes as ct_schemes
+from qplug_export.gguf import blocks as gguf_blocks
 from qplug_weight_only.formats import held_by_variant
 from qplug_weight_only.packed import PackedWeight
 
@@ -61,15 +63,15 @@ def by_compressed_tensors(scheme, tensors):
 @pytest.mark.parametrize("name", KNOWN_FORMATS)
 def test_gguf_decodes_our_blocks_to_our_weights(name, shape):
     codes = rounded(KNOWN_FORMATS[name], *shape)
-    blocks, kind = gguf_types.to_blocks(codes)
+    blocks, kind = gguf_blocks.to_blocks(codes)
     assert kind.name == name
-    assert blocks.shape[-1] == gguf_types.row_bytes(codes.format, shape[-1])
+    assert blocks.shape[-1] == gguf_blocks.row_bytes(codes.format, shape[-1])
     unit = fp4.global_scale(codes, divides=False) if name == "NVFP4" else torch.ones(1)
     assert_same_bits(by_gguf(blocks, kind) * unit.view(-1, *[1] * (len(shape) - 1)), codes.dequantize())
-    assert_equal_codes(gguf_types.from_blocks(blocks, kind, unit), codes)
+    assert_equal_codes(gguf_blocks.from_blocks(blocks, kind, unit), codes)
 
 
-@pytest.mark.parametrize("kind", gguf_types.FORMATS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", gguf_blocks.FORMATS, ids=lambda kind: kind.name)
 def test_any_blocks_are_read_stored_and_written_again_as_gguf_decodes_them(kind):
     torch.manual_seed(0)
     block, size = gguf.GGML_QUANT_SIZES[kind]
@@ -77,10 +79,10 @@ def test_any_blocks_are_read_stored_and_written_again_as_gguf_decodes_them(kind)
     blocks = blocks[(blocks[:, :4] != 255).all(1)]
     blocks = blocks[(by_gguf(blocks, kind).abs() < 1e30).all(1)][:512].reshape(-1, 512 // block * size)
     expected = by_gguf(blocks, kind)
-    codes = held_by_variant(gguf_types.from_blocks(blocks, kind))[1]
+    codes = held_by_variant(gguf_blocks.from_blocks(blocks, kind))[1]
     assert_same_bits(codes.dequantize(), expected)
     assert torch.equal(PackedWeight.of(codes).dequantize(), expected)
-    assert torch.equal(by_gguf(*gguf_types.to_blocks(codes)), expected)
+    assert torch.equal(by_gguf(*gguf_blocks.to_blocks(codes)), expected)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_any_blocks_are_read_stored_and_written_again_as_gguf_decodes_them(kind)
 )
 def test_a_wider_type_holds_a_narrower_format(format, kind):
     codes = rounded(format, 5, 256, size=1)
-    blocks, chosen = gguf_types.to_blocks(codes)
+    blocks, chosen = gguf_blocks.to_blocks(codes)
     assert chosen == kind
     assert_same_bits(by_gguf(blocks, kind), codes.dequantize())
 
@@ -115,7 +117,7 @@ def test_a_wider_type_holds_a_narrower_format(format, kind):
 )
 def test_gguf_refuses_what_it_would_change(format, features):
     with pytest.raises(qplug.FormatError):
-        gguf_types.to_blocks(rounded(format, 4, features))
+        gguf_blocks.to_blocks(rounded(format, 4, features))
 
 
 @pytest.mark.parametrize(
@@ -130,11 +132,11 @@ def test_gguf_refuses_what_it_would_change(format, features):
 )
 def test_compressed_tensors_decodes_our_tensors_to_our_weights(format):
     codes = rounded(format, 13, 96 if format.group else 100)
-    scheme, tensors = compressed_tensors_types.scheme_of(format), compressed_tensors_types.to_tensors(codes)
+    scheme, tensors = ct_schemes.scheme_of(format), ct_schemes.to_tensors(codes)
     decoded = by_compressed_tensors(scheme, tensors)
     # The package gives the scales' dtype, or BF16 for 4-bit floats.
     assert_same_bits(decoded, codes.dequantize().to(decoded.dtype))
-    assert_equal_codes(compressed_tensors_types.from_tensors(scheme, tensors), codes)
+    assert_equal_codes(ct_schemes.from_tensors(scheme, tensors), codes)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_compressed_tensors_decodes_our_tensors_to_our_weights(format):
         ("int-quantized", {"num_bits": 8, "strategy": "channel", "symmetric": False}, (40, 1)),
         ("float-quantized", {"type": "float", "strategy": "tensor"}, (1,)),
         ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [32, 32]}, (2, 4)),
-        ("nvfp4-pack-quantized", compressed_tensors_types.scheme_of(NVFP4)["weights"], (40, 8)),
+        ("nvfp4-pack-quantized", ct_schemes.scheme_of(NVFP4)["weights"], (40, 8)),
     ],
 )
 def test_what_the_package_writes_is_read_as_it_decodes_it(storage, weights, shape):
@@ -159,11 +161,11 @@ def test_what_the_package_writes_is_read_as_it_decodes_it(storage, weights, shap
     compressor, parsed = package_of(scheme)
     tensors = compressor.compress(given, parsed)
     codes, expected = (
-        compressed_tensors_types.from_tensors(scheme, tensors),
+        ct_schemes.from_tensors(scheme, tensors),
         by_compressed_tensors(scheme, tensors),
     )
     assert torch.equal(codes.dequantize().to(expected.dtype), expected)
-    again = compressed_tensors_types.scheme_of(codes.format), compressed_tensors_types.to_tensors(codes)
+    again = ct_schemes.scheme_of(codes.format), ct_schemes.to_tensors(codes)
     assert torch.equal(by_compressed_tensors(*again), expected)
 
     for name in tensors:
@@ -171,21 +173,21 @@ def test_what_the_package_writes_is_read_as_it_decodes_it(storage, weights, shap
             if not (name == "weight" and weights["strategy"] == "tensor" and damaged):
                 others = {key: each for key, each in tensors.items() if key != name}
                 with pytest.raises(qplug.FormatError, match="weight"):
-                    compressed_tensors_types.from_tensors(scheme, others | damaged)
+                    ct_schemes.from_tensors(scheme, others | damaged)
 
 
 @pytest.mark.parametrize(("dtype", "group"), [(torch.int8, None), (torch.float8_e4m3fn, 32)])
 def test_codes_that_round_their_inputs_come_back(dtype, group):
     scales = torch.rand(2, 2).repeat_interleave(32, 0)[:40] if group else torch.rand(40, 1)
     codes = qplug.Codes((20 * torch.randn(40, 64)).to(dtype), scales, 8, group, rounds_inputs=True)
-    scheme = compressed_tensors_types.scheme_of(codes.format, rounds_inputs=True)
-    tensors = compressed_tensors_types.to_tensors(codes)
+    scheme = ct_schemes.scheme_of(codes.format, rounds_inputs=True)
+    tensors = ct_schemes.to_tensors(codes)
     assert torch.equal(by_compressed_tensors(scheme, tensors), codes.dequantize())
-    assert_equal_codes(compressed_tensors_types.from_tensors(scheme, tensors), codes)
+    assert_equal_codes(ct_schemes.from_tensors(scheme, tensors), codes)
 
 
 def test_compressed_tensors_has_no_scheme_for_the_types_of_llama_cpp_alone():
-    held = {name for name, format in KNOWN_FORMATS.items() if compressed_tensors_types.scheme_of(format)}
+    held = {name for name, format in KNOWN_FORMATS.items() if ct_schemes.scheme_of(format)}
     assert held == {"Q4_0", "Q5_0", "Q8_0", "MXFP4", "NVFP4"}
 
 
@@ -200,8 +202,8 @@ def test_other_layers_are_given_one_without_a_change_or_not_at_all():
     assert len({float(fp4.global_scale(each, True)) for each in layers}) == 2
     assert len({float(fp4.global_scale(each, True)) for each in shared}) == 1
     for old, new in zip(layers, shared, strict=True):
-        tensors = compressed_tensors_types.to_tensors(new)
-        decoded = by_compressed_tensors(compressed_tensors_types.scheme_of(NVFP4), tensors)
+        tensors = ct_schemes.to_tensors(new)
+        decoded = by_compressed_tensors(ct_schemes.scheme_of(NVFP4), tensors)
         assert torch.equal(decoded.float(), old.dequantize())
     tiny = replace(layers[0], scales=layers[0].scales / 2**20, outer_scales=layers[0].outer_scales / 2**20)
     with pytest.raises(qplug.FormatError, match="global scale"):

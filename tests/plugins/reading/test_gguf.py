@@ -186,7 +186,7 @@ def test_the_tokenizer_gives_the_tokens_of_llama_cpp(tmp_path, kind):
 @needs_llama_cpp
 @pytest.mark.slow
 def test_each_name_of_a_splitter_means_what_it_does_in_llama_cpp(small_file, tmp_path):
-    from qplug_export.gguf_tokenizer import SPLITTERS
+    from qplug_export.gguf.tokenizer import SPLITTERS
     from qplug_export.reading.gguf_text import _ALIASES
 
     (tmp_path / "text").write_text(text := exports.TEXT[:120] + "  DON'T\r\n\tfoxesFoxes/雪é 1234567")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     BLOCK,
     Architecture,
     Header,
@@ -20,7 +20,7 @@ from qplug_export.gguf_description import (
     offset_norms,
     period_of,
 )
-from qplug_export.gguf_places import (
+from qplug_export.gguf.places import (
     NegativeExponential,
     Place,
     Squeezed,

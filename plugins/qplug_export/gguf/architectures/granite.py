@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from qplug_export.gguf_architectures.llama import Llama
+from qplug_export.gguf.architectures.llama import Llama
 
 
 class Granite(Llama):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     BLOCK,
     Architecture,
     Header,
@@ -15,13 +15,13 @@ from qplug_export.gguf_description import (
     gated,
     routed,
 )
-from qplug_export.gguf_places import (
+from qplug_export.gguf.places import (
     ByHead,
     Place,
     Transposed,
     paired,
 )
-from qplug_export.gguf_rotary import is_held
+from qplug_export.gguf.rotary import is_held
 
 _ATTENTION = BLOCK + "self_attn."
 # llama.cpp's number for a router whose scores are sigmoids.

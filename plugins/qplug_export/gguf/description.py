@@ -1,4 +1,4 @@
-"""The bases of the descriptions in `gguf_architectures`, by which files are both written and read."""
+"""The bases of the descriptions in `architectures`, by which files are both written and read."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qplug_export.gguf_places import OnePlus, Place, swapped
-from qplug_export.gguf_rotary import is_held, rotary_metadata, rotary_parameters
+from qplug_export.gguf.places import OnePlus, Place, swapped
+from qplug_export.gguf.rotary import is_held, rotary_metadata, rotary_parameters
 
 # A place, its name alone if nothing changes, or the places over which a tensor is split.
 Places = dict[str, str | Place | tuple[Place, ...]]

@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 import qplug
 from qplug_export.advice import MAX_FLOAT_SHARE, Rules, globs_for, joined
-from qplug_export.compressed_tensors_types import scheme_of
+from qplug_export.compressed_tensors.schemes import scheme_of
+from qplug_export.compressed_tensors.served_names import Scheme, fused_layers
 from qplug_export.experts import expert_layers, has_halves, holder_of, is_expert, stacks
 from qplug_export.refusal import SAVE_INSTEAD, require_plain_transformer
-from qplug_export.served_names import Scheme, fused_layers
 from qplug_export.skeleton import (
     check_fits_skeleton,
     layers_read_on_loading,

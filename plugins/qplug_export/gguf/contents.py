@@ -8,11 +8,11 @@ from typing import Any
 from gguf import GGMLQuantizationType as Kind
 
 import qplug
-from qplug_export.gguf_architectures import architectures
-from qplug_export.gguf_description import Architecture, Description
-from qplug_export.gguf_layout import Layout, lay_out, narrow_kind
-from qplug_export.gguf_refusal import unheld
-from qplug_export.gguf_sources import Source, draft_sources, model_sources
+from qplug_export.gguf.architectures import architectures
+from qplug_export.gguf.description import Architecture, Description
+from qplug_export.gguf.layout import Layout, lay_out, narrow_kind
+from qplug_export.gguf.refusal import unheld
+from qplug_export.gguf.sources import Source, draft_sources, model_sources
 from qplug_export.refusal import require_plain_transformer
 from qplug_export.skeleton import check_fits_skeleton, skeleton_of
 

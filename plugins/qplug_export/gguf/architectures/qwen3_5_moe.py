@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from qplug_export.gguf_architectures.qwen3_5 import Qwen35
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.qwen3_5 import Qwen35
+from qplug_export.gguf.description import (
     BLOCK,
     Places,
     gated,
     routed,
 )
-from qplug_export.gguf_places import (
+from qplug_export.gguf.places import (
     Place,
     Squeezed,
 )

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import qplug
-from qplug_export.compressed_tensors_rules import is_packed
+from qplug_export.compressed_tensors.rules import is_packed
+from qplug_export.compressed_tensors.stored_names import StoredNames
 from qplug_export.experts import expert_layers, has_halves, holder_of, is_llama4
-from qplug_export.stored_names import StoredNames
 
 _SERVING = """\
 In this folder, run `vllm serve .` or `python -m sglang.launch_server --model-path .`. `qplug.load` opens it

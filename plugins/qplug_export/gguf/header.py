@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 
 import qplug
-from qplug_export.gguf_description import Architecture
-from qplug_export.gguf_generation import add_endings, add_sampling
-from qplug_export.gguf_layout import Layout
-from qplug_export.gguf_tokenizer import add_tokenizer
+from qplug_export.gguf.description import Architecture
+from qplug_export.gguf.generation import add_endings, add_sampling
+from qplug_export.gguf.layout import Layout
+from qplug_export.gguf.tokenizer import add_tokenizer
 
 # llama.cpp changes the tokenizer of a model that has such a name.
 _MISLEADING_NAME = re.compile("phi-?3|modern-bert", re.IGNORECASE)

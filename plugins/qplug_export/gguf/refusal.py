@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import qplug
-from qplug_export import compressed_tensors_rules
+from qplug_export.compressed_tensors import rules as compressed_tensors_rules
 from qplug_export.refusal import SAVE_INSTEAD
 
 

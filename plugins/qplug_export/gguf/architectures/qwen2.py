@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from qplug_export.gguf_architectures.llama import Llama
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.llama import Llama
+from qplug_export.gguf.description import (
     Architecture,
 )
 

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_export.advice import Rules
-from qplug_export.gguf_contents import descriptions_of, layouts_of
-from qplug_export.gguf_description import Projector, expert_of
-from qplug_export.gguf_header import MAX_PROVENANCE_BYTES, header_of, padded, write_header
-from qplug_export.gguf_layout import Layout, bytes_of, float_kind, lay_out, narrow_kind
-from qplug_export.gguf_sources import Source
-from qplug_export.gguf_types import FORMATS, type_of
+from qplug_export.gguf.blocks import FORMATS, type_of
+from qplug_export.gguf.contents import descriptions_of, layouts_of
+from qplug_export.gguf.description import Projector, expert_of
+from qplug_export.gguf.header import MAX_PROVENANCE_BYTES, header_of, padded, write_header
+from qplug_export.gguf.layout import Layout, bytes_of, float_kind, lay_out, narrow_kind
+from qplug_export.gguf.sources import Source
 from qplug_export.skeleton import linear_layers, skeleton_of
 
 _GROUP = 32

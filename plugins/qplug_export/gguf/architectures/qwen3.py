@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     Architecture,
 )
 

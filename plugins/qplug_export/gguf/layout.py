@@ -15,10 +15,10 @@ from torch import Tensor
 
 import qplug
 from qplug_export import fp4
-from qplug_export.gguf_description import Architecture, Description, expert_of
-from qplug_export.gguf_places import Part, Place, floats, map_rows, shape_of
-from qplug_export.gguf_sources import Source
-from qplug_export.gguf_types import type_of
+from qplug_export.gguf.blocks import type_of
+from qplug_export.gguf.description import Architecture, Description, expert_of
+from qplug_export.gguf.places import Part, Place, floats, map_rows, shape_of
+from qplug_export.gguf.sources import Source
 
 DTYPES = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}

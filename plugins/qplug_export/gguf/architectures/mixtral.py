@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from qplug_export.gguf_architectures.llama import Llama
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.llama import Llama
+from qplug_export.gguf.description import (
     Places,
     routed,
 )

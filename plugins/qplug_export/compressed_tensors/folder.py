@@ -15,9 +15,9 @@ from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
 
 import qplug
-from qplug_export.companion_files import write_companions
-from qplug_export.compressed_tensors_readers import add_notice, caveats, needs_reading_code
-from qplug_export.compressed_tensors_rules import (
+from qplug_export.compressed_tensors.companion_files import write_companions
+from qplug_export.compressed_tensors.readers import add_notice, caveats, needs_reading_code
+from qplug_export.compressed_tensors.rules import (
     FORMAT,
     check_architecture,
     is_packed,
@@ -25,13 +25,13 @@ from qplug_export.compressed_tensors_rules import (
     schemes_of,
     stored_groups,
 )
-from qplug_export.compressed_tensors_types import to_tensors
+from qplug_export.compressed_tensors.schemes import to_tensors
+from qplug_export.compressed_tensors.served_names import fused_layers, groups_and_ignored, interleaved_name
+from qplug_export.compressed_tensors.stored_names import StoredNames
 from qplug_export.experts import expert_layers, float_experts_apart, is_expert
 from qplug_export.fp4 import share_global_scale
 from qplug_export.parts import exported_parts, outlines_of
-from qplug_export.served_names import fused_layers, groups_and_ignored, interleaved_name
 from qplug_export.skeleton import linear_layers, skeleton_of
-from qplug_export.stored_names import StoredNames
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qplug_export.gguf_architectures.gemma3 import Gemma
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.gemma3 import Gemma
+from qplug_export.gguf.description import (
     BLOCK,
     Header,
     Places,
     Projector,
     routed,
 )
-from qplug_export.gguf_places import Place, Reshaped, swapped
+from qplug_export.gguf.places import Place, Reshaped, swapped
 
 # Divided by this, a frequency does not turn.
 _STILL = 1e30

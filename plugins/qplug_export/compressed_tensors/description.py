@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.companion_files import write_companions
-from qplug_export.compressed_tensors_readers import reading_code, serving
-from qplug_export.compressed_tensors_rules import INTEGERS, check_architecture, is_packed
+from qplug_export.compressed_tensors.companion_files import write_companions
+from qplug_export.compressed_tensors.readers import reading_code, serving
+from qplug_export.compressed_tensors.rules import INTEGERS, check_architecture, is_packed
+from qplug_export.compressed_tensors.served_names import fused_layers
 from qplug_export.experts import holders, is_expert, stacks
 from qplug_export.parts import float_state
-from qplug_export.served_names import fused_layers
 from qplug_export.skeleton import linear_layers
 from qplug_export.towers import tower_globs
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     BLOCK,
     Architecture,
     Header,
@@ -16,7 +16,7 @@ from qplug_export.gguf_description import (
     offset_norms,
     period_of,
 )
-from qplug_export.gguf_places import (
+from qplug_export.gguf.places import (
     OnePlus,
     Place,
 )

@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     BLOCK,
     SCALED_ATTENTION,
     Architecture,
     Header,
     Places,
 )
-from qplug_export.gguf_places import (
+from qplug_export.gguf.places import (
     Place,
     paired,
 )
-from qplug_export.gguf_rotary import frequencies, llama3_scaling
+from qplug_export.gguf.rotary import frequencies, llama3_scaling
 
 
 class Llama(Architecture):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.gguf_description import Architecture
-from qplug_export.gguf_places import Part
+from qplug_export.gguf.description import Architecture
+from qplug_export.gguf.places import Part
 from qplug_export.parts import float_state
 from qplug_export.smoothing import output_gains, scaled
 

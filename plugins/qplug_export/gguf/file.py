@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import qplug
-from qplug_export.gguf_contents import layouts_of
-from qplug_export.gguf_header import add_provenance, header_of, padded, write_header
-from qplug_export.gguf_layout import DTYPES, Layout, Slot
-from qplug_export.gguf_places import Part, floats, map_rows, shape_of
-from qplug_export.gguf_types import FORMATS, to_blocks
+from qplug_export.gguf.blocks import FORMATS, to_blocks
+from qplug_export.gguf.contents import layouts_of
+from qplug_export.gguf.header import add_provenance, header_of, padded, write_header
+from qplug_export.gguf.layout import DTYPES, Layout, Slot
+from qplug_export.gguf.places import Part, floats, map_rows, shape_of
 from qplug_export.parts import outlines_of
 
 # Packing takes several bytes for each weight, so a large table goes in pieces.

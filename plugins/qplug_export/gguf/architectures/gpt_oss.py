@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     BLOCK,
     Architecture,
     Header,
@@ -13,7 +13,7 @@ from qplug_export.gguf_description import (
     period_of,
     routed,
 )
-from qplug_export.gguf_rotary import is_held
+from qplug_export.gguf.rotary import is_held
 
 
 class GptOss(Architecture):

@@ -18,7 +18,7 @@ import gguf
 from tokenizers import Tokenizer, decoders
 
 import qplug
-from qplug_export.gguf_refusal import unheld
+from qplug_export.gguf.refusal import unheld
 
 GPT2, SINGLE_DIGITS = "GPT-2's own", "single digits"
 _ENDING = r"|\s*[\r\n]+|\s+(?!\S)|\s+"

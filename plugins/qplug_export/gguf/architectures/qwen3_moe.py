@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from qplug_export.gguf_description import (
+from qplug_export.gguf.description import (
     Architecture,
     Header,
     Places,

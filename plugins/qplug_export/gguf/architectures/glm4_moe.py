@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from qplug_export.gguf_architectures.deepseek_v3 import SigmoidRouted
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.deepseek_v3 import SigmoidRouted
+from qplug_export.gguf.description import (
     BLOCK,
     Header,
     Places,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from qplug_export.gguf_architectures.granite import Granite
-from qplug_export.gguf_description import (
+from qplug_export.gguf.architectures.granite import Granite
+from qplug_export.gguf.description import (
     Places,
     routed,
 )

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 import qplug
-from qplug_export.gguf_description import Architecture, Header
+from qplug_export.gguf.description import Architecture, Header
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Writes compressed-tensors folders, for vLLM, SGLang and transformers."""
