@@ -19,4 +19,5 @@ def qplug_measure(
         return None
     from qplug_metrics.likelihood import likelihood_metrics
 
-    return likelihood_metrics(subject, baseline, workload.evaluation)
+    context_share = float(workload.details.get("context_share", 0))
+    return likelihood_metrics(subject, baseline, workload.evaluation, context_share)

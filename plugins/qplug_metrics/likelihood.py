@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import qplug
+from qplug_metrics import intervals
 from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import AT_ONCE, Agreement
 
@@ -21,24 +23,70 @@ def _tokens_of(batch: Any) -> Tensor:
     return tokens
 
 
-def likelihood_metrics(subject: nn.Module, baseline: nn.Module, batches: Sequence[Any]) -> list[qplug.Metric]:
-    """Compute `perplexity`, `kl` and `top1_agreement`, from every token but each window's first."""
+def likelihood_metrics(
+    subject: nn.Module, baseline: nn.Module, batches: Sequence[Any], context_share: float = 0.0
+) -> list[qplug.Metric]:
+    """Compute `perplexity`, `kl` and `top1_agreement`, from every token but each window's first.
+
+    context_share: the share of each window whose predictions are left out as well.
+    """
+    if isinstance(subject, qplug.LanguageSession):
+        return _served_metrics(subject, baseline, batches, context_share)
     agreement = Agreement()
-    losses = [part for batch in batches for part in _losses(subject, baseline, batch, agreement)]
+    losses = [
+        part for batch in batches for part in _losses(subject, baseline, batch, agreement, context_share)
+    ]
     metrics = [qplug.Metric("perplexity", float(torch.cat(losses).double().mean().exp()))]
     if subject is not baseline:
         metrics += agreement.metrics(sum(len(_tokens_of(batch)) for batch in batches), "tokens")
     return metrics
 
 
-def _losses(subject: nn.Module, baseline: nn.Module, batch: Any, agreement: Agreement) -> Iterator[Tensor]:
+def _served_metrics(
+    session: qplug.LanguageSession, baseline: nn.Module, batches: Sequence[Any], context_share: float
+) -> list[qplug.Metric]:
+    """Compute the same from the means that a runtime gives for each window."""
+    windows = _plain_windows(batches)
+    length = windows.shape[1]
+    context = int(context_share * length)
+
+    def original(window: Tensor) -> Tensor:
+        return _logits(baseline, {"input_ids": window[None]})[context:].float().log_softmax(-1)
+
+    scores = session.score(windows, context, original)
+    losses, divergences, agreements = torch.tensor([astuple(each) for each in scores]).double().T
+    # Only their number is known, so a window's hits are spread evenly over its tokens.
+    hits = (agreements[:, None] * torch.arange(length - context)).round().diff()
+    return [
+        qplug.Metric("perplexity", float(losses.mean().exp())),
+        intervals.mean("kl", divergences, "nats"),
+        intervals.share("top1_agreement", hits.flatten(), "tokens", sequences=len(windows)),
+    ]
+
+
+def _plain_windows(batches: Sequence[Any]) -> Tensor:
+    """Return int64 [count, length]."""
+    tokens = [_tokens_of(batch) for batch in batches]
+    is_whole = all(
+        len(_scored_positions(each, 0)) == own[:, 1:].numel()
+        for each, own in zip(batches, tokens, strict=True)
+    )
+    has_images = any(isinstance(batch, Mapping) and "pixel_values" in batch for batch in batches)
+    if has_images or not is_whole or len({each.shape[1] for each in tokens}) > 1:
+        raise qplug.UsageError("a runtime scores text alone, in windows of one length with no padding")
+    return torch.cat(tokens)
+
+
+def _losses(
+    subject: nn.Module, baseline: nn.Module, batch: Any, agreement: Agreement, context_share: float
+) -> Iterator[Tensor]:
     """Yield the losses of one batch's tokens in parts, and add their predictions to `agreement`."""
     # Models that take turns do so for each batch, since the logits of all batches may not fit anywhere.
     with baseline_in_place(subject, baseline):
         references = _logits(baseline, batch)
     logits = references if subject is baseline else _logits(subject, batch)
     targets = _tokens_of(batch)[:, 1:].flatten().to(logits.device)
-    for positions in _scored_positions(batch).split(AT_ONCE):
+    for positions in _scored_positions(batch, context_share).split(AT_ONCE):
         if subject is not baseline:
             agreement.add(logits[positions], references[positions])
         ours = logits[positions].float().log_softmax(-1)
@@ -54,7 +102,7 @@ def _logits(model: nn.Module, batch: Any) -> Tensor:
     return logits[:, :-1].flatten(0, 1)
 
 
-def _scored_positions(batch: Any) -> Tensor:
+def _scored_positions(batch: Any, context_share: float) -> Tensor:
     """Find the rows of `_logits` at which neither the token nor the one before it is padding.
 
     Tokens whose `labels` are negative are left out too, as from transformers' own loss.
@@ -63,4 +111,5 @@ def _scored_positions(batch: Any) -> Tensor:
     mask, labels = named.get("attention_mask"), named.get("labels")
     real = (torch.ones_like(_tokens_of(batch)) if mask is None else mask).bool().cpu()
     scored = real if labels is None else real & (labels.cpu() >= 0)
-    return (scored[:, 1:] & real[:, :-1]).flatten().nonzero().flatten()
+    is_late = torch.arange(real.shape[1] - 1) >= int(context_share * real.shape[1])
+    return (scored[:, 1:] & real[:, :-1] & is_late).flatten().nonzero().flatten()

@@ -9,10 +9,14 @@ from qplug.cli import flags
 from qplug.cli.device_flags import RowDeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
-from qplug.errors import UsageError
+from qplug.errors import UsageError, suggest
 from qplug.inputs.questions import read_tasks
-from qplug.run.checks import check_recipe, check_variant
+from qplug.registry import RUNTIMES, plugin_names
+from qplug.results import BASELINE
+from qplug.run.checks import check_recipe, check_runtimes, check_variant
+from qplug.run.lineup import Lineup
 from qplug.run.scheduler import RowScheduler
+from qplug.runtime import TORCH
 from qplug.variants.syntax import parse_variants
 
 
@@ -23,12 +27,20 @@ def run(
         str | None,
         typer.Option(
             metavar="VARIANTS",
-            help=f"Each backend[:option=value]..., joined by commas. By default {flags.DEFAULT_BACKENDS}.",
+            help="Each backend[:option=value]..., joined by commas. By default a few that could win.",
         ),
     ] = None,
     subject: ModelFlags,
     spread: RowDeviceFlags,
     recipe: flags.Recipe = None,
+    runtime: Annotated[
+        str,
+        typer.Option(metavar="NAME,...", help="Where the rows run: torch, llama.cpp, onnxruntime or vllm."),
+    ] = TORCH,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="REF,...", help="Models that others compressed: folders, files or hub names."),
+    ] = None,
     tasks: Annotated[
         str | None,
         typer.Option(
@@ -54,13 +66,32 @@ def run(
     model = model.with_settings({"tasks": tasks, "task_samples": task_samples})
     # A fault in a file of questions should show before any model loads.
     read_tasks(model.settings)
-    # A saved model is compressed already, and is measured as it is.
-    if backends is None and recipe is None and not (model.ref and is_saved(model.ref)):
-        backends = flags.DEFAULT_BACKENDS
+    runtimes = _runtime_names(runtime)
+    if tasks is not None and TORCH not in runtimes:
+        raise UsageError("--tasks are answered in torch alone; add torch to --runtime, or leave them out")
+    refs = () if against is None else _listed("--against", against)
     variants = [] if backends is None else parse_variants(backends)
+    if taken := {BASELINE, recipe, *(each.text for each in variants)}.intersection(refs):
+        raise UsageError(f"--against {min(map(str, taken))} has the name of another row; put ./ before it")
+    # A saved model is compressed already, and is measured as it is.
+    is_chosen = backends is not None or recipe is not None or bool(model.ref and is_saved(model.ref))
     devices = spread.choose(model.device, spread.each_device)
     with session("run", timeout, format, out, devices, wide=wide) as (workers, builder):
         candidates = [check_variant(workers, variant.text) for variant in variants]
         if recipe is not None:
             candidates.append(check_recipe(workers, recipe))
-        RowScheduler(workers, builder, shapes).compare(model, candidates, repeats, reload)
+        lineup = check_runtimes(workers, runtimes, Lineup(candidates if is_chosen else None, against=refs))
+        RowScheduler(workers, builder, shapes).compare(model, lineup, repeats, reload)
+
+
+def _runtime_names(text: str) -> tuple[str, ...]:
+    names, known = _listed("--runtime", text), [TORCH, *plugin_names(RUNTIMES)]
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"unknown runtime {unknown[0]!r}; {suggest(unknown[0], known)}")
+    return names
+
+
+def _listed(flag: str, text: str) -> tuple[str, ...]:
+    if not (names := tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))):
+        raise UsageError(f"{flag} is empty; give names joined by commas, or leave it out")
+    return names

@@ -35,6 +35,9 @@ _MAX_CALLS_IN_GRAPH = 32
 _ROUNDS_PER_LOOK = 10
 _SETTLED_WIDTH = 0.03
 _MAX_ROUNDS = 200
+# A ratio whose interval is wider than this share of it says little, and earns this many times the effort.
+_TELLING_WIDTH = 0.2
+_OVERTIME = 4
 # A replay does an eager call's work without the host's, so only a sagging clock makes it a little slower.
 _SLOWEST_REPLAY = 1.25
 
@@ -43,10 +46,18 @@ _pauses = random.Random(0)
 
 @dataclass(frozen=True)
 class Effort:
-    """Exactly `repeats` rounds, or else until the interval is narrow or `seconds` have passed."""
+    """Asks for exactly `repeats` rounds, or else for rounds until the interval is narrow.
+
+    They stop after `seconds` if two contenders can be told apart or are level, and else go on a while.
+    """
 
     repeats: int | None
     seconds: float
+
+    @classmethod
+    def on(cls, device: torch.device, repeats: int | None) -> Effort:
+        """A GPU is the quieter machine."""
+        return cls(repeats, 5.0 if device.type == "cpu" else 1.5)
 
 
 def synchronize(device: torch.device) -> None:
@@ -141,9 +152,9 @@ def _interleave(
         # A single call also pays for the start and the end of a sample, and so looks slower than it is.
         count = min(most, max(count, _calls_per_sample([clock(count) for clock in clocks], device)))
     samples: Samples = [[] for _ in clocks]
-    deadline = time.perf_counter() + effort.seconds
+    start = time.perf_counter()
     turns = list(zip(clocks, samples, strict=True))
-    while not _enough(samples, effort.repeats, deadline):
+    while not _enough(samples, effort, time.perf_counter() - start):
         # Under load, going first in a round costs about 1%, so the order is reversed now and then. One sample
         # is thrown away there, so that each contender still finds the caches as the other left them.
         if samples[0] and len(samples[0]) % _ROUNDS_PER_LOOK == 0:
@@ -166,14 +177,18 @@ def _calls_per_sample(call_ms: Sequence[float], device: torch.device) -> int:
     return math.ceil(min(wanted_ms / min(call_ms), _LONGEST_SAMPLE_MS / max(call_ms)))
 
 
-def _enough(samples: Samples, repeats: int | None, deadline: float) -> bool:
+def _enough(samples: Samples, effort: Effort, spent_s: float) -> bool:
     rounds = len(samples[0])
-    if repeats is not None:
-        return rounds >= repeats
+    if effort.repeats is not None:
+        return rounds >= effort.repeats
     if rounds < MIN_SAMPLES:
         return False
-    if rounds >= _MAX_ROUNDS or time.perf_counter() >= deadline:
+    if rounds >= _MAX_ROUNDS:
         return True
+    if spent_s >= effort.seconds:
+        is_vague = len(samples) > 1 and relative_width(ratios(samples[0], samples[-1])) > _TELLING_WIDTH
+        # Slow calls use up the time in their first rounds, and get a few more all the same.
+        return not is_vague or (spent_s >= _OVERTIME * effort.seconds and rounds >= 2 * MIN_SAMPLES)
     # Only before a sample that is thrown away, because this arithmetic leaves the caches cold.
     if rounds % _ROUNDS_PER_LOOK:
         return False

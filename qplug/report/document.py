@@ -63,6 +63,7 @@ class Advice:
     """A line of the answer. One that recommends a `variant` says for which `goals`, such as "speed".
 
     `case` and `device` say what it holds for, in a report of several shapes or several kinds of device.
+    `runtime` is where to run the variant, unless that is torch.
     """
 
     text: str
@@ -71,6 +72,7 @@ class Advice:
     command: str | None = None
     case: Case | None = None
     device: str | None = None
+    runtime: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from qplug.errors import UsageError
 from qplug.registry import BACKENDS, plugin_names
+from qplug.results import BASELINE
 from qplug.run.devices import separate_cards
-from qplug.run.inspection import Candidate, InspectVariant, LoadPlugin
+from qplug.run.inspection import Candidate, DescribeRuntime, InspectVariant, LoadPlugin
 from qplug.run.jobs import FindModel, ModelSpec
+from qplug.run.lineup import Lineup
 from qplug.run.report_builder import ReportBuilder
 from qplug.run.travel import model_for
+from qplug.runtime import TORCH, Runtime
 from qplug.variants.recipe import read_recipe
 from qplug.variants.syntax import parse_variant
 from qplug.workers.dispatcher import Dispatcher
@@ -52,6 +55,20 @@ def check_layer_variants(workers: Dispatcher, name: str, variants: Iterable[str]
 
 def check_recipe(workers: Dispatcher, path: str) -> Candidate:
     return replace(check_layer_variants(workers, path, read_recipe(path).variants, "a recipe"), recipe=True)
+
+
+def check_runtimes(workers: Dispatcher, names: Sequence[str], lineup: Lineup) -> Lineup:
+    """Add the runtimes to the lineup. One that is missing or broken costs only its own rows."""
+    runtimes, unusable = {}, []
+    for name in (each for each in names if each != TORCH):
+        answer = workers.ask(DescribeRuntime(name), lambda runtime: runtime.missing)
+        if isinstance(answer, Runtime) and not answer.missing:
+            runtimes[name] = answer
+        elif isinstance(answer, Runtime):
+            unusable.append(Candidate(BASELINE, "skipped", answer.missing, runtime=name))
+        elif isinstance(answer, Failure):
+            unusable.append(Candidate(BASELINE, "failed", answer.reason, runtime=name))
+    return replace(lineup, in_torch=TORCH in names, runtimes=runtimes, unusable=unusable)
 
 
 def check_flags_for_exports(model: ModelSpec, candidates: Sequence[Candidate]) -> None:

@@ -15,27 +15,30 @@ from qplug.run.jobs import ModelSpec
 _ONLY_FOR_MEASURING = ("out", "tasks", "task_samples")
 
 
-def quantize_command(
-    model: ModelSpec, candidate: Candidate, cast: str | None, measuring_flags: Sequence[str] = ()
-) -> str:
-    """`cast` is the dtype that the model was given. `quantize` would keep the model's own, even on a CPU.
+def for_quantizing(model: ModelSpec, candidate: Candidate, measuring_flags: Sequence[str]) -> ModelSpec:
+    """Give the model without the flags that `qplug quantize` would refuse.
 
     measuring_flags: the workload's. A backend that exports still needs them, for it traces the timed call.
     """
-    left_out = {*_ONLY_FOR_MEASURING, *(() if candidate.exports else measuring_flags)}
+    return model.with_settings(
+        dict.fromkeys([*_ONLY_FOR_MEASURING, *(() if candidate.exports else measuring_flags)])
+    )
+
+
+def quantize_command(
+    model: ModelSpec, candidate: Candidate, cast: str | None, format: str | None = None
+) -> str:
+    """`cast` is the dtype that the model was given. `quantize` would keep the model's own, even on a CPU."""
     defaults = asdict(Settings())
-    settings = {
-        name: value
-        for name, value in asdict(model.settings).items()
-        if value != defaults[name] and name not in left_out
-    }
+    settings = {name: value for name, value in asdict(model.settings).items() if value != defaults[name]}
     flags = {
         "model": model.ref,
         "recipe" if candidate.recipe else "backend": candidate.name,
         "device": model.device,
         "dtype": cast,
         **settings,
-        "out": _folder_name(model.ref, candidate),
+        "export": format,
+        "out": _folder_name(model.ref, candidate) + (f"-{format}" if format else ""),
     }
     words = ["qplug", "quantize"]
     for name, value in flags.items():

@@ -24,6 +24,7 @@ from qplug.records import Context
 from qplug.registry import Plugin
 from qplug.results import BASELINE
 from qplug.run.draft import asked_for, draft_of, outlines_of
+from qplug.run.inspection import UNCOMPRESSED
 from qplug.variants.recipe import Recipe
 from qplug.variants.syntax import parse_variant
 
@@ -31,7 +32,6 @@ from qplug.variants.syntax import parse_variant
 MAX_MISFIT_SHARE = 0.5
 # If more of the bytes that a variant asks for would stay float, the export is refused.
 MAX_FLOAT_SHARE = 0.5
-UNCOMPRESSED = "float"
 # The options of a variant that hold for the layers which a format gives another one too.
 _PASSED_ON = ("include", "exclude", "min_k", "layers", "protect", "embeddings", "method", "recover")
 

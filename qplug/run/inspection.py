@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from qplug.errors import PluginError
 from qplug.records import ExportPlan
-from qplug.registry import BACKENDS, load_plugin
-from qplug.results import Result, Status
+from qplug.registry import BACKENDS, RUNTIMES, load_plugin
+from qplug.results import BASELINE, Result, Status
+from qplug.runtime import TORCH, Runtime, row_name
 from qplug.variants.options import OptionHelp, describe_options
 from qplug.variants.resolve import describe_backend, exports, missing_libraries, resolve_variant
 from qplug.workers.events import Send, Stage
@@ -20,7 +22,8 @@ class Candidate:
     """A row to come. Unless `status` is "ok" it cannot run, for the `reason` given.
 
     recipe: whether `name` is the path of a recipe, and not a variant.
-    file: where the worker finds that recipe, if not at `name`.
+    is_given: whether `name` is someone else's model, which is measured as it is.
+    file: where the worker finds that recipe or model, if not at `name`.
     identity: equal for variants that differ only in spelling.
     reference: the variant that an exporting one is compared with.
     """
@@ -34,13 +37,24 @@ class Candidate:
     identity: str = ""
     reference: Candidate | None = None
     file: str | None = None
+    is_given: bool = False
+    runtime: str = TORCH
+
+    @property
+    def label(self) -> str:
+        return row_name(self.name, self.runtime)
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.name == BASELINE and not self.is_given
 
     def refusal(self) -> Result:
-        return Result(self.name, self.status, self.reason)
+        return Result(self.name, self.status, self.reason, runtime=self.runtime)
 
 
 # What `qplug quantize` makes of a compressed model when it is given no variant.
 AS_IT_IS = Candidate("as it is")
+UNCOMPRESSED = "float"
 NEEDS_A_VARIANT = "give either --backend, such as --backend dense, or --recipe"
 
 
@@ -97,6 +111,19 @@ class LoadPlugin:
 @dataclass(frozen=True)
 class DescribeBackend:
     name: str
+
+
+@dataclass(frozen=True)
+class DescribeRuntime:
+    name: str
+
+
+def send_runtime(job: DescribeRuntime, send: Send) -> None:
+    send(_LOADING)
+    runtime = load_plugin(RUNTIMES, job.name).hook.qplug_describe_runtime()
+    if not isinstance(runtime, Runtime):
+        raise PluginError(f"qplug_describe_runtime must return a qplug.Runtime, not {type(runtime).__name__}")
+    send(runtime)
 
 
 def send_candidate(job: InspectVariant, send: Send) -> None:

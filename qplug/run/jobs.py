@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qplug.records import Settings
 from qplug.results import Case
 from qplug.run.inspection import Candidate
+from qplug.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Measure:
     timed: false for a baseline that only exported variants follow, whose times torch has no part in.
     destination: the folder for an exporting variant's product.
     shapes: the values of `batch` and `seq_len` for each row, where there are several. `model` has the first.
+    runtimes: the run's others, by name. All rows score the same tokens, so these concern torch's too.
+    against: for the baseline, where each model of `--against` is, by its name as typed.
+    in_torch: whether torch is one of the run's runtimes.
     """
 
     model: ModelSpec
@@ -60,6 +64,9 @@ class Measure:
     timed: bool = True
     destination: str = ""
     shapes: tuple[Case, ...] = ()
+    runtimes: Mapping[str, Runtime] = field(default_factory=dict)
+    against: Mapping[str, str] = field(default_factory=dict)
+    in_torch: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,30 @@ class Quantize:
 
 
 @dataclass(frozen=True)
+class MeasureInRuntime:
+    """Measure one row in another runtime, beside the float model there.
+
+    export: writes the variant. It is `None` for the float model's own row, and for someone else's model.
+    """
+
+    measure: Measure
+    candidate: Candidate
+    float_export: Quantize
+    export: Quantize | None
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.measure.runtimes[self.candidate.runtime]
+
+
+@dataclass(frozen=True)
 class Facts:
-    """The machine and the model as a worker found them. `cast` is its dtype, unless it kept its own."""
+    """Holds the machine and the model as a worker found them.
+
+    cast: the model's dtype, unless it kept its own.
+    embedding_share: the share of its bytes in embedding tables and output heads.
+    against: for each model of `--against`, the runtimes that run it.
+    """
 
     environment: Mapping[str, Any]
     workload: Mapping[str, Any]
@@ -94,3 +123,5 @@ class Facts:
     fingerprint: Mapping[str, int] | None = None
     cast: str | None = None
     measuring_flags: tuple[str, ...] = ()
+    embedding_share: float = 0.0
+    against: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -18,8 +18,10 @@ from qplug.report.columns import (
 from qplug.report.document import Advice, Column, Table, filled, text_column
 from qplug.report.layout import Figures, Layout
 from qplug.results import BASELINE, Result
-from qplug.run.recommending import CLOCKS_IN_ORDER, caution, recommend, size_metric
+from qplug.run.ranking import CLOCKS_IN_ORDER, size_metric
+from qplug.run.recommending import caution, recommend
 from qplug.run.tradeoff_charts import tradeoff_charts
+from qplug.runtime import TORCH
 
 _PAGE_TABLES = {"speed": "Speed", "quality": "Quality", "other": "Other figures", "size": "Size and loading"}
 
@@ -78,6 +80,8 @@ class RunLayout(Layout):
     def _keys(self) -> list[Column]:
         results = self.report.results
         shapes = case_columns([result.case or {} for result in results])
+        if any(result.runtime != TORCH for result in results):
+            shapes.append(text_column("runtime", (result.runtime for result in results)))
         return [*shapes, text_column("variant", (result.variant for result in results))]
 
     def _by_shape(self) -> dict[str, list[Result]]:
@@ -113,6 +117,11 @@ def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
         *(name for name in reversed(present) if name.partition(":")[0] not in STYLES),
         *(clock.speedup for clock in reversed(CLOCKS_IN_ORDER) if clock is not main),
         "disk_ratio",
+        *(
+            ["peak_memory_bytes", "prompt_tokens_per_s", "decode_tokens_per_s"]
+            if "prompt_tokens_per_s" in present
+            else []
+        ),
         "graphed_tokens_per_s",
         "accuracy",
     ]

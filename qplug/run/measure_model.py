@@ -8,9 +8,8 @@ import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,11 +17,10 @@ from torch import nn
 from qplug.compress.calibration.source import calibration_for
 from qplug.compress.summary import Summary, implementation_of
 from qplug.compress.walk import find_layers
-from qplug.errors import QplugError, one_line
-from qplug.inputs.batches import forked_rng, map_tensors
+from qplug.errors import one_line
 from qplug.layers.label import compressed_layers
 from qplug.measure.capture import Call, CaptureError
-from qplug.measure.clocks import Effort, Samples, refuse_slow_replays, synchronize, time_device, time_eager
+from qplug.measure.clocks import Effort, Samples, refuse_slow_replays, time_device, time_eager
 from qplug.measure.memory import call_peak_bytes, held_bytes
 from qplug.measure.metrics import DECODE, DEVICE, EAGER
 from qplug.measure.outputs import output_metrics, tensors_in
@@ -35,12 +33,10 @@ from qplug.run.inspection import Candidate
 from qplug.run.placement import Placement, refusing_calls_to
 from qplug.run.reloading import measure_reload
 from qplug.run.row import Row, unchanged
+from qplug.run.scoring import Scorer, check_settings
 from qplug.run.writing_samples import write_samples
 from qplug.workers.events import Send, Stage
 
-# How long a clock may go on to narrow its interval. A GPU is the quieter machine.
-_GPU_SECONDS = 1.5
-_CPU_SECONDS = 5.0
 _APART = "it does not fit on the GPU beside the baseline, so their timings were not interleaved"
 
 
@@ -54,10 +50,9 @@ class Compressed:
     summary: Summary
 
 
-class ModelMeter:
-    """Measures models on one workload. No method changes the workload's weights or inputs."""
+class ModelMeter(Scorer):
+    """Measures models in torch on one workload."""
 
-    @torch.no_grad()
     def __init__(
         self,
         workload: Workload,
@@ -79,30 +74,15 @@ class ModelMeter:
         `send` hears of each stage, and gets a draft of the row before each step that might bring the process
         down when the row is already good.
         """
-        self._workload = workload
-        self._settings = settings
-        self._device = device
-        self._metric_plugins = metric_plugins
-        self._effort = Effort(repeats, _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS)
+        super().__init__(workload, settings, device, metric_plugins, send)
+        self._effort = Effort.on(device, repeats)
         self._scratch = scratch
-        self._send = send
         self._decodes = decoding and can_decode(workload)
         self._writes = generations and can_decode(workload)
-        send(Stage("running the baseline"))
-        try:
-            self._reference = self._output(workload.model)
-        except Exception as error:
-            raise QplugError(f"the uncompressed model fails on its inputs: {one_line(error)}") from error
 
     def baseline(self) -> Result:
-        for plugin in self._metric_plugins:
-            plugin.hook.qplug_check_settings(workload=self._workload, settings=self._settings)
-        row = Row(BASELINE)
-        if compressed := len(list(compressed_layers(self._workload.model))):
-            others = len(find_layers(self._workload.model)) - compressed
-            row.layers = LayerCounts(
-                compressed, {"not compressed in the model as given": others} if others else {}
-            )
+        check_settings(self._metric_plugins, self._workload, self._settings)
+        row = row_as_given(BASELINE, self._workload.model)
         if next(tensors_in(self._reference), None) is None:
             row.warnings.append("the model's output holds no tensor, so errors cannot be measured")
         return self.measure(row, self._workload.model)
@@ -196,28 +176,6 @@ class ModelMeter:
             row.name_implementation(implementation_of(subject), compile)
         return row.result()
 
-    @torch.no_grad()
-    def add_plugin_metrics(self, row: Row, subject: nn.Module) -> None:
-        """Run one plugin at a time, so that a fault costs only that plugin's metrics."""
-        for plugin in self._metric_plugins:
-            self._send(Stage(f"running the metric plugin {plugin.name!r}", metric=plugin.name))
-            args, kwargs = self._inputs()
-            try:
-                with self._seeded():
-                    metrics = plugin.hook.qplug_measure(
-                        subject=subject,
-                        workload=replace(self._workload, args=args, kwargs=kwargs),
-                        reference=self._reference,
-                        baseline=self._workload.model,
-                        variant=row.variant,
-                        settings=self._settings,
-                    )
-                    gives_way = any(each.trylast for each in plugin.implementations("qplug_measure"))
-                    row.add_foreign(metrics, gives_way=gives_way)
-            except (Exception, SystemExit) as error:
-                traceback.print_exc()
-                row.warnings.append(f"the metric plugin {plugin.name!r} failed: {one_line(error)}")
-
     def _first_call(self, row: Row, subject: nn.Module) -> None:
         self._send(Stage("making the first call"))
         with refusing_calls_to(self._workload.model):
@@ -278,29 +236,16 @@ class ModelMeter:
             meter = DecodingMeter(self._workload, subject, self._effort, graphs=graphs)
             meter.add_to(row, self._in_turn(meter.time, subject, placement))
 
-    def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Copy the inputs, since a model may write into them."""
-        args, kwargs = map_tensors(torch.clone, (self._workload.args, dict(self._workload.kwargs)))
-        return args, kwargs
 
-    def _call(self, model: nn.Module) -> Call:
-        args, kwargs = self._inputs()
-        return lambda: model(*args, **kwargs)
-
-    def _output(self, model: nn.Module) -> Any:
-        with self._seeded():
-            output = self._call(model)()
-        synchronize(self._device)
-        return output
-
-    @contextlib.contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """A model that draws random numbers gets the same ones whenever outputs are compared."""
-        with forked_rng(self._device):
-            torch.default_generator.manual_seed(self._settings.seed)
-            if self._device.type == "cuda":
-                torch.cuda.default_generators[self._device.index].manual_seed(self._settings.seed)
-            yield
+def row_as_given(name: str, model: nn.Module) -> Row:
+    """Start the row of a model that this run did not compress."""
+    row = Row(name)
+    if compressed := len(list(compressed_layers(model))):
+        others = len(find_layers(model)) - compressed
+        row.layers = LayerCounts(
+            compressed, {"not compressed in the model as given": others} if others else {}
+        )
+    return row
 
 
 @contextlib.contextmanager

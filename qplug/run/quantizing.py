@@ -29,7 +29,7 @@ from qplug.run.exporting import export
 from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT
 from qplug.run.jobs import Quantize
 from qplug.run.row import Row, unchanged
-from qplug.run.tasks import build
+from qplug.run.tasks import build, sharing_calibration
 from qplug.run.workloads import choose_device
 from qplug.variants.recipe import Recipe
 from qplug.variants.resolve import resolve_variant
@@ -37,18 +37,25 @@ from qplug.workers.events import Send, Stage
 
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
+    result = write_model(job, send, send)
+    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
+
+
+def write_model(job: Quantize, send: Send, learn: Send = lambda facts: None) -> Result:
+    """Do the job. `learn` gets the facts of the model as soon as it is built."""
     # A backend that exports traces the workload's call.
     settings = replace(job.model.settings, timed=job.candidate.exports)
     model = replace(job.model, dtype=_stated_dtype(job) or job.model.dtype or "auto", settings=settings)
     workload, facts = build(model, send, offload=job.offload)
-    send(facts)
+    learn(facts)
+    # The exports of one run are made in the model's own dtype, which may not be that of its rows in torch.
+    workload = sharing_calibration(workload, Path(job.scratch, "export-calibration.pt"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         workload = _for_export(job, workload)
     result = (_export_whole if job.candidate.exports else _save)(job, workload, send)
     decoded = (str(each.message) for each in caught if each.category is UserWarning)
-    result = replace(result, warnings=(*result.warnings, *decoded))
-    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
+    return replace(result, warnings=(*result.warnings, *decoded))
 
 
 def _stated_dtype(job: Quantize) -> str | None:
@@ -107,7 +114,7 @@ def _write(job: Quantize, workload: Workload, row: Row, calibration: str, send: 
     else:
         row.warnings += export_workload(workload, Path(job.out), job.format, calibration)
         out = Path(job.out)
-        disk_bytes = sum(path.stat().st_size for path in (out, *out.glob("*")) if path.is_file())
+        disk_bytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())
     row.add(Metric("weight_bytes", stored_bytes(workload.model), "B"), Metric("disk_bytes", disk_bytes, "B"))
     row.add_bits_per_weight(workload.model)
     return row.result()

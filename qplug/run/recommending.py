@@ -7,48 +7,49 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from qplug.measure.judge import SLOWER_BELOW, damage, deciding_quality
-from qplug.measure.metrics import DECODE, DEVICE, EAGER, Clock, label, percent, show, size
-from qplug.measure.statistics import MIN_SAMPLES
+from qplug.measure.judge import damage, deciding_quality
+from qplug.measure.metrics import DECODE, DEVICE, EAGER, label, percent, ratio, show, size
 from qplug.records import Metric
 from qplug.report.columns import value
 from qplug.report.document import Advice
 from qplug.results import BASELINE, Result
+from qplug.run.lineup import CHOSEN
+from qplug.run.ranking import (
+    CLOCKS_IN_ORDER,
+    MAX_BYTES_KEPT,
+    best_in_each_runtime,
+    bytes_kept,
+    decoding_fault,
+    is_reference,
+    is_slower,
+    quickest,
+    served_time,
+    size_metric,
+    smallest,
+)
+from qplug.runtime import TORCH, row_name
 
-# The clock nearest to how a model is served comes first.
-CLOCKS_IN_ORDER = (DECODE, DEVICE, EAGER)
-# A model that keeps more of its bytes than this is not worth the change.
-MAX_BYTES_KEPT = 0.9
-# The range of a few timings is no 95% interval, so such a win must be this large in each of them.
-_CLEAR_WIN = 1.1
 # Of a variant's bytes. A tied table counts as the head.
 _MUCH_IN_TABLES = 0.3
 _LEFT_IN_TABLES = ("embedding tables", "protected output head")
 
 
-def is_reference(result: Result) -> bool:
-    """Whether the row is the one that others are compared with: the baseline, or an uncompressed export."""
-    return result.variant == BASELINE or value(result, "disk_ratio") == 1
-
-
-def size_metric(results: Sequence[Result]) -> str:
-    """Exported models have a size on disk only, and that is then the one size that all rows share."""
-    return "disk_bytes" if any("disk_ratio" in result.metrics for result in results) else "weight_bytes"
-
-
 def recommend(results: Sequence[Result], workload: Mapping[str, Any]) -> list[Advice]:
     """Say what to ship, of the rows of one shape."""
-    if not (variants := _compared(results)):
+    usable = _usable(results)
+    if not _compared(results) and len({row.runtime for row in usable}) < 2:
         return []
-    usable = [result for result in variants if not _objection(result, results)]
     checkpoint = checkpoint_bytes(workload)
-    fastest = _fastest([result for result in usable if not decoding_fault(result, results)])
-    smallest = _smallest([result for result in usable if beats_checkpoint(result, checkpoint)], results)
-    if fastest is None and smallest is None:
+    for_speed = next(iter(quickest(usable, results)), None)
+    for_size = smallest([row for row in usable if beats_checkpoint(row, checkpoint)], results)
+    if for_speed is None and for_size is None:
         return [Advice("Nothing beats the baseline, so keep the model as it is.")]
-    if fastest is smallest:
-        return [_ship(("speed", "size"), fastest, results, checkpoint)]
-    return [_ship(("speed",), fastest, results, checkpoint), _ship(("size",), smallest, results, checkpoint)]
+    if for_speed is for_size:
+        return [_ship(("speed", "size"), for_speed, results, checkpoint)]
+    return [
+        _ship(("speed",), for_speed, results, checkpoint),
+        _ship(("size",), for_size, results, checkpoint),
+    ]
 
 
 def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[str]:
@@ -57,6 +58,7 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
     for result in _compared(results):
         objections[_objection(result, results)].append(result)
     usable = objections.pop(None, [])
+    yield from _rivals(results)
     yield from _speed_cautions(usable, results)
     yield from checkpoint_cautions(usable, results, workload)
     for reason, rows in objections.items():
@@ -65,10 +67,29 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
         yield "Much of this model is embedding tables; add :embeddings=true to a variant to shrink them."
     if not (usable or objections):
         return
+    if chosen := workload.get(CHOSEN):
+        yield f"qplug chose {chosen.replace(',', ', ')} for this model; name others as --backends."
     if workload.get("random_weights"):
         yield "The weights are random, so judge quality on a trained model."
     elif "inputs" in workload and "samples" not in workload and workload.get("task") != "speech":
         yield f"Quality was measured on {workload['inputs']}; give your own as --data."
+
+
+def _rivals(results: Sequence[Result]) -> Iterator[str]:
+    """Say what ties with the quickest row, and how far behind it the other runtimes are."""
+    usable = _usable(results)
+    if not (leaders := quickest(usable, results)):
+        return
+    winner, *level = leaders
+    if level:
+        yield f"In speed, {_name(winner)} ties with {_names(level, 'and')}."
+    for rival, *_ in best_in_each_runtime(usable, results).values():
+        own, theirs = served_time(winner), served_time(rival)
+        if own and theirs and rival.runtime != winner.runtime and is_slower(rival, winner):
+            yield (
+                f"The quickest in {rival.runtime} is {_called(rival)}, "
+                f"and {_name(winner)} has {ratio(theirs.value / own.value)} its speed."
+            )
 
 
 def _speed_cautions(usable: Sequence[Result], results: Sequence[Result]) -> Iterator[str]:
@@ -77,10 +98,10 @@ def _speed_cautions(usable: Sequence[Result], results: Sequence[Result]) -> Iter
     ]
     for row in gaining:
         if fault := decoding_fault(row, results):
-            yield f"{row.variant} is quicker on a prompt, but {fault}."
+            yield f"{_name(row)} is quicker on a prompt, but {fault}."
     eligible = [row for row in gaining if not decoding_fault(row, results)]
-    if eligible and not _fastest(eligible):
-        yield f"The gain in speed of {_names(eligible, 'and')} is within the noise; raise --repeats."
+    if eligible and not best_in_each_runtime(eligible, results):
+        yield f"In speed, the baseline ties with {_names(eligible, 'and')}: the gain is within the noise."
 
 
 def checkpoint_cautions(
@@ -108,17 +129,16 @@ def beats_checkpoint(result: Result, checkpoint: float | None) -> bool:
     return checkpoint is None or stored <= MAX_BYTES_KEPT * checkpoint
 
 
-def decoding_fault(result: Result, results: Sequence[Result]) -> str | None:
-    """Say why a model that writes is no choice for speed, whatever it gains on a prompt."""
-    if (speedup := value(result, DECODE.speedup)) is not None:
-        return "decodes more slowly than the baseline" if speedup < SLOWER_BELOW else None
-    return "its decoding was not timed" if value(_reference_of(result, results), DECODE.time) else None
-
-
 def _compared(results: Sequence[Result]) -> list[Result]:
     """The variants that ran, if a reference did too."""
     ran = [result for result in results if result.status == "ok"]
     return [result for result in ran if not is_reference(result)] if any(map(is_reference, ran)) else []
+
+
+def _usable(results: Sequence[Result]) -> list[Result]:
+    """List the rows that could be shipped, with the float model in each runtime that computes it rightly."""
+    baselines = [row for row in results if row.variant == BASELINE and row.status == "ok" and not damage(row)]
+    return baselines + [row for row in _compared(results) if not _objection(row, results)]
 
 
 def _leaves_much_in_tables(result: Result) -> bool:
@@ -127,7 +147,15 @@ def _leaves_much_in_tables(result: Result) -> bool:
 
 
 def _names(results: Sequence[Result], conjunction: str) -> str:
-    return f" {conjunction} ".join(result.variant for result in results)
+    return f" {conjunction} ".join(map(_name, results))
+
+
+def _name(result: Result) -> str:
+    return row_name(_called(result), result.runtime)
+
+
+def _called(result: Result) -> str:
+    return "the float model" if result.variant == BASELINE else result.variant
 
 
 def costs_of(result: Result, results: Sequence[Result], checkpoint: float | None = None) -> str:
@@ -143,7 +171,7 @@ def costs_of(result: Result, results: Sequence[Result], checkpoint: float | None
         fact = f"{size(held)} {'on disk' if each == 'disk_bytes' else 'of weights'}"
         if checkpoint and each == list(sizes)[-1]:
             fact += f" ({percent(held / checkpoint)} of your checkpoint)"
-        elif not checkpoint and each == name and (kept := _bytes_kept(result, results, name)):
+        elif not checkpoint and each == name and (kept := bytes_kept(result, results, name)):
             fact += f" ({percent(kept)} of the original)"
         facts.append(fact)
     accuracies = [result.metrics[name] for name in ("accuracy", "accuracy_change") if name in result.metrics]
@@ -178,8 +206,9 @@ def _ship(
         return Advice(
             f"{purpose}, {'nothing beats' if is_known else 'nothing was timed beside'} the baseline."
         )
-    text = f"{purpose}, ship {winner.variant}: {costs_of(winner, results, checkpoint)}."
-    return Advice(text, goals, winner.variant, winner.command)
+    text = f"{purpose}, ship {_name(winner)}: {costs_of(winner, results, checkpoint)}."
+    runtime = None if winner.runtime == TORCH else winner.runtime
+    return Advice(text, goals, winner.variant, winner.command, runtime=runtime)
 
 
 def _objection(result: Result, results: Sequence[Result]) -> str | None:
@@ -188,39 +217,7 @@ def _objection(result: Result, results: Sequence[Result]) -> str | None:
     if not deciding_quality(result):
         return "the quality was not measured"
     # Either size will do, since a quick variant may hold a second copy of small weights.
-    shares = [_bytes_kept(result, results, name) for name in ("weight_bytes", "disk_bytes")]
+    shares = [bytes_kept(result, results, name) for name in ("weight_bytes", "disk_bytes")]
     if min(filter(None, shares), default=0) > MAX_BYTES_KEPT:
         return "next to nothing was compressed"
     return None
-
-
-def _fastest(usable: Sequence[Result]) -> Result | None:
-    for clock in CLOCKS_IN_ORDER:
-        if winners := [result for result in usable if _beats_the_noise(result, clock)]:
-            return max(winners, key=lambda result: result.metrics[clock.speedup].value)
-    return None
-
-
-def _beats_the_noise(result: Result, clock: Clock) -> bool:
-    speedup = result.metrics.get(clock.speedup)
-    if speedup is None or speedup.low is None:
-        return False
-    return speedup.low > (_CLEAR_WIN if 0 < len(speedup.samples) < MIN_SAMPLES else 1)
-
-
-def _smallest(usable: Sequence[Result], results: Sequence[Result]) -> Result | None:
-    name = size_metric(results)
-    smaller = [result for result in usable if (_bytes_kept(result, results, name) or 1) <= MAX_BYTES_KEPT]
-    return min(smaller, key=lambda result: result.metrics[name].value, default=None)
-
-
-def _reference_of(result: Result, results: Sequence[Result]) -> Result | None:
-    is_export = "disk_ratio" in result.metrics
-    return next(
-        (row for row in results if is_reference(row) and ("disk_ratio" in row.metrics) == is_export), None
-    )
-
-
-def _bytes_kept(result: Result, results: Sequence[Result], name: str) -> float | None:
-    own, whole = value(result, name), value(_reference_of(result, results), name)
-    return own / whole if own and whole else None

@@ -12,6 +12,7 @@ from qplug.measure.environment import describe_software
 from qplug.report import write_reports
 from qplug.results import BASELINE, Report, ReportKind, Result, Tuning
 from qplug.run.jobs import Facts
+from qplug.runtime import row_name
 
 
 class ReportBuilder:
@@ -29,9 +30,13 @@ class ReportBuilder:
         self.tuning: Tuning | None = None
 
     def plan(self, variants: Iterable[str], environment: Mapping[str, Any]) -> None:
-        """The order of the rows, whenever each is finished, and the report's environment if it is known."""
-        self._order = {variant: index for index, variant in enumerate(variants)}
+        """Set the order of the rows, and the report's environment if it is known."""
+        self.order(variants)
         self._environment = dict(environment or self._environment)
+
+    def order(self, names: Iterable[str]) -> None:
+        """Set the order of the rows, whenever each is finished."""
+        self._order = {name: index for index, name in enumerate(names)}
 
     def learn(self, facts: Facts) -> None:
         with self._lock:
@@ -51,7 +56,8 @@ class ReportBuilder:
         with self._lock:
             if environment and environment != self._environment:
                 result = replace(result, environment=environment)
-            self._rows.setdefault((self._card(environment), cell, result.variant), result)
+            name = row_name(result.variant, result.runtime)
+            self._rows.setdefault((self._card(environment), cell, name), result)
 
     def rows_of(self, variant: str, environment: Mapping[str, Any]) -> list[Result]:
         """A variant's rows on the card of this environment."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +11,22 @@ from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import BASELINE, Case, Result
 from qplug.run.calibration_use import ignoring_calibration, without_calibration
-from qplug.run.checks import check_flags_for_exports, check_model, loadable_plugins, settle_pools, wrong_call
-from qplug.run.command import quantize_command
-from qplug.run.inspection import AS_IT_IS, Candidate, with_references
-from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
+from qplug.run.checks import (
+    check_flags_for_exports,
+    check_model,
+    check_variant,
+    loadable_plugins,
+    settle_pools,
+    wrong_call,
+)
+from qplug.run.command import for_quantizing, quantize_command
+from qplug.run.inspection import AS_IT_IS, UNCOMPRESSED, Candidate
+from qplug.run.jobs import Facts, Measure, MeasureInRuntime, ModelSpec, NextShape, Prepare, Quantize
+from qplug.run.lineup import CHOSEN, Lineup
+from qplug.run.products import replacing
 from qplug.run.report_builder import ReportBuilder
-from qplug.run.travel import candidate_for, model_for
+from qplug.run.travel import candidate_for, given_for, model_for
+from qplug.runtime import TORCH, row_name
 from qplug.workers.dispatcher import Dispatcher, Task
 from qplug.workers.events import Failure
 from qplug.workers.interface import Pool
@@ -39,38 +48,43 @@ class RowScheduler:
         self._proven: dict[str, Measure] = {}
         self._finished: set[tuple[str, str]] = set()
         self._uncalibrated: set[str] = set()
+        # The cards and runtimes in which the float model did not run.
+        self._without_baseline: set[tuple[str, str]] = set()
 
-    def compare(
-        self, model: ModelSpec, candidates: Sequence[Candidate], repeats: int | None, reload: bool
-    ) -> None:
-        """A baseline's row for each kind of device, and then the candidates' side by side."""
+    def compare(self, model: ModelSpec, lineup: Lineup, repeats: int | None, reload: bool) -> None:
+        """Measure the baselines on each kind of device, and then the other rows side by side."""
         workers = self._workers
-        candidates = with_references(candidates)
-        runnable = [candidate for candidate in candidates if candidate.status == "ok"]
-        needs_model = not candidates or any(candidate.needs_model for candidate in candidates)
-        check_flags_for_exports(model, candidates)
-        self._uncalibrated = ignoring_calibration(workers, model, candidates)
+        inspect = functools.cache(functools.partial(check_variant, workers))
+        rows = lineup.rows(None, inspect)
+        given = [] if lineup.against else lineup.variants or []
+        check_flags_for_exports(model, given)
+        needs_model = bool(lineup.names) and (not given or any(each.needs_model for each in rows))
+        if lineup.variants is not None:
+            self._uncalibrated = ignoring_calibration(workers, model, lineup.variants)
         model = replace(model, plugins=loadable_plugins(workers, MODELS, self._builder))
         metrics = loadable_plugins(workers, METRICS, self._builder)
         if needs_model:
             check_model(workers, model)
-        settle_pools(workers, self._builder, [candidate.name for candidate in candidates])
+        settle_pools(workers, self._builder, [each.label for each in rows])
         job = Measure(model, None, metrics, repeats, reload, scratch="", shapes=self._shapes)
-        workers.expect(lambda pool: {each.name: _preparation(pool, each, model) for each in runnable})
+        job = replace(job, runtimes=lineup.runtimes, in_torch=lineup.in_torch)
+        workers.expect(functools.partial(_preparations, rows, model))
 
         if needs_model:
-            timed = not candidates or not all(candidate.exports for candidate in candidates)
-            work = functools.partial(self._baseline, job if timed else replace(job, timed=False, shapes=()))
-            give_up = functools.partial(self._give_up, [BASELINE], None)
+            timed = lineup.in_torch and not (given and all(each.exports for each in given))
+            first = replace(job, against={ref: ref for ref in lineup.against})
+            work = functools.partial(
+                self._baseline, first if timed else replace(first, timed=False, shapes=())
+            )
+            give_up = functools.partial(self._give_up, [Candidate(BASELINE)], None)
             workers.spread(Task(BASELINE, work, give_up, [card]) for card in workers.by_card())
-        for candidate in candidates:
-            if candidate.status != "ok":
-                self._finish([candidate.refusal()], workers.pools[0])
-        # Exports are compared with their references through the files that those leave in `scratch`.
-        exports = [candidate for candidate in runnable if candidate.exports]
-        groups = [[candidate] for candidate in runnable if not candidate.exports] + [exports] * bool(exports)
-        cards = workers.by_card() if workers.each_device else self._proven or workers.by_card()
-        workers.spread(self._task(job, group, share) for group in groups for share in workers.shares(cards))
+        if facts := next((self._facts[card] for card in self._proven), None):
+            rows = lineup.rows(facts, inspect)
+            self._builder.order(each.label for each in rows)
+            workers.expect(functools.partial(_preparations, rows, model))
+            if lineup.variants is None:
+                self._note_chosen(model, facts, rows)
+        self._measure_rows(job, rows)
 
     def quantize(
         self, model: ModelSpec, candidate: Candidate, out: Path, offload: bool, format: str | None
@@ -81,19 +95,43 @@ class RowScheduler:
             return
         ignoring_calibration(self._workers, model, [candidate])
         model = replace(model, plugins=loadable_plugins(self._workers, MODELS, self._builder))
-        pool.expect({candidate.name: _preparation(pool, candidate, model)})
+        pool.expect(_preparations([candidate], model, pool))
         job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format)
-        results, failure = self._rows(pool, candidate.name, job)
+        results, failure = self._rows(pool, candidate, job)
         if failure and failure.usage:
             raise UsageError(failure.reason)
         self._finish(results, pool)
 
+    def _note_chosen(self, model: ModelSpec, facts: Facts, rows: Sequence[Candidate]) -> None:
+        chosen = [each for each in rows if not (each.is_baseline or each.is_given)]
+        self._uncalibrated = ignoring_calibration(self._workers, model, chosen)
+        self._builder.learn(
+            replace(facts, workload={CHOSEN: ",".join(dict.fromkeys(each.name for each in chosen))})
+        )
+
+    def _measure_rows(self, job: Measure, rows: Sequence[Candidate]) -> None:
+        workers = self._workers
+        for candidate in rows:
+            if candidate.status != "ok":
+                self._finish([candidate.refusal()], workers.pools[0])
+        runnable = [each for each in rows if each.status == "ok"]
+        cards = workers.by_card() if workers.each_device else self._proven or workers.by_card()
+        workers.spread(
+            self._task(job, [each], [card]) for each in runnable if each.is_baseline for card in cards
+        )
+        # Exports are compared with their references through the files that those leave in `scratch`.
+        exports = [each for each in runnable if each.exports]
+        groups = [[each] for each in runnable if not (each.exports or each.is_baseline)] + [exports] * bool(
+            exports
+        )
+        workers.spread(self._task(job, group, share) for group in groups for share in workers.shares(cards))
+
     def _baseline(self, job: Measure, pool: Pool) -> None:
         """Keeps the job for the card's variants, without the metric plugins that brought its worker down."""
         while True:
-            placed = _job_for(pool, job)
+            placed = replace(_job_for(pool, job), against={ref: given_for(pool, ref) for ref in job.against})
             pool.expect({BASELINE: Prepare(model=placed.model)})
-            results, failure = self._rows(pool, BASELINE, placed, job.shapes)
+            results, failure = self._rows(pool, Candidate(BASELINE), placed, job.shapes)
             if failure and failure.usage:
                 raise wrong_call(failure, pool)
             # No backend has run in this worker, so the fault is the plugin's own.
@@ -105,46 +143,84 @@ class RowScheduler:
         if results[0].status == "ok":
             shapes = tuple(result.case for result in results if result.case and result.status == "ok")
             self._proven[pool.card] = replace(
-                job, fingerprint=self._facts[pool.card].fingerprint, shapes=shapes
+                job, fingerprint=self._facts[pool.card].fingerprint, shapes=shapes or self._shapes, against={}
             )
-        self._finish(results, pool)
+        if job.in_torch or results[0].status != "ok":
+            self._finish(results, pool)
+        else:
+            pool.progress(BASELINE, results[0])
 
     def _task(self, job: Measure, group: Sequence[Candidate], cards: Sequence[str]) -> Task:
         """A group's rows, one after another in one pool."""
-        names = [candidate.name for candidate in group]
 
         def work(pool: Pool) -> None:
             for candidate in group:
                 self._finish(self._variant(job, candidate, pool), pool)
 
-        return Task(", ".join(names), work, functools.partial(self._give_up, names, cards), cards)
+        name = ", ".join(each.label for each in group)
+        return Task(name, work, functools.partial(self._give_up, group, cards), cards)
 
     def _variant(self, job: Measure, candidate: Candidate, pool: Pool) -> list[Result]:
-        if candidate.needs_model and pool.card not in self._proven:
-            return [Result(candidate.name, "skipped", _NO_BASELINE)]
-        product = Path("exports", pool.slug(candidate.name))
-        pool.expect({candidate.name: _preparation(pool, candidate, job.model)})
+        lacks_model = candidate.needs_model and pool.card not in self._proven
+        if lacks_model or (pool.card, candidate.runtime) in self._without_baseline:
+            return [replace(candidate, status="skipped", reason=_NO_BASELINE).refusal()]
+        pool.expect(_preparations([candidate], job.model, pool))
         proven = self._proven.get(pool.card, job)
+        product = Path("exports", pool.slug(candidate.label))
         placed = replace(
             _job_for(pool, proven),
             candidate=candidate_for(pool, candidate),
             destination=str((pool.products or pool.scratch) / product),
             shapes=() if candidate.exports else proven.shapes,
         )
+        in_torch = candidate.runtime == TORCH
 
         def measure() -> list[Result]:
-            return self._rows(pool, candidate.name, placed, placed.shapes)[0]
+            work = placed if in_torch else self._in_runtime(placed, job.model, pool)
+            results, failure = self._rows(pool, candidate, work, placed.shapes)
+            # A format's refusal is no fault. It comes before the work, and says what would do.
+            is_refused = not in_torch and failure and failure.usage
+            return [replace(each, status="skipped") for each in results] if is_refused else results
 
-        results = _replacing(pool.out / product, measure) if candidate.exports and pool.out else measure()
-        if not candidate.needs_model:
+        is_kept = pool.out and (
+            candidate.exports or not (in_torch or candidate.is_baseline or candidate.is_given)
+        )
+        results = replacing(pool.out / product, measure) if pool.out and is_kept else measure()
+        if candidate.is_baseline and results[0].status != "ok":
+            self._without_baseline.add((pool.card, candidate.runtime))
+        if candidate.is_given or not candidate.needs_model:
             return results
-        facts = self._facts[pool.card]
-        model = without_calibration(job.model) if candidate.name in self._uncalibrated else job.model
-        command = quantize_command(model, candidate, facts.cast, facts.measuring_flags)
+        made, model = self._as_quantized(candidate, job.model, pool)
+        if in_torch:
+            command = quantize_command(model, made, self._facts[pool.card].cast)
+        else:
+            command = quantize_command(model, made, model.dtype, job.runtimes[candidate.runtime].format)
         return [replace(result, command=command) if result.status == "ok" else result for result in results]
 
+    def _as_quantized(self, row: Candidate, model: ModelSpec, pool: Pool) -> tuple[Candidate, ModelSpec]:
+        """Give the variant and the flags by which `qplug quantize` makes a row's model."""
+        if row.is_baseline or row.name in self._uncalibrated:
+            model = without_calibration(model)
+        variant = Candidate(UNCOMPRESSED) if row.is_baseline else row
+        return variant, for_quantizing(model, variant, self._facts[pool.card].measuring_flags)
+
+    def _in_runtime(self, job: Measure, model: ModelSpec, pool: Pool) -> MeasureInRuntime:
+        """Its exports are jobs of `qplug quantize`, so the answer's command writes what was measured."""
+        row = job.candidate
+        assert row is not None
+
+        def export(candidate: Candidate, out: str) -> Quantize:
+            variant, flags = self._as_quantized(candidate, model, pool)
+            return Quantize(
+                model_for(pool, flags), variant, out, job.scratch, False, job.runtimes[row.runtime].format
+            )
+
+        float_export = export(Candidate(BASELINE), str(pool.scratch / f"float-{pool.slug(row.runtime)}"))
+        is_made = not (row.is_baseline or row.is_given)
+        return MeasureInRuntime(job, row, float_export, export(row, job.destination) if is_made else None)
+
     def _rows(
-        self, pool: Pool, name: str, job: object, shapes: Sequence[Case] = ()
+        self, pool: Pool, candidate: Candidate, job: object, shapes: Sequence[Case] = ()
     ) -> tuple[list[Result], Failure | None]:
         """One for each shape, and the failure if it left no row at all.
 
@@ -163,56 +239,48 @@ class RowScheduler:
             elif isinstance(event, Result):
                 drafts[current] = event
 
-        failure = pool.run(name, job, listen)
+        failure = pool.run(candidate.label, job, listen)
         if failure and (draft := drafts.get(current)):
             warning = f"some figures are missing: {failure.reason}"
             drafts[current] = replace(draft, warnings=(*draft.warnings, warning))
-        lost = Result(name, "failed", failure.reason if failure else None)
-        results = [replace(drafts.get(index, lost), case=case) for index, case in enumerate(shapes or [None])]
+        lost = Result(candidate.name, "failed", failure.reason if failure else None)
+        results = [
+            replace(drafts.get(index, lost), case=case, runtime=candidate.runtime)
+            for index, case in enumerate(shapes or [None])
+        ]
         return results, None if drafts else failure
 
-    def _give_up(self, names: Sequence[str], cards: Sequence[str] | None, reason: str, pool: Pool) -> None:
-        for name in names:
-            if not any((card, name) in self._finished for card in cards or [pool.card]):
-                self._finish([Result(name, "failed", reason)], pool)
+    def _give_up(
+        self, rows: Sequence[Candidate], cards: Sequence[str] | None, reason: str, pool: Pool
+    ) -> None:
+        for row in rows:
+            if not any((card, row.label) in self._finished for card in cards or [pool.card]):
+                self._finish([replace(row, status="failed", reason=reason).refusal()], pool)
 
     def _finish(self, results: Sequence[Result], pool: Pool) -> None:
         """A variant's rows. Each shape that they leave out gets one that says why."""
         first = results[0]
         reason = _NO_BASELINE if first.case else _FIRST_SHAPE_ONLY
-        unmeasured = Result(first.variant, "skipped", reason) if first.status == "ok" else first
+        unmeasured = (
+            Result(first.variant, "skipped", reason, runtime=first.runtime) if first.status == "ok" else first
+        )
         for index, shape in enumerate(self._shapes or [None]):
             own = (result for result in results if result.case == shape)
             result = next(own, first if index == 0 else unmeasured)
             self._builder.add(replace(result, case=shape), index, pool.environment)
-        self._finished.add((pool.card, first.variant))
+        name = row_name(first.variant, first.runtime)
+        self._finished.add((pool.card, name))
         self._builder.write()
-        pool.progress(first.variant, first)
-
-
-def _replacing(product: Path, export: Callable[[], list[Result]]) -> list[Result]:
-    """Keep an earlier run's product aside while `export` runs, and put it back unless that succeeds."""
-    # No row's file name has a tilde. If this one exists, a run was killed and left `product` unfinished.
-    earlier = product.with_name(f"{product.name}~")
-    if product.exists() and not earlier.exists():
-        product.rename(earlier)
-    shutil.rmtree(product, ignore_errors=True)
-    results: list[Result] = []
-    try:
-        results = export()
-    finally:
-        if results and results[0].status == "ok":
-            shutil.rmtree(earlier, ignore_errors=True)
-        elif earlier.exists():
-            shutil.rmtree(product, ignore_errors=True)
-            earlier.rename(product)
-    return results
+        pool.progress(name, first)
 
 
 def _job_for(pool: Pool, job: Measure) -> Measure:
     return replace(job, model=model_for(pool, job.model), scratch=str(pool.scratch))
 
 
-def _preparation(pool: Pool, candidate: Candidate, model: ModelSpec) -> Prepare:
-    variant = None if candidate.recipe or candidate == AS_IT_IS else candidate.name
-    return Prepare(variant, model_for(pool, model) if candidate.needs_model else None)
+def _preparations(rows: Sequence[Candidate], model: ModelSpec, pool: Pool) -> dict[str, Prepare]:
+    def preparation(row: Candidate) -> Prepare:
+        is_variant = not (row.recipe or row.is_given or row.is_baseline or row == AS_IT_IS)
+        return Prepare(row.name if is_variant else None, model_for(pool, model) if row.needs_model else None)
+
+    return {row.label: preparation(row) for row in rows if row.status == "ok"}

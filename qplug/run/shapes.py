@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import traceback
@@ -17,6 +18,7 @@ from qplug.results import Result
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import NextShape
 from qplug.run.measure_model import ModelMeter
+from qplug.run.row import Row
 from qplug.workers.events import Send
 
 # No shape changes these, so they are measured at the first.
@@ -45,7 +47,7 @@ class ShapeInputs:
 def measure_baseline(first: ModelMeter, others: Sequence[Callable[[], ModelMeter]], send: Send) -> None:
     """`others` make the further shapes' meters, which runs the model and so may fail."""
     send(result := first.baseline())
-    _measure_further(result, [functools.partial(_baseline, make) for make in others], send)
+    measure_further(result, [functools.partial(_baseline, make) for make in others], send)
 
 
 def _baseline(make: Callable[[], ModelMeter]) -> Result:
@@ -56,12 +58,18 @@ def measure_variant(candidate: Candidate, meters: Sequence[ModelMeter], send: Se
     first, *others = meters
     with first.compressed(candidate, max(meter.call_bytes() for meter in meters)) as model:
         send(result := first.measure_compressed(model))
-        _measure_further(
+        measure_further(
             result, [functools.partial(meter.measure_compressed, model) for meter in others], send
         )
 
 
-def _measure_further(first: Result, steps: Sequence[Callable[[], Result]], send: Send) -> None:
+def measure_given(started: Row, model: nn.Module, meters: Sequence[ModelMeter], send: Send) -> None:
+    first, *others = (functools.partial(meter.measure, copy.deepcopy(started), model) for meter in meters)
+    send(result := first())
+    measure_further(result, others, send)
+
+
+def measure_further(first: Result, steps: Sequence[Callable[[], Result]], send: Send) -> None:
     """A shape that fails, as for want of memory, costs only its own row."""
     shared = {name: first.metrics[name] for name in _SAME_AT_EVERY_SHAPE if name in first.metrics}
     for index, measure in enumerate(steps, start=1):

@@ -12,20 +12,26 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
+from qplug.compress.coverage import float_embedding_bytes
 from qplug.errors import QplugError
 from qplug.measure.environment import describe_device
 from qplug.measure.fingerprint import fingerprint
 from qplug.measure.memory import held_bytes
-from qplug.records import Calibration, Metric, Workload
+from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.results import BASELINE, Case, Result
+from qplug.run.against import TORCH_SUFFIXES, fetch, runtimes_for, stored_files
 from qplug.run.exporting import export
 from qplug.run.flag_use import check_flags
+from qplug.run.inspection import Candidate
 from qplug.run.jobs import Facts, Measure, ModelSpec, Prepare
-from qplug.run.measure_model import ModelMeter
+from qplug.run.measure_model import ModelMeter, row_as_given
 from qplug.run.row import Row
-from qplug.run.shapes import ShapeInputs, measure_baseline, measure_variant
+from qplug.run.runtime_needs import check_tasks, scored_alike
+from qplug.run.scoring import check_settings
+from qplug.run.shapes import ShapeInputs, measure_baseline, measure_given, measure_variant
 from qplug.run.workloads import (
     build_workload,
     choose_device,
@@ -33,8 +39,10 @@ from qplug.run.workloads import (
     choose_ref,
     describe_workload,
     dtype_name,
+    dtype_of,
     model_plugins,
 )
+from qplug.runtime import TORCH
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
@@ -81,34 +89,57 @@ def build(
 
 
 def measure(job: Measure, send: Send) -> None:
-    candidate, settings, scratch = job.candidate, job.model.settings, Path(job.scratch)
-    # Before the model itself, so that two of them are never held at once.
-    further = [_shape_inputs(job, shape, send) for shape in job.shapes[1:]]
-    workload = _shared_workload(job, further, send) if candidate is None or candidate.needs_model else None
+    candidate, scratch = job.candidate, Path(job.scratch)
     if candidate is not None and candidate.exports:
+        needed = workloads_of(job, send)[0][0] if candidate.needs_model else None
         send(Stage("exporting"))
-        send(export(candidate.name, workload, settings, Path(job.destination), scratch, job.repeats))
+        send(export(candidate.name, needed, job.model.settings, Path(job.destination), scratch, job.repeats))
         return
-    assert workload is not None
+    (workload, settings), *further = workloads_of(job, send)
+    plugins = [load_plugin(METRICS, name) for name in job.metrics]
     if candidate is None and not job.timed:
+        if job.runtimes:
+            check_settings(plugins, workload, settings)
         send(_untimed_baseline(workload))
         return
+    device = choose_device(job.model.device)
     meter = functools.partial(
-        ModelMeter,
-        device=choose_device(job.model.device),
-        metric_plugins=[load_plugin(METRICS, name) for name in job.metrics],
-        repeats=job.repeats,
-        send=send,
+        ModelMeter, device=device, metric_plugins=plugins, repeats=job.repeats, send=send
     )
-    others = [
-        functools.partial(meter, each.for_model_of(workload), each.settings, generations=False)
-        for each in further
-    ]
-    first = meter(workload, settings, scratch=scratch if job.reload else None)
+    others = [functools.partial(meter, *shape, generations=False) for shape in further]
+    is_given = candidate is not None and candidate.is_given
+    first = meter(workload, settings, scratch=scratch if job.reload and not is_given else None)
     if candidate is None:
         measure_baseline(first, others, send)
+    elif is_given:
+        row, model = _given_model(job, candidate, workload, send)
+        measure_given(row, model, [first, *(make() for make in others)], send)
     else:
         measure_variant(candidate, [first, *(make() for make in others)], send)
+
+
+def workloads_of(job: Measure, send: Send) -> list[tuple[Workload, Settings]]:
+    """Build the workload of each shape. They share one model."""
+    # Before the model itself, so that two of them are never held at once.
+    further = [_shape_inputs(job, shape, send) for shape in job.shapes[1:]]
+    first = _shared_workload(job, further, send)
+    shapes = [(first, job.model.settings), *((each.for_model_of(first), each.settings) for each in further)]
+    return [(scored_alike(workload, job.runtimes), settings) for workload, settings in shapes]
+
+
+def _given_model(job: Measure, candidate: Candidate, original: Workload, send: Send) -> tuple[Row, nn.Module]:
+    """Load someone else's model as `--model` would, in the original's dtype."""
+    send(Stage("loading the model"))
+    path, device = fetch(candidate.file or candidate.name, TORCH_SUFFIXES), choose_device(job.model.device)
+    settings = Settings(trust_remote_code=job.model.settings.trust_remote_code, timed=False)
+    dtype = dtype_of(original.model) or torch.float32
+    given = build_workload(str(path), device, dtype, settings, model_plugins(job.model.plugins))
+    row = row_as_given(candidate.name, given.model)
+    row.warnings += given.warnings
+    row.add(
+        Metric("disk_bytes", sum(file.stat().st_size for file in stored_files(path, TORCH_SUFFIXES)), "B")
+    )
+    return row, given.model
 
 
 def _shape_inputs(job: Measure, shape: Case, send: Send) -> ShapeInputs:
@@ -124,12 +155,21 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
     own = fingerprint(workload)
     if job.fingerprint is None:
         warnings = (*facts.warnings, *(warning for each in further for warning in each.workload.warnings))
-        send(replace(facts, warnings=warnings, fingerprint=own))
+        check_tasks(job.runtimes, workload, facts.workload["model"])
+        names, trusted = [*[TORCH] * job.in_torch, *job.runtimes], job.model.settings.trust_remote_code
+        against = {
+            ref: runtimes_for(ref, path, names, workload, trusted) for ref, path in job.against.items()
+        }
+        share = float_embedding_bytes(workload.model) / (held_bytes(workload.model) or 1)
+        send(replace(facts, warnings=warnings, fingerprint=own, embedding_share=share, against=against))
     else:
         _require_same(own, job.fingerprint)
+    return sharing_calibration(workload, Path(job.scratch, "calibration.pt"))
+
+
+def sharing_calibration(workload: Workload, stored: Path) -> Workload:
     if workload.calibration is None:
         return workload
-    stored = Path(job.scratch, "calibration.pt")
     return replace(workload, calibration=functools.partial(_made_once, workload.calibration, stored))
 
 

@@ -12,7 +12,7 @@ from qplug.report.columns import clocks_used, value
 from qplug.report.html.axes import Axis
 from qplug.report.html.elements import tag
 from qplug.results import BASELINE, Result
-from qplug.run.recommending import is_reference, size_metric
+from qplug.run.ranking import is_reference, size_metric
 
 WIDTH, HEIGHT = 560, 330
 LEFT, RIGHT, TOP, BOTTOM = 56, 540, 48, 288

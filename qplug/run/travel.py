@@ -45,7 +45,13 @@ def model_for(pool: Pool, model: ModelSpec) -> ModelSpec:
 
 
 def candidate_for(pool: Pool, candidate: Candidate) -> Candidate:
+    if candidate.is_given:
+        return replace(candidate, file=given_for(pool, candidate.name))
     return replace(candidate, file=pool.carry(candidate.name)) if candidate.recipe else candidate
+
+
+def given_for(pool: Pool, ref: str) -> str:
+    return pool.locate(ref) if _exists(ref) else ref
 
 
 def _data_for(pool: Pool, given: str, ref: str | None) -> str:

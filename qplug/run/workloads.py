@@ -118,7 +118,7 @@ def ready_to_run(workload: Workload, name: str) -> Workload:
     return replace(workload, args=args, kwargs=workload.kwargs or {})
 
 
-def _dtype_of(model: nn.Module) -> torch.dtype | None:
+def dtype_of(model: nn.Module) -> torch.dtype | None:
     """A library's own answer looks past the weights that it keeps in FP32."""
     dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     stated = getattr(next(model.children()) if isinstance(model, Components) else model, "dtype", None)
@@ -127,7 +127,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype | None:
 
 def describe_workload(ref: str, workload: Workload, settings: Settings) -> dict[str, Any]:
     """The report's `workload` object: all that another run needs to measure the same thing."""
-    dtype = _dtype_of(workload.model)
+    dtype = dtype_of(workload.model)
     details = {
         key: value if isinstance(value, int | float) else str(value)
         for key, value in workload.details.items()

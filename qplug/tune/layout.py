@@ -11,12 +11,12 @@ from qplug.report.html.elements import block_elements, preformatted, scrolling, 
 from qplug.report.layout import Figures
 from qplug.results import BASELINE, Report, Tuning
 from qplug.run.layout import RunLayout
+from qplug.run.ranking import decoding_fault
 from qplug.run.recommending import (
     beats_checkpoint,
     checkpoint_bytes,
     checkpoint_cautions,
     costs_of,
-    decoding_fault,
 )
 from qplug.tune.job import LEAST_LOSS, TUNED
 from qplug.variants.recipe import Recipe

@@ -14,12 +14,17 @@ from qplug.json_format import decode_record
 
 @dataclass(frozen=True)
 class Stage:
-    """What the worker is doing, as it reads after "while". `metric` names the plugin that is in control."""
+    """Says what the worker is doing, as it reads after "while".
+
+    metric: the plugin that is in control.
+    watched: whether it waits for nothing but computing, so that it has hung if its processes stand still.
+    """
 
     text: str
     done: int = 0
     total: int | None = None
     metric: str | None = None
+    watched: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from qplug.workers.activity import Activity
 from qplug.workers.events import Done, Failure, Stage, Turn, decode, encode
 from qplug.workers.reaper import descendants, kill_all
 
@@ -44,6 +45,7 @@ class Worker:
                 start_new_session=True,
             )
         self.pid = self._process.pid
+        self._activity = Activity(self.pid)
         self._busy = False
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -85,6 +87,8 @@ class Worker:
                 deadline = time.monotonic() + timeout
             if event is not None:
                 listen(event)
+            if self._activity.has_stopped(watched=stage.watched):
+                return Failure(f"it hung while {stage.text}: its processes stood still", stage=stage)
             if time.monotonic() > deadline:
                 reason = f"timed out after {timeout:g} s while {stage.text}; raise --timeout if it needs more"
                 return Failure(reason, stage=stage)
@@ -98,7 +102,7 @@ class Worker:
         if self.ready and not at_once:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_S)
-        kill_all(self.pid, children)
+        kill_all(self.pid, [*children, *self._activity.seen])
         self._process.wait()
 
     def _read(self) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import qplug
 from qplug.records import Settings
-from qplug.run.command import quantize_command
+from qplug.run.command import for_quantizing, quantize_command
 from qplug.run.inspection import Candidate
 from qplug.run.jobs import ModelSpec
 
@@ -79,7 +79,11 @@ def test_the_recommended_command_makes_the_model_that_was_measured(project):
 def test_a_shell_reads_the_command_back():
     settings = Settings(prompt="it's $HOME; *", trust_remote_code=True, out="results", tasks="piqa")
     model = ModelSpec("my models/net.py:build", "cuda:1", None, settings)
-    assert shlex.split(quantize_command(model, Candidate("mixes/a b.toml", recipe=True), None)) == [
+    assert shlex.split(
+        quantize_command(
+            for_quantizing(model, Candidate("dense"), ()), Candidate("mixes/a b.toml", recipe=True), None
+        )
+    ) == [
         *("qplug", "quantize", "--model", "my models/net.py:build", "--recipe", "mixes/a b.toml"),
         *("--device", "cuda:1", "--prompt", "it's $HOME; *", "--trust-remote-code", "--out", "net-a-b"),
     ]

@@ -1,0 +1,96 @@
+"""Scores a GGUF file by `llama-perplexity`, and times it by `llama-batched-bench`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import qplug
+from qplug_llama_cpp import reference_file
+from qplug_llama_cpp.files import parts_of
+from qplug_llama_cpp.programs import SCORER, TIMER, answer, running
+
+# A window's line has its number, and then five running means with their errors.
+_SCORES = re.compile(r"^\s*\d+" + r"\s+(\S+) ±\s+\S+(?: %)?" * 5)
+_TIMES = re.compile(r"^\{.*\}")
+_GPU = re.compile(r"^\s+(?P<name>[A-Za-z]+\d+): ", re.MULTILINE)
+_SLOW_BUILD = "this build of llama.cpp does not use the processor's AVX2, so a native one is much quicker"
+
+
+class LlamaSession(qplug.LanguageSession):
+    """Starts a program for each request, so it holds nothing in between. Loading is never timed."""
+
+    def __init__(self, file: Path, device: torch.device, scratch: Path) -> None:
+        place = _device_name(device)
+        version = re.search(r"version: (.*)", answer("--version"))
+        build = version[1].strip() if version else "of an unknown version"
+        super().__init__(f"llama.cpp {build}, {place or 'CPU'}", files=parts_of(file))
+        self._scratch, self._on_cpu, self._peak_bytes = scratch, place is None, 0
+        self._arguments: list[object] = ["-m", file, "-dev", place or "none", "-t", torch.get_num_threads()]
+
+    def score(
+        self, windows: Tensor, context: int, original: Callable[[Tensor], Tensor]
+    ) -> list[qplug.WindowScore]:
+        length = windows.shape[1]
+        if context != length // 2:
+            raise qplug.QplugError("llama-perplexity scores the second half of a window, and no other part")
+        # It would put its own token for the start of a text in the place of each window's first.
+        arguments = [*self._arguments, "--override-kv", "tokenizer.ggml.add_bos_token=bool:false"]
+        arguments += ["-c", length, "-b", length, "--kl-divergence", "--kl-divergence-base", "/dev/stdin"]
+        totals = [(0.0, 0.0, 0.0)]
+        with running(SCORER, arguments, self._scratch) as program:
+            for count, window in enumerate(windows, start=1):
+                expected = original(window)
+                if count == 1:
+                    # It waits for the predictions of the spare window, and so cannot end early.
+                    program.write(reference_file.header(torch.cat([windows, windows[:1]]), expected.shape[1]))
+                program.write(reference_file.predictions(expected))
+                perplexity, _, kl, _, same = map(float, program.read(_SCORES).groups())
+                totals.append((count * math.log(perplexity), count * kl, count * same / 100))
+            self._note_build(program.log())
+        return [
+            qplug.WindowScore(*(new - old for old, new in zip(before, after, strict=True)))
+            for before, after in itertools.pairwise(totals)
+        ]
+
+    def time(self, prompts: Tensor, steps: int) -> tuple[float, float]:
+        """The program draws tokens of its own, so only the shape of `prompts` counts."""
+        batch, length = prompts.shape
+        # Of its three runs the first warms up, and the last is never waited for.
+        arguments = [*self._arguments, "-npl", batch, "-npp", length, "-ntg", f"1,{steps},{steps}"]
+        # It rounds the room of each sequence down to a multiple of 256.
+        arguments += ["-c", batch * 256 * math.ceil((length + steps) / 256), "--output-format", "jsonl"]
+        with running(TIMER, arguments, self._scratch) as program:
+            program.read(_TIMES)
+            times = json.loads(program.read(_TIMES)[0])
+            self._peak_bytes = max(self._peak_bytes, program.resident_bytes())
+        return 1e3 * times["t_pp"], 1e3 * times["t_tg"] / steps
+
+    def peak_bytes(self) -> int | None:
+        """A run frees nothing, so its process holds the most at the end. That leaves out a GPU's memory."""
+        return (self._on_cpu and self._peak_bytes) or None
+
+    def _note_build(self, log: str) -> None:
+        features = re.search(r"system_info:.*", log)
+        has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        if self._on_cpu and has_avx and features and "AVX2 = 1" not in features[0]:
+            self.notes = (_SLOW_BUILD,)
+
+
+def _device_name(device: torch.device) -> str | None:
+    """Return llama.cpp's name for a GPU, or `None` for the CPU."""
+    if device.type == "cpu":
+        return None
+    names: list[str] = _GPU.findall(answer("--list-devices"))
+    if (device.index or 0) >= len(names):
+        raise qplug.QplugError(
+            f"this build of llama.cpp cannot use {device}; install one that can, or give --device cpu"
+        )
+    return names[device.index or 0]

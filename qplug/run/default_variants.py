@@ -1,0 +1,28 @@
+"""Chooses the few variants that could win in torch, for a user who names none. This imports no torch."""
+
+from __future__ import annotations
+
+from qplug.run.jobs import Facts
+
+# Few rows pass through a language model's layers at a time, so its speed is that of reading its weights.
+_FOR_DECODING = ("int4", "dense")
+# Elsewhere arithmetic decides the speed, and int4 is there for its size.
+_FOR_ARITHMETIC = ("dense", "int4")
+# Only a GPU's kernels gain from these two.
+_FOR_DIFFUSION_ON_GPU = ("dense", "fp8", "sparse")
+# It has FP32's range, so no model overflows in it.
+_SIXTEEN_BITS = "float:dtype=bfloat16"
+_MUCH_IN_EMBEDDINGS = 0.2
+
+
+def torch_variants(facts: Facts) -> list[str]:
+    task = facts.workload.get("task")
+    variants = list(_FOR_DECODING if task == "causal-lm" else _FOR_ARITHMETIC)
+    if task == "diffusion" and not str(facts.environment.get("device")).startswith("cpu"):
+        variants = list(_FOR_DIFFUSION_ON_GPU)
+    # A checkpoint's size is stated only if it was cast, and then 16 bits are what the user has already.
+    if facts.workload.get("dtype") == "float32" and "checkpoint_bytes" not in facts.workload:
+        variants.insert(0, _SIXTEEN_BITS)
+    if facts.embedding_share > _MUCH_IN_EMBEDDINGS:
+        return [f"{variant}:embeddings=true" for variant in variants]
+    return variants
