@@ -65,7 +65,7 @@ class LlamaSession(qplug.LanguageSession):
         batch, length = prompts.shape
         # Of its three runs the first warms up, and the last is never waited for.
         arguments = [*self._arguments, "-npl", batch, "-npp", length, "-ntg", f"1,{steps},{steps}"]
-        # It rounds the room of each sequence down to a multiple of 256.
+        # The room of each sequence is a multiple of 256 tokens.
         arguments += ["-c", batch * 256 * math.ceil((length + steps) / 256), "--output-format", "jsonl"]
         with running(TIMER, arguments, self._scratch) as program:
             program.read(_TIMES)

@@ -97,7 +97,7 @@ def language_report():
         replace(baseline, generations=(Generation("Why?", "Because."),)),
         variant("dense", 1.5, 0.002),
         variant("int4:method=nearest:embeddings=true:group=64", 2.6, 0.1),
-        variant("int4:method=nearest:embeddings=true:group=32", 2.55, 0.095),
+        variant("int4:method=nearest:embeddings=true:group=32", 2.45, 0.095),
     )
 
 

@@ -68,7 +68,10 @@ def test_a_win_within_the_noise_is_none(speedup):
     result = replace(result, metrics={**result.metrics, "speedup": speedup})
     assert winners(result) == {"size": "v"}
     assert texts(result)[0] == "For speed, nothing beats the baseline."
-    assert texts(result)[2] == "In speed, the baseline ties with v: the gain is within the noise."
+    assert (
+        texts(result)[2]
+        == "In speed, the baseline ties with v: the gain is within the noise; raise --repeats."
+    )
 
 
 def test_decoding_decides_before_the_other_clocks():
@@ -170,3 +173,35 @@ def test_every_format_has_the_same_lines_and_the_command_whole(tmp_path):
     assert (" ".join(map(str.strip, lines)), command.strip()) == (line["text"], line["command"])
     write_reports(report, tmp_path)
     assert read_report(tmp_path) == report
+
+
+def test_of_two_that_tie_in_speed_the_smaller_is_advised():
+    large, small = variant("large", (2.1, 1.9, 2.3), 500), variant("small", (2.0, 1.8, 2.2), 300)
+    assert winners(large, small) == {"speed": "small", "size": "small"}
+    assert "In speed, small ties with large." in texts(large, small)
+
+
+def test_at_one_size_the_quicker_is_advised_and_then_the_more_faithful():
+    slow, quick = variant("slow", 0.5, 250, rel_error=0.001), variant("quick", 0.9, 250, rel_error=0.02)
+    assert winners(slow, quick) == {"size": "quick"}
+    assert winners(slow, quick, variant("faithful", 0.9, 252, rel_error=0.01)) == {"size": "faithful"}
+
+
+def in_onnxruntime(name, latency_ms, disk_bytes, **figures):
+    figures = {"rel_error": 0.01, "latency_ms": within(latency_ms), "disk_bytes": disk_bytes} | figures
+    return replace(row(name, **figures), runtime="onnxruntime", command=f"write {name}")
+
+
+def test_the_best_pair_of_runtime_and_variant_goes_by_the_time_itself():
+    in_torch = variant("dense", 2.0, latency_ms=within(5.0))
+    floats, exported = (
+        in_onnxruntime("baseline", 3.0, 1000),
+        in_onnxruntime("dense", 2.0, 260, speedup=within(1.5)),
+    )
+    verdict, rival = answer_of(report_of(BASELINE, in_torch, floats, exported))
+    assert verdict["text"].startswith("For speed and for size, ship dense in onnxruntime: 1.50x")
+    assert (verdict["runtime"], verdict["command"]) == ("onnxruntime", "write dense")
+    assert rival["text"] == "The quickest in torch is dense, and dense in onnxruntime has 2.50x its speed."
+    assert texts(in_torch, floats)[0].startswith("For speed, ship the float model in onnxruntime")
+    assert winners(in_torch, in_onnxruntime("baseline", 3.0, 1000, rel_error=0.9))["speed"] == "dense"
+    assert texts(in_onnxruntime("baseline", 9.9, 1000)) == [NOTHING]
