@@ -10,7 +10,7 @@ from typing import Any
 from qplug.checkpoint.reading.finding import find_stored
 from qplug.errors import CheckpointError, UsageError, explained
 from qplug.records import Workload
-from qplug.registry import RUNTIMES, load_plugin, plugin_names
+from qplug.registry import RUNTIMES, Plugin, load_plugin, load_plugins
 from qplug.runtime import TORCH, ModelFacts
 
 TORCH_SUFFIXES = (".safetensors", ".gguf", ".bin")
@@ -110,7 +110,7 @@ def _able(runtimes: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _unrunnable(names: Sequence[str]) -> str:
-    installed = (TORCH, *plugin_names(RUNTIMES))
+    installed = (TORCH, *(each.name for each in load_plugins(RUNTIMES) if isinstance(each, Plugin)))
     if able := _able(installed, names):
         return f"it runs in {' or '.join(able)}; add that to --runtime"
     known = dict.fromkeys(suffix for each in installed for suffix in _suffixes_of(each))

@@ -48,6 +48,11 @@ class Candidate:
     def is_baseline(self) -> bool:
         return self.name == BASELINE and not self.is_given
 
+    @property
+    def has_product(self) -> bool:
+        """Whether the row writes files that are worth keeping."""
+        return self.exports or not (self.runtime == TORCH or self.is_baseline or self.is_given)
+
     def refusal(self) -> Result:
         return Result(self.name, self.status, self.reason, runtime=self.runtime)
 

@@ -101,7 +101,8 @@ def _speed_cautions(usable: Sequence[Result], results: Sequence[Result]) -> Iter
             yield f"{_name(row)} is quicker on a prompt, but {fault}."
     eligible = [row for row in gaining if not decoding_fault(row, results)]
     if eligible and not best_in_each_runtime(eligible, results):
-        yield f"In speed, the baseline ties with {_names(eligible, 'and')}: the gain is within the noise; raise --repeats."
+        names = _names(eligible, "and")
+        yield f"In speed, the baseline ties with {names}: the gain is within the noise; raise --repeats."
 
 
 def checkpoint_cautions(

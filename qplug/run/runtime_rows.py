@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import gc
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from qplug.errors import PluginError
+from qplug.errors import PluginError, UsageError
 from qplug.inputs.batches import move_tensors
 from qplug.measure.sessions import Session
 from qplug.records import Metric, Workload
@@ -39,20 +40,30 @@ def measure(job: MeasureInRuntime, send: Send) -> None:
     made, path = Result(candidate.name, "ok"), Path((job.export or job.float_export).out)
     # A pool's rows share the float model, and whichever comes first there writes it.
     if not Path(job.float_export.out).exists():
-        float_row = _written(job.float_export, send)
-        made = float_row if candidate.is_baseline else made
+        floats = _written(job.float_export, send)
+        made = floats if candidate.is_baseline or floats.status != "ok" else made
     if job.export is not None:
         made = _written(job.export, send)
     elif candidate.is_given:
         path = fetch(candidate.file or candidate.name, (job.runtime.suffix,))
-    if made.status != "ok":
-        send(made)
-        return
-    _measure_file(job, path, _started_row(candidate.name, made), send)
+    try:
+        if made.status == "ok":
+            _measure_file(job, path, _started_row(candidate.name, made), send)
+        else:
+            send(replace(made, variant=candidate.name))
+    finally:
+        # Without `--out` nobody wants it, and the next row needs the room.
+        if job.export is not None and job.measure.model.settings.out is None:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _written(job: Quantize, send: Send) -> Result:
-    result = write_model(job, send)
+    shutil.rmtree(job.out, ignore_errors=True)
+    try:
+        result = write_model(job, send)
+    except UsageError as refusal:
+        # It comes before the work, and says what the format would hold.
+        return Result(job.candidate.name, "skipped", str(refusal))
     _free_device()
     return result
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from qplug.errors import UsageError
 from qplug.registry import METRICS, MODELS
 from qplug.results import BASELINE, Case, Result
-from qplug.run.calibration_use import ignoring_calibration, without_calibration
+from qplug.run.calibration_use import ignoring_calibration
 from qplug.run.checks import (
     check_flags_for_exports,
     check_model,
@@ -19,12 +19,12 @@ from qplug.run.checks import (
     settle_pools,
     wrong_call,
 )
-from qplug.run.command import for_quantizing, quantize_command
-from qplug.run.inspection import AS_IT_IS, UNCOMPRESSED, Candidate
-from qplug.run.jobs import Facts, Measure, MeasureInRuntime, ModelSpec, NextShape, Prepare, Quantize
+from qplug.run.inspection import AS_IT_IS, Candidate
+from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
 from qplug.run.lineup import CHOSEN, Lineup
 from qplug.run.products import replacing
 from qplug.run.report_builder import ReportBuilder
+from qplug.run.row_making import Making
 from qplug.run.travel import candidate_for, given_for, model_for
 from qplug.runtime import TORCH, row_name
 from qplug.workers.dispatcher import Dispatcher, Task
@@ -72,10 +72,8 @@ class RowScheduler:
 
         if needs_model:
             timed = lineup.in_torch and not (given and all(each.exports for each in given))
-            first = replace(job, against={ref: ref for ref in lineup.against})
-            work = functools.partial(
-                self._baseline, first if timed else replace(first, timed=False, shapes=())
-            )
+            first = job if timed else replace(job, timed=False, shapes=())
+            work = functools.partial(self._baseline, first, lineup.against)
             give_up = functools.partial(self._give_up, [Candidate(BASELINE)], None)
             workers.spread(Task(BASELINE, work, give_up, [card]) for card in workers.by_card())
         if facts := next((self._facts[card] for card in self._proven), None):
@@ -105,9 +103,8 @@ class RowScheduler:
     def _note_chosen(self, model: ModelSpec, facts: Facts, rows: Sequence[Candidate]) -> None:
         chosen = [each for each in rows if not (each.is_baseline or each.is_given)]
         self._uncalibrated = ignoring_calibration(self._workers, model, chosen)
-        self._builder.learn(
-            replace(facts, workload={CHOSEN: ",".join(dict.fromkeys(each.name for each in chosen))})
-        )
+        names = dict.fromkeys(each.name for each in chosen)
+        self._builder.learn(replace(facts, workload={CHOSEN: ",".join(names)}))
 
     def _measure_rows(self, job: Measure, rows: Sequence[Candidate]) -> None:
         workers = self._workers
@@ -121,15 +118,14 @@ class RowScheduler:
         )
         # Exports are compared with their references through the files that those leave in `scratch`.
         exports = [each for each in runnable if each.exports]
-        groups = [[each] for each in runnable if not (each.exports or each.is_baseline)] + [exports] * bool(
-            exports
-        )
+        groups = [[each] for each in runnable if not (each.exports or each.is_baseline)]
+        groups += [exports] * bool(exports)
         workers.spread(self._task(job, group, share) for group in groups for share in workers.shares(cards))
 
-    def _baseline(self, job: Measure, pool: Pool) -> None:
+    def _baseline(self, job: Measure, against: Sequence[str], pool: Pool) -> None:
         """Keeps the job for the card's variants, without the metric plugins that brought its worker down."""
         while True:
-            placed = replace(_job_for(pool, job), against={ref: given_for(pool, ref) for ref in job.against})
+            placed = replace(_job_for(pool, job), against={ref: given_for(pool, ref) for ref in against})
             pool.expect({BASELINE: Prepare(model=placed.model)})
             results, failure = self._rows(pool, Candidate(BASELINE), placed, job.shapes)
             if failure and failure.usage:
@@ -143,7 +139,7 @@ class RowScheduler:
         if results[0].status == "ok":
             shapes = tuple(result.case for result in results if result.case and result.status == "ok")
             self._proven[pool.card] = replace(
-                job, fingerprint=self._facts[pool.card].fingerprint, shapes=shapes or self._shapes, against={}
+                job, fingerprint=self._facts[pool.card].fingerprint, shapes=shapes or self._shapes
             )
         if job.in_torch or results[0].status != "ok":
             self._finish(results, pool)
@@ -173,51 +169,23 @@ class RowScheduler:
             destination=str((pool.products or pool.scratch) / product),
             shapes=() if candidate.exports else proven.shapes,
         )
-        in_torch = candidate.runtime == TORCH
+        making = self._making(job, candidate, pool)
+        work = making.in_runtime(placed, pool) if making and making.format else placed
 
         def measure() -> list[Result]:
-            work = placed if in_torch else self._in_runtime(placed, job.model, pool)
-            results, failure = self._rows(pool, candidate, work, placed.shapes)
-            # A format's refusal is no fault. It comes before the work, and says what would do.
-            is_refused = not in_torch and failure and failure.usage
-            return [replace(each, status="skipped") for each in results] if is_refused else results
+            return self._rows(pool, candidate, work, placed.shapes)[0]
 
-        is_kept = pool.out and (
-            candidate.exports or not (in_torch or candidate.is_baseline or candidate.is_given)
-        )
-        results = replacing(pool.out / product, measure) if pool.out and is_kept else measure()
+        results = replacing(pool.out / product, measure) if pool.out and candidate.has_product else measure()
         if candidate.is_baseline and results[0].status != "ok":
             self._without_baseline.add((pool.card, candidate.runtime))
-        if candidate.is_given or not candidate.needs_model:
-            return results
-        made, model = self._as_quantized(candidate, job.model, pool)
-        if in_torch:
-            command = quantize_command(model, made, self._facts[pool.card].cast)
-        else:
-            command = quantize_command(model, made, model.dtype, job.runtimes[candidate.runtime].format)
+        command = making.command(candidate) if making and not candidate.is_given else None
         return [replace(result, command=command) if result.status == "ok" else result for result in results]
 
-    def _as_quantized(self, row: Candidate, model: ModelSpec, pool: Pool) -> tuple[Candidate, ModelSpec]:
-        """Give the variant and the flags by which `qplug quantize` makes a row's model."""
-        if row.is_baseline or row.name in self._uncalibrated:
-            model = without_calibration(model)
-        variant = Candidate(UNCOMPRESSED) if row.is_baseline else row
-        return variant, for_quantizing(model, variant, self._facts[pool.card].measuring_flags)
-
-    def _in_runtime(self, job: Measure, model: ModelSpec, pool: Pool) -> MeasureInRuntime:
-        """Its exports are jobs of `qplug quantize`, so the answer's command writes what was measured."""
-        row = job.candidate
-        assert row is not None
-
-        def export(candidate: Candidate, out: str) -> Quantize:
-            variant, flags = self._as_quantized(candidate, model, pool)
-            return Quantize(
-                model_for(pool, flags), variant, out, job.scratch, False, job.runtimes[row.runtime].format
-            )
-
-        float_export = export(Candidate(BASELINE), str(pool.scratch / f"float-{pool.slug(row.runtime)}"))
-        is_made = not (row.is_baseline or row.is_given)
-        return MeasureInRuntime(job, row, float_export, export(row, job.destination) if is_made else None)
+    def _making(self, job: Measure, candidate: Candidate, pool: Pool) -> Making | None:
+        if not candidate.needs_model:
+            return None
+        format = None if candidate.runtime == TORCH else job.runtimes[candidate.runtime].format
+        return Making(job.model, self._facts[pool.card], format, candidate.name not in self._uncalibrated)
 
     def _rows(
         self, pool: Pool, candidate: Candidate, job: object, shapes: Sequence[Case] = ()

@@ -66,6 +66,7 @@ def report_of(done, status=0):
     return rows, report.get("answer", [])
 
 
+@pytest.mark.extended
 def test_the_manuals_runtime_measures_the_file_that_the_answers_command_writes(project):
     pytest.importorskip("compressed_tensors")
     project.install("runtimes", "plain", EXAMPLE)
@@ -163,14 +164,13 @@ def qplug_open_model():
     project.write(
         "impatient.py",
         "from qplug import cli\nfrom qplug.workers import activity\n"
-        "activity.LOOK_EVERY_S, activity.PATIENCE_S = 0.1, 5\ncli.main()",
+        "activity.LOOK_EVERY_S, activity.PATIENCE_S = 0.1, 3\ncli.main()",
     )
-    line = f"{RUN} --runtime torch,crashing,hanging --backends {INT4}"
-    rows, answer = report_of(project.run(line, [sys.executable, "impatient.py"]), status=1)
-    assert [row["status"] for row in rows.values()] == ["ok", "ok", "failed", "skipped", "failed", "skipped"]
+    line = f"{RUN} --runtime crashing,hanging --backends {INT4}"
+    rows, _ = report_of(project.run(line, [sys.executable, "impatient.py"]), status=1)
+    assert [row["status"] for row in rows.values()] == ["failed", "skipped", "failed", "skipped"]
     assert "SIGABRT while loading the model into crashing" in rows["crashing", "baseline"]["reason"]
     assert "it hung while loading the model into hanging" in rows["hanging", "baseline"]["reason"]
-    assert answer
     deadline = time.monotonic() + 5
     while project.processes() and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -74,6 +74,15 @@ def test_rounds_go_on_while_there_is_noise_and_time(machine):
     assert 60 < len(time_eager([lambda: machine.work(draw.uniform(5, 20))], CPU, effort)[0]) < 100
 
 
+def test_a_vague_speed_up_gets_more_rounds_than_a_clear_one(machine):
+    def rounds(spread):
+        draw = random.Random(0)
+        calls = [lambda: machine.work(100 * draw.uniform(1, spread)), lambda: machine.work(150)]
+        return len(time_eager(calls, CPU, Effort(None, seconds=1))[0])
+
+    assert rounds(1.1) == 6 and rounds(3) >= 12
+
+
 def test_short_calls_are_timed_in_batches_of_the_same_size(machine):
     made = []
     calls = [lambda cost=cost: (made.append(cost), machine.work(cost)) for cost in (0.01, 0.05)]
