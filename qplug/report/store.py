@@ -44,7 +44,11 @@ def encode_result(result: Result) -> dict[str, Any]:
     entry = encode_record(without_nonfinite(result), exclude={"metrics": {"__all__": {"name"}}})
     if result.layers:
         entry["layers"].setdefault("skipped", {})
-    return entry | {"warnings": entry.get("warnings", []), "metrics": entry.get("metrics", {})}
+    return entry | {
+        "runtime": result.runtime,
+        "warnings": entry.get("warnings", []),
+        "metrics": entry.get("metrics", {}),
+    }
 
 
 def decode_result(entry: Any) -> Result:
