@@ -211,7 +211,8 @@ class RowScheduler:
         if failure and (draft := drafts.get(current)):
             warning = f"some figures are missing: {failure.reason}"
             drafts[current] = replace(draft, warnings=(*draft.warnings, warning))
-        lost = Result(candidate.name, "failed", failure.reason if failure else None)
+        # A job that ends well before its last shape has sent a refusal, which holds for all of them.
+        lost = Result(candidate.name, "failed", failure.reason) if failure else drafts[0]
         results = [
             replace(drafts.get(index, lost), case=case, runtime=candidate.runtime)
             for index, case in enumerate(shapes or [None])
