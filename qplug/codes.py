@@ -24,12 +24,16 @@ class Codes:
     format: for signed integers or float8_e4m3fn, `bits` and `group` may be given in its place.
     rounds_inputs: whether each row of the input is rounded to the values' number format too.
     input_scale: FP32 [K], which the input is multiplied by first, or `None`.
+    input_rotation: orthogonal FP32 [B, B], or `None`. After its scale, the input is padded with zeros to a
+        multiple of B, and each B features are multiplied by this. The values have columns for the padding.
     input_order: int64 [K], the input feature that each column multiplies, or `None` if they are in order.
     zero_points: [N, groups], the levels that were subtracted, if the format has them.
     outer_scales: [N, blocks], the units that the scales are stored in, if the format has them.
     minimums, outer_minimums: as the scales and their units, if the format has them.
+    is_sparse: whether two of each four values were pruned, and so are zero.
 
-    The codes of stacked experts have one more axis in front.
+    The codes of stacked experts have one more axis in front. Those of a convolution have the channels of
+    each tap side by side, and there the input's scale and rotation are over the channels.
     """
 
     values: Tensor
@@ -42,6 +46,8 @@ class Codes:
     minimums: Tensor | None
     outer_minimums: Tensor | None
     input_order: Tensor | None
+    input_rotation: Tensor | None
+    is_sparse: bool
 
     def __init__(
         self,
@@ -58,6 +64,8 @@ class Codes:
         minimums: Tensor | None = None,
         outer_minimums: Tensor | None = None,
         input_order: Tensor | None = None,
+        input_rotation: Tensor | None = None,
+        is_sparse: bool = False,
     ) -> None:
         if format is None:
             if bits is None:
@@ -68,6 +76,7 @@ class Codes:
         self.rounds_inputs, self.input_scale, self.input_order = rounds_inputs, input_scale, input_order
         self.zero_points, self.outer_scales = zero_points, outer_scales
         self.minimums, self.outer_minimums = minimums, outer_minimums
+        self.input_rotation, self.is_sparse = input_rotation, is_sparse
 
     @property
     def bits(self) -> int:
@@ -90,7 +99,7 @@ class Codes:
         )
 
     def dequantize(self) -> Tensor:
-        """The FP32 weight [..., N, K], without `input_scale` and `input_order`."""
+        """The FP32 weight [..., N, K], without the input's scale, rotation and order."""
         weight = self.for_each_feature(self.scales.float()) * self.values.float()
         return weight if self.minimums is None else weight.sub_(self.for_each_feature(self.minimums))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from qplug.codes import Codes
 
@@ -24,6 +24,7 @@ class ExportFormat:
     exceptions: by backend, the variant that `quantize --backend` gives the layers of a glob in its place.
     float_layers: globs for the layers that stay float unless a variant has `include`.
     serving: Markdown that says how to serve the export.
+    also_holds: the less usual codes that it can write. The core refuses the others before it shows them.
     """
 
     variants: Sequence[str]
@@ -34,6 +35,7 @@ class ExportFormat:
     exceptions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     float_layers: Sequence[str] = ()
     serving: str = ""
+    also_holds: Collection[Literal["convolution", "rotation", "sparsity"]] = ()
 
 
 @dataclass(frozen=True)

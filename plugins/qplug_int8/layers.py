@@ -15,8 +15,9 @@ from qplug_kernels.experts import runner
 from qplug_kernels.experts.terms import Matrix, Storage
 from qplug_kernels.int8 import dispatch
 from qplug_kernels.int8.geometry import ConvGeometry
-from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights, store_rows
+from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights, load_rows, store_rows
 from qplug_kernels.int8.reference import TorchLinear
+from qplug_kernels.int8.rotation import rotate
 from qplug_kernels.int8.weights import K_ALIGNMENT, MAX_FEATURES, Int8Weights
 
 _TENSOR_NAMES = ("values", "positions", "scale", "input_scale", "bias")
@@ -32,6 +33,18 @@ class Int8Layer(nn.Module):
 
     def int8_weights(self) -> Int8Weights:
         raise NotImplementedError
+
+    def export_codes(self) -> qplug.Codes:
+        weights = self.int8_weights()
+        return qplug.Codes(
+            load_rows(weights, slice(None)),
+            weights.scale[:, None],
+            bits=8,
+            rounds_inputs=True,
+            input_scale=weights.input_scale,
+            input_rotation=rotate(torch.eye(K_ALIGNMENT, device="cpu")) if weights.rotated else None,
+            is_sparse=weights.sparse,
+        )
 
     def _weights(self, channels: int) -> Int8Weights:
         return _from_tensors({**self._buffers, "bias": self.bias}, channels)
@@ -68,13 +81,6 @@ class Int8Linear(Int8Layer, qplug.QuantizedLinear):  # type: ignore[misc, overri
             return super().dequantize_rows(rows)
         values, scale = weights.values.index_select(0, rows), weights.scale.index_select(0, rows)
         return dequantize(replace(weights, values=values, scale=scale)).flatten(1)
-
-    def export_codes(self) -> qplug.Codes | qplug.Skip:
-        weights = self.int8_weights()
-        if weights.sparse or weights.rotated:
-            return qplug.Skip("is 2:4 sparse" if weights.sparse else "has rotated inputs")
-        values, scales = weights.values[:, : self.in_features], weights.scale[:, None]
-        return qplug.Codes(values, scales, bits=8, rounds_inputs=True, input_scale=weights.input_scale)
 
     def build_runner(self) -> qplug.Runner:
         return dispatch.linear_runner(self.int8_weights(), self.kernel)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qplug.checkpoint import sentence_files
 from qplug.checkpoint.export_folder import write_export
 from qplug.checkpoint.model_card import CARD, model_card
 from qplug.checkpoint.reading.embeddings import with_held_embeddings
@@ -24,11 +25,14 @@ from qplug.codes import Codes
 from qplug.compress.walk import find_layers, require_module
 from qplug.errors import CheckpointError, FormatError, QplugError, UsageError, one_line
 from qplug.export_format import ExportFormat
+from qplug.inputs.batches import as_batch
 from qplug.layers.label import LayerLabel, compressed_layers, label_of, spell_options
-from qplug.records import Skip
+from qplug.records import Skip, Workload
 from qplug.registry import FORMATS, Plugin, load_plugin
 from qplug.variants.options import spell_value
 from qplug.variants.resolve import resolve_variant
+
+EXAMPLE = "example_inputs"
 
 
 def export(
@@ -41,8 +45,8 @@ def export(
     """Write a compressed model for another runtime, from its stored codes. It is all or nothing.
 
     path: a new or empty folder. For a format that is one file, it may name that file, as "chat.gguf" does.
-    format: "compressed-tensors", "gguf", or a plugin's.
-    companions: as `qplug.save` takes them.
+    format: "compressed-tensors", "gguf", "onnx", or a plugin's.
+    companions: as `qplug.save` takes them, and "example_inputs": a batch for a format to trace the model on.
 
     A format's hooks get one more companion if the model's checkpoint has tensors that its class does not
     load, such as heads that draft tokens, or if tensors were added to it outside its `state_dict()`.
@@ -55,6 +59,8 @@ def export(
     """
     require_module(model)
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    if (inner := sentence_files.compressed_part(model)) is not None:
+        model, companions = inner, {sentence_files.ROLE: model, **(companions or {})}
     plugin = load_plugin(FORMATS, format)
     if not any(compressed_layers(model)):
         raise UsageError(
@@ -108,10 +114,15 @@ def fill_folder(
     card = model_card(model, plugin.name, described.serving if described else "", calibration)
     if unused := _Watched(further.get(UNUSED, {})):
         further[UNUSED] = unused
+    layers = _LayerCodes(model, described)
     with torch.no_grad(), true_ties(model):
         plugin.hook.qplug_write_format(
-            model=model, layers=_LayerCodes(model), companions=further, destination=folder, card=card
+            model=model, layers=layers, companions=further, destination=folder, card=card
         )
+    if sentence_files.ROLE in further and (folder / "config.json").exists():
+        sentence_files.write(folder, further[sentence_files.ROLE])
+    elif sentence_files.ROLE in further:
+        warnings.warn(f"{plugin.name} left out sentence-transformers' pooling and prompts", stacklevel=2)
     if unread := sorted(unused.unread):
         warnings.warn(
             f"{plugin.name} left out {len(unread)} tensors of the model's checkpoint, such as {unread[0]!r}; "
@@ -129,19 +140,36 @@ def coded_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, LayerLabel]
     return (each for each in compressed_layers(model) if type(each[1]) not in (nn.Linear, nn.Conv2d))
 
 
-def codes_of(name: str, layer: nn.Module, label: LayerLabel) -> Codes:
+def codes_of(name: str, layer: nn.Module, label: LayerLabel, format: ExportFormat | None) -> Codes:
     offer = getattr(layer, "export_codes", None)
     codes: Codes | Skip = offer() if offer else Skip("offers no codes and scales")
     if isinstance(codes, Skip):
         raise FormatError(f"the {label.backend} layer {name!r} {codes.reason}")
+    traits = {
+        "convolution": len(label.shape) > 2 and "is a convolution",
+        "sparsity": codes.is_sparse and "is 2:4 sparse",
+        "rotation": codes.input_rotation is not None and "has rotated inputs",
+    }
+    for trait, reason in traits.items():
+        if reason and not (format and trait in format.also_holds):
+            raise FormatError(f"the {label.backend} layer {name!r} {reason}")
     return codes
+
+
+def companions_of(workload: Workload) -> dict[str, Any]:
+    """Add the workload's call to its companions, for the formats that trace a model."""
+    example = as_batch(workload.model, workload.args, workload.kwargs)
+    return {EXAMPLE: example or None, **workload.companions}
 
 
 def describe_format(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> ExportFormat | None:
     companions = _with_unused(model, companions)
     with true_ties(model):
         described: ExportFormat | None = plugin.hook.qplug_describe_format(model=model, companions=companions)
-    return described
+    if described is None or sentence_files.ROLE not in companions:
+        return described
+    own, companion = described.float_bytes, companions[sentence_files.ROLE]
+    return replace(described, float_bytes=lambda: own() + sentence_files.written_bytes(companion))
 
 
 def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: Mapping[str, Any]) -> str:
@@ -186,11 +214,12 @@ class _Watched(Mapping[str, torch.Tensor]):
 class _LayerCodes(Mapping[str, Codes]):
     """Unpacked on demand, since all of a large model's codes would double its memory."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, format: ExportFormat | None) -> None:
+        self._format = format
         self._layers = {name: (layer, label) for name, layer, label in coded_layers(model)}
 
     def __getitem__(self, name: str) -> Codes:
-        codes = codes_of(name, *self._layers[name])
+        codes = codes_of(name, *self._layers[name], self._format)
         tensors: dict[str, Any] = {
             key: each.cpu() for key, each in vars(codes).items() if isinstance(each, torch.Tensor)
         }

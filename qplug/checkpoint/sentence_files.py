@@ -20,12 +20,18 @@ ROLE = "sentence_transformer"
 MODULES = "modules.json"
 
 
-def inner_model(model: nn.Module) -> nn.Module | None:
+def inner_model(model: Any) -> nn.Module | None:
     """The transformers model of a `SentenceTransformer`, if it holds all parameters and compressed layers."""
+    inner = compressed_part(model)
+    return None if inner is None or any(list(each.parameters()) for each in list(model)[1:]) else inner
+
+
+def compressed_part(model: nn.Module) -> nn.Module | None:
+    """The transformers model of a `SentenceTransformer`, if it holds all compressed layers."""
     if not (isinstance(model, nn.Sequential) and hasattr(model, "encode") and len(model)):
         return None
     first, *others = model
-    if any(any(compressed_layers(each)) or list(each.parameters()) for each in others):
+    if any(any(compressed_layers(each)) for each in others):
         return None
     inner: nn.Module | None = getattr(first, "auto_model", None)
     return inner
@@ -40,6 +46,12 @@ def write(folder: Path, companion: Any) -> None:
         companion.save_pretrained(whole, create_model_card=False)
         _copy(Path(whole), folder)
     companion.tokenizer.save_pretrained(folder)
+
+
+def written_bytes(companion: Any) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder), companion)
+        return sum(path.stat().st_size for path in Path(folder).rglob("*"))
 
 
 def _copy(source: Path, folder: Path) -> None:

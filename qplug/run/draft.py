@@ -18,6 +18,7 @@ from qplug.compress.planning import plan_work, takes_embeddings
 from qplug.compress.replace import PlannedVariant, compress_layer
 from qplug.compress.summary import Summary
 from qplug.compress.walk import Site, find_layers, plain_layer, weight_shape
+from qplug.export_format import ExportFormat
 from qplug.layers.label import label_of, make_layer, set_label
 from qplug.records import Context, Skip, Statistics
 from qplug.variants.recipe import Recipe
@@ -69,12 +70,12 @@ def _is_stack_of_experts(name: str, parameter: torch.Tensor) -> bool:
     return parameter.ndim > 1 and "expert" in name and (parameter.ndim == 3 or not name.endswith(".weight"))
 
 
-def outlines_of(draft: nn.Module) -> dict[str, Codes]:
+def outlines_of(draft: nn.Module, format: ExportFormat | None) -> dict[str, Codes]:
     """Give each compressed layer's codes on the CPU, with its first row repeated over its whole shape."""
     outlines, of_twins = {}, {}
     for name, layer, label in coded_layers(draft):
         if (key := id(layer._buffers)) not in of_twins:
-            of_twins[key] = _outline(codes_of(name, layer, label), label.shape[0])
+            of_twins[key] = _outline(codes_of(name, layer, label, format), label.shape[0])
         outlines[name] = of_twins[key]
     return outlines
 

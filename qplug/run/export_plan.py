@@ -73,18 +73,19 @@ class ExportPlanner:
         if reason and not globs:
             raise FormatError(f"{self.plugin.name} cannot hold this model: {reason}")
         misfits = names_of(find_layers(draft)).matching("+".join(globs))
-        outlines = outlines_of(draft).items()
+        outlines = outlines_of(draft, self._described).items()
         return {name: self.format.layer_bytes(codes) for name, codes in outlines if name not in misfits}
 
     @functools.cached_property
     def float_layer_bytes(self) -> dict[str, int]:
-        """Give the exported bytes of each linear layer, expert's layer and table, if it stays float."""
+        """Give the exported bytes of each layer and table that the format could compress, as floats."""
         count = self.format.layer_bytes
+        ranks = (2, 4) if "convolution" in self.format.also_holds else (2,)
         with opened(self.model, tables=True):
             sites = find_layers(self.model).items()
             weights = {name: site.module._parameters.get("weight") for name, site in sites}
             return {
-                name: count(each) for name, each in weights.items() if each is not None and each.ndim == 2
+                name: count(each) for name, each in weights.items() if each is not None and each.ndim in ranks
             }
 
     def export_bytes(self, layer_bytes: Mapping[str, int]) -> int:
@@ -147,7 +148,8 @@ class ExportPlanner:
             return None, ()
         try:
             with true_ties(draft):
-                misfits = self.plugin.hook.qplug_check_format(model=draft, layers=outlines_of(draft))
+                outlines = outlines_of(draft, self._described)
+                misfits = self.plugin.hook.qplug_check_format(model=draft, layers=outlines)
         except FormatError as error:
             return str(error), ()
         misfits = misfits or {}

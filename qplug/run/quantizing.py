@@ -74,7 +74,8 @@ def _for_export(job: Quantize, workload: Workload) -> Workload:
     if job.candidate != AS_IT_IS and is_uncompressed(variant_of(job.candidate)):
         return replace(workload, model=float_model(workload.model))
     plugin = load_plugin(FORMATS, job.format)
-    return replace(workload, model=exporting.for_format(workload.model, plugin, workload.companions))
+    companions = exporting.companions_of(workload)
+    return replace(workload, model=exporting.for_format(workload.model, plugin, companions))
 
 
 def _save(job: Quantize, workload: Workload, send: Send) -> Result:
@@ -138,7 +139,7 @@ def planner_for(workload: Workload, format: str, device: torch.device, calibrate
     unused_tensors.keep(model, unused_tensors.unused_tensors(model))
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
     context = Context(device, dtype, calibrated, workload.random_weights)
-    return ExportPlanner(load_plugin(FORMATS, format), model, workload.companions, context)
+    return ExportPlanner(load_plugin(FORMATS, format), model, exporting.companions_of(workload), context)
 
 
 def export_workload(workload: Workload, out: Path, format: str, calibration: str) -> list[str]:
@@ -146,7 +147,7 @@ def export_workload(workload: Workload, out: Path, format: str, calibration: str
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         exporting.write_model(
-            workload.model, out, load_plugin(FORMATS, format), workload.companions, calibration
+            workload.model, out, load_plugin(FORMATS, format), exporting.companions_of(workload), calibration
         )
     return list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
 
