@@ -57,7 +57,8 @@ def qplug_plan_backend(options: Any, context: Context) -> Plan | Skip | None:
     """Settle the options that depend on the device or the data. Runs once, before the first layer.
 
     Return a `Plan`, whose options and statistics replace the described ones; `Skip(reason)` if the variant
-    cannot run here at all; or `None` to go on as described.
+    cannot run here at all; or `None` to go on as described. The options are saved with the model, so keep out
+    of them what holds for only one device.
     """
 
 
@@ -70,6 +71,10 @@ def qplug_quantize_layer(
     `layer` is a plain `nn.Linear` or `nn.Conv2d` with finite weights, and must not be changed. `options` is
     an instance of the backend's options dataclass, or `None` if it has none. `statistics` is `None` without
     calibration. Return the replacement module, or `Skip(reason)` to leave the layer as it is.
+
+    A module that is no `qplug.QuantizedLinear` or `QuantizedConv2d` may give the bytes that it holds beside
+    its tensors in `qplug_extra_bytes`. The core makes a linear one an instance of `nn.Linear`. A convolution
+    takes a LoRA only if it is an `nn.Conv2d` whose class accepts that one's arguments.
     """
 
 
@@ -95,6 +100,7 @@ def qplug_load_layer(
     `layer` is the original on the meta device: it gives the shape and the dtype, and holds no values.
     `tensors` is the `state_dict()` that the replacement had when it was saved, on the target device. Check
     them, and raise `ValueError` for a wrong shape or an index out of range. Return the finished module.
+    Without this hook, qplug quantizes a random layer and replaces its tensors, which is slower.
     """
 
 
@@ -301,6 +307,9 @@ def qplug_build_model(
     The same arguments must give the same weights and inputs. Return `None` if `ref` is not this plugin's,
     and raise `qplug.UsageError` if it is but cannot be built. Plugins marked `tryfirst` are asked first,
     and those marked `trylast` last.
+
+    A plugin that decodes a compressed file can offer the file's own tensors to a backend, as in
+    `layer.qplug_stored = {"spqr": read}`. Its `qplug_load_layer` then gets `read()`, and nothing is rounded.
     """
 
 

@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
+from llama_cpp_programs import needs_llama_cpp
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,9 +21,6 @@ def follow(page, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     text, outputs = (ROOT / page).read_text(), []
     for language, script in re.findall(r"^```(sh|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        if script.startswith("llama-cli") and not shutil.which("llama-cli"):
-            warnings.warn("llama.cpp is not installed, so its command was left out", stacklevel=1)
-            continue
         command = ["bash", "-ec", script] if language == "sh" else [sys.executable, "-c", script]
         done = subprocess.run(
             command,
@@ -47,11 +43,11 @@ def assert_recommends(report):
 @pytest.mark.manual
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@needs_llama_cpp
 def test_the_guide_to_a_chat_model(tmp_path):
-    report, _, in_transformers, _, *in_llama_cpp = follow("docs/guides/chat-model.md", tmp_path)
+    report, in_llama_cpp, _, in_transformers, _ = follow("docs/guides/chat-model.md", tmp_path)
     assert_recommends(report)
-    assert all("Paris" in answer for answer in (in_transformers, *in_llama_cpp))
-    assert len(list(tmp_path.glob("chat-gguf/*.gguf"))) == 1
+    assert "ship int4 in llama.cpp" in report and "Paris" in in_llama_cpp and "Paris" in in_transformers
     config = json.loads((tmp_path / "chat-vllm" / "config.json").read_text())
     assert config["quantization_config"]["quant_method"] == "compressed-tensors"
 

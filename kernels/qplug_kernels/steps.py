@@ -1,4 +1,9 @@
-"""The work around a layer that its runner may take on, as docs/contributing/writing-a-backend.md tells it."""
+"""The work around a layer that its runner may take on.
+
+A runner's `fuse(dtype, **steps)` gets only the steps that are wanted. It returns a function of
+`(input, addend=None)`, or `None` to decline, as it must for a step that it does not know. The input is FP16
+or BF16. The addend is laid out like the output, or is [B, N] for a convolution.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,19 @@ GATES = ("gelu", "gelu_tanh", "silu")
 
 @dataclass(frozen=True)
 class Steps:
-    """`others` holds layers in a request to a layer, and their runners in a request to a runner."""
+    """Lists the steps that a runner may be asked for.
+
+    norm, activation: a LayerNorm, RMSNorm or GroupNorm to apply first, and "silu" after a convolution's norm.
+    norm_offset: a number to add to an RMSNorm's weight, as Gemma adds 1.
+    others: more linear layers that read the same input, or their runners in a request to a runner. Without
+        `glu`, each gets an output.
+    gate: "gelu" gives `values * gelu(gates)` of the output's two halves.
+    glu: "silu", "gelu" or "gelu_tanh" of this output times that of the one layer in `others`, or else of its
+        first half times its second.
+    gain: the function takes a third argument, [batch, N], to multiply by before adding.
+    codes: the function takes INT8 codes and scales, rounded as its `input_scale` and `rotated` say.
+    batch_norm, relu: a BatchNorm after a convolution, and a ReLU after the addend.
+    """
 
     norm: nn.Module | None = None
     activation: str | None = None

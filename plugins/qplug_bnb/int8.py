@@ -1,6 +1,9 @@
 """LLM.int8(): INT8 weights and activations, with outlier features multiplied as floats.
 
 Stored: `codes` INT8 [N, K] and `absmax` FP32 [N]. A weight is `code * absmax / 127`.
+
+Unlike `Linear8bitLt`, it makes one more pass so as not to hide a NaN, and under `threshold=0` it rescales
+inputs that would overflow FP16. benchmarks/bnb_fairness.py times it beside that layer.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ def quantize_weight(weight: Tensor, options: DenseOptions, statistics: qplug.Sta
 
 
 def _rotates(weight: Tensor, is_convolution: bool, is_smoothed: bool, options: DenseOptions) -> bool:
-    """For [N, taps, C]. docs/backends/int8.md has the measurements behind "auto"."""
+    """For [N, taps, C]. docs/backends/int8.md has the reasons for "auto"."""
     if isinstance(options, SparseOptions):
         # Rotating would fill in the zeros of a layer that is 2:4 already.
         groups = pad_to_groups(weight).unflatten(2, (-1, 4))

@@ -54,7 +54,11 @@ class LayerGroup:
 
 @dataclass(frozen=True)
 class SavedConfig:
-    """The `quantization_config` of `config.json`. docs/reference/checkpoints.md describes each field."""
+    """Holds the `quantization_config` of `config.json`, whose `quant_method` is "qplug".
+
+    `files` are the tensor files beside it. Each of `groups` is layers that are alike: their `names`, one
+    `layer` as in the manifest, and the `dtype` and `shape` of their `tensors`. The rest are the manifest's.
+    """
 
     backends: Mapping[str, str]
     groups: list[LayerGroup]

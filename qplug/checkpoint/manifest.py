@@ -59,7 +59,25 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """docs/reference/checkpoints.md describes each field."""
+    """Holds the fields of `qplug.json`. A reader ignores any others at the top level.
+
+    written_by: the versions of the packages that wrote it.
+    model: its `library` (null if a skeleton is needed), `architecture`, `config_folder` and `attention`.
+    companions, backends: the saved roles, and the package of each backend.
+    layers: each compressed layer's `backend` and settled `options`, and its float weight's `dtype` and
+        `shape`, which is [N, K] or [N, C, R, S]. A table or a stack of experts stores one element for each
+        parameter that it had.
+    aliases, ties: the first name for each further name of a layer, and of a tensor. Tensors are stored under
+        the first.
+    transient, attributes: the tensors outside `state_dict()`, and those of them that are in plain attributes.
+    tensor_files, variant: the model's safetensors files, and the `variant` in their names.
+    fused_projections: the class of the processor for each attention module with fused layers.
+    shares_folder: true after `save_pretrained`, when the companions are whatever lies in the folder.
+    files: the `bytes` and `sha256` of every other file.
+
+    The file also has `format`, which is "qplug", and `checksum`, which is the SHA-256 of all other fields as
+    ASCII JSON with sorted keys and no spaces.
+    """
 
     format_version: int
     written_by: Mapping[str, str]

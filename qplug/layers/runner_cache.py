@@ -28,8 +28,11 @@ class Runner(Protocol):
 
     A runner that holds copies of the layer's tensors gives their size in an attribute `extra_bytes`. One
     that only decodes its weight and multiplies may set `decodes_on_every_call`, to spare calibration. One
-    that can take on the work around it has a method `fuse`, which the guide to writing a backend describes.
+    that can take on the work around it has a method `fuse`, which `qplug_kernels.steps` describes.
     One whose copy can stand in for the layer's `releasable` buffer has a method `restore` to rebuild it.
+
+    Several threads may call a runner at once. It should hold tensors and not the layer, so that a dropped
+    layer is freed at once. After writing into a buffer by hand, call the layer's `reset_runner`.
     """
 
     @property

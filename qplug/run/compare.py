@@ -1,4 +1,7 @@
-"""`qplug.compare`: the comparison of `qplug run`, for a live model in the caller's own process."""
+"""`qplug.compare`: the comparison of `qplug run`, for a live model in the caller's own process.
+
+It runs there, on deep copies, since a live model may not be picklable.
+"""
 
 from __future__ import annotations
 

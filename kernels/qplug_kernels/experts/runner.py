@@ -114,7 +114,13 @@ def matrix_of(layer: Any) -> Matrix | None:
 def experts_runner(
     experts: Sequence[Sequence[Any]], activate: Callable[[Tensor], Tensor], dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
-    """The method of this name that docs/contributing/writing-a-backend.md describes, for built-in layers."""
+    """Serve as the built-in layers' method of this name, which the core calls on a block's first layer.
+
+    It gets each expert's two layers, and the function that goes between them. It returns `None` to decline,
+    or else a function of `(input, picks, weights)` that gives each token the weighted sum of its experts'
+    outputs. The input is [tokens, features], and the int64 picks and FP32 weights are [tokens, k]. A pick
+    past the last expert adds nothing. The function must not wait for the GPU, so that a graph can replay it.
+    """
     if dtype not in KERNEL_DTYPES or gpu_obstacle(experts[0][0].weight.device):
         return None
     widening, narrowing = (

@@ -50,7 +50,8 @@ def follow(tmp_path, monkeypatch):
 def test_every_hook_has_an_example():
     hooks = {name for name in vars(hookspecs) if name.startswith("qplug_")}
     linked = re.findall(r"\]\(([./\w-]+(?:qplug_example/\w+|_hooks)\.py)\)", GUIDE)
-    examples = GUIDE + "".join((DOCS / "contributing" / path).read_text() for path in linked)
+    examples = GUIDE + (DOCS / "reference" / "runtimes.md").read_text()
+    examples += "".join((DOCS / "contributing" / path).read_text() for path in linked)
     assert set(re.findall(r"def (qplug_\w+)", examples)) == hooks
     assert [hook for hook in hooks if hook not in GUIDE] == []
 
