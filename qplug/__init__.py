@@ -20,7 +20,9 @@ from qplug.known_formats import E2M1 as E2M1
 from qplug.known_formats import KNOWN_FORMATS as KNOWN_FORMATS
 from qplug.records import Backend as Backend
 from qplug.records import Calibration as Calibration
+from qplug.records import ChangedInput as ChangedInput
 from qplug.records import Context as Context
+from qplug.records import Examples as Examples
 from qplug.records import Export as Export
 from qplug.records import ExportPlan as ExportPlan
 from qplug.records import Metric as Metric
@@ -57,6 +59,9 @@ if TYPE_CHECKING:
     from qplug.graphs.decoder import Decoder as Decoder
     from qplug.graphs.handle import graphed as graphed
     from qplug.hf.compressed_experts import ExpertsQuantizer as ExpertsQuantizer
+    from qplug.inputs.answers import class_examples as class_examples
+    from qplug.inputs.answers import generate_texts as generate_texts
+    from qplug.inputs.answers import with_generated_tokens as with_generated_tokens
     from qplug.inputs.batches import model_device as model_device
     from qplug.inputs.batches import run_batch as run_batch
     from qplug.inputs.components import Components as Components
@@ -64,6 +69,8 @@ if TYPE_CHECKING:
     from qplug.inputs.images import read_images as read_images
     from qplug.inputs.questions import read_tasks as read_tasks
     from qplug.inputs.sampling import sample_pipeline as sample_pipeline
+    from qplug.inputs.sounds import Sound as Sound
+    from qplug.inputs.sounds import read_sounds as read_sounds
     from qplug.inputs.text import text_workload as text_workload
     from qplug.layers.interception import has_active_dropout as has_active_dropout
     from qplug.layers.interception import is_intercepted as is_intercepted

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from qplug.json_format import Number
+from qplug.json_format import Count, Number
 
 if TYPE_CHECKING:
     import torch
 
 StatisticName = Literal["amax", "hessian", "drift", "capped_rows"]
 Task = Literal[
-    "causal-lm", "classifier", "encoder", "encoder-decoder", "vision", "speech", "diffusion", "other"
+    "causal-lm",
+    "classifier",
+    "encoder",
+    "encoder-decoder",
+    "vision",
+    "detector",
+    "speech",
+    "diffusion",
+    "other",
 ]
+AnswerKind = Literal["class", "score", "embedding", "text", "transcript", "boxes"]
 
 
 @dataclass(frozen=True)
@@ -158,6 +167,31 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Examples:
+    """Says what the rows of a workload's `evaluation` are, how a model answers them, and what is right.
+
+    kind: what an answer is, which picks the metrics. A "class" is the scores [classes], a "score" one number
+        [], and an "embedding" a vector [features] whose dot product with another is their similarity. A
+        "text" or a "transcript" is a string. "boxes" are [count, 6], each with its corners x0, y0, x1 and y1
+        in pixels, its confidence and its class.
+    inputs: a text or a file's name for each row, in the order of the batches.
+    answer: takes a model and a batch, and gives an answer for each row. Tensors are FP32 on the CPU.
+    targets: each row's right class index, score or text, or `None` where that is unknown. Empty if none is.
+    pairs: two rows whose embeddings are compared, and how alike they should be.
+    relevant: for each row that is a query, the rows that it should find among all that are no queries.
+    class_names: the name of each class, by its index.
+    """
+
+    kind: AnswerKind
+    inputs: Sequence[str]
+    answer: Callable[[torch.nn.Module, Any], Sequence[Any]]
+    targets: Sequence[Any] = ()
+    pairs: Sequence[tuple[int, int, float]] = ()
+    relevant: Mapping[int, Collection[int]] = field(default_factory=dict)
+    class_names: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Workload:
     """A model and the call that is timed: `model(*args, **kwargs)`.
 
@@ -176,6 +210,8 @@ class Workload:
         is a wrong call.
     measuring_flags: the fields that cannot change the compressed model. `qplug quantize` refuses them, and
         the answer's command leaves them out.
+    examples: makes the task's own metrics judge `evaluation`, in place of `labels` and the raw outputs.
+    scratch: a folder that the workers of one run share. The core sets it.
     """
 
     model: torch.nn.Module
@@ -191,6 +227,8 @@ class Workload:
     labels: Sequence[torch.Tensor] = ()
     unused_flags: Mapping[str, str] = field(default_factory=dict)
     measuring_flags: tuple[str, ...] = ()
+    examples: Examples | None = None
+    scratch: str | None = None
 
 
 @dataclass(frozen=True)
@@ -198,7 +236,8 @@ class Metric:
     """One measured figure.
 
     `low` and `high` bound a 95% interval, and `stderr` is a standard error. `simulated` marks a figure that
-    did not come from the runtime that the row is named for.
+    did not come from the runtime that the row is named for. `count` is how many independent samples a figure
+    of quality rests on.
     """
 
     name: str
@@ -209,6 +248,17 @@ class Metric:
     stderr: Number | None = None
     samples: tuple[Number, ...] = ()
     simulated: bool = False
+    count: Count | None = None
+
+
+@dataclass(frozen=True)
+class ChangedInput:
+    """An input whose result differs from the baseline's, with both results and the right one in words."""
+
+    input: str
+    baseline: str
+    result: str
+    expected: str | None = None
 
 
 @dataclass(frozen=True)

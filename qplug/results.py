@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from qplug.json_format import Count, Number, TextOrNumber
-from qplug.records import Metric
+from qplug.records import ChangedInput, Metric
 from qplug.runtime import TORCH
 
 BASELINE = "baseline"
@@ -49,7 +49,8 @@ class Result:
     `case` is set in benchmarks, and in a run at several shapes. `command` makes the model that was measured.
     `notes` say what a backend settled for itself, such as the way it pruned. `left_bytes` accounts for every
     parameter that was not compressed, by reason. `environment` and `workload` are set, in whole, where they
-    differ from the report's. `runtime` is where the row ran.
+    differ from the report's. `runtime` is where the row ran. `changed_inputs` are the few whose results lie
+    furthest from the baseline's.
     """
 
     variant: str
@@ -68,6 +69,7 @@ class Result:
     command: str | None = None
     generations: tuple[Generation, ...] = ()
     runtime: str = TORCH
+    changed_inputs: tuple[ChangedInput, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Runs both models on the evaluation data, and picks the measures that suit what comes out."""
+"""Compares the raw outputs of a workload that has no `Examples`, by the measures that suit what comes out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,11 +11,12 @@ import qplug
 from qplug_metrics.embeddings import cosine_metrics
 from qplug_metrics.intervals import accuracies
 from qplug_metrics.placement import baseline_in_place
-from qplug_metrics.predictions import agreement_metrics, right_answers
+from qplug_metrics.predictions import agreement_metrics, real_positions, right_answers
 
 # These have measures of their own for their evaluation data.
 _MEASURED_ELSEWHERE = ("causal-lm", "diffusion")
-# Under the other tasks, qplug makes up the timed call's inputs, and predictions about those mean nothing.
+# qplug makes up the timed call's inputs under the other tasks, and wherever the details name them.
+# Predictions about those mean nothing.
 _USERS_OWN_INPUTS = ("classifier", "other")
 # Agreement on fewer predictions of a timed call would overrule the output's error, and says less.
 _MIN_PREDICTIONS = 8
@@ -41,17 +42,27 @@ def variant_metrics(
     else:
         batches, references = [workload.kwargs], [reference]
         outputs = [subject(*workload.args, **workload.kwargs)]
-    metrics = qplug.output_metrics(outputs, references)
+    metrics = qplug.output_metrics(*(list(map(_unpadded, batches, side)) for side in (outputs, references)))
     ours, theirs = _scores(outputs, workload), _scores(references, workload)
     if not theirs:
         return metrics + cosine_metrics(batches, outputs, references, workload.task)
-    has_enough = workload.task in _USERS_OWN_INPUTS and theirs[0][..., 0].numel() >= _MIN_PREDICTIONS
+    are_users_own = workload.task in _USERS_OWN_INPUTS and "inputs" not in workload.details
+    has_enough = are_users_own and theirs[0][..., 0].numel() >= _MIN_PREDICTIONS
     if workload.evaluation or has_enough:
         writes = getattr(baseline, "can_generate", lambda: False)()
         metrics += agreement_metrics(batches, ours, theirs, "tokens" if writes else "classes")
     if len(workload.labels):
         metrics += accuracies(right_answers(ours, workload.labels), right_answers(theirs, workload.labels))
     return metrics
+
+
+def _unpadded(batch: Any, output: Any) -> Any:
+    if not (isinstance(output, Mapping) and isinstance(batch, Mapping) and "attention_mask" in batch):
+        return output
+    return {
+        name: each[real_positions(batch, each)] if isinstance(each, Tensor) and each.ndim == 3 else each
+        for name, each in output.items()
+    }
 
 
 def _scores(outputs: Sequence[Any], workload: qplug.Workload) -> list[Tensor]:

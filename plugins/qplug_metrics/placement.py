@@ -14,7 +14,7 @@ import qplug
 def baseline_in_place(subject: nn.Module, baseline: nn.Module) -> Iterator[None]:
     """Where the baseline waits on the CPU, it trades places with the subject meanwhile."""
     busy, waiting = qplug.model_device(subject), qplug.model_device(baseline)
-    if busy == waiting:
+    if busy == waiting or isinstance(subject, qplug.Session):
         yield
         return
     subject.to(waiting)

@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import qplug
 from qplug_metrics import intervals
+from qplug_metrics.placement import baseline_in_place
 
 # Log-probabilities are taken for this many predictions at a time: a vocabulary can have 250,000 entries.
 AT_ONCE = 128
+# The logits of a batch of long answers would take gigabytes.
+_MAX_READ = 32
 
 
 class Agreement:
@@ -56,6 +59,26 @@ def agreement_metrics(
         for places in real_positions(batch, ours).flatten().nonzero().flatten().split(AT_ONCE):
             agreement.add(ours.flatten(0, -2)[places], theirs.flatten(0, -2)[places.to(theirs.device)])
     return agreement.metrics(sum(map(len, scores)) if scores[0].ndim == 3 else None, unit)
+
+
+def agreement_on_texts(
+    subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, texts: Sequence[str]
+) -> list[qplug.Metric]:
+    """Compare an encoder-decoder's next tokens while its decoder reads `texts`, one for each row."""
+    agreement, rest = Agreement(), iter(texts)
+    tokenizer = workload.companions["tokenizer"]
+    for batch in workload.evaluation:
+        rows = [tokenizer(text_target=next(rest))["input_ids"][:_MAX_READ] for _ in batch["input_ids"]]
+        start = batch["decoder_input_ids"][0, :1].tolist()
+        tokens = nn.utils.rnn.pad_sequence([torch.tensor(start + row[:-1]) for row in rows], batch_first=True)
+        is_real = torch.arange(tokens.shape[1]) < torch.tensor([max(len(row), 1) for row in rows])[:, None]
+        call = {**batch, "decoder_input_ids": tokens}
+        with baseline_in_place(subject, baseline):
+            references = qplug.run_batch(baseline, call)["logits"][is_real]
+        logits = qplug.run_batch(subject, call)["logits"][is_real]
+        for parts in zip(logits.split(AT_ONCE), references.split(AT_ONCE), strict=True):
+            agreement.add(*parts)
+    return agreement.metrics(len(texts), "tokens")
 
 
 def right_answers(scores: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import qplug
 
-_TEXT_TASKS = ("causal-lm", "encoder", "encoder-decoder")
+_TEXT_TASKS = ("causal-lm", "classifier", "encoder", "encoder-decoder")
 _PLAIN_TEXT = (".txt", ".md", ".rst")
 _OWN_INPUTS = "give the model with its inputs as file.py:function"
 
@@ -49,7 +49,7 @@ def _unused(workload: qplug.Workload, settings: qplug.Settings) -> Iterator[tupl
     elif task not in _TEXT_TASKS and "decoder_input_ids" not in workload.kwargs:
         yield "seq_len", "this model has no length of text to set"
     if task == "speech":
-        yield "data calibration samples column", f"qplug reads no audio files; {_OWN_INPUTS}"
+        yield "column", "this model reads a folder of sound files"
 
 
 def _may_have_columns(path: str | None) -> bool:

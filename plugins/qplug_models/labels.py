@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
 
-_UNKNOWN = -1
+def is_classifier(model: Any) -> bool:
+    return type(model).__name__.endswith(("ForImageClassification", "WithTeacher"))
 
 
 class FolderLabels:
@@ -20,8 +19,7 @@ class FolderLabels:
 
     def __init__(self, model: Any, data: str | None) -> None:
         self._root = Path(data or "")
-        is_classifier = type(model).__name__.endswith(("ForImageClassification", "WithTeacher"))
-        self._labels: dict[int, str] = model.config.id2label if is_classifier and data else {}
+        self._labels: dict[int, str] = model.config.id2label if is_classifier(model) and data else {}
         folders = self._root.iterdir() if self._labels and self._root.is_dir() else ()
         self._classes = {
             folder.name: self._class_of(folder.name)
@@ -30,15 +28,14 @@ class FolderLabels:
         }
 
     def __bool__(self) -> bool:
-        return any(index != _UNKNOWN for index in self._classes.values())
+        return any(index is not None for index in self._classes.values())
 
-    def of(self, paths: Sequence[Path]) -> list[Tensor]:
-        """An int64 [1] for each image, or nothing if none has a label."""
-        classes = [self._classes.get(path.relative_to(self._root).parts[0], _UNKNOWN) for path in paths]
-        return [torch.tensor([index]) for index in classes] if max(classes, default=_UNKNOWN) >= 0 else []
+    def of(self, paths: Sequence[Path]) -> list[int | None]:
+        """Return each image's class, or `None` where its folder is named for none."""
+        return [self._classes.get(path.relative_to(self._root).parts[0]) for path in paths]
 
     def warnings(self) -> tuple[str, ...]:
-        unknown = [name for name, index in self._classes.items() if index == _UNKNOWN]
+        unknown = [name for name, index in self._classes.items() if index is None]
         if not unknown:
             return ()
         return (
@@ -46,13 +43,13 @@ class FolderLabels:
             f"name each for one of the model's labels, such as {next(iter(self._labels.values()))!r}",
         )
 
-    def _class_of(self, folder: str) -> int:
+    def _class_of(self, folder: str) -> int | None:
         name = _plain(folder)
         whole = [index for index, label in self._labels.items() if _plain(label) == name]
         found = whole or [
             index for index, label in self._labels.items() if name in map(_plain, label.split(","))
         ]
-        return int(found[0]) if len(found) == 1 else _UNKNOWN
+        return int(found[0]) if len(found) == 1 else None
 
 
 def _plain(name: str) -> str:

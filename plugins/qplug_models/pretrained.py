@@ -15,6 +15,7 @@ import qplug
 from qplug_models.denoiser import denoiser_workload
 from qplug_models.flags import NoInputsError
 from qplug_models.pipeline import denoiser_name, pipeline_workload
+from qplug_models.resnet_backbone import without_timm
 from qplug_models.single_file import load_single_file, read_weights, stored_dtype
 from qplug_models.source import Companions, Loaded, Source, is_readable
 from qplug_models.speech import speech_workload
@@ -22,6 +23,7 @@ from qplug_models.vision import vision_workload
 from qplug_models.vision_language import vision_language_workload
 
 _REASON_WIDTH = 400
+_ONLY_IN_TRAINING = "masked_spec_embed"
 _SPEECH_INPUTS = ("input_features", "input_values")
 # Auto classes that a repository with its own code may offer, the most specific first.
 _REMOTE_CLASSES = (
@@ -49,7 +51,11 @@ def pretrained_workload(
             # The warnings say why a processor is missing, such as for want of a library.
             raise qplug.UsageError("; ".join([str(error), *warnings])) from error
         workload = qplug.Workload(model, warnings=(f"there is no calibration data, because {error}",))
-    return dataclasses.replace(workload, companions=companions, warnings=warnings + workload.warnings)
+    writes = hasattr(model, "generate") and model.config.is_encoder_decoder
+    details = {**workload.details, **({"generates": True} if writes else {})}
+    return dataclasses.replace(
+        workload, companions=companions, details=details, warnings=warnings + workload.warnings
+    )
 
 
 def _transformers_workload(model: Any, companions: Companions, settings: qplug.Settings) -> qplug.Workload:
@@ -62,7 +68,8 @@ def _transformers_workload(model: Any, companions: Companions, settings: qplug.S
             return vision_language_workload(
                 model, companions.get("tokenizer"), companions.get("processor"), settings
             )
-        return qplug.text_workload(model, companions.get("tokenizer"), settings)
+        pooling = companions.get("sentence_transformer")
+        return qplug.text_workload(model, companions.get("tokenizer"), settings, sentence_transformer=pooling)
     raise NoInputsError(
         f"qplug cannot make the input {model.main_input_name!r} of {type(model).__name__}; "
         "give the model with its inputs as file.py:function"
@@ -181,13 +188,18 @@ def _load_transformers(source: Source, dtype: torch.dtype | None, trusted: bool)
         model_class = getattr(
             transformers, next((name for name in _REMOTE_CLASSES if name in own_code), "AutoModel")
         )
+    folder = source.sentence_transformer_folder()
+    # Such a configuration still names the head of the model that it was trained from, which it never uses.
+    if folder and model_class.__name__.endswith("ForMaskedLM") and any(folder.glob("*_Pooling")):
+        model_class = transformers.AutoModel
+    origin = without_timm(source, model_class) or {"pretrained_model_name_or_path": source.ref}
     model, loading = model_class.from_pretrained(
-        source.ref, dtype=dtype or "auto", trust_remote_code=trusted, output_loading_info=True
+        **origin, dtype=dtype or "auto", trust_remote_code=trusted, output_loading_info=True
     )
     companions, warnings = _load_companions(source.ref, model, trusted)
-    if folder := source.sentence_transformer_folder():
+    if folder:
         companions["sentence_transformer"] = folder
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(name for name in loading["missing_keys"] if not name.endswith(_ONLY_IN_TRAINING)):
         warnings += (
             f"{source.ref} lacks {len(missing)} tensors, such as {missing[0]}; they are random here",
         )

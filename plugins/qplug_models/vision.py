@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
 import qplug
+from qplug_models.detection import box_examples, is_detector
 from qplug_models.features import model_call
 from qplug_models.flags import NoInputsError
-from qplug_models.labels import FolderLabels
+from qplug_models.labels import FolderLabels, is_classifier
 from qplug_models.pixels import as_pixels, colour_fields
 
 _CAPTIONS = ["a photograph of a dog", "a drawing of a harbour at night"]
@@ -46,15 +48,31 @@ def vision_workload(model: Any, processor: Any, settings: qplug.Settings) -> qpl
 
     timed = held_out or colour_fields(batch, settings.seed)
     details: dict[str, str | int] = {"batch": batch, "inputs": settings.data or "random colour fields"}
+    evaluation = [call([image]) for image in held_out]
+    names = [picture.path.relative_to(Path(settings.data or "")).as_posix() for picture in pictures]
+    examples = None
+    if pictures and is_classifier(model):
+        examples = qplug.class_examples(model.config, names, labels.of([each.path for each in pictures]))
+    elif pictures and is_detector(model, processor):
+        examples = box_examples(model.config, processor, names)
+    elif (
+        pictures
+        and model.can_generate()
+        and model.config.is_encoder_decoder
+        and hasattr(processor, "tokenizer")
+    ):
+        captions = [picture.caption() or None for picture in pictures]
+        answer = functools.partial(qplug.generate_texts, processor.tokenizer)
+        examples = qplug.Examples("text", names, answer, captions if any(captions) else ())
     return qplug.Workload(
         model,
         kwargs=call([timed[index % len(timed)] for index in range(batch)]),
-        task="vision",
-        evaluation=[call([image]) for image in held_out],
+        task="detector" if is_detector(model, processor) else "vision",
+        evaluation=evaluation,
         calibration=calibration,
         details=details | ({"samples": len(held_out)} if held_out else {}),
         warnings=labels.warnings(),
-        labels=labels.of([picture.path for picture in pictures]),
+        examples=examples,
     )
 
 

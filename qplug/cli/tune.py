@@ -1,5 +1,7 @@
 """`qplug tune`."""
 
+import contextlib
+import math
 import re
 from dataclasses import replace
 from decimal import Decimal
@@ -14,15 +16,15 @@ from qplug.cli import flags
 from qplug.cli.device_flags import DeviceFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.session import session
-from qplug.errors import UsageError
+from qplug.errors import UsageError, suggest
 from qplug.registry import FORMATS, find_entry_point
 from qplug.run.checks import check_layer_variants
-from qplug.tune.goal import ClockName, Goal, Limit, LimitMetric, Objective, SizeLimit
+from qplug.tune.goal import TASK_METRICS, ClockName, Goal, Limit, Objective, SizeLimit
 from qplug.tune.scheduler import run_search
 from qplug.variants.syntax import parse_variants
 
 # The range that each limit must lie inside. Equal outputs have a PSNR of 100.
-_LIMITS: dict[LimitMetric, tuple[str, float, float]] = {
+_LIMITS: dict[str, tuple[str, float, float]] = {
     "psnr_db": ("--min-psnr", 0, 100),
     "rel_error": ("--max-error", 1e-12, 1e3),
     "kl": ("--max-kl", 1e-12, 1e3),
@@ -52,6 +54,12 @@ def tune(
         float | None,
         typer.Option(metavar="SHARE", help="The least top1_agreement, such as 0.95; needs --data."),
     ] = None,
+    limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="METRIC=VALUE", help="The worst value of any metric of quality, as in wer_change=0.02."
+        ),
+    ] = None,
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most bytes on disk, such as 18GB or 700MiB.")
     ] = None,
@@ -75,12 +83,10 @@ def tune(
     wide: flags.Wide = False,
 ) -> None:
     """Choose a backend for each layer within a limit on quality or size, and save the model."""
-    limit = _limit(
-        {"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl, "top1_agreement": min_agreement},
-        max_size,
-        max_bits,
-    )
-    goal, model = _goal(limit, objective, clock, export), subject.spec(out)
+    values = {"psnr_db": min_psnr, "rel_error": max_error, "kl": max_kl, "top1_agreement": min_agreement}
+    given = [Limit(metric, value) for metric, value in values.items() if value is not None]
+    bound = _limit(given + ([] if limit is None else [_parse_limit(limit)]), max_size, max_bits)
+    goal, model = _goal(bound, objective, clock, export), subject.spec(out)
     if goal.is_timed:
         backends = flags.DEFAULT_BACKENDS if backends is None else backends
     elif repeats is not None:
@@ -122,14 +128,22 @@ def parse_size(text: str) -> int:
     raise UsageError(f"--max-size takes a size above 0, such as 18GB, 700MB or 1.5GiB, not {text!r}")
 
 
-def _limit(
-    values: dict[LimitMetric, float | None], max_size: str | None, max_bits: float | None
-) -> Limit | SizeLimit:
-    given = [Limit(metric, value) for metric, value in values.items() if value is not None]
+def _parse_limit(text: str) -> Limit:
+    metric, _, number = (part.strip() for part in text.partition("="))
+    known = dict.fromkeys([*TASK_METRICS, *_LIMITS])
+    if metric not in known:
+        raise UsageError(f"--limit knows no metric {metric!r}; {suggest(metric, known)}")
+    with contextlib.suppress(ValueError):
+        if math.isfinite(value := float(number)):
+            return Limit(metric, value)
+    raise UsageError(f"--limit takes a metric and a plain number, as in accuracy_change=-0.01, not {text!r}")
+
+
+def _limit(given: list[Limit], max_size: str | None, max_bits: float | None) -> Limit | SizeLimit:
     if len(given) + (max_size is not None) + (max_bits is not None) != 1:
         raise UsageError(
-            "give one quality limit (--min-psnr 40, --max-error 0.02, --max-kl 0.05 or --min-agreement 0.95) "
-            "or one size (--max-size 18GB or --max-bits 4.25)"
+            "give one quality limit (--min-psnr 40, --max-error 0.02, --max-kl 0.05, --min-agreement 0.95 "
+            "or --limit wer_change=0.02) or one size (--max-size 18GB or --max-bits 4.25)"
         )
     if max_size is not None:
         return SizeLimit("disk_bytes", parse_size(max_size))
@@ -138,7 +152,7 @@ def _limit(
             raise UsageError(f"--max-bits must lie between 0 and {MAX_BITS}, not at {max_bits:g}")
         return SizeLimit("bits_per_weight", max_bits)
     (limit,) = given
-    flag, low, high = _LIMITS[limit.metric]
+    flag, low, high = _LIMITS.get(limit.metric, ("--limit", -math.inf, math.inf))
     if not low < limit.value < high:
         raise UsageError(f"{flag} must lie between {low:g} and {high:g}, not at {limit.value:g}")
     return limit

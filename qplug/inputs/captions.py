@@ -1,4 +1,4 @@
-"""Finds the captions of a folder's images, in text files beside them or in a table of all."""
+"""Finds the captions of a folder's images or sounds, in text files beside them or in a table of all."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qplug.inputs.text_files import normalized, read_pieces
 # The table of an image folder of Hugging Face's `datasets`, and its column that names each image.
 _TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _FILE_NAME = "file_name"
-_CAPTIONS = ("text", "caption", "prompt")
+_CAPTIONS = ("text", "caption", "prompt", "transcription", "transcript", "sentence")
 
 
 class Captions:
@@ -63,7 +63,7 @@ def _entry(place: str, record: object) -> tuple[str, str]:
     if not isinstance(image, str):
         return "", ""
     if not isinstance(caption, str):
-        raise UsageError(f"{place}: the caption {caption!r:.40} is not text; give each image one text")
+        raise UsageError(f"{place}: the caption {caption!r:.40} is not text; give each file one text")
     return PureWindowsPath(image.strip()).as_posix(), caption
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from qplug.inputs.text_files import (
     HALF_CHARACTER,
     IMAGE_SUFFIXES,
     MAX_CHARACTERS,
+    SOUND_SUFFIXES,
     list_files,
     normalized,
     read_lines,
@@ -66,7 +67,7 @@ def check_data_paths(settings: Settings) -> None:
 
 def is_data_file(file: Path) -> bool:
     """Tell whether any of qplug's own readers opens this file, if it lies in a folder of data."""
-    return _suffix(file) in (*_IN_FOLDERS, *IMAGE_SUFFIXES, ".arrow")
+    return _suffix(file) in (*_IN_FOLDERS, *IMAGE_SUFFIXES, *SOUND_SUFFIXES, ".arrow")
 
 
 class TextSource:
@@ -81,7 +82,7 @@ class TextSource:
         self.name = self._path = str(path)
         self.has_chats = False
         self.warnings: tuple[str, ...] = ()
-        self._column = column
+        self.column = column
         self._splits = _CALIBRATION_SPLITS if calibration else _EVALUATION_SPLITS
 
     def beginnings(self, shortest: int, longest: int, tokenizer: Any = None) -> Iterator[str]:
@@ -114,18 +115,28 @@ class TextSource:
             raise UsageError(f"{self.name} holds no text")
         return prompts
 
+    def records(self, columns: Collection[str]) -> Rows:
+        """Yield each record, or line of plain text, with its place. `columns` may head a table too."""
+        for part in self._parts(columns):
+            if isinstance(part, Path):
+                yield from (
+                    (f"{part}, line {number}", line) for number, line in enumerate(read_lines(part), 1)
+                )
+            else:
+                yield from part
+
     def _stream(self, tokenizer: Any) -> Iterator[str]:
         """All the text. A blank line follows each file and each record, but a template ends its own chats."""
         for part in self._parts():
             if isinstance(part, Path):
                 yield from _with_blank_line(read_pieces(part))
             else:
-                yield from self._texts(part, lambda chat: chat.render(tokenizer, self._warn))
+                yield from self._texts(part, lambda chat: chat.render(tokenizer, self.warn))
 
     def _texts(self, rows: Rows, write: Callable[[Conversation], str]) -> Iterator[str]:
         for place, record in rows:
             try:
-                document = read_record(record, self._column, self._warn)
+                document = read_record(record, self.column, self.warn)
                 if isinstance(document, Conversation):
                     self.has_chats = True
                     text = write(document)
@@ -134,15 +145,20 @@ class TextSource:
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from error
             if HALF_CHARACTER.search(text):
-                self._warn("halves of characters, such as a cut emoji leaves, were left out")
+                self.warn("halves of characters, such as a cut emoji leaves, were left out")
             yield text
 
     def _first_request(self, chat: Conversation) -> str:
-        self._warn("the prompt is each chat's first user turn, and its other turns were left out")
+        self.warn("the prompt is each chat's first user turn, and its other turns were left out")
         return next((str(turn["content"]) for turn in chat.turns if turn["role"] == "user"), "")
 
-    def _parts(self) -> Iterator[Path | Rows]:
+    def _parts(self, columns: Collection[str] = ()) -> Iterator[Path | Rows]:
         """Each plain text file as its path, and anything else as its records."""
+
+        def is_header(names: list[str]) -> bool:
+            is_known = self.column is None and any(name.strip().casefold() in columns for name in names)
+            return is_known or names_a_column(names, self.column)
+
         if dataset := DatasetName.parse(self._path):
             self.name, rows = dataset.open(self._splits)
             yield rows
@@ -152,21 +168,21 @@ class TextSource:
             if reader := _READERS.get(_suffix(file)):
                 yield reader(file)
             elif _suffix(file) in _CSV:
-                yield read_csv(file, lambda names: names_a_column(names, self._column), self._warn)
+                yield read_csv(file, is_header, self.warn)
             elif _suffix(file) in _OTHER_TABLES:
                 raise UsageError(f"{file} is a table that qplug does not read; save it as CSV or Parquet")
             else:
-                if self._column is not None:
-                    self._warn("plain text has no columns, so --column was not used for it")
+                if self.column is not None:
+                    self.warn("plain text has no columns, so --column was not used for it")
                 yield file
 
     def _files_in(self, folder: Path) -> Iterator[Path]:
         found = False
         for file in list_files(folder, set()):
             if file.stem.upper() == "README":
-                self._warn(f"{file.name} was left out")
+                self.warn(f"{file.name} was left out")
             elif _suffix(file) not in _IN_FOLDERS:
-                self._warn(
+                self.warn(
                     f"files with {f'the suffix {file.suffix}' if file.suffix else 'no suffix'} were left out"
                 )
             elif not file.is_file():
@@ -179,7 +195,8 @@ class TextSource:
                 f"{folder} holds no text files ({', '.join(_IN_FOLDERS)}), which this model reads"
             )
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
+        """Note something about this source for the report, once."""
         warning = printable(f"{self.name}: {text}")
         if len(self.warnings) >= _MAX_WARNINGS and warning not in self.warnings:
             warning = printable(f"{self.name}: still more was left out")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,17 @@ from torch import Tensor
 from qplug.errors import UsageError
 from qplug.inputs.batches import forked_rng
 from qplug.inputs.files import CALIBRATION_SEED_OFFSET, TextSource, check_data_paths
+from qplug.inputs.row_batches import text_call
+from qplug.inputs.row_tasks import row_task
+from qplug.inputs.rows import TextRow, refuse_shared_rows
 from qplug.inputs.tokens import Windows
-from qplug.records import Calibration, Settings, Task, Workload
+from qplug.records import Calibration, Examples, Settings, Task, Workload
 
 _CAUSAL_LENGTH = 512
 _OTHER_LENGTH = 128
+# The most tokens of a row, for a model that states no limit.
+_ROW_LENGTH = 512
+_BUILT_IN = "built-in text"
 _EVALUATION_WINDOWS = 8
 _CALIBRATION_WINDOWS = 32
 # Sampling goes token by token, so a CPU gets short windows.
@@ -42,69 +49,137 @@ two eggs and far too much ginger, and she said that nobody had ever missed a boa
 """
 
 
-def text_workload(model: Any, tokenizer: Any, settings: Settings) -> Workload:
-    """The timed call, evaluation and calibration of a causal LM, a text encoder or an encoder-decoder.
+@dataclass(frozen=True)
+class _Inputs:
+    """Holds the timed call's tokens [batch, length], and what `--data` and `--calibration` gave."""
 
-    `model` is a transformers model on its device. Without a `tokenizer` the call gets random tokens, and
-    files cannot be read. Both files are read now, so that a fault in one shows before any work is done.
+    timed: Tensor
+    name: str
+    evaluation: Sequence[dict[str, Any]] = ()
+    samples: int = 0
+    examples: Examples | None = None
+    calibration: Callable[[], Calibration] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def text_workload(
+    model: Any, tokenizer: Any, settings: Settings, *, sentence_transformer: Path | None = None
+) -> Workload:
+    """Make the timed call, evaluation and calibration of a transformers model that reads text.
+
+    `model` is on its device. Without a `tokenizer` the call gets random tokens, and files cannot be read.
+    Both files are read now, so that a fault in one shows before any work is done. `sentence_transformer` is
+    the folder in which that library keeps an embedding model's pooling and prompts.
     """
     check_data_paths(settings)
-    task = task_of(model)
+    task = task_of(model.eval())
     batch, length = settings.batch or 1, _window_length(model, tokenizer, task, settings.seq_len)
-    evaluation: list[dict[str, Any]] = []
-    warnings: tuple[str, ...] = ()
-    calibration: Callable[[], Calibration] | None = None
-    if task == "causal-lm":
-        calibration = functools.partial(_sampled_calibration, model, length, settings)
-
     if tokenizer is None:
         if settings.data or settings.calibration:
             raise UsageError("this model has no tokenizer to read text with; save one in the model's folder")
         generator = torch.Generator().manual_seed(settings.seed)
         timed = torch.randint(_vocabulary_size(model), (batch, length), generator=generator)
-        inputs = "random tokens"
+        inputs = _Inputs(timed, "random tokens")
+    elif task == "causal-lm":
+        inputs = _windows(model, Windows(tokenizer, length), settings)
     else:
-        cut = Windows if task == "causal-lm" else Windows.with_special_tokens
-        windows = cut(tokenizer, length)
-        timed, inputs, held_out = windows.repeat(PASSAGE, batch), "built-in text", None
-        if settings.data:
-            data = TextSource(settings.data, settings.column)
-            held_out = windows.read(data, settings.samples, _EVALUATION_WINDOWS, "--samples")
-            evaluation, warnings = _batches(model, held_out), data.warnings
-            timed, inputs = held_out[torch.arange(batch) % len(held_out)], data.name
-        if settings.calibration:
-            source = TextSource(settings.calibration, settings.column, calibration=True)
-            calibration = _file_calibration(model, windows, source, settings, held_out)
+        inputs = _rows(model, Windows.with_special_tokens(tokenizer, length), settings, sentence_transformer)
 
-    details: dict[str, str | int] = {"batch": batch, "seq_len": length, "inputs": inputs}
+    sampled = functools.partial(_sampled_calibration, model, length, settings)
+    details: dict[str, str | int] = {"batch": batch, "seq_len": inputs.timed.shape[1], "inputs": inputs.name}
     return Workload(
-        model.eval(),
-        kwargs=_call(model, timed),
+        model,
+        kwargs=text_call(model, {"input_ids": inputs.timed}),
         task=task,
-        evaluation=evaluation,
-        calibration=calibration,
+        evaluation=inputs.evaluation,
+        calibration=inputs.calibration or (sampled if task == "causal-lm" else None),
         companions={} if tokenizer is None else {"tokenizer": tokenizer},
-        details=details | ({"samples": len(evaluation)} if evaluation else {}),
-        warnings=warnings,
+        details=details | ({"samples": inputs.samples} if inputs.samples else {}),
+        warnings=inputs.warnings,
+        examples=inputs.examples,
     )
 
 
 def task_of(model: Any) -> Task:
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        return "classifier"
     if model.config.is_encoder_decoder:
         return "encoder-decoder"
     return "causal-lm" if model.can_generate() else "encoder"
+
+
+def _windows(model: Any, windows: Windows, settings: Settings) -> _Inputs:
+    """A causal language model reads its data as one stream, which is cut into windows."""
+    batch, held_out = settings.batch or 1, None
+    inputs = _Inputs(windows.repeat(PASSAGE, batch), _BUILT_IN)
+    if settings.data:
+        data = TextSource(settings.data, settings.column)
+        held_out = windows.read(data, settings.samples, _EVALUATION_WINDOWS, "--samples")
+        timed = held_out[torch.arange(batch) % len(held_out)]
+        inputs = _Inputs(timed, data.name, _batches(model, held_out), len(held_out), warnings=data.warnings)
+    if settings.calibration:
+        source = TextSource(settings.calibration, settings.column, calibration=True)
+        inputs = replace(inputs, calibration=_file_calibration(model, windows, source, settings, held_out))
+    return inputs
+
+
+def _rows(model: Any, windows: Windows, settings: Settings, sentence_transformer: Path | None) -> _Inputs:
+    """Any other model reads each row by itself, as its users would give it."""
+    batch = settings.batch or 1
+    inputs = _Inputs(windows.repeat(PASSAGE, batch), _BUILT_IN)
+    if not (settings.data or settings.calibration):
+        return inputs
+    longest = settings.seq_len or _position_limit(model, windows.tokenizer) or _ROW_LENGTH
+    task = row_task(model, windows.tokenizer, longest, settings, sentence_transformer)
+    held_out: list[TextRow] = []
+    if settings.data:
+        data = TextSource(settings.data, settings.column)
+        held_out = task.read(data, settings.samples)
+        evaluation, examples = task.evaluate(held_out, data.warn)
+        typical = _typical_tokens(evaluation)
+        # Rows of one length need no mask, so a CUDA graph can hold the timed call.
+        timed = typical.repeat(batch, 1)
+        if settings.seq_len:
+            timed = windows.fill(
+                typical[len(windows.prefix) : -len(windows.suffix) or None].tolist() or [0], batch
+            )
+        samples = sum(not row.is_corpus_only for row in held_out)
+        inputs = _Inputs(timed, data.name, evaluation, samples, examples, warnings=data.warnings)
+    if settings.calibration:
+        source = TextSource(settings.calibration, settings.column, calibration=True)
+        rows = task.read(source, settings.calibration_samples, calibration=True)
+        refuse_shared_rows(held_out, rows)
+        origin = f"{len(rows)} rows of {source.name}"
+        inputs = replace(
+            inputs, calibration=lambda: Calibration(task.calibrate(rows), origin, source.warnings)
+        )
+    return inputs
+
+
+def _typical_tokens(batches: Sequence[dict[str, Any]]) -> Tensor:
+    """Return the tokens [length] of the row whose length is the median."""
+    rows: list[Tensor] = [
+        tokens[mask.bool()]
+        for batch in batches
+        for tokens, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    return sorted(rows, key=len)[len(rows) // 2]
 
 
 def _vocabulary_size(model: Any) -> int:
     return int(model.config.get_text_config().vocab_size)
 
 
-def _window_length(model: Any, tokenizer: Any, task: Task, asked: int | None) -> int:
+def _position_limit(model: Any, tokenizer: Any) -> int | None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limit = positions if positions and positions > 0 else None
-    if limit and tokenizer is not None and task != "causal-lm":
-        # RoBERTa and its kin reserve two of their positions, which only the tokenizer says.
-        limit = min(limit, tokenizer.model_max_length)
+    if not positions or positions < 0:
+        return None
+    # RoBERTa and its kin reserve two of their positions, which only the tokenizer says.
+    return int(positions if tokenizer is None else min(positions, tokenizer.model_max_length))
+
+
+def _window_length(model: Any, tokenizer: Any, task: Task, asked: int | None) -> int:
+    limit = _position_limit(model, None if task == "causal-lm" else tokenizer)
     if asked is None:
         default = _CAUSAL_LENGTH if task == "causal-lm" else _OTHER_LENGTH
         return min(default, limit or default)
@@ -115,21 +190,8 @@ def _window_length(model: Any, tokenizer: Any, task: Task, asked: int | None) ->
     return asked
 
 
-def _call(model: Any, tokens: Tensor) -> dict[str, Any]:
-    """The arguments for [batch, length] tokens. With no mask and no cache, a CUDA graph can hold the call."""
-    tokens = tokens.to(model.device)
-    call: dict[str, Any] = {"input_ids": tokens}
-    accepted = inspect.signature(model.forward).parameters
-    if "decoder_input_ids" in accepted:
-        start = getattr(model.config, "decoder_start_token_id", None) or 0
-        call["decoder_input_ids"] = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=start)
-    if "use_cache" in accepted:
-        call["use_cache"] = False
-    return call
-
-
 def _batches(model: Any, windows: Tensor) -> list[dict[str, Any]]:
-    return [_call(model, window.clone()) for window in windows.split(1)]
+    return [text_call(model, {"input_ids": window.clone()}) for window in windows.split(1)]
 
 
 def _file_calibration(

@@ -13,6 +13,7 @@ from qplug.errors import UsageError
 Warn = Callable[[str], None]
 
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SOUND_SUFFIXES = {".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
 MAX_CHARACTERS = 2**24
 TOO_LONG = f"is longer than {MAX_CHARACTERS:,} characters, which is the limit"
 # What is left of an emoji when a program cuts a text by UTF-16 units. No tokenizer takes it.

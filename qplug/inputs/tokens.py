@@ -58,8 +58,11 @@ class Windows:
 
     def repeat(self, text: str, count: int) -> Tensor:
         """[count, length], filled with `text` over and over."""
-        tokens = itertools.cycle(self._encode(text))
-        return self._cut(list(itertools.islice(tokens, count * self.text_length)), count)
+        return self.fill(self._encode(text), count)
+
+    def fill(self, tokens: list[int], count: int) -> Tensor:
+        """[count, length], filled with `tokens` over and over."""
+        return self._cut(list(itertools.islice(itertools.cycle(tokens), count * self.text_length)), count)
 
     def refuse_overlap(self, evaluation: Tensor, calibration: Tensor, *, chats: bool) -> None:
         """Catches a copy in another encoding or format, and an excerpt."""
@@ -72,7 +75,7 @@ class Windows:
             raise UsageError(SAME_DATA)
 
     def _passages(self, windows: Tensor, size: int) -> Counter[int]:
-        tokens = windows[:, len(self.prefix) : self.length - len(self.suffix)].flatten().tolist()
+        tokens = windows.flatten().tolist()
         return Counter(hash(tuple(tokens[start : start + size])) for start in range(len(tokens) - size + 1))
 
     def _encode(self, text: str) -> list[int]:

@@ -66,6 +66,16 @@ def write_sample(model: Any, tokenizer: Any, prompt: str, max_tokens: int) -> st
     return str(tokenizer.decode(written[0, start:], skip_special_tokens=True))
 
 
+def time_answer(model: Any, prompt: Tensor, count: int) -> float:
+    """Return the milliseconds in which an encoder-decoder writes `count` tokens, with its own beams."""
+    beams, start = model.generation_config.num_beams or 1, perf_counter()
+    # Reading the tokens waits for the device.
+    generate_exactly(
+        model, prompt, count, num_beams=beams, disable_compile=True, return_dict_in_generate=False
+    ).cpu()
+    return 1e3 * (perf_counter() - start)
+
+
 def time_generation(model: Any, prompt: Tensor, count: int, **arguments: Any) -> tuple[float, float]:
     """Return the milliseconds until the first of `count` tokens, and from there until the last."""
     arrivals, start = TokenClock(), perf_counter()

@@ -29,10 +29,10 @@ DEVICE = Clock("device", "device_ms", "device_speedup")
 DECODE = Clock("decode", "decode_step_ms", "decode_speedup")
 CLOCKS = (EAGER, DEVICE, DECODE)
 
-# Measures of distance from the baseline's output, the one closest to the user's task first.
-QUALITY = ("image_psnr_db", "kl", "rel_error", "psnr_db")
-# The measures of what the user's task gets. Where there is one, the output's raw error matters little.
-TASK_QUALITY = ("image_psnr_db", "kl", "top1_agreement", "cosine")
+# The 95% interval's width, as a share of the value, beyond which a timing is called noisy.
+NOISY_WIDTH = 0.2
+# These are scored against the data's labels, and each has a paired `_change` from the baseline's.
+LABELLED = ("accuracy", "spearman", "ndcg_at_10", "chrf", "wer")
 
 
 def number(value: float) -> str:
@@ -85,6 +85,10 @@ class Style:
     shows_interval: bool = False
 
 
+def _score(label: str, form: Callable[[float], str], better: Literal["higher", "lower"] = "higher") -> Style:
+    return Style(label, "quality", form, better, shows_interval=True)
+
+
 # In the order of a table's columns.
 STYLES = {
     "latency_ms": Style("latency ms", "speed"),
@@ -97,6 +101,7 @@ STYLES = {
     "host_us": Style("host µs", "speed"),
     "host_ratio": Style("host time ratio", "speed", ratio),
     "tops": Style("TOPS", "speed", better="higher"),
+    "prompt_tokens_per_s": Style("prompt tokens/s", "speed", better="higher"),
     "decode_tokens_per_s": Style("decode tokens/s", "speed", better="higher"),
     "graphed_tokens_per_s": Style("graphed tokens/s", "speed", better="higher"),
     "decode_step_ms": Style("decode step ms", "speed"),
@@ -119,10 +124,23 @@ STYLES = {
         "perplexity", "quality", lambda value: f"{value:.2f}" if value < 1e3 else number(value)
     ),
     "kl": Style("KL", "quality"),
-    "top1_agreement": Style("top-1 agreement", "quality", _share, "higher", shows_interval=True),
-    "cosine": Style("cosine", "quality", "{:.4f}".format, "higher", shows_interval=True),
-    "accuracy": Style("accuracy", "quality", _share, "higher", shows_interval=True),
-    "accuracy_change": Style("accuracy change", "quality", _points, "higher", shows_interval=True),
+    "top1_agreement": _score("top-1 agreement", _share),
+    "cosine": _score("cosine", "{:.4f}".format),
+    "neighbour_overlap": _score("neighbour overlap", _share),
+    "output_match": _score("output match", _share),
+    "chrf_to_baseline": _score("chrF to baseline", "{:.1f}".format),
+    "wer_to_baseline": _score("WER to baseline", _share, "lower"),
+    "box_map_to_baseline": _score("box mAP to baseline", "{:.3f}".format),
+    "accuracy": _score("accuracy", _share),
+    "accuracy_change": _score("accuracy change", _points),
+    "spearman": _score("Spearman", "{:.3f}".format),
+    "spearman_change": _score("Spearman change", "{:+.3f}".format),
+    "ndcg_at_10": _score("nDCG@10", "{:.3f}".format),
+    "ndcg_at_10_change": _score("nDCG@10 change", "{:+.3f}".format),
+    "chrf": _score("chrF", "{:.1f}".format),
+    "chrf_change": _score("chrF change", "{:+.1f}".format),
+    "wer": _score("WER", _share, "lower"),
+    "wer_change": _score("WER change", _points, "lower"),
     "trajectory_rel_error": Style("trajectory rel. error", "quality"),
     "trajectory_psnr_db": Style("trajectory PSNR dB", "quality", "{:.1f}".format, "higher"),
     "image_psnr_db": Style("image PSNR dB", "quality", "{:.1f}".format, "higher"),
@@ -142,8 +160,16 @@ def label(name: str) -> str:
     return style(name).label
 
 
+def _ratio_doubt(value: float, low: float, high: float) -> str:
+    if low <= 1 <= high:
+        return " (tie)"
+    if high - low > NOISY_WIDTH * value:
+        return f" ({low:.2f} to {high:.2f})"
+    return f" ±{max(value - low, high - value):.2f}"
+
+
 def show(metric: Metric, *, uncertainty: bool = True) -> str:
-    """A metric as a cell. A speed-up has the longer side of its interval, which spares times their own."""
+    """A metric as a cell. A speed-up has its uncertainty, which spares times their own."""
     appearance = style(metric.name, metric.unit)
     form = appearance.format
     text = form(metric.value)
@@ -153,7 +179,7 @@ def show(metric: Metric, *, uncertainty: bool = True) -> str:
         text += f" ±{metric.stderr:.2g}"
     elif uncertainty and metric.low is not None and metric.high is not None:
         if form is ratio:
-            text += f" ±{max(metric.value - metric.low, metric.high - metric.value):.2f}"
+            text += _ratio_doubt(metric.value, metric.low, metric.high)
         elif appearance.shows_interval:
             text += f" ({form(metric.low)} to {form(metric.high)})"
     return f"{text}*" if metric.simulated else text

@@ -81,8 +81,22 @@ def output_metrics(output: Any, reference: Any) -> list[Metric]:
     return metrics
 
 
+def _shared(reference: Any, output: Any) -> Any:
+    """Leave out the named outputs that the subject lacks, as a file that someone else exported may."""
+    if isinstance(reference, list) and isinstance(output, list) and len(reference) == len(output):
+        return list(map(_shared, reference, output))
+    if (
+        isinstance(reference, Mapping)
+        and isinstance(output, Mapping)
+        and output
+        and {*output} <= {*reference}
+    ):
+        return [reference[name] for name in output]
+    return reference
+
+
 def _pairs(output: Any, reference: Any) -> list[tuple[Tensor, Tensor]]:
-    ours, theirs = list(tensors_in(output)), list(tensors_in(reference))
+    ours, theirs = list(tensors_in(output)), list(tensors_in(_shared(reference, output)))
     shapes = [[list(tensor.shape) for tensor in side] for side in (ours, theirs)]
     if shapes[0] != shapes[1]:
         raise QplugError(f"the output has the shapes {shapes[0]}, but the baseline's has {shapes[1]}")

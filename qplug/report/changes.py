@@ -12,6 +12,7 @@ from qplug.measure.metrics import style
 from qplug.measure.statistics import median_interval
 from qplug.records import Metric
 from qplug.report.cards import by_card, card_of
+from qplug.report.columns import name_of
 from qplug.report.document import EMPTY, Cell, Column, Document, Notes, Table, nonempty, text_column
 from qplug.report.layout import layout_of
 from qplug.report.markdown import to_markdown
@@ -101,7 +102,7 @@ def render_comparison(comparison: Comparison, format: Format = "table") -> str:
 def _by_name(report: Report, with_cards: bool) -> dict[str, Result]:
     def name(result: Result) -> str:
         case = (f"{key}={x}" for key, x in sorted((result.case or {}).items()))
-        return " ".join([result.variant, *case, *([f"on {card_of(result, report)}"] if with_cards else [])])
+        return " ".join([name_of(result), *case, *([f"on {card_of(result, report)}"] if with_cards else [])])
 
     return {name(result): result for result in report.results}
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from qplug.measure.metrics import DEVICE, EAGER, STYLES, Clock, percent, show, style
 from qplug.report.document import EMPTY, Cell, Column, text_column
 from qplug.results import Case, Result
+from qplug.runtime import row_name
 
 _CASE_HEADERS = {"k": "K", "n": "N", "m": "M", "seq_len": "seq"}
 _FRACTIONS = ("sparsity", "outliers")
@@ -16,6 +17,11 @@ def value(result: Result | None, name: str) -> float | None:
     """A metric's value, if the row ran and has it."""
     metric = result.metrics.get(name) if result and result.status == "ok" else None
     return metric.value if metric else None
+
+
+def name_of(result: Result) -> str:
+    """Name a row in words, by its variant and its runtime."""
+    return row_name(result.variant, result.runtime)
 
 
 def metric_names(results: Iterable[Result]) -> list[str]:

@@ -10,13 +10,25 @@ from xml.etree.ElementTree import Element
 from qplug.measure.metrics import label, size
 from qplug.registry import REPORTS, find_entry_point
 from qplug.report.cards import by_card
-from qplug.report.document import Advice, Award, Document, Notes, Section, Table, nonempty
+from qplug.report.columns import name_of
+from qplug.report.document import (
+    Advice,
+    Award,
+    Document,
+    Notes,
+    Section,
+    Table,
+    filled,
+    nonempty,
+    text_column,
+)
 from qplug.results import Report, Result
 
 Figures = dict[str, list[Element]]
 
 # Notes say which path a backend took, so they are never hidden.
 _IN_BRIEF = ("Failed or skipped", "Warnings", "Notes")
+_CHANGED_IN_BRIEF = 2
 
 
 class Layout:
@@ -74,15 +86,19 @@ class Layout:
         return ", ".join(str(fact) for fact in facts if fact)
 
     def page_results(self) -> list[Section]:
-        return nonempty([*self.page_tables(), *_notes(self.report)])
+        return nonempty([*self.page_tables(), _changed_inputs(self.report), *_notes(self.report)])
 
     def document(self, wins_only: bool, wide: bool) -> Document:
         notes = _notes(self.report)
         blocks: list[Section]
         if not wide and (table := self.brief_table()):
-            blocks = [table, *(each for each in notes if each.title in _IN_BRIEF)]
+            blocks = [
+                table,
+                _changed_inputs(self.report, _CHANGED_IN_BRIEF),
+                *(each for each in notes if each.title in _IN_BRIEF),
+            ]
         else:
-            blocks = [*self.tables(wins_only), *notes, *self.conclusion()]
+            blocks = [*self.tables(wins_only), _changed_inputs(self.report), *notes, *self.conclusion()]
         return Document(self.heading(), nonempty(blocks), self.answer())
 
 
@@ -99,6 +115,23 @@ def layouts_of(report: Report) -> list[Layout]:
 def _layout_class(name: str) -> type[Layout]:
     kind: type[Layout] = find_entry_point(REPORTS, name).load()
     return kind
+
+
+def _changed_inputs(report: Report, most: int | None = None) -> Table:
+    """Set each variant's results beside the baseline's. A run at several shapes shows them for the first."""
+    by_name: dict[str, Result] = {}
+    for result in report.results:
+        by_name.setdefault(name_of(result), result)
+    rows = [(name, each) for name, result in by_name.items() for each in result.changed_inputs[:most]]
+    columns = [
+        text_column("input", (each.input for _, each in rows)),
+        *filled([text_column("expected", (each.expected for _, each in rows))]),
+        text_column("baseline's result", (each.baseline for _, each in rows)),
+        text_column("variant's result", (each.result for _, each in rows)),
+    ]
+    return Table(
+        "Inputs whose results changed most", [text_column("variant", (name for name, _ in rows))], columns, ()
+    )
 
 
 def _notes(report: Report) -> list[Notes]:
@@ -121,8 +154,8 @@ def _gather(results: Sequence[Result], sentences: Callable[[Result], Iterable[st
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for result in results:
         for sentence in sentences(result):
-            counts[sentence][result.variant] += 1
-    cases = Counter(result.variant for result in results)
+            counts[sentence][name_of(result)] += 1
+    cases = Counter(map(name_of, results))
 
     def name(variant: str, count: int) -> str:
         return variant if count == cases[variant] else f"{variant} ({count} of {cases[variant]} cases)"

@@ -12,7 +12,7 @@ from qplug.report.document import printable
 from qplug.results import Report, Result
 
 _BEFORE = ("variant", "status", "implementation", "layers_quantized", "layers_skipped")
-_AFTER = ("simulated", "reason", "warnings", "skip_reasons", "absent", "notes", "left_bytes")
+_AFTER = ("simulated", "reason", "warnings", "skip_reasons", "absent", "notes", "left_bytes", "runtime")
 _BOUNDS = ("low", "high", "stderr")
 
 
@@ -71,6 +71,7 @@ def _after(result: Result) -> list[str | None]:
         " | ".join(f"{name} ({reason})" for name, reason in result.absent.items()),
         " | ".join(result.notes),
         " | ".join(f"{reason} ({count})" for reason, count in result.left_bytes.items()),
+        result.runtime,
     ]
 
 

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from qplug.graphs.handle import graphed
+from qplug.inputs.answers import SHORT_ANSWER, generate_tokens, most_new_tokens
 from qplug.measure.clocks import Effort, Samples, time_whole
-from qplug.measure.generation import TokenClock, generate_exactly, time_generation
+from qplug.measure.generation import TokenClock, generate_exactly, time_answer, time_generation
 from qplug.measure.memory import call_peak_bytes
 from qplug.measure.metrics import DECODE
 from qplug.measure.outputs import tensors_in
@@ -24,6 +25,8 @@ from qplug.run.row import Row
 _GRAPHED_STEPS = 32
 # A CPU's step is long enough to time, and every round pays for the prompt again.
 _EAGER_STEPS = 8
+# An encoder-decoder writes as many tokens as the baseline's own answer has, or without data this many.
+_ANSWER_TOKENS = 16
 
 # `decode_tokens_per_s` comes from one call after a short prompt, which a slow model ends early.
 _RATE_PROMPT_TOKENS = 32
@@ -69,6 +72,8 @@ def eager_rate(workload: Workload, subject: nn.Module) -> Metric:
 class DecodingMeter:
     """Times a subject's steps in turn with the baseline's, through `qplug.graphed` if `graphs` is true.
 
+    An encoder-decoder's steps share the time of its encoder, so that their speed-up is that of `generate`.
+
     `time` may be called for the two models together or apart. `add_to` comes last.
     """
 
@@ -77,12 +82,15 @@ class DecodingMeter:
         graphs = graphs and workload.task == "causal-lm"
         self._subject, self._effort, self._graphs = subject, effort, graphs
         self._steps = _GRAPHED_STEPS if graphs else _EAGER_STEPS
+        self._has_encoder = workload.task != "causal-lm"
         self._first_token_ms: list[float] = []
         self._added_bytes = 0
         self._notes: list[str] = []
         self._prompt = _prompt(workload)
         room = _positions(workload) - self._steps - 1
-        if workload.task == "causal-lm" and 0 < room < self._prompt.shape[1]:
+        if self._has_encoder:
+            self._steps = _answer_length(workload)
+        elif 0 < room < self._prompt.shape[1]:
             self._prompt = self._prompt[:, :room]
             self._notes.append(f"decoded after {room} tokens, to stay within the model's positions")
 
@@ -126,10 +134,19 @@ class DecodingMeter:
             row.add(Metric(peak.name, max(peak.value, with_cache), "B"))
 
     def _step_ms(self, loop: Any, is_subject: bool) -> float:
+        if self._has_encoder:
+            return time_answer(loop, self._prompt, self._steps) / self._steps
         first_ms, rest_ms = time_generation(loop, self._prompt, 1 + self._steps)
         if is_subject:
             self._first_token_ms.append(first_ms)
         return rest_ms / self._steps
+
+
+def _answer_length(workload: Workload) -> int:
+    if workload.examples is None:
+        return most_new_tokens(workload.model, _ANSWER_TOKENS)
+    tokens = generate_tokens(workload.model, workload.kwargs, SHORT_ANSWER, return_dict_in_generate=True)
+    return most_new_tokens(workload.model, min(tokens.sequences.shape[1] - 1, SHORT_ANSWER))
 
 
 def _prompt(workload: Workload) -> Tensor:

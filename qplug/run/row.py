@@ -12,15 +12,17 @@ from qplug.compress.coverage import float_embedding_bytes, measure_coverage
 from qplug.compress.summary import Summary
 from qplug.errors import PluginError
 from qplug.layers.label import compressed_layers
-from qplug.measure.judge import NO_SMALLER, judge
+from qplug.measure.judge import DAMAGE_LIMITS, NO_SMALLER, judge
 from qplug.measure.memory import bits_per_weight, stored_bytes
-from qplug.measure.metrics import EAGER, Clock
+from qplug.measure.metrics import EAGER, LABELLED, Clock
 from qplug.measure.statistics import median_metric, ratios
-from qplug.records import Metric
+from qplug.records import ChangedInput, Metric, Skip
 from qplug.results import Case, Generation, LayerCounts, Result
 
+Finding = Metric | ChangedInput | Skip
+
 # Many plugins might give a metric such a name, so one that gives way can be replaced here without a fault.
-_COMMON_NAMES = {"accuracy", "accuracy_change", "cosine", "kl", "top1_agreement"}
+_COMMON_NAMES = {*LABELLED, *DAMAGE_LIMITS, "output_match"} - {"rel_error", "psnr_db", "image_psnr_db"}
 _MOSTLY_EMBEDDINGS = "float embeddings are most of the file; the option embeddings=true compresses them"
 
 
@@ -38,15 +40,16 @@ class Row:
     left_bytes: dict[str, int] = field(default_factory=dict)
     original_bytes: int | None = None
     generations: tuple[Generation, ...] = ()
+    changed_inputs: list[ChangedInput] = field(default_factory=list)
     replaceable: set[str] = field(default_factory=set)
 
     def add(self, *metrics: Metric) -> None:
         self.metrics.update((metric.name, metric) for metric in metrics)
 
-    def add_foreign(self, metrics: Metric | Iterable[Metric] | None, *, gives_way: bool = False) -> None:
+    def add_foreign(self, found: Finding | Iterable[Finding] | None, *, gives_way: bool = False) -> None:
         """Add what a plugin returned, all or nothing. Tensors and NumPy's numbers become plain ones."""
-        listed = metrics if isinstance(metrics, Iterable) else [] if metrics is None else [metrics]
-        plain = [_plain(metric) for metric in listed]
+        listed = list(found) if isinstance(found, Iterable) else [] if found is None else [found]
+        plain = [_plain(each) for each in listed if not isinstance(each, ChangedInput | Skip)]
         if gives_way:
             plain = [metric for metric in plain if metric.name not in _COMMON_NAMES & self.metrics.keys()]
         names = {metric.name for metric in plain}
@@ -56,6 +59,8 @@ class Row:
             self.replaceable | (names & _COMMON_NAMES) if gives_way else self.replaceable - names
         )
         self.add(*plain)
+        self.changed_inputs += [each for each in listed if isinstance(each, ChangedInput)]
+        self.warnings += [each.reason for each in listed if isinstance(each, Skip)]
 
     def add_times(
         self, clock: Clock, times: Sequence[float], baseline: Sequence[float] | None = None
@@ -106,6 +111,7 @@ class Row:
             notes=tuple(self.notes),
             left_bytes=dict(self.left_bytes),
             generations=self.generations,
+            changed_inputs=tuple(self.changed_inputs),
         )
         return judge(result, random_weights=self.random_weights)
 
@@ -131,8 +137,8 @@ def _plain(metric: object) -> Metric:
     low, high, stderr = (
         None if end is None else float(end) for end in (metric.low, metric.high, metric.stderr)
     )
-    samples = tuple(map(float, metric.samples))
+    samples, count = tuple(map(float, metric.samples)), metric.count and int(metric.count)
     # The unary plus makes a number of a bool.
     return Metric(
-        str(metric.name), +value, str(metric.unit), low, high, stderr, samples, bool(metric.simulated)
+        str(metric.name), +value, str(metric.unit), low, high, stderr, samples, bool(metric.simulated), count
     )

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from qplug.measure.metrics import QUALITY, Clock, label, style
-from qplug.report.columns import clocks_used, value
+from qplug.measure.judge import DAMAGE_LIMITS, deciding_quality
+from qplug.measure.metrics import Clock, label, style
+from qplug.report.columns import clocks_used, name_of, value
 from qplug.report.html.axes import Axis
 from qplug.report.html.elements import tag
 from qplug.results import BASELINE, Result
@@ -19,6 +20,13 @@ LEFT, RIGHT, TOP, BOTTOM = 56, 540, 48, 288
 # Rows with no error have no place on a logarithmic axis, and get a line of their own above it.
 EXACT_Y = 24
 EQUAL_PSNR = 100
+_ERRORS = ("kl", "rel_error")
+# What the baseline would score against itself, where that is not 0.
+_UNCHANGED = {
+    **dict.fromkeys(("psnr_db", "image_psnr_db"), EQUAL_PSNR),
+    **dict.fromkeys(("top1_agreement", "cosine", "neighbour_overlap", "box_map_to_baseline"), 1),
+    "chrf_to_baseline": 100,
+}
 # The room that a name takes, which only a browser could measure.
 LETTER_WIDTH, LINE_HEIGHT = 6.4, 14
 NAME_GAP = 9
@@ -47,14 +55,15 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
 def tradeoff_charts(all_results: Sequence[Result]) -> list[Element]:
     results = [result for result in all_results if result.status == "ok"]
     compressed = [result for result in results if not is_reference(result)]
-    metric = next((name for name in QUALITY if any(name in result.metrics for result in compressed)), None)
+    deciding = {each.name for result in compressed for each in deciding_quality(result)}
+    metric = next((name for name in (*DAMAGE_LIMITS, *sorted(deciding)) if name in deciding), None)
     if metric is None:
         return []
     axes = [_latency_axis(clock, results) for clock in reversed(clocks_used(results))]
     charts = []
     for title, costs in [*axes, _size_axis(results)]:
         points = [
-            Point(result.variant, cost, quality)
+            Point(name_of(result), cost, quality)
             for result, cost in zip(results, costs, strict=True)
             if cost and cost > 0 and (quality := _quality(result, metric)) is not None
         ]
@@ -63,7 +72,7 @@ def tradeoff_charts(all_results: Sequence[Result]) -> list[Element]:
     if not charts:
         return []
     return [
-        tag("p", "Up and left is better, and the scales are logarithmic."),
+        tag("p", "Up and left is better. Costs and errors have logarithmic scales."),
         tag("p", "Filled points are the Pareto front: nothing beats them on both axes."),
         tag("div", *charts, class_="charts"),
     ]
@@ -75,7 +84,7 @@ def _latency_axis(clock: Clock, results: Sequence[Result]) -> tuple[str, list[fl
     if not any(speedups):
         return label(clock.time), [value(result, clock.time) for result in results]
     costs = [
-        1.0 if result.variant == BASELINE else speedup and 1 / speedup
+        1 / speedup if speedup else 1.0 if result.variant == BASELINE else None
         for result, speedup in zip(results, speedups, strict=True)
     ]
     return f"relative {clock.name} time", costs
@@ -87,15 +96,14 @@ def _size_axis(results: Sequence[Result]) -> tuple[str, list[float | None]]:
 
 
 def _quality(result: Result, metric: str) -> float | None:
-    """Decibels as they are, and an error as its negative."""
-    measured = value(result, metric)
-    if is_reference(result):
-        return math.inf
+    """Return the figure, negated where lower is better, or infinity for an exact output."""
+    measured, sign = value(result, metric), 1 if style(metric).better == "higher" else -1
+    if measured is None and is_reference(result):
+        measured = _UNCHANGED.get(metric, 0)
     if measured is None:
         return None
-    if style(metric).better == "higher":
-        return math.inf if measured == EQUAL_PSNR else measured
-    return -measured if measured > 0 else math.inf
+    is_exact = measured <= 0 if metric in _ERRORS else "psnr" in metric and measured == EQUAL_PSNR
+    return math.inf if is_exact else sign * measured
 
 
 def _chart(points: Sequence[Point], title: str, metric: str) -> Element:
@@ -105,14 +113,15 @@ def _chart(points: Sequence[Point], title: str, metric: str) -> Element:
     }
     across = Axis([point.cost for point in points], LEFT, RIGHT, logarithmic=True)
     ends = (TOP, BOTTOM) if is_error else (BOTTOM, TOP)
-    up = Axis([*levels.values()] or [1], *ends, logarithmic=is_error)
+    up = Axis([*levels.values()] or [1], *ends, logarithmic=metric in _ERRORS)
     places = {
         point: (across.place(point.cost), up.place(levels[point]) if point in levels else EXACT_Y)
         for point in points
     }
 
     shapes = [tag("text", title, x=(LEFT + RIGHT) / 2, y=HEIGHT - 6, text_anchor="middle", class_="axis")]
-    for y, text in [(EXACT_Y, "exact"), *((up.place(tick), f"{tick:g}") for tick in up.ticks() if levels)]:
+    exact = [(EXACT_Y, "exact")] if len(levels) < len(points) else []
+    for y, text in [*exact, *((up.place(tick), f"{tick:g}") for tick in up.ticks() if levels)]:
         shapes.append(tag("line", x1=LEFT, x2=RIGHT, y1=y, y2=y))
         shapes.append(tag("text", text, x=LEFT - 6, y=y + 4, text_anchor="end", class_="tick"))
     for tick in across.ticks():

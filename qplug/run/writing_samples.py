@@ -18,6 +18,9 @@ _TOKENS = 32
 
 
 def write_samples(subject: nn.Module, workload: Workload, settings: Settings) -> tuple[Generation, ...]:
+    # A model that answered the user's own rows shows those instead.
+    if workload.examples and not settings.prompt:
+        return ()
     tokenizer = workload.companions["tokenizer"]
     return tuple(
         Generation(prompt, write_sample(subject, tokenizer, prompt, _TOKENS))

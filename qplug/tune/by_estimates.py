@@ -18,7 +18,7 @@ from qplug.results import BASELINE, Result
 from qplug.run.row import Row
 from qplug.tune import strategy
 from qplug.tune.delivery import folder_bytes
-from qplug.tune.estimates import Effects, loss_metric, sampled_estimates, unreached_units, with_guesses
+from qplug.tune.estimates import Effects, sampled_estimates, unreached_units, with_guesses
 from qplug.tune.evaluator import Evaluator
 from qplug.tune.goal import Limit, LimitMetric, SizeLimit
 from qplug.tune.job import TUNED, Milestone
@@ -54,7 +54,7 @@ class EstimatedSearch:
 
     def within_size(self, limit: SizeLimit) -> Outcome:
         """Find the mix with the least loss."""
-        menu, metric = self._menu, loss_metric(self._workload, self._calibration)
+        menu, metric = self._menu, self._evaluator.effect_metric
         effects = self._estimate(metric)
         unreached = [name for unit in unreached_units(menu, _layers_in(effects)) for name in unit]
         options = menu.options(with_guesses(menu, effects, unreached))
@@ -70,7 +70,7 @@ class EstimatedSearch:
 
     def within_quality(self, limit: Limit) -> Outcome:
         """Find the smallest mix that keeps to the limit."""
-        menu, effects = self._menu, self._estimate(limit.metric)
+        menu, effects = self._menu, self._estimate(self._evaluator.effect_metric)
         checked = self._evaluator.reached_in_checking(menu.model, _layers_in(effects))
         unreached = {unit[0] for unit in unreached_units(menu, set(checked))}
         options = [each for each in menu.options(effects) if each.unit not in unreached]
@@ -164,7 +164,7 @@ class EstimatedSearch:
         recipe = self._menu.recipe(strategy.variants_of(taken))
         result = measure(recipe)
         measured = result.metrics.get(limit.metric)
-        yield Attempt("first mix", recipe, result, limit.cautious_load(measured) <= 1)
+        yield Attempt("first mix", recipe, result, limit.cautious_load(result.metrics) <= 1)
         estimated = sum(each.effect for each in taken) or 1
         rate = limit.additive(measured.value) / estimated if measured else math.inf
         rate = min(max(rate, 1 / strategy.MAX_CUT), strategy.MAX_CUT)

@@ -32,8 +32,8 @@ def search_by_surveys(
     if not any(survey.result.status == "ok" for survey in surveys):
         return None
     surveys = [survey for survey in surveys if survey.effects]
-    if limit.metric == "top1_agreement":
-        surveys = strategy.in_agreement(surveys, limit)
+    if not evaluator.estimates_limit:
+        surveys = strategy.in_proportion(surveys, limit)
 
     with evaluator.layers_shown():
         layers = names_of(find_layers(baseline))

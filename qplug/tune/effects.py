@@ -38,12 +38,8 @@ def estimate_effects(
     metric: LimitMetric,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, float]:
-    """Each replacement's effect on the scale of `Limit.additive`: infinite if it makes NaN or overflows.
-
-    Agreement has no gradient, so its effects are KL's. `strategy.in_agreement` brings them to its scale.
-    """
-    scale = Scale(metric)
-    metric, sites = scale.metric, find_layers(model)
+    """Each replacement's effect on the scale of `Limit.additive`: infinite if it makes NaN or overflows."""
+    scale, sites = Scale(metric), find_layers(model)
     batches = judged_batches(batches)
     generator = torch.Generator(model_device(model)).manual_seed(0)
     sums: dict[str, float] = defaultdict(float)
@@ -65,7 +61,7 @@ class Scale:
     """What brings a sum of squared errors over some batches to the scale of `Limit.additive`."""
 
     def __init__(self, metric: LimitMetric) -> None:
-        self.metric: LimitMetric = "kl" if metric == "top1_agreement" else metric
+        self.metric = metric
         self._extent, self._peak = 0.0, 1.0
 
     def add(self, outputs: Sequence[Tensor]) -> None:

@@ -33,6 +33,9 @@ def loss_metric(workload: Workload, calibration: Calibration) -> LimitMetric:
     """Name what "the least loss" means: KL for a model that predicts, and else the output's error."""
     if workload.task == "causal-lm":
         return "kl"
+    # A detector's class scores say nothing of where its boxes lie.
+    if workload.task == "detector":
+        return "rel_error"
     output = run_batch(workload.model, calibration.batches[0])
     return "rel_error" if class_scores(output, workload.task) is None else "kl"
 

@@ -9,6 +9,7 @@ import gc
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from torch import nn
 
@@ -30,7 +31,8 @@ from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row, unchanged
 from qplug.run.workloads import choose_device
 from qplug.tune.effects import estimate_effects, judged_batches
-from qplug.tune.goal import Limit, LimitMetric
+from qplug.tune.estimates import loss_metric
+from qplug.tune.goal import TASK_METRICS, Limit, LimitMetric
 from qplug.tune.job import TUNED, Tune
 from qplug.tune.journal import Journal
 from qplug.tune.reach import reached_layers
@@ -85,6 +87,45 @@ class Evaluator:
     def layer_calls(self) -> LayerCalls:
         with self.layers_shown():
             return LayerCalls(self._workload)
+
+    @functools.cached_property
+    def effect_metric(self) -> LimitMetric:
+        """Name the metric by which the layers' effects are estimated."""
+        own: list[LimitMetric] = [
+            name for name in get_args(LimitMetric) if name == self._job.goal.limit.metric
+        ]
+        return own[0] if own else loss_metric(self._workload, self._calibration)
+
+    @property
+    def estimates_limit(self) -> bool:
+        """Tell whether the effects are on the limit's scale. Pooling makes an output's error smaller."""
+        examples = self._workload.examples
+        is_pooled = examples is not None and examples.kind == "embedding"
+        return self.effect_metric == self._job.goal.limit.metric and not is_pooled
+
+    def anchored(self, limit: Limit) -> Limit:
+        """Return the limit with what an unchanged model scores, and refuse one that cannot be kept."""
+        # A language model's agreement is known without the minutes that its windows may take.
+        if not limit.is_on_task or (limit.metric == "top1_agreement" and self._workload.task == "causal-lm"):
+            return limit
+        # A shallow copy shares the baseline's layers, and is measured as any variant is.
+        same = copy.copy(self._workload.model)
+        metrics = self._remembered(
+            "unchanged", lambda: self._untimed(Row(TUNED), same, self._quick_meter)
+        ).metrics
+        if limit.metric not in metrics:
+            others = [name for name in (*TASK_METRICS, *get_args(LimitMetric)) if name in metrics]
+            raise UsageError(
+                f"this model has no {limit.metric} on this data; give --data that has the labels for it, "
+                f"or limit one of {', '.join(others)}"
+            )
+        limit = replace(limit, unchanged=metrics[limit.metric].value)
+        if not limit.additive(limit.value):
+            raise UsageError(
+                f"the uncompressed model has {limit.metric}={limit.unchanged:.4g}, so a limit of "
+                f"{limit.value:g} leaves no room for any loss; loosen it"
+            )
+        return limit
 
     def layers_shown(self) -> contextlib.AbstractContextManager[None]:
         """Gives the baseline the layers that variants make of experts and tables. Time no row meanwhile."""
@@ -142,7 +183,7 @@ class Evaluator:
         for attempt in rank(attempts, self.baseline, self.clock):
             result, model = self.finish(attempt.recipe)
             if holds(limit, result):
-                thin = [_THIN_MARGIN] if limit.cautious_load(result.metrics[limit.metric]) > 1 else []
+                thin = [_THIN_MARGIN] if limit.cautious_load(result.metrics) > 1 else []
                 notes = (f"this is {attempt.name}", *result.notes)
                 return attempt.recipe, model, replace(result, warnings=(*result.warnings, *thin), notes=notes)
         return None
@@ -170,6 +211,9 @@ class Evaluator:
     def _measure_baseline(self) -> Result:
         if self._job.goal.is_timed:
             return self._meter.baseline()
+        for name in self._job.metrics:
+            check = load_plugin(METRICS, name).hook.qplug_check_settings
+            check(workload=self._workload, settings=self._job.model.settings)
         return self._untimed(Row(BASELINE), self._workload.model, self._meter)
 
     def _untimed(self, row: Row, model: nn.Module, meter: ModelMeter) -> Result:
@@ -293,10 +337,8 @@ class Evaluator:
     def _effects(self, variant: str) -> dict[str, float]:
         replacements = self._replacements(variant)
         reached = {name: replacements[name] for name in self._reached(variant)}
-        limit = self._job.goal.limit
-        assert isinstance(limit, Limit)
         with self.layers_shown():
-            return self._effects_of(reached, limit.metric)
+            return self._effects_of(reached, self.effect_metric)
 
     def _effects_of(self, replacements: dict[str, nn.Module], metric: LimitMetric) -> dict[str, float]:
         progress = self.progress("finding each layer's effect")

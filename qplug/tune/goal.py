@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from qplug.measure.metrics import size
+from qplug.measure.metrics import LABELLED, size, style
 from qplug.records import Metric
 
-LimitMetric = Literal["rel_error", "psnr_db", "kl", "top1_agreement"]
+# A layer's effect on these follows from gradients.
+LimitMetric = Literal["rel_error", "psnr_db", "kl"]
+# These judge what comes of the outputs. Effects on them are taken to be in proportion.
+TASK_METRICS = (
+    *LABELLED,
+    *(f"{name}_change" for name in LABELLED),
+    *("top1_agreement", "cosine", "neighbour_overlap", "output_match"),
+    *("chrf_to_baseline", "wer_to_baseline", "box_map_to_baseline"),
+)
 Objective = Literal["latency", "size", "decode"]
 ClockName = Literal["eager", "device"]
 
@@ -19,39 +28,49 @@ MAX_LOAD = 0.9
 
 @dataclass(frozen=True)
 class Limit:
-    """A bound on one metric of the report: a floor for PSNR and agreement, and a ceiling for the others."""
+    """A bound on one metric of the report: a floor where higher is better, and else a ceiling.
 
-    metric: LimitMetric
+    unchanged: what a model that equals the baseline scores by one of `TASK_METRICS`. Losses count from there.
+    """
+
+    metric: str
     value: float
+    unchanged: float = 1
 
     @property
-    def is_on_predictions(self) -> bool:
-        return self.metric in ("kl", "top1_agreement")
+    def is_on_task(self) -> bool:
+        return self.metric in TASK_METRICS
 
     @property
     def plugins(self) -> tuple[str, ...]:
         """The built-in metric plugins that measure it, each for its own kinds of model."""
-        return ("language", "output") if self.is_on_predictions else ("output",)
+        return ("language", "output") if self.metric in ("kl", "top1_agreement") else ("output",)
 
     def additive(self, value: float) -> float:
         """A value of the metric on the scale on which independent errors add up."""
         if self.metric == "psnr_db":
             return math.pow(10, -value / 10)
-        if self.metric == "top1_agreement":
-            # The chance that noise overturns a prediction grows with its size, and it is variances that add.
-            return (1 - value) ** 2
-        return value * value if self.metric == "rel_error" else value
+        if not self.is_on_task:
+            return value * value if self.metric == "rel_error" else value
+        lost = max(self._worse * (value - self.unchanged), 0) / (100 if "chrf" in self.metric else 1)
+        # The chance that noise overturns an answer grows with its size, and it is variances that add.
+        return 2 * lost if self.metric == "cosine" else lost**2
 
     def load(self, value: float) -> float:
         """The share of the limit that a value of the metric uses up. The limit holds up to 1."""
         return self.additive(value) / self.additive(self.value)
 
-    def cautious_load(self, measured: Metric | None) -> float:
+    def cautious_load(self, metrics: Mapping[str, Metric]) -> float:
         """The load with a margin for other inputs: a fixed one, or two standard errors if that is more."""
-        if measured is None:
+        if (measured := metrics.get(self.metric)) is None:
             return math.inf
-        doubt = 2 * (measured.stderr or 0) * (-1 if self.metric == "top1_agreement" else 1)
+        # What the baseline gets wrong as well is no doubt about the loss.
+        doubt = 2 * (metrics.get(f"{self.metric}_change", measured).stderr or 0) * self._worse
         return max(self.load(measured.value) / MAX_LOAD, self.load(measured.value + doubt))
+
+    @property
+    def _worse(self) -> int:
+        return -1 if style(self.metric).better == "higher" else 1
 
 
 @dataclass(frozen=True)

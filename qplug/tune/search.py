@@ -63,7 +63,7 @@ def search(job: Tune, send: Send) -> None:
         workload = replace(workload, model=float_model(workload.model))
         facts = replace(facts, warnings=(*facts.warnings, warning))
     limit, out, context = job.goal.limit, Path(job.out), _context(job, workload)
-    if isinstance(limit, Limit) and limit.is_on_predictions and not _predicts(workload):
+    if limit.metric in ("kl", "top1_agreement") and not _predicts(workload, limit.metric):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"
         raise UsageError(f"{flag} needs a causal language model or a classifier, and --data to measure it on")
     target: Target = CheckpointTarget(workload, out)
@@ -89,6 +89,8 @@ def search(job: Tune, send: Send) -> None:
 
     evaluator = Evaluator(job, workload, calibration, journal, send)
     send(evaluator.baseline)
+    if isinstance(limit, Limit):
+        limit = evaluator.anchored(limit)
     if job.survey:
         send(evaluator.survey(job.survey).result)
         return
@@ -125,9 +127,12 @@ def _context(job: Tune, workload: Workload) -> Context:
 
 
 @torch.no_grad()
-def _predicts(workload: Workload) -> bool:
-    if not workload.evaluation or workload.task == "causal-lm":
+def _predicts(workload: Workload, metric: str) -> bool:
+    if not workload.evaluation or workload.task in ("causal-lm", "encoder-decoder"):
         return bool(workload.evaluation)
+    # A reranker's one score agrees or not, but is no distribution whose KL could be estimated.
+    if workload.examples and (workload.examples.kind != "class" or metric != "kl"):
+        return workload.examples.kind == "class"
     return class_scores(run_batch(workload.model, workload.evaluation[0]), workload.task) is not None
 
 

@@ -97,16 +97,16 @@ def uniform_attempt(
     return Attempt(f"{variant} where the data reaches", recipe, result, holds(limit, result))
 
 
-def in_agreement(surveys: Sequence[Survey], limit: Limit) -> list[Survey]:
-    """The surveys, with their effects on KL turned into effects on the share of changed predictions.
+def in_proportion(surveys: Sequence[Survey], limit: Limit) -> list[Survey]:
+    """Turn the surveys' effects on the model's outputs into effects on the limit's metric.
 
-    How many predictions a given KL overturns depends on the model, so the uniform variants' rows tell. Each
-    is weighed by its KL, because a variant that changes few predictions says little.
+    How many answers a given error overturns depends on the model, so the uniform variants' rows tell. Each
+    is weighed by its error, because a variant that changes few answers says little.
     """
-    rows = [survey.result.metrics for survey in surveys]
-    rows = [row for row in rows if {"kl", limit.metric} <= row.keys()]
-    changed = sum(limit.additive(row[limit.metric].value) for row in rows)
-    rate = changed / (sum(row["kl"].value for row in rows) or 1) or 1
+    totals = [(survey.result.metrics.get(limit.metric), sum(survey.effects.values())) for survey in surveys]
+    known = [(metric.value, total) for metric, total in totals if metric and math.isfinite(total)]
+    lost = sum(limit.additive(value) for value, _ in known)
+    rate = lost / (sum(total for _, total in known) or 1) or 1
     return [
         replace(survey, effects={name: rate * effect for name, effect in survey.effects.items()})
         for survey in surveys
@@ -163,7 +163,7 @@ def tighten(
             return
         recipe = spell(variants_of(taken))
         result = measure(recipe)
-        load = limit.cautious_load(result.metrics.get(limit.metric))
+        load = limit.cautious_load(result.metrics)
         yield Attempt(f"{name} {index + 1}", recipe, result, load <= 1)
         if load <= 1:
             return

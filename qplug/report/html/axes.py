@@ -17,7 +17,8 @@ class Axis:
         self._start, self._end, self._logarithmic = start, end, logarithmic
         low, high = self._linear(min(values)), self._linear(max(values))
         # The least margin gives a range to a single value.
-        margin = max(_MARGIN * (high - low), 0.05 if logarithmic else 1)
+        least = 0.05 if logarithmic else max(0.01 * abs(high), 0.001)
+        margin = max(_MARGIN * (high - low), least)
         self._low, self._high = low - margin, high + margin
 
     def place(self, value: float) -> float:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from qplug.measure.metrics import label, show
+from qplug.report.columns import name_of
 from qplug.report.html.elements import preformatted, tag
 from qplug.results import BASELINE, Result
 
@@ -36,7 +37,7 @@ def generations(results: Sequence[Result]) -> list[Element]:
     texts: dict[str, dict[str, str]] = {}
     for result in results:
         for generation in result.generations:
-            texts.setdefault(generation.prompt, {})[result.variant] = generation.text
+            texts.setdefault(generation.prompt, {})[name_of(result)] = generation.text
     elements = [tag("p", "Decoding is greedy, so after one changed word a text goes its own way.")]
     for prompt, by_variant in texts.items():
         cards = (tag("article", tag("h3", name), preformatted(text)) for name, text in by_variant.items())

@@ -39,10 +39,18 @@ def test_causal_windows_are_the_first_ones_with_no_special_tokens(workload_of):
     assert "only 2 of the usual 32" in calibration.warnings[0]
 
 
-def test_encoders_get_their_special_tokens(workload_of):
-    workload = workload_of("bert", data="abcdefg", seq_len=5)
-    assert workload.task == "encoder"
-    assert texts(workload.evaluation) == ["<s>abc</s>", "<s>def</s>"]
+def test_an_encoders_rows_stay_rows_with_their_special_tokens(workload_of):
+    workload = workload_of("bert", data="abcdefg\n\nx\n", calibration="no\nyes\n", seq_len=6)
+    assert workload.task == "encoder" and "1 of its texts reach the limit of 6" in workload.warnings[0]
+    (batch,), (other,) = workload.evaluation, workload.calibration().batches
+    assert texts([batch, other]) == ["<s>x</s><pad><pad><pad><s>abcd</s>", "<s>no</s><pad><s>yes</s>"]
+    assert batch["attention_mask"].sum(1).tolist() == [3, 6] and other["attention_mask"].sum() == 9
+
+
+def test_the_timed_call_is_a_row_of_the_median_length_unless_one_is_asked_for(workload_of):
+    data = "a\nbcd\nefghijkl\n"
+    assert texts([workload_of("bert", data=data, batch=2).kwargs]) == ["<s>bcd</s>" * 2]
+    assert texts([workload_of("bert", data=data, seq_len=9).kwargs]) == ["<s>bcdbcdb</s>"]
 
 
 def test_encoder_decoder_gets_a_shifted_target(workload_of):

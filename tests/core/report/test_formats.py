@@ -83,7 +83,7 @@ def test_the_terminal_gets_one_table_and_ends_with_the_answer():
 def test_long_names_and_many_figures_leave_it_one_table():
     text = render(sample_reports.language_report())
     assert len(re.findall("^-----", text, re.MULTILINE)) == 1
-    assert all(header in text for header in ("speed-up", "weights", "KL", "agreement", "change"))
+    assert all(header in text for header in ("speed-up", "weights", "KL", "change"))
 
 
 def test_exports_show_ratio_simulation_and_absences():

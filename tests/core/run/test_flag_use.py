@@ -25,7 +25,7 @@ USED = {
     "t5": f"{TEXT} prompt",
     "bert": TEXT,
     "vit": "batch data calibration calibration_samples",
-    "wav2vec2": "batch calibration_samples",
+    "wav2vec2": "batch data calibration calibration_samples",
     "unet-small": "batch seq_len calibration_samples height width",
     "UNet2DModel": "batch calibration_samples height width",
     "WanTransformer3DModel": "batch seq_len calibration_samples height width frames",

@@ -115,8 +115,18 @@ def test_limits():
     assert Limit("psnr_db", 40).load(43.0103) == pytest.approx(0.5)
     assert Limit("rel_error", 0.02).load(0.04) == pytest.approx(4)
     kl = Limit("kl", 0.08)
-    assert kl.cautious_load(Metric("kl", 0.07)) < 1 < kl.cautious_load(Metric("kl", 0.07, stderr=0.006))
-    assert kl.load(0.079) < 1 < kl.cautious_load(Metric("kl", 0.079))
+    steady, doubtful = ({"kl": Metric("kl", 0.07, stderr=stderr)} for stderr in (None, 0.006))
+    assert kl.cautious_load(steady) < 1 < kl.cautious_load(doubtful)
+    # Losses count from the baseline's own figure, in the direction that is worse, and a gain costs nothing.
+    accuracy, wer = Limit("accuracy", 0.88, unchanged=0.9), Limit("wer_change", 0.02, unchanged=0)
+    assert [accuracy.load(each) for each in (0.95, 0.89, 0.86)] == pytest.approx([0, 0.25, 4])
+    assert [wer.load(each) for each in (-0.01, 0.01, 0.04)] == pytest.approx([0, 0.25, 4])
+    paired = {
+        "accuracy": Metric("accuracy", 0.9, stderr=0.05),
+        "accuracy_change": Metric("", 0, stderr=0.005),
+    }
+    assert accuracy.cautious_load(paired) == pytest.approx(0.25)
+    assert kl.load(0.079) < 1 < kl.cautious_load({"kl": Metric("kl", 0.079)})
 
 
 def tightened(truth):

@@ -15,7 +15,7 @@ from qplug_metrics import intervals, output_hooks
 def measure(subject, workload):
     reference = workload.model(*workload.args, **workload.kwargs)
     metrics = output_hooks.qplug_measure(subject, workload, reference, workload.model)
-    return {metric.name: metric for metric in metrics}
+    return {metric.name: metric for metric in metrics if isinstance(metric, qplug.Metric)}
 
 
 @torch.no_grad()
@@ -114,9 +114,9 @@ def test_folders_named_for_labels_are_read_in_turn(tmp_path):
     for index, name in enumerate(("Tabby_cat", "crane", "great_dane")):
         write_images(tmp_path / "data" / name, range(50 * index, 50 * index + 4))
     workload = build(folder, data=tmp_path / "data", samples=5)
-    assert torch.cat(workload.labels).tolist() == [0, -1, 1, 0, -1]
+    assert workload.examples.targets == [0, None, 1, 0, None]
     assert "leaves out 1 of the folders" in workload.warnings[0] and "'crane'" in workload.warnings[0]
     guesses = [workload.model(**batch).logits.argmax().item() for batch in workload.evaluation]
     right = (guesses[0] == 0) + (guesses[2] == 1) + (guesses[3] == 0)
     assert measure(workload.model, workload)["accuracy"].value == pytest.approx(right / 3)
-    assert build(folder, data=tmp_path / "data" / "crane").labels == []
+    assert build(folder, data=tmp_path / "data" / "crane").examples.targets == ()

@@ -36,9 +36,8 @@ def test_a_folder_with_a_model_alone(tmp_path, kind, task):
 
 def test_speech(tmp_path):
     saved(tmp_path, tiny_transformer("wav2vec2"), transformers.Wav2Vec2FeatureExtractor())
-    workload = build(tmp_path, data=tmp_path)
+    workload = build(tmp_path)
     assert workload.task == "speech" and output_of(workload).isfinite().all()
-    assert "reads no audio files" in workload.unused_flags["data"]
 
 
 def test_folders_of_images(tmp_path):

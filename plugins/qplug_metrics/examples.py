@@ -1,0 +1,97 @@
+"""Has both models answer a workload's `Examples`, and scores the answers as their kind asks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import pkgutil
+import zlib
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+import qplug
+from qplug_metrics.findings import Finding
+from qplug_metrics.placement import baseline_in_place
+from qplug_metrics.predictions import agreement_on_texts
+
+# Each takes the examples, the subject's answers, and the baseline's unless the subject is the baseline.
+# They are imported on use, since most need a library of their own.
+_SCORERS = {
+    "class": "qplug_metrics.classes:score_classes",
+    "score": "qplug_metrics.classes:score_numbers",
+    "embedding": "qplug_metrics.similarity:score_embeddings",
+    "text": "qplug_metrics.texts:score_texts",
+    "transcript": "qplug_metrics.texts:score_transcripts",
+    "boxes": "qplug_metrics.boxes:score_boxes",
+}
+# These answers are tensors of one shape, whose error can be measured.
+_VECTORS = ("class", "score", "embedding")
+
+_known: WeakKeyDictionary[nn.Module, tuple[qplug.Examples, list[Any]]] = WeakKeyDictionary()
+
+
+def example_findings(
+    subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, reference: Any
+) -> list[Finding]:
+    examples = workload.examples
+    assert examples is not None
+    score = pkgutil.resolve_name(_SCORERS[examples.kind])
+    theirs = _baseline_answers(subject, baseline, workload, examples)
+    if subject is baseline:
+        own = qplug.output_metrics(*[theirs if examples.kind in _VECTORS else reference] * 2)
+        return [*(each for each in own if each.name == "nonfinite"), *score(examples, _finite(theirs), None)]
+    ours = _answers(subject, workload, examples)
+    if examples.kind in _VECTORS:
+        errors = qplug.output_metrics(torch.stack(ours), torch.stack(theirs))
+    else:
+        errors = qplug.output_metrics(qplug.run_batch(subject, workload.args or workload.kwargs), reference)
+    if workload.task == "encoder-decoder" and "tokenizer" in workload.companions:
+        errors += agreement_on_texts(subject, baseline, workload, theirs)
+    return [*errors, *score(examples, _finite(ours), _finite(theirs))]
+
+
+def _answers(model: nn.Module, workload: qplug.Workload, examples: qplug.Examples) -> list[Any]:
+    return [answer for batch in workload.evaluation for answer in examples.answer(model, batch)]
+
+
+def _finite(answers: list[Any]) -> list[Any]:
+    """The libraries refuse NaN, which `nonfinite` has counted already."""
+    return [each.nan_to_num(0, 1e4, -1e4) if isinstance(each, Tensor) else each for each in answers]
+
+
+def _baseline_answers(
+    subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, examples: qplug.Examples
+) -> list[Any]:
+    """The baseline answers once, for this process and for the run's other workers."""
+    if baseline in _known and _known[baseline][0] is examples:
+        return _known[baseline][1]
+    # The details tell the shapes of one run apart.
+    name = f"answers-{zlib.crc32(repr(sorted(workload.details.items())).encode())}.pt"
+    file = Path(workload.scratch, name) if workload.scratch else None
+    answers = _read(file) if file else None
+    if answers is None:
+        with baseline_in_place(subject, baseline):
+            answers = _answers(baseline, workload, examples)
+        if file:
+            _write(answers, file)
+    _known[baseline] = examples, answers
+    return answers
+
+
+def _read(file: Path) -> list[Any] | None:
+    with contextlib.suppress(OSError, pickle.UnpicklingError):
+        return list(torch.load(file, weights_only=True))
+    return None
+
+
+def _write(answers: list[Any], file: Path) -> None:
+    """A full disk costs only the time of answering again."""
+    partial = file.with_suffix(f".{os.getpid()}")
+    with contextlib.suppress(OSError, RuntimeError):
+        torch.save(answers, partial)
+        partial.replace(file)
