@@ -19,6 +19,7 @@ from qplug.codes import Codes
 from qplug.export_format import ExportFormat, ModelCard
 from qplug.records import (
     Backend,
+    ChangedInput,
     Context,
     Export,
     ExportPlan,
@@ -330,11 +331,12 @@ def qplug_measure(
     baseline: nn.Module,
     variant: str,
     settings: Settings,
-) -> Metric | Iterable[Metric] | None:
+) -> Metric | Iterable[Metric | ChangedInput | Skip] | None:
     """Measure one model. Runs once for the baseline and once for each variant, without gradients.
 
     `subject` is the compressed model, and `reference` is the baseline's output for the workload's call.
     `baseline` is the uncompressed model: it is `subject` itself in the baseline's row, and it waits on the
     CPU where both do not fit on the GPU. `variant` is the row's name. Each `Metric` becomes a column; return
-    `None` where none applies. An exception costs only this plugin's metrics, and the row says so.
+    `None` where none applies. Beside them, a `ChangedInput` is shown with the row, and a `Skip` becomes its
+    warning. An exception costs only this plugin's metrics, and the row says so.
     """

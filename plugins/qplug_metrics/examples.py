@@ -70,8 +70,9 @@ def _baseline_answers(
     """The baseline answers once, for this process and for the run's other workers."""
     if baseline in _known and _known[baseline][0] is examples:
         return _known[baseline][1]
-    # The details tell the shapes of one run apart.
-    name = f"answers-{zlib.crc32(repr(sorted(workload.details.items())).encode())}.pt"
+    # The details tell the shapes of one run apart. Another runtime's rows meet the baseline on the CPU.
+    shape = zlib.crc32(repr(sorted(workload.details.items())).encode())
+    name = f"answers-{shape}-{qplug.model_device(subject).type}.pt"
     file = Path(workload.scratch, name) if workload.scratch else None
     answers = _read(file) if file else None
     if answers is None:

@@ -40,7 +40,9 @@ def read_sounds(settings: Settings, rate: int) -> tuple[list[Sound], list[Sound]
     held_out, left = _read_folder("--data", settings.data, settings.samples, _EVALUATION_AMOUNT, rate)
     count = settings.calibration_samples
     others, _ = _read_folder("--calibration", settings.calibration, count, _CALIBRATION_AMOUNT, rate)
-    ours, theirs = ({hashlib.sha256(each.samples).digest() for each in side} for side in (held_out, others))
+    ours, theirs = (
+        {hashlib.sha256(each.samples.tobytes()).digest() for each in side} for side in (held_out, others)
+    )
     if ours & theirs:
         raise UsageError(SAME_DATA)
     warnings = []

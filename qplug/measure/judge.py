@@ -115,7 +115,10 @@ def _kind(name: str) -> str:
 
 def _nearest_to_task(result: Result) -> list[Metric]:
     present = [result.metrics[name] for name in UNLABELLED_LIMITS if name in result.metrics]
-    return [metric for metric in present if not (_is_of_tokens(metric) and "kl" in result.metrics)][:1]
+    # For a model that writes, KL says more than the many near ties that a faithful one overturns.
+    if "kl" in result.metrics and ("perplexity" in result.metrics or any(map(_is_of_tokens, present))):
+        present = [metric for metric in present if metric.name != "top1_agreement"]
+    return present[:1]
 
 
 def _is_of_tokens(metric: Metric) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qplug.measure.judge import deciding_quality
-from qplug.measure.metrics import EAGER, STYLES
+from qplug.measure.metrics import EAGER, LABELLED, STYLES
 from qplug.report.columns import (
     case_columns,
     implementation_column,
@@ -109,7 +109,8 @@ def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
     present = metric_names(results)
     main = next((clock for clock in CLOCKS_IN_ORDER if clock.time in present), EAGER)
     quality = [metric.name for result in results for metric in deciding_quality(result)]
-    needed = [main.time, main.baseline_time, main.speedup, size_metric(results), *quality, "accuracy_change"]
+    needed = [main.time, main.baseline_time, main.speedup, size_metric(results), *quality]
+    needed += [f"{name}_change" for name in LABELLED]
     spare = [
         "coverage",
         "perplexity",
@@ -123,7 +124,8 @@ def _deciding_metrics(results: Sequence[Result]) -> tuple[list[str], list[str]]:
             else []
         ),
         "graphed_tokens_per_s",
-        "accuracy",
+        "output_match",
+        *LABELLED,
     ]
     return [name for name in present if name in {*needed, *spare}], spare
 

@@ -134,6 +134,7 @@ def _in_order_of_merit(rows: Sequence[Result], results: Sequence[Result]) -> lis
 
 
 def _loss(result: Result) -> float:
+    """Rows that could be shipped share their deciding metric, since only damage makes another decide."""
     signs = (
         (metric, -1 if style(metric.name).better == "higher" else 1) for metric in deciding_quality(result)
     )

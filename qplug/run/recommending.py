@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from qplug.measure.judge import damage, deciding_quality
-from qplug.measure.metrics import DECODE, DEVICE, EAGER, label, percent, ratio, show, size
+from qplug.measure.judge import damage, deciding_quality, doubt, is_past_limit
+from qplug.measure.metrics import DECODE, DEVICE, EAGER, LABELLED, label, percent, ratio, show, size
 from qplug.records import Metric
 from qplug.report.columns import value
 from qplug.report.document import Advice
@@ -63,6 +63,9 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
     yield from checkpoint_cautions(usable, results, workload)
     for reason, rows in objections.items():
         yield f"Do not ship {_names(rows, 'or')}: {reason}."
+    for text in dict.fromkeys(filter(None, map(doubt, usable))):
+        names = _names([row for row in usable if doubt(row) == text], "and")
+        yield f"The quality of {names} looks sound, but is not certain: {text}."
     if usable and all(map(_leaves_much_in_tables, usable)):
         yield "Much of this model is embedding tables; add :embeddings=true to a variant to shrink them."
     if not (usable or objections):
@@ -71,7 +74,7 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
         yield f"qplug chose {chosen.replace(',', ', ')} for this model; name others as --backends."
     if workload.get("random_weights"):
         yield "The weights are random, so judge quality on a trained model."
-    elif "inputs" in workload and "samples" not in workload and workload.get("task") != "speech":
+    elif "inputs" in workload and "samples" not in workload:
         yield f"Quality was measured on {workload['inputs']}; give your own as --data."
 
 
@@ -175,8 +178,10 @@ def costs_of(result: Result, results: Sequence[Result], checkpoint: float | None
         elif not checkpoint and each == name and (kept := bytes_kept(result, results, name)):
             fact += f" ({percent(kept)} of the original)"
         facts.append(fact)
-    accuracies = [result.metrics[name] for name in ("accuracy", "accuracy_change") if name in result.metrics]
-    return ", ".join([*facts, *map(_spelled, [*deciding_quality(result), *accuracies])])
+    names = [metric.name for metric in deciding_quality(result)]
+    names += [name + ending for name in LABELLED for ending in ("", "_change")]
+    quality = [result.metrics[name] for name in dict.fromkeys(names) if name in result.metrics]
+    return ", ".join([*facts, *map(_spelled, quality)])
 
 
 def _speeds(result: Result) -> list[str]:
@@ -217,6 +222,8 @@ def _objection(result: Result, results: Sequence[Result]) -> str | None:
         return f"the output is badly damaged ({cause})"
     if not deciding_quality(result):
         return "the quality was not measured"
+    if is_past_limit(result) and (text := doubt(result)):
+        return f"the output may be damaged ({text})"
     # Either size will do, since a quick variant may hold a second copy of small weights.
     shares = [bytes_kept(result, results, name) for name in ("weight_bytes", "disk_bytes")]
     if min(filter(None, shares), default=0) > MAX_BYTES_KEPT:

@@ -164,7 +164,7 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
         send(replace(facts, warnings=warnings, fingerprint=own, embedding_share=share, against=against))
     else:
         _require_same(own, job.fingerprint)
-    return sharing_calibration(workload, Path(job.scratch, "calibration.pt"))
+    return sharing_calibration(replace(workload, scratch=job.scratch), Path(job.scratch, "calibration.pt"))
 
 
 def sharing_calibration(workload: Workload, stored: Path) -> Workload:

@@ -29,6 +29,7 @@ from qplug.run.compressing import compress
 from qplug.run.inspection import Candidate
 from qplug.run.measure_model import ModelMeter
 from qplug.run.row import Row, unchanged
+from qplug.run.scoring import check_settings
 from qplug.run.workloads import choose_device
 from qplug.tune.effects import estimate_effects, judged_batches
 from qplug.tune.estimates import loss_metric
@@ -211,9 +212,8 @@ class Evaluator:
     def _measure_baseline(self) -> Result:
         if self._job.goal.is_timed:
             return self._meter.baseline()
-        for name in self._job.metrics:
-            check = load_plugin(METRICS, name).hook.qplug_check_settings
-            check(workload=self._workload, settings=self._job.model.settings)
+        plugins = [load_plugin(METRICS, name) for name in self._job.metrics]
+        check_settings(plugins, self._workload, self._job.model.settings)
         return self._untimed(Row(BASELINE), self._workload.model, self._meter)
 
     def _untimed(self, row: Row, model: nn.Module, meter: ModelMeter) -> Result:

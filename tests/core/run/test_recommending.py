@@ -205,3 +205,16 @@ def test_the_best_pair_of_runtime_and_variant_goes_by_the_time_itself():
     assert texts(in_torch, floats)[0].startswith("For speed, ship the float model in onnxruntime")
     assert winners(in_torch, in_onnxruntime("baseline", 3.0, 1000, rel_error=0.9))["speed"] == "dense"
     assert texts(in_onnxruntime("baseline", 9.9, 1000)) == [NOTHING]
+
+
+@pytest.mark.parametrize(
+    ("agreement", "ships", "sentence"),
+    [
+        ((0.875, 0.53, 0.98), False, "Do not ship v: the output may be damaged (too few samples to tell by"),
+        ((1, 0.68, 1), True, "The quality of v looks sound, but is not certain: too few samples to tell by"),
+    ],
+)
+def test_too_few_samples_are_no_verdict(agreement, ships, sentence):
+    rows = row("baseline", weight_bytes=100), row("v", weight_bytes=30, top1_agreement=agreement)
+    text = " ".join(str(report_of(*rows)).split())
+    assert sentence in text and ("For size, ship v" in text) == ships and "badly" not in text
