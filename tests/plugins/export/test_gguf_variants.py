@@ -153,11 +153,11 @@ def test_granite_shrinks_to_a_third_and_answers_a_chat(tmp_path, pytestconfig):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     tokenizer, original = transformers.AutoTokenizer.from_pretrained(name), 2 * model.num_parameters()
-    variant = exports.planned(model, "int4", "gguf", {"tokenizer": tokenizer})
+    variant = exports.planned(model, "int4:method=nearest", "gguf", {"tokenizer": tokenizer})
     path = exported(model, tmp_path, variant, tokenizer=tokenizer)
     print(f"{path.stat().st_size / original:.3f} of {original} bytes")
     assert path.stat().st_size <= 0.35 * original
     text = pytestconfig.rootpath / "README.md"
     assert their_tokens(path, text) == tokenizer.encode(text.read_text(encoding="utf-8"))
-    question = ["-p", "What is the capital of France?", "--single-turn", "--temp", 0, "-n", 24, "-t", 1]
+    question = ["-p", "What is the capital of France?", "--single-turn", "--temp", 0, "-n", 10, "-t", 1]
     assert "Paris" in llama_cpp("cli", "-m", path, "-c", 512, *question).stdout
