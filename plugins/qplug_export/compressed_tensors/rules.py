@@ -30,7 +30,7 @@ FORMAT = "compressed-tensors"
 MIN_GROUP = 32
 INTEGERS = ("int2", "int3", "int4", "int5", "int6", "int8-weights")
 _PACKED = (*INTEGERS, "nvfp4", "mxfp4")
-_COMPANIONS = ("tokenizer", "processor", "unused_tensors")
+_COMPANIONS = ("tokenizer", "processor", "unused_tensors", "example_inputs")
 
 
 def check_architecture(model: Any, companions: Mapping[str, Any]) -> None:
