@@ -4,7 +4,7 @@
     python benchmarks/onnx_runtime.py google/vit-base-patch16-224
     python benchmarks/onnx_runtime.py microsoft/resnet-50
 
-All three come from one trace, and run on one thread with default options. The error is relative to FP32, and
+All are traced alike, and run on one thread with default options. The error is relative to FP32, and
 is that of each text's mean embedding, or of the logits of scikit-learn's two sample photographs.
 """
 
@@ -27,6 +27,9 @@ from tabulate import tabulate
 
 TEXT_SHAPES = ((1, 16), (4, 128))
 BATCHES = 16
+PEER = "quantize_dynamic"
+# Its most accurate settings: a scale for each output, and float embeddings and convolutions.
+CAREFUL = {"per_channel": True, "op_types_to_quantize": ["MatMul"]}
 
 
 def exported(model: str, backend: str, folder: Path, *flags: str) -> Path:
@@ -61,7 +64,7 @@ def text_inputs(model: str, data: Path) -> dict[str, list[dict]]:
 
 
 def image_inputs(model: str) -> dict[str, list[dict]]:
-    processor = transformers.AutoImageProcessor.from_pretrained(model)
+    processor = transformers.AutoProcessor.from_pretrained(model)
     return {"1 image": [dict(processor(each, return_tensors="np")) for each in load_sample_images().images]}
 
 
@@ -86,8 +89,12 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     flags = ["--calibration", arguments.calibration] if arguments.calibration else []
     paths = {"FP32": exported(arguments.model, "float", folder)}
     paths |= {each: exported(arguments.model, each, folder, *flags) for each in arguments.backends.split(",")}
-    paths["quantize_dynamic"] = folder / "quantize_dynamic.onnx"
-    quantize_dynamic(paths["FP32"], paths["quantize_dynamic"])
+    peers = {PEER: (paths["FP32"], {}), f"{PEER}, careful": (paths["FP32"], CAREFUL)}
+    if arguments.against:
+        peers[f"{PEER} of --against"] = (arguments.against, {})
+    for index, (name, (source, settings)) in enumerate(peers.items()):
+        paths[name] = folder / f"peer-{index}.onnx"
+        quantize_dynamic(source, paths[name], **settings)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in paths.items()}
@@ -98,11 +105,11 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
         for name, session in sessions.items():
             errors = np.linalg.norm(results(session, feeds) - reference, axis=1)
             speeds = (
-                np.median(np.divide(times[other], times[name])) for other in ("FP32", "quantize_dynamic")
+                np.median(np.divide(times[other], times[name])) for other in ("FP32", PEER)
             )
             error = (errors / np.linalg.norm(reference, axis=1)).mean()
             rows.append([shape, name, statistics.median(times[name]), *speeds, error])
-    headers = ["input", "model", "ms", "speed over FP32", "over quantize_dynamic", "error"]
+    headers = ["input", "model", "ms", "speed over FP32", f"over {PEER}", "error"]
     print(tabulate(rows, headers, floatfmt=".3f"))
 
 
@@ -111,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("--data", type=Path, help="a text file, for a model that reads text")
     parser.add_argument("--calibration", help="as qplug quantize takes it")
+    parser.add_argument("--against", type=Path, help="another exporter's FP32 file, to quantize too")
     parser.add_argument("--backends", default="dense")
     parser.add_argument("--seconds", type=float, default=10, help="for the timings of each shape")
     parser.add_argument("--folder", type=Path, help="keeps the exports for the next run")

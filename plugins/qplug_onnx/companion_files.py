@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,3 +21,15 @@ def write_companions(model: Any, companions: Mapping[str, Any], folder: Path) ->
     for role in ("tokenizer", "processor"):
         if role in companions:
             companions[role].save_pretrained(folder)
+    if (path := folder / "tokenizer_config.json").exists():
+        settings = _for_either_transformers(json.loads(path.read_bytes()))
+        path.write_text(json.dumps(settings, indent=2, ensure_ascii=False), "utf-8")
+
+
+def _for_either_transformers(settings: dict[str, Any]) -> dict[str, Any]:
+    """Spell a tokenizer's settings so that transformers 4 reads them too, which optimum runs on."""
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return settings
