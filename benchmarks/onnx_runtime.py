@@ -104,9 +104,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
         reference, times = results(sessions["FP32"], feeds), timings(sessions, feeds[0], arguments.seconds)
         for name, session in sessions.items():
             errors = np.linalg.norm(results(session, feeds) - reference, axis=1)
-            speeds = (
-                np.median(np.divide(times[other], times[name])) for other in ("FP32", PEER)
-            )
+            speeds = (np.median(np.divide(times[other], times[name])) for other in ("FP32", PEER))
             error = (errors / np.linalg.norm(reference, axis=1)).mean()
             rows.append([shape, name, statistics.median(times[name]), *speeds, error])
     headers = ["input", "model", "ms", "speed over FP32", f"over {PEER}", "error"]

@@ -31,9 +31,10 @@ class Codes:
     outer_scales: [N, blocks], the units that the scales are stored in, if the format has them.
     minimums, outer_minimums: as the scales and their units, if the format has them.
     is_sparse: whether two of each four values were pruned, and so are zero.
+    is_by_tap: whether they are a convolution's, with the channels of each tap side by side. The input's scale
+        and rotation are then over the channels.
 
-    The codes of stacked experts have one more axis in front. Those of a convolution have the channels of
-    each tap side by side, and there the input's scale and rotation are over the channels.
+    The codes of stacked experts have one more axis in front.
     """
 
     values: Tensor
@@ -48,6 +49,7 @@ class Codes:
     input_order: Tensor | None
     input_rotation: Tensor | None
     is_sparse: bool
+    is_by_tap: bool
 
     def __init__(
         self,
@@ -66,6 +68,7 @@ class Codes:
         input_order: Tensor | None = None,
         input_rotation: Tensor | None = None,
         is_sparse: bool = False,
+        is_by_tap: bool = False,
     ) -> None:
         if format is None:
             if bits is None:
@@ -76,7 +79,7 @@ class Codes:
         self.rounds_inputs, self.input_scale, self.input_order = rounds_inputs, input_scale, input_order
         self.zero_points, self.outer_scales = zero_points, outer_scales
         self.minimums, self.outer_minimums = minimums, outer_minimums
-        self.input_rotation, self.is_sparse = input_rotation, is_sparse
+        self.input_rotation, self.is_sparse, self.is_by_tap = input_rotation, is_sparse, is_by_tap
 
     @property
     def bits(self) -> int:

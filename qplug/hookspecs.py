@@ -192,11 +192,14 @@ def qplug_export_model(
 
 
 @hookspec(firstresult=True)
-def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> ExportFormat | None:
+def qplug_describe_format(
+    model: nn.Module, companions: Mapping[str, Any], example: Any
+) -> ExportFormat | None:
     """For an export format: say which variants it holds of this model, at how many bytes, and its defaults.
 
     Runs before the format's other hooks, on the float model or the compressed one. Raise `qplug.UsageError`
     for a model that it cannot hold at all. Without this hook a format cannot serve `qplug tune --export`.
+    `example` is a batch that the model can be traced on, or `None`. `qplug_write_format` gets it too.
     """
 
 
@@ -233,6 +236,7 @@ def qplug_write_format(
     companions: Mapping[str, Any],
     destination: Path,
     card: ModelCard,
+    example: Any,
 ) -> None:
     """For an export format: write the model into the empty folder `destination`, and leave it unchanged.
 

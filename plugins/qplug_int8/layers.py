@@ -44,6 +44,7 @@ class Int8Layer(nn.Module):
             input_scale=weights.input_scale,
             input_rotation=rotate(torch.eye(K_ALIGNMENT, device="cpu")) if weights.rotated else None,
             is_sparse=weights.sparse,
+            is_by_tap=isinstance(self, nn.Conv2d),
         )
 
     def _weights(self, channels: int) -> Int8Weights:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_onnx.companion_files import write_companions
-from qplug_onnx.examples import example_for
 from qplug_onnx.rules import VARIANTS, stored_bits, stored_block
 
 # These bound the bytes of nodes, names and small constants.
@@ -26,7 +25,6 @@ with `subfolder="onnx"`, or to sentence-transformers with `backend="onnx"`."""
 
 
 def describe(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
-    example_for(model, companions)
     return qplug.ExportFormat(
         variants=VARIANTS,
         layer_bytes=layer_bytes,

@@ -15,11 +15,10 @@ from transformers import PreTrainedModel
 import qplug
 from qplug_onnx.calls import named_arguments
 
-ROLE = "example_inputs"
 # torch takes a size of 1 for a constant.
 _BATCH, _LENGTH, _SIDE = 2, 7, 224
 _MAX_PROBED_LENGTH = 8192
-_GIVE_EXAMPLE = f"pass companions={{{ROLE!r}: batch}} to qplug.export, or give the model as file.py:function"
+_GIVE_EXAMPLE = "pass companions={'example_inputs': batch} to qplug.export, or use --model file.py:function"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +38,10 @@ class Example:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def example_for(model: Any, companions: Mapping[str, Any]) -> Example:
-    """Raises `UsageError` for a model that cannot be traced."""
+def example_for(model: Any, companions: Mapping[str, Any], batch: Any) -> Example:
+    """Take the user's batch where the model implies none. Raises `UsageError` if it cannot be traced."""
     name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
-    given = named_arguments(model, companions[ROLE]) if ROLE in companions else {}
+    given = {} if batch is None else named_arguments(model, batch)
     if isinstance(model, PreTrainedModel):
         if model.can_generate():
             raise qplug.UsageError(
@@ -53,7 +52,7 @@ def example_for(model: Any, companions: Mapping[str, Any]) -> Example:
             return Example(*_text(model, companions.get("tokenizer")), settings)
         if model.main_input_name == "pixel_values" and "input_ids" not in parameters and not given:
             given = _picture(model.config, companions.get("processor"))
-    elif isinstance(model, nn.Sequential) and hasattr(model, "encode"):
+    elif isinstance(model, nn.Sequential) and hasattr(model, "save_pretrained"):
         raise qplug.UsageError(f"onnx holds the transformer of a {name}; quantize model[0], and nothing else")
     tensors = {key: _for_tracing(value) for key, value in given.items() if isinstance(value, Tensor)}
     if not tensors:

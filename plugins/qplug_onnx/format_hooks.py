@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 
 @qplug.hookimpl
-def qplug_describe_format(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFormat:
+def qplug_describe_format(
+    model: nn.Module, companions: Mapping[str, Any], example: Any
+) -> qplug.ExportFormat:
     if reason := missing("onnx", "onnxruntime", "onnxscript"):
         raise qplug.UsageError(f"onnx needs {reason}")
     from qplug_onnx.description import describe
+    from qplug_onnx.examples import example_for
 
+    example_for(model, companions, example)
     return describe(model, companions)
 
 
@@ -30,16 +34,21 @@ def qplug_plan_format(backend: str, options: Any) -> Mapping[str, str]:
 
 
 @qplug.hookimpl
-def qplug_check_format(layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
+def qplug_check_format(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> Mapping[str, str]:
     from qplug_onnx.rules import misfits
 
-    return misfits(layers)
+    return misfits(model, layers)
 
 
 @qplug.hookimpl
 def qplug_write_format(
-    model: nn.Module, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], destination: Path
+    model: nn.Module,
+    layers: Mapping[str, qplug.Codes],
+    companions: Mapping[str, Any],
+    destination: Path,
+    example: Any,
 ) -> None:
+    from qplug_onnx.examples import example_for
     from qplug_onnx.writing import write
 
-    write(model, layers, companions, destination)
+    write(model, layers, companions, example_for(model, companions, example), destination)

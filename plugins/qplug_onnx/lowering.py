@@ -26,7 +26,7 @@ def lower(graph: ir.Graph, model: nn.Module, layers: Mapping[str, qplug.Codes]) 
     for node, name in placeholders.items():
         layer: Any = model.get_submodule(name)
         if name not in stored:
-            if reason := obstacle(name, codes := layers[name]):
+            if reason := obstacle(model, name, codes := layers[name]):
                 raise qplug.FormatError(reason)
             kind = Int8Layer if codes.rounds_inputs else WeightOnlyLayer
             stored[name] = kind(op, name, codes, layer.weight.shape[1], name in read)
@@ -41,8 +41,7 @@ def _lower_call(op: Nodes, node: ir.Node, stored: StoredLayer, layer: Any) -> No
     if not isinstance(layer, nn.Conv2d):
         _replace(op, node, stored.product(op, input, bias))
         return
-    if not isinstance(stored, Int8Layer) or layer.groups != 1 or layer.padding_mode != "zeros":
-        raise qplug.FormatError("only plain convolutions that round their inputs have an operator")
+    assert isinstance(stored, Int8Layer)
     last, gain, shift = _batch_norm_after(node, layer.out_channels)
     _replace(
         op, last, stored.convolve(op, input, layer, gain, shift if bias is None else bias * gain + shift)

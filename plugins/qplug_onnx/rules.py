@@ -28,17 +28,21 @@ def needed_options(backend: str, options: Any) -> dict[str, str]:
     return {"minimums": "false", "zero_point": "true"} if getattr(options, "minimums", False) else {}
 
 
-def misfits(layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
+def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
     """Map globs for the layers that no operator holds to the reasons."""
-    reasons = {name: reason for name, codes in layers.items() if (reason := obstacle(name, codes))}
+    reasons = {name: reason for name, codes in layers.items() if (reason := obstacle(model, name, codes))}
     held = {_of_any_block(name) for name in layers if name not in reasons}
     return {
         name if _of_any_block(name) in held else _of_any_block(name): why for name, why in reasons.items()
     }
 
 
-def obstacle(name: str, codes: qplug.Codes) -> str | None:
-    format = codes.format
+def obstacle(model: Any, name: str, codes: qplug.Codes) -> str | None:
+    format, layer = codes.format, model.get_submodule(name)
+    if hasattr(layer, "kernel_size") and not (
+        codes.is_by_tap and codes.rounds_inputs and layer.groups == 1 and layer.padding_mode == "zeros"
+    ):
+        return f"the convolution {name!r} is not laid out as those of dense are"
     if not format.is_integer or format.minimums:
         return f"the layer {name!r} has weights that are no integer multiples of a scale"
     if codes.input_order is not None:

@@ -15,7 +15,7 @@ from torch import nn
 
 import qplug
 from qplug_onnx.companion_files import write_companions
-from qplug_onnx.examples import Example, example_for
+from qplug_onnx.examples import Example
 from qplug_onnx.graph_files import GRAPH
 from qplug_onnx.lowering import lower
 from qplug_onnx.quicker import keep_norms_apart
@@ -27,9 +27,12 @@ MAX_INLINE_BYTES = 2**31 - 2**26
 
 
 def write(
-    model: nn.Module, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path
+    model: nn.Module,
+    layers: Mapping[str, qplug.Codes],
+    companions: Mapping[str, Any],
+    example: Example,
+    folder: Path,
 ) -> None:
-    example = example_for(model, companions)
     traced = trace(model, layers, example)
     onnxscript.optimizer.optimize(traced)
     lower(traced.graph, model, layers)

@@ -109,7 +109,7 @@ def fill_folder(
     model: nn.Module, folder: Path, plugin: Plugin, companions: Mapping[str, Any], calibration: str | None
 ) -> list[str]:
     """Write the format's files into an empty folder and give their names. The model card goes beside them."""
-    further = _with_unused(model, companions)
+    further = _for_hooks(model, companions)
     described = describe_format(plugin, model, companions)
     card = model_card(model, plugin.name, described.serving if described else "", calibration)
     if unused := _Watched(further.get(UNUSED, {})):
@@ -117,10 +117,15 @@ def fill_folder(
     layers = _LayerCodes(model, described)
     with torch.no_grad(), true_ties(model):
         plugin.hook.qplug_write_format(
-            model=model, layers=layers, companions=further, destination=folder, card=card
+            model=model,
+            layers=layers,
+            companions=further,
+            destination=folder,
+            card=card,
+            example=companions.get(EXAMPLE),
         )
     if sentence_files.ROLE in further and (folder / "config.json").exists():
-        sentence_files.write(folder, further[sentence_files.ROLE])
+        sentence_files.export(folder, further[sentence_files.ROLE])
     elif sentence_files.ROLE in further:
         warnings.warn(f"{plugin.name} left out sentence-transformers' pooling and prompts", stacklevel=2)
     if unread := sorted(unused.unread):
@@ -146,7 +151,7 @@ def codes_of(name: str, layer: nn.Module, label: LayerLabel, format: ExportForma
     if isinstance(codes, Skip):
         raise FormatError(f"the {label.backend} layer {name!r} {codes.reason}")
     traits = {
-        "convolution": len(label.shape) > 2 and "is a convolution",
+        "convolution": codes.is_by_tap and "is a convolution",
         "sparsity": codes.is_sparse and "is 2:4 sparse",
         "rotation": codes.input_rotation is not None and "has rotated inputs",
     }
@@ -163,13 +168,15 @@ def companions_of(workload: Workload) -> dict[str, Any]:
 
 
 def describe_format(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> ExportFormat | None:
-    companions = _with_unused(model, companions)
+    example, companions = companions.get(EXAMPLE), _for_hooks(model, companions)
     with true_ties(model):
-        described: ExportFormat | None = plugin.hook.qplug_describe_format(model=model, companions=companions)
+        described: ExportFormat | None = plugin.hook.qplug_describe_format(
+            model=model, companions=companions, example=example
+        )
     if described is None or sentence_files.ROLE not in companions:
         return described
     own, companion = described.float_bytes, companions[sentence_files.ROLE]
-    return replace(described, float_bytes=lambda: own() + sentence_files.written_bytes(companion))
+    return replace(described, float_bytes=lambda: own() + sentence_files.exported_bytes(companion))
 
 
 def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: Mapping[str, Any]) -> str:
@@ -177,7 +184,7 @@ def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: M
     resolved = resolve_variant(variant)
     backend = resolved.variant.backend
     core = {name: spell_value(value) for name, value in vars(resolved.core).items() if value is not None}
-    companions = _with_unused(model, companions)
+    companions = _for_hooks(model, companions)
     with true_ties(model):
         needed = plugin.hook.qplug_plan_format(
             model=model, companions=companions, backend=backend, options=resolved.options, core_options=core
@@ -188,8 +195,9 @@ def settle_variant(plugin: Plugin, variant: str, model: nn.Module, companions: M
     return ":".join([backend, *map("=".join, options.items())]) if changes else variant
 
 
-def _with_unused(model: nn.Module, companions: Mapping[str, Any]) -> dict[str, Any]:
-    given = {role: value for role, value in companions.items() if value is not None}
+def _for_hooks(model: nn.Module, companions: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the companions as a format's hooks get them. The example is an argument of its own there."""
+    given = {role: value for role, value in companions.items() if value is not None and role != EXAMPLE}
     unused = given.pop(UNUSED) if UNUSED in given else {**unused_tensors(model), **added_tensors(model)}
     return given | {UNUSED: unused} if unused else given
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,17 +19,18 @@ from qplug.layers.label import compressed_layers
 
 ROLE = "sentence_transformer"
 MODULES = "modules.json"
+_USUAL_CLASS = re.compile(r"^sentence_transformers\.[\w.]+\.(Transformer|Pooling|Dense|Normalize)$")
 
 
 def inner_model(model: Any) -> nn.Module | None:
     """The transformers model of a `SentenceTransformer`, if it holds all parameters and compressed layers."""
-    inner = compressed_part(model)
+    inner = compressed_part(model) if hasattr(model, "encode") else None
     return None if inner is None or any(list(each.parameters()) for each in list(model)[1:]) else inner
 
 
 def compressed_part(model: nn.Module) -> nn.Module | None:
-    """The transformers model of a `SentenceTransformer`, if it holds all compressed layers."""
-    if not (isinstance(model, nn.Sequential) and hasattr(model, "encode") and len(model)):
+    """The transformers model of a `SentenceTransformer` or `CrossEncoder`, if nothing else is compressed."""
+    if not (isinstance(model, nn.Sequential) and hasattr(model, "save_pretrained") and len(model)):
         return None
     first, *others = model
     if any(any(compressed_layers(each)) for each in others):
@@ -48,9 +50,21 @@ def write(folder: Path, companion: Any) -> None:
     companion.tokenizer.save_pretrained(folder)
 
 
-def written_bytes(companion: Any) -> int:
+def export(folder: Path, companion: Any) -> None:
+    """Write the files under the first names of the usual classes, which every release of the library knows.
+
+    It must be an older one where it runs on optimum.
+    """
+    write(folder, companion)
+    modules = json.loads((folder / MODULES).read_bytes())
+    for module in modules:
+        module["type"] = _USUAL_CLASS.sub(r"sentence_transformers.models.\1", module["type"])
+    (folder / MODULES).write_text(json.dumps(modules, indent=2), "utf-8")
+
+
+def exported_bytes(companion: Any) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder), companion)
+        export(Path(folder), companion)
         return sum(path.stat().st_size for path in Path(folder).rglob("*"))
 
 
