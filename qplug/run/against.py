@@ -119,20 +119,30 @@ def _unrunnable(names: Sequence[str]) -> str:
 
 def _stated_facts(path: Path, runtime: str, trusted: bool) -> Iterator[ModelFacts]:
     """Yield what the runtime reads in the weights' own file, and what the files beside it say."""
+    own = ModelFacts()
     if runtime != TORCH:
-        yield load_plugin(RUNTIMES, runtime).hook.qplug_inspect_model(path=path) or ModelFacts()
+        own = load_plugin(RUNTIMES, runtime).hook.qplug_inspect_model(path=path) or own
     elif (stored := find_stored(path)) and stored.companions:
-        yield _facts_of(stored.config, stored.companions().get("tokenizer"))
-    if path.is_dir() and (path / "config.json").is_file():
+        own = _facts_of(stored.config, stored.companions().get("tokenizer"))
+    yield own
+    # A file with its own tokenizer is a whole model, which may lie beside any other.
+    if not (own.tokens and path.is_file()) and ((folder := _folder_of(path)) / "config.json").is_file():
         from transformers import AutoConfig, AutoTokenizer
 
-        has_tokenizer = any(path.glob("tokenizer*"))
-        with explained("its configuration or tokenizer cannot be read"):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=trusted)
+        options = {"trust_remote_code": trusted}
+        with explained(f"the configuration or the tokenizer in {folder} cannot be read"):
+            config = AutoConfig.from_pretrained(folder, **options)
             tokenizer = (
-                AutoTokenizer.from_pretrained(path, trust_remote_code=trusted) if has_tokenizer else None
+                AutoTokenizer.from_pretrained(folder, **options) if any(folder.glob("tokenizer*")) else None
             )
         yield _facts_of(config, tokenizer)
+
+
+def _folder_of(path: Path) -> Path:
+    """Return the model's folder. A file may be in a subfolder for its format, as onnx/model.onnx is."""
+    if path.is_dir():
+        return path
+    return path.parents[1] if f".{path.parent.name}" == path.suffix else path.parent
 
 
 def _facts_of(config: Any, tokenizer: Any) -> ModelFacts:

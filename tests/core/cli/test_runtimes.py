@@ -125,6 +125,7 @@ def test_someone_elses_model_is_a_row_that_the_answer_may_name(project):
     ("flags", "message"),
     [
         ("--against wider", "--against wider: it has another shape: intermediate_size is 256"),
+        ("--against wider/model.safetensors", "it has another shape"),
         ("--against larger", "another vocabulary: vocab_size is 512"),
         ("--against respelled", "another vocabulary: token 3 is"),
         ("--against model.onnx", "it runs in onnxruntime; add that to --runtime"),
