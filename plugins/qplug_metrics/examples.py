@@ -49,7 +49,7 @@ def example_findings(
     if examples.kind in _VECTORS:
         errors = qplug.output_metrics(torch.stack(ours), torch.stack(theirs))
     else:
-        errors = qplug.output_metrics(qplug.run_batch(subject, workload.args or workload.kwargs), reference)
+        errors = qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
     if workload.task == "encoder-decoder" and "tokenizer" in workload.companions:
         errors += agreement_on_texts(subject, baseline, workload, theirs)
     return [*errors, *score(examples, _finite(ours), _finite(theirs))]
@@ -67,14 +67,14 @@ def _finite(answers: list[Any]) -> list[Any]:
 def _baseline_answers(
     subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, examples: qplug.Examples
 ) -> list[Any]:
-    """The baseline answers once, for this process and for the run's other workers."""
-    if baseline in _known and _known[baseline][0] is examples:
-        return _known[baseline][1]
+    """The baseline answers in its own row, for this process and for the run's other workers."""
     # The details tell the shapes of one run apart. Another runtime's rows meet the baseline on the CPU.
     shape = zlib.crc32(repr(sorted(workload.details.items())).encode())
     name = f"answers-{shape}-{qplug.model_device(subject).type}.pt"
-    file = Path(workload.scratch, name) if workload.scratch else None
-    answers = _read(file) if file else None
+    file, answers = Path(workload.scratch, name) if workload.scratch else None, None
+    if subject is not baseline:
+        answered, known = _known.get(baseline, (None, None))
+        answers = known if answered is examples else _read(file) if file else None
     if answers is None:
         with baseline_in_place(subject, baseline):
             answers = _answers(baseline, workload, examples)

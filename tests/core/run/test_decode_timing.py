@@ -1,6 +1,7 @@
 import pytest
 import torch
 from language_models import language_model
+from pretrained_folders import tiny_transformer
 
 import qplug
 from qplug.measure import generation
@@ -61,6 +62,21 @@ def test_a_cpu_times_eager_steps_beside_the_baselines(monkeypatch):
         "baseline_decode_step_ms": pytest.approx((5, 5)),
         "decode_speedup": pytest.approx((2.5, 2.5)),
     }
+
+
+def test_an_encoder_decoders_speed_up_is_that_of_its_whole_generate(monkeypatch):
+    baseline, subject, now = tiny_transformer("t5"), tiny_transformer("t5"), [0.0]
+    for part, seconds in [
+        (baseline.encoder, 0.016),
+        (subject.encoder, 0.08),
+        (baseline.decoder, 0.003),
+        (subject.decoder, 0.003),
+    ]:
+        part.register_forward_pre_hook(lambda *_, seconds=seconds: now.__setitem__(0, now[0] + seconds))
+    monkeypatch.setattr(generation, "perf_counter", lambda: now[0])
+    row = measured(workload_of(baseline, seq_len=8), subject, graphs=False)
+    assert row.metrics["decode_step_ms"].value == pytest.approx(80 / 16 + 3)
+    assert row.metrics["decode_speedup"].value == pytest.approx(0.5)
 
 
 # transformers asks whether to stop before it hands over the newest token, so one more step is timed.

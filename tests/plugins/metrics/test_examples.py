@@ -16,7 +16,7 @@ import torch
 import transformers
 from command_line import Project, rows
 from PIL import Image
-from pretrained_folders import build
+from pretrained_folders import build, character_tokenizer, saved, tiny_transformer, write_images
 from scipy import stats
 from sklearn.metrics import ndcg_score
 from sklearn.neighbors import NearestNeighbors
@@ -310,3 +310,48 @@ def test_tune_keeps_to_a_limit_on_the_task(tmp_path, limit, message):
         return
     overlaps = {name: row["metrics"].get("neighbour_overlap") for name, row in rows(done.stdout).items()}
     assert overlaps["int4:group=32"]["value"] < 0.9 <= overlaps["tuned"]["value"]
+
+
+@pytest.mark.extended
+def test_an_export_is_tuned_to_a_limit_on_the_task(tmp_path):
+    project = Project(tmp_path)
+    task_models.embedder(tmp_path / "model")
+    write_rows(tmp_path / "data.jsonl", [row["text"][:30] for row in task_data.reviews(40)])
+    flags = "--export onnx --backends int4:group=32,int8-weights:group=32 --format json --out out"
+    done = project.call(f"tune --model model --data data.jsonl --limit cosine=0.995 {flags}")
+    assert done.returncode == 0, done.stderr
+    assert 0.995 <= rows(done.stdout)["tuned"]["metrics"]["cosine"]["value"] < 1
+
+
+def test_an_embedding_model_is_loaded_without_the_head_that_its_configuration_names(tmp_path):
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**task_models.BERT))
+    folder = saved(tmp_path / "model", model, character_tokenizer())
+    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    workload = build(folder, data=write_rows(tmp_path / "data.jsonl", ["a"]))
+    (vector,) = workload.examples.answer(workload.model, workload.evaluation[0])
+    first = model.eval().bert(torch.tensor([[1, 14, 2]])).last_hidden_state[0, 0]
+    torch.testing.assert_close(vector, first / first.norm())
+
+
+def test_a_model_that_writes_about_images_is_scored_on_their_captions(tmp_path):
+    decoder = transformers.TrOCRConfig(
+        vocab_size=105,
+        d_model=32,
+        decoder_layers=1,
+        decoder_attention_heads=2,
+        decoder_ffn_dim=32,
+        max_position_embeddings=36,
+    )
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        tiny_transformer("vit").config, decoder
+    )
+    images = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    model = transformers.VisionEncoderDecoderModel(config)
+    folder = saved(tmp_path / "model", model, transformers.TrOCRProcessor(images, character_tokenizer()))
+    (write_images(tmp_path / "data", [0, 255]) / "0.txt").write_text("black")
+    workload = build(folder, data=tmp_path / "data")
+    assert workload.examples.targets == ["black", None]
+    assert {"chrf_change", "output_match"} <= scored(workload, ruined(workload.model)).metrics.keys()
