@@ -15,7 +15,7 @@ import qplug
 from qplug_models.denoiser import denoiser_workload
 from qplug_models.flags import NoInputsError
 from qplug_models.pipeline import denoiser_name, pipeline_workload
-from qplug_models.resnet_backbone import without_timm
+from qplug_models.resnet_backbone import lacks_timm, load_without_timm
 from qplug_models.single_file import load_single_file, read_weights, stored_dtype
 from qplug_models.source import Companions, Loaded, Source, is_readable
 from qplug_models.speech import speech_workload
@@ -192,10 +192,11 @@ def _load_transformers(source: Source, dtype: torch.dtype | None, trusted: bool)
     # Such a configuration still names the head of the model that it was trained from, which it never uses.
     if folder and model_class.__name__.endswith("ForMaskedLM") and any(folder.glob("*_Pooling")):
         model_class = transformers.AutoModel
-    origin = without_timm(source, model_class) or {"pretrained_model_name_or_path": source.ref}
-    model, loading = model_class.from_pretrained(
-        **origin, dtype=dtype or "auto", trust_remote_code=trusted, output_loading_info=True
-    )
+    options = {"dtype": dtype or "auto", "trust_remote_code": trusted, "output_loading_info": True}
+    if lacks_timm(source):
+        model, loading = load_without_timm(source, model_class, options)
+    else:
+        model, loading = model_class.from_pretrained(source.ref, **options)
     companions, warnings = _load_companions(source.ref, model, trusted)
     if folder:
         companions["sentence_transformer"] = folder

@@ -15,25 +15,31 @@ _TIMM_NAME = re.compile(
 )
 
 
-def without_timm(source: Source, model_class: Any) -> dict[str, Any] | None:
-    """Return the arguments of `from_pretrained` for such a model, or `None` if it needs none of its own."""
+def lacks_timm(source: Source) -> bool:
+    """Tell whether this is a DETR on one of timm's plain ResNets, and timm is not installed."""
     config = source.config
     is_timms = config.get("use_timm_backbone", True) and not config.get("backbone_config")
     is_plain = config.get("backbone") in _DEPTHS and not config.get("dilation")
-    if not (config.get("model_type") == "detr" and is_timms and is_plain) or importlib.util.find_spec("timm"):
-        return None
+    return bool(
+        config.get("model_type") == "detr" and is_timms and is_plain and not importlib.util.find_spec("timm")
+    )
+
+
+def load_without_timm(source: Source, model_class: Any, options: dict[str, Any]) -> Any:
+    """Return the model and what `from_pretrained` says of its loading."""
     import transformers
     from safetensors.torch import load_file
 
     stages = ["stage1", "stage2", "stage3", "stage4"]
-    backbone = transformers.ResNetConfig(depths=_DEPTHS[config["backbone"]], out_features=stages)
-    weights = load_file(transformers.utils.cached_file(source.ref, "model.safetensors"))
-    used = (name for name in weights if not name.endswith("num_batches_tracked"))
-    return {
-        "pretrained_model_name_or_path": None,
-        "config": model_class.config_class.from_dict(config | {"backbone_config": backbone}),
-        "state_dict": {_TIMM_NAME.sub(_own_name, name): weights[name] for name in used},
-    }
+    backbone = transformers.ResNetConfig(depths=_DEPTHS[source.config["backbone"]], out_features=stages)
+    config = model_class.config_class.from_dict(source.config | {"backbone_config": backbone})
+    stored = load_file(transformers.utils.cached_file(source.ref, "model.safetensors"))
+    used = (name for name in stored if not name.endswith("num_batches_tracked"))
+    weights = {_TIMM_NAME.sub(_own_name, name): stored[name] for name in used}
+    model, loading = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+    # A save would otherwise look for the source's unused tensors, and take timm's names for those.
+    model.config.name_or_path = ""
+    return model, loading
 
 
 def _own_name(match: re.Match[str]) -> str:

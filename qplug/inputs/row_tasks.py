@@ -14,7 +14,7 @@ from qplug.inputs import answers, labels
 from qplug.inputs.files import TextSource
 from qplug.inputs.pooling import Pooling
 from qplug.inputs.row_batches import RowBatcher
-from qplug.inputs.rows import PAIRS, QUERY, Columns, TextRow, read_rows
+from qplug.inputs.rows import PAIRS, QUERY, TARGET, Columns, TextRow, read_rows
 from qplug.inputs.text_files import Warn, normalized
 from qplug.records import Examples, Settings
 
@@ -126,7 +126,7 @@ class _Classifying(RowTask):
 class _Generating(RowTask):
     """An encoder-decoder, which writes a text for each row."""
 
-    columns = Columns((("source",),), ("target",))
+    columns = Columns((("source",),), (TARGET,))
     amount = (128, 8192)
 
     def evaluate(self, rows: Sequence[TextRow], warn: Warn) -> Evaluation:

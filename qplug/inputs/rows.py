@@ -18,6 +18,7 @@ from qplug.inputs.text_files import normalized
 
 QUERY = ("query", "positive")
 PAIRS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"))
+TARGET = "target"
 _NEGATIVE = "negative"
 # Separate data sets repeat a short row now and then, but not a tenth of them.
 _MAX_SHARED = 0.1
@@ -78,8 +79,8 @@ def refuse_shared_rows(evaluation: Sequence[TextRow], calibration: Sequence[Text
 
 def _row(place: str, record: Any, columns: Columns, source: TextSource) -> TextRow | None:
     if not isinstance(record, dict):
-        text = _one_text(record, source)
-        return TextRow(place, (text,)) if text else None
+        text, reply = _text_and_reply(record, columns, source)
+        return TextRow(place, (text,), answer=reply) if text else None
     if all(map(_is_blank, record.values())):
         return None
     keys = {key.strip().casefold(): key for key in record}
@@ -95,9 +96,10 @@ def _row(place: str, record: Any, columns: Columns, source: TextSource) -> TextR
         cells.append(_texts(left.pop(keys[_NEGATIVE]), _NEGATIVE, several=True))
     if not form:
         if not left:
-            usual = "source" if answer_column == "target" else "text"
+            usual = "source" if answer_column == TARGET else "text"
             raise UsageError(f"it has a {answer_column!r} but no text; add the column {usual!r}")
-        cells = [[text] if (text := _one_text(left, source)) else []]
+        text, reply = _text_and_reply(left, columns, source)
+        cells, answer = [[text] if text else []], answer if answer_column else reply
     elif "text" in map(str.casefold, left):
         source.warn(f"the column 'text' was left out for {form[0]!r}; --column picks what is read")
     if not cells[0]:
@@ -125,11 +127,15 @@ def _form_of(names: list[str], columns: Columns) -> tuple[str, ...]:
     return ()
 
 
-def _one_text(record: Any, source: TextSource) -> str:
+def _text_and_reply(record: Any, columns: Columns, source: TextSource) -> tuple[str, str | None]:
+    """Join a chat's turns. For a model that writes, its last one is the right answer and no input."""
     document = read_record(record, source.column, source.warn)
-    if isinstance(document, Conversation):
-        document = "\n\n".join(str(turn["content"]) for turn in document.turns)
-    return normalized(document).strip()
+    if not isinstance(document, Conversation):
+        return normalized(document).strip(), None
+    texts = [normalized(str(turn["content"])).strip() for turn in document.turns]
+    has_reply = TARGET in columns.answers and len(texts) > 1 and document.turns[-1]["role"] == "assistant"
+    reply = texts.pop() if has_reply else None
+    return "\n\n".join(texts), reply
 
 
 def _texts(cell: Any, name: str, *, several: bool) -> list[str]:

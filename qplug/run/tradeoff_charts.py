@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from qplug.measure.judge import DAMAGE_LIMITS, deciding_quality
-from qplug.measure.metrics import Clock, label, style
-from qplug.report.columns import clocks_used, name_of, value
+from qplug.measure.metrics import CLOCKS, Clock, label, style
+from qplug.report.columns import name_of, value
 from qplug.report.html.axes import Axis
 from qplug.report.html.elements import tag
 from qplug.results import BASELINE, Result
@@ -59,7 +59,7 @@ def tradeoff_charts(all_results: Sequence[Result]) -> list[Element]:
     metric = next((name for name in (*DAMAGE_LIMITS, *sorted(deciding)) if name in deciding), None)
     if metric is None:
         return []
-    axes = [_latency_axis(clock, results) for clock in reversed(clocks_used(results))]
+    axes = [_latency_axis(clock, results) for clock in CLOCKS]
     charts = []
     for title, costs in [*axes, _size_axis(results)]:
         points = [
@@ -81,10 +81,11 @@ def tradeoff_charts(all_results: Sequence[Result]) -> list[Element]:
 def _latency_axis(clock: Clock, results: Sequence[Result]) -> tuple[str, list[float | None]]:
     """Ratios where there are any: rows are timed in different processes, and only ratios cancel drift."""
     speedups = [value(result, clock.speedup) for result in results]
-    if not any(speedups):
+    # Each runtime's ratios are over a baseline of its own.
+    if not any(speedups) or len({result.runtime for result in results}) > 1:
         return label(clock.time), [value(result, clock.time) for result in results]
     costs = [
-        1 / speedup if speedup else 1.0 if result.variant == BASELINE else None
+        1.0 if result.variant == BASELINE else speedup and 1 / speedup
         for result, speedup in zip(results, speedups, strict=True)
     ]
     return f"relative {clock.name} time", costs

@@ -37,6 +37,7 @@ def file_of(folder, content):
         ("stars", "text,label\na,1\nbb,3\n", [0, 2]),
         ("stars", "text,label\na,1\nbb,0\n", [1, 0]),
         ("stars", [{"text": "a", "label": 1}], [1]),
+        ("translator", [{"instruction": "Translate.", "input": "Tag", "output": "day"}], ["day"]),
         ("translator", "source,target\na,007\nbb,\n", ["007", None]),
     ],
 )

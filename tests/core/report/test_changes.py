@@ -155,3 +155,14 @@ def test_a_wrong_call_gets_one_line(qplug_report, arguments, message):
     status, text, errors = qplug_report(*arguments)
     assert (status, text, errors.count("\n")) == (2, "", 1)
     assert message in errors
+
+
+def test_rows_are_told_apart_by_their_runtime():
+    def report(there_ms):
+        there = replace(row("dense", latency_ms=within(there_ms)), runtime="onnxruntime", notes=("a note",))
+        return report_of(STEADY, there)
+
+    (change,) = compare_reports(report(4.0), report(8.0)).changes
+    assert (change.row, change.before, change.after) == ("dense in onnxruntime", 4, 8)
+    assert "  dense in onnxruntime: a note" in render(report(4.0))
+    assert [line.split(",")[-1] for line in render(report(4.0), "csv").split()[:2]] == ["runtime", "torch"]
