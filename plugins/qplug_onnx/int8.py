@@ -46,12 +46,18 @@ class Int8Layer(StoredLayer):
         The work is done with the channels last, and ONNX Runtime cancels the transposes between layers.
         """
         images = self.prepare(op, op.Transpose(input, perm=[0, 2, 3, 1]), 4)
-        scales = self.scales * gain
+        left, right, top, bottom = padding = layer._reversed_padding_repeated_twice
+        shape = op.shape_of(images, ir.Shape([input.shape[0], *input.shape[2:], self.padded_features]))
+        pixels = _pixels(op, shape, layer)
 
         def one_image(op: Nodes, image: ir.Value) -> ir.Value:
             codes, step, zero = op.DynamicQuantizeLinear(image, outputs=3)
-            patches = _patches(op, codes, zero, layer, self.padded_features)
-            return self._multiply(op, patches, step, zero, scales, bias)
+            if any(padding):
+                codes = op.Pad(codes, [top, left, 0, bottom, right, 0], zero)
+            if (*layer.kernel_size, *layer.stride) != (1, 1, 1, 1):
+                taps = op.Gather(op.Reshape(codes, [-1, self.padded_features]), pixels)
+                codes = op.Reshape(taps, [0, 0, -1])
+            return self._multiply(op, codes, step, zero, self.scales * gain, bias)
 
         # The quick operators take one scale for a whole tensor, so each image goes through them alone.
         outputs = op.Scan(images, body=op.subgraph(one_image, 1), num_scan_inputs=1)
@@ -86,20 +92,14 @@ def _has_exact_sums(op: Nodes) -> ir.Value:
     return op.Equal(sums, size * largest * _MAX_CODE)
 
 
-def _patches(op: Nodes, codes: ir.Value, zero: ir.Value, layer: nn.Conv2d, channels: int) -> ir.Value:
-    """Gather [H, W, C] into [H', W', taps * C]."""
+def _pixels(op: Nodes, shape: ir.Value, layer: nn.Conv2d) -> ir.Value:
+    """Give the place of each tap in a padded and flattened image, as [H', W', R, S]. `shape` is the batch's."""
     left, right, top, bottom = layer._reversed_padding_repeated_twice
-    if left or right or top or bottom:
-        codes = op.Pad(codes, [top, left, 0, bottom, right, 0], zero)
-    if (*layer.kernel_size, *layer.stride) == (1, 1, 1, 1):
-        return codes
-    height, width = (op.Gather(op.Shape(codes), axis) for axis in (0, 1))
+    height, width = op.Add(op.Gather(shape, 1), top + bottom), op.Add(op.Gather(shape, 2), left + right)
     places = []
     for size, taps, stride, dilation in zip(
         (height, width), layer.kernel_size, layer.stride, layer.dilation, strict=True
     ):
         starts = op.Range(0, op.Sub(size, dilation * (taps - 1)), stride)
         places.append(op.Add(op.Unsqueeze(starts, [1]), [dilation * tap for tap in range(taps)]))
-    # [H', 1, R, 1] and [1, W', 1, S] give the pixel of each tap.
-    pixels = op.Add(op.Unsqueeze(op.Mul(places[0], width), [1, 3]), op.Unsqueeze(places[1], [0, 2]))
-    return op.Reshape(op.Gather(op.Reshape(codes, [-1, channels]), pixels), [0, 0, -1])
+    return op.Add(op.Unsqueeze(op.Mul(places[0], width), [1, 3]), op.Unsqueeze(places[1], [0, 2]))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import qplug
 from qplug_onnx.packages import missing
-from qplug_onnx.rules import VARIANTS
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +17,7 @@ def qplug_describe_runtime() -> qplug.Runtime:
     return qplug.Runtime(
         format="onnx",
         tasks=("classifier", "encoder", "vision", "other"),
-        variants=("dense", "dense:embeddings=true", *VARIANTS[1:]),
+        variants=("dense", "dense:rotate=false", "dense:embeddings=true", "int4"),
         suffix=".onnx",
         missing=missing("onnx", "onnxruntime", "onnxscript"),
     )
