@@ -18,12 +18,17 @@ def write_companions(model: Any, companions: Mapping[str, Any], folder: Path) ->
         vars(config).pop("quantization_config", None)
         config.update({"architectures": [type(model).__name__], "dtype": torch.float32})
         config.save_pretrained(folder)
-    for role in ("tokenizer", "processor"):
-        if role in companions:
-            companions[role].save_pretrained(folder)
+    for each in (tokenizer_of(companions), companions.get("processor")):
+        if each is not None:
+            each.save_pretrained(folder)
     if (path := folder / "tokenizer_config.json").exists():
         settings = _for_either_transformers(json.loads(path.read_bytes()))
         path.write_text(json.dumps(settings, indent=2, ensure_ascii=False), "utf-8")
+
+
+def tokenizer_of(companions: Mapping[str, Any]) -> Any:
+    """Give the one that was passed, or else that of a `SentenceTransformer`, or `None`."""
+    return companions.get("tokenizer", getattr(companions.get("sentence_transformer"), "tokenizer", None))
 
 
 def _for_either_transformers(settings: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 import qplug
 from qplug_onnx.calls import named_arguments
+from qplug_onnx.companion_files import tokenizer_of
 
 # torch takes a size of 1 for a constant.
 _BATCH, _LENGTH, _SIDE = 2, 7, 224
@@ -49,7 +50,7 @@ def example_for(model: Any, companions: Mapping[str, Any], batch: Any) -> Exampl
             )
         settings = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
         if model.main_input_name == "input_ids" and "pixel_values" not in parameters:
-            return Example(*_text(model, companions.get("tokenizer")), settings)
+            return Example(*_text(model, tokenizer_of(companions)), settings)
         if model.main_input_name == "pixel_values" and "input_ids" not in parameters and not given:
             given = _picture(model.config, companions.get("processor"))
     elif isinstance(model, nn.Sequential) and hasattr(model, "save_pretrained"):

@@ -93,7 +93,7 @@ def _has_exact_sums(op: Nodes) -> ir.Value:
 
 
 def _pixels(op: Nodes, shape: ir.Value, layer: nn.Conv2d) -> ir.Value:
-    """Give the place of each tap in a padded and flattened image, as [H', W', R, S]. `shape` is the batch's."""
+    """Give each tap's place in a padded, flattened image, as [H', W', R, S]. `shape` is the batch's."""
     left, right, top, bottom = layer._reversed_padding_repeated_twice
     height, width = op.Add(op.Gather(shape, 1), top + bottom), op.Add(op.Gather(shape, 2), left + right)
     places = []

@@ -47,7 +47,9 @@ def write(folder: Path, companion: Any) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as whole:
         companion.save_pretrained(whole, create_model_card=False)
         _copy(Path(whole), folder)
-    companion.tokenizer.save_pretrained(folder)
+    # An export's format may have written it in a way of its own.
+    if not (folder / "tokenizer_config.json").exists():
+        companion.tokenizer.save_pretrained(folder)
 
 
 def export(folder: Path, companion: Any) -> None:
