@@ -33,7 +33,7 @@ from qplug.run.scoring import check_settings
 from qplug.run.workloads import choose_device
 from qplug.tune.effects import estimate_effects, judged_batches
 from qplug.tune.estimates import loss_metric
-from qplug.tune.goal import TASK_METRICS, Limit, LimitMetric
+from qplug.tune.goal import Limit, LimitMetric
 from qplug.tune.job import TUNED, Tune
 from qplug.tune.journal import Journal
 from qplug.tune.reach import reached_layers
@@ -111,22 +111,8 @@ class Evaluator:
             return limit
         # A shallow copy shares the baseline's layers, and is measured as any variant is.
         same = copy.copy(self._workload.model)
-        metrics = self._remembered(
-            "unchanged", lambda: self._untimed(Row(TUNED), same, self._quick_meter)
-        ).metrics
-        if limit.metric not in metrics:
-            others = [name for name in (*TASK_METRICS, *get_args(LimitMetric)) if name in metrics]
-            raise UsageError(
-                f"this model has no {limit.metric} on this data; give --data that has the labels for it, "
-                f"or limit one of {', '.join(others)}"
-            )
-        limit = replace(limit, unchanged=metrics[limit.metric].value)
-        if not limit.additive(limit.value):
-            raise UsageError(
-                f"the uncompressed model has {limit.metric}={limit.unchanged:.4g}, so a limit of "
-                f"{limit.value:g} leaves no room for any loss; loosen it"
-            )
-        return limit
+        row = self._remembered("unchanged", lambda: self._untimed(Row(TUNED), same, self._quick_meter))
+        return limit.anchored(row.metrics)
 
     def layers_shown(self) -> contextlib.AbstractContextManager[None]:
         """Gives the baseline the layers that variants make of experts and tables. Time no row meanwhile."""

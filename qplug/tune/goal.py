@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, get_args
 
+from qplug.errors import UsageError
 from qplug.measure.metrics import LABELLED, size, style
 from qplug.records import Metric
 
@@ -45,6 +46,22 @@ class Limit:
     def plugins(self) -> tuple[str, ...]:
         """The built-in metric plugins that measure it, each for its own kinds of model."""
         return ("language", "output") if self.metric in ("kl", "top1_agreement") else ("output",)
+
+    def anchored(self, unchanged: Mapping[str, Metric]) -> Limit:
+        """Count losses from the figures of a model that equals the baseline, or refuse the limit."""
+        if self.metric not in unchanged:
+            others = [name for name in (*TASK_METRICS, *get_args(LimitMetric)) if name in unchanged]
+            raise UsageError(
+                f"this model has no {self.metric} on this data; give --data that has the labels for it, "
+                f"or limit one of {', '.join(others)}"
+            )
+        limit = replace(self, unchanged=unchanged[self.metric].value)
+        if not limit.additive(limit.value):
+            raise UsageError(
+                f"the uncompressed model has {self.metric}={limit.unchanged:.4g}, so a limit of "
+                f"{self.value:g} leaves no room for any loss; loosen it"
+            )
+        return limit
 
     def additive(self, value: float) -> float:
         """A value of the metric on the scale on which independent errors add up."""
@@ -108,7 +125,8 @@ class Goal:
     export: the format to write in place of a checkpoint.
     """
 
-    limit: Limit | SizeLimit
+    # A worker decodes the first kind that fits, and a `Limit` fits any metric's name.
+    limit: SizeLimit | Limit
     objective: Objective
     clock: ClockName | None = None
     export: str | None = None

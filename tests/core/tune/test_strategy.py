@@ -8,10 +8,11 @@ import pytest
 from sample_reports import row
 
 from qplug import Metric
+from qplug.json_format import decode_record, encode_record
 from qplug.measure.metrics import DEVICE
 from qplug.tune import strategy
 from qplug.tune.globs import short_recipe
-from qplug.tune.goal import Limit
+from qplug.tune.goal import Goal, Limit, SizeLimit
 from qplug.tune.solver import Option, blocks_of, solve, solve_for_room
 from qplug.variants.globs import LayerNames
 from qplug.variants.recipe import Recipe
@@ -177,3 +178,11 @@ def test_blocks_are_credited_with_what_fusion_saves():
         Option("b.0", "a", ("b.0.x", "b.0.y"), 0.5, 3),
         Option("b.1", "a", ("b.1.x", "b.1.y"), 0.5, 1),
     ]
+
+
+@pytest.mark.parametrize(
+    "limit", [SizeLimit("disk_bytes", 9), SizeLimit("bits_per_weight", 4), Limit("wer", 0.1)]
+)
+def test_a_limit_keeps_its_kind_on_the_way_to_a_worker(limit):
+    goal = Goal(limit, "size")
+    assert decode_record(Goal, encode_record(goal)) == goal
