@@ -82,7 +82,9 @@ class _StandIn(nn.Module):
     def __init__(self, layer: Any, name: str) -> None:
         nn.Module.__init__(self)
         self._name, self._shape = name, tuple(layer.weight.shape)
-        vars(self).update({key: value for key, value in vars(layer).items() if key in layer.__constants__})
+        # These are its geometry, and the hooks that may change what it takes and gives.
+        kept = (key for key in vars(layer) if key in layer.__constants__ or key.startswith("_forward_"))
+        vars(self).update({key: vars(layer)[key] for key in kept})
         self.bias = None if layer.bias is None else _as_float(layer.bias)
 
     @property

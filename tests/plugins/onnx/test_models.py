@@ -109,9 +109,10 @@ class Branching(nn.Module):
         return factor * (states if tokens.shape[1] < 8 else -states)
 
 
-def test_an_axis_that_decides_a_branch_is_fixed(tmp_path):
+def test_a_module_of_ones_own_keeps_its_hooks_and_an_axis_that_decides_a_branch_is_fixed(tmp_path):
     model, tokens = Branching(), torch.ones(1, 5, dtype=torch.int64)
     qplug.quantize(model, EXACT)
+    model.layers[0].register_forward_hook(lambda layer, inputs, output: output + 1)
     with pytest.warns(UserWarning, match="sequence_length is fixed at 5"):
         run = exported(model, tmp_path, (tokens, 3))
     assert run.shapes == {"tokens": ["batch_size", 5]}
