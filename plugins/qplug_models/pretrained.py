@@ -200,7 +200,11 @@ def _load_transformers(source: Source, dtype: torch.dtype | None, trusted: bool)
     companions, warnings = _load_companions(source.ref, model, trusted)
     if folder:
         companions["sentence_transformer"] = folder
-    if missing := sorted(name for name in loading["missing_keys"] if not name.endswith(_ONLY_IN_TRAINING)):
+    # transformers leaves this one's memory as it finds it, so no two workers would build the same model.
+    needless = {name for name in loading["missing_keys"] if name.endswith(_ONLY_IN_TRAINING)}
+    for name in needless:
+        torch.nn.init.zeros_(model.get_parameter(name))
+    if missing := sorted(set(loading["missing_keys"]) - needless):
         warnings += (
             f"{source.ref} lacks {len(missing)} tensors, such as {missing[0]}; they are random here",
         )

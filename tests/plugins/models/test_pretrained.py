@@ -40,6 +40,13 @@ def test_speech(tmp_path):
     assert workload.task == "speech" and output_of(workload).isfinite().all()
 
 
+def test_a_speech_model_that_lacks_its_mask_for_training_is_built_the_same_each_time(tmp_path):
+    model = tiny_transformer("wav2vec2")
+    del model.wav2vec2.masked_spec_embed
+    workload = build(saved(tmp_path, model, transformers.Wav2Vec2FeatureExtractor()))
+    assert workload.warnings == () and not workload.model.wav2vec2.masked_spec_embed.any()
+
+
 def test_folders_of_images(tmp_path):
     processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
     model = saved(tmp_path / "model", tiny_transformer("vit"), processor)
