@@ -32,10 +32,11 @@ class Int8Layer(StoredLayer):
         rows = self.prepare(op, input, rank)
         # A row of zeros gets a step of zero, which makes its codes immaterial.
         step = op.Mul(op.ReduceMax(op.Abs(rows), [-1]), 1 / _MAX_CODE)
-        zeros = op.ConstantOfShape(
-            op.shape_of(step, ir.Shape([*input.shape[:-1], 1])), value=ir.tensor(_MIDDLE[None])
-        )
-        codes = op.QuantizeLinear(rows, step, zeros, axis=rank - 1, block_size=self.padded_features)
+        shape = op.shape_of(step, ir.Shape([*input.shape[:-1], 1]))
+        zeros = op.ConstantOfShape(shape, value=ir.tensor(_MIDDLE[None]))
+        # The step of a lone vector counts as the whole tensor's, which may have no blocks.
+        block = self.padded_features if rank > 1 else 0
+        codes = op.QuantizeLinear(rows, step, zeros, axis=rank - 1, block_size=block)
         output = self._multiply(op, codes, step, op.value(_MIDDLE), self.scales, None)
         # The operator would add a bias before it applies the steps. An Add would be fused into a slower GELU.
         return output if bias is None else op.Sum(output, bias)

@@ -60,6 +60,7 @@ class Layers(nn.Module):
             outputs |= {f"table {name}": table(tokens), f"head {name}": head(rows[..., :96])}
         for name, layer in zip(CONVOLUTIONS, self.convolutions, strict=True):
             outputs[f"convolution {name}"] = self.norm(layer(images))
+        outputs["vector"] = self.linear[0](rows[0, 0, :128])
         return outputs | {"stem": self.stem(images[:, :3])}
 
 
@@ -113,7 +114,7 @@ def test_float_inputs_meet_the_saved_weights(model, run, name):
     assert relative_error(run(**call)[name], expected) < 1e-6
 
 
-@pytest.mark.parametrize("name", [*ROUNDING, "head dense"])
+@pytest.mark.parametrize("name", [*ROUNDING, "head dense", "vector"])
 def test_tokens_are_rounded_as_in_torch(model, run, name):
     call = inputs()
     call["rows"][0, 1] = 0
@@ -152,6 +153,7 @@ def test_a_result_does_not_depend_on_the_rest_of_the_batch(run):
     call["rows"][1:] *= 100
     call["images"][1:] *= 100
     together, alone = run(**call), run(**{name: each[:1] for name, each in call.items()})
+    del alone["vector"]
     for name, output in alone.items():
         assert relative_error(together[name][:1], output) < 1e-6, name
 
