@@ -103,8 +103,12 @@ def _speed_cautions(usable: Sequence[Result], results: Sequence[Result]) -> Iter
         if fault := decoding_fault(row, results):
             yield f"{_name(row)} is quicker on a prompt, but {fault}."
     eligible = [row for row in gaining if not decoding_fault(row, results)]
-    if eligible and not best_in_each_runtime(eligible, results):
-        names = _names(eligible, "and")
+    if not eligible or best_in_each_runtime(eligible, results):
+        return
+    names = _names(eligible, "and")
+    if all(metric.low is None for row in eligible for metric in row.metrics.values() if metric.unit == "x"):
+        yield f"One timing cannot show the gain in speed of {names}; raise --repeats."
+    else:
         yield f"In speed, the baseline ties with {names}: the gain is within the noise; raise --repeats."
 
 

@@ -68,10 +68,9 @@ def test_a_win_within_the_noise_is_none(speedup):
     result = replace(result, metrics={**result.metrics, "speedup": speedup})
     assert winners(result) == {"size": "v"}
     assert texts(result)[0] == "For speed, nothing beats the baseline."
-    assert (
-        texts(result)[2]
-        == "In speed, the baseline ties with v: the gain is within the noise; raise --repeats."
-    )
+    tie = "In speed, the baseline ties with v: the gain is within the noise; raise --repeats."
+    once = "One timing cannot show the gain in speed of v; raise --repeats."
+    assert texts(result)[2] == (once if speedup.low is None else tie)
 
 
 def test_decoding_decides_before_the_other_clocks():
