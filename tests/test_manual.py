@@ -71,6 +71,15 @@ def test_the_guide_to_a_model_of_your_own(tmp_path):
     assert printed == "The nearer text is about a kitten.\n"
 
 
+@pytest.mark.hub
+@pytest.mark.manual
+@pytest.mark.slow
+def test_the_guide_to_an_embedding_model(tmp_path):
+    report, _, printed = follow("docs/guides/embedding-model.md", tmp_path)
+    assert_recommends(report)
+    assert printed == "The nearer text is about a kitten.\n"
+
+
 @pytest.mark.manual
 @pytest.mark.slow
 def test_the_page_on_the_command_line(tmp_path):

@@ -21,8 +21,10 @@ def torch_variants(facts: Facts) -> list[str]:
     if task == "diffusion" and not str(facts.environment.get("device")).startswith("cpu"):
         variants = list(_FOR_DIFFUSION_ON_GPU)
     # A checkpoint's size is stated only if it was cast, and then 16 bits are what the user has already.
-    if facts.workload.get("dtype") == "float32" and "checkpoint_bytes" not in facts.workload:
-        variants.insert(0, _SIXTEEN_BITS)
+    is_wide = facts.workload.get("dtype") == "float32" and "checkpoint_bytes" not in facts.workload
+    floats = [_SIXTEEN_BITS] * is_wide
     if facts.embedding_share > _MUCH_IN_EMBEDDINGS:
-        return [f"{variant}:embeddings=true" for variant in variants]
-    return variants
+        return [f"{each}:embeddings=same" for each in floats] + [
+            f"{each}:embeddings=true" for each in variants
+        ]
+    return floats + variants

@@ -16,6 +16,12 @@ from qplug.run.jobs import Facts
             0.5,
             "dense:embeddings=true,int4:embeddings=true",
         ),
+        (
+            "cpu",
+            {"dtype": "float32"},
+            0.5,
+            "float:dtype=bfloat16:embeddings=same,dense:embeddings=true,int4:embeddings=true",
+        ),
         ("NVIDIA H100", {"task": "diffusion", "dtype": "float16"}, 0, "dense,fp8,sparse"),
         ("cpu (Xeon)", {"task": "diffusion", "dtype": "float16"}, 0, "dense,int4"),
     ],
