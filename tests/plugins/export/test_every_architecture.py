@@ -28,8 +28,11 @@ def compressed(model_type, variant, format, companions, head="CAUSAL_LM"):
     return model, inputs
 
 
-# One packs its weights and the other keeps a `weight`, which transformers loads in different ways.
-@pytest.mark.parametrize(("variant", "tolerance"), [("int4:kernel=reference", 1e-4), ("fp8", 0.15)])
+# transformers loads packed weights and plain ones in different ways, and leaves experts' zero points to qplug.
+@pytest.mark.parametrize(
+    ("variant", "tolerance"),
+    [("int4:kernel=reference", 1e-4), ("int4:zero_point=true:kernel=reference", 1e-4), ("fp8", 0.15)],
+)
 @pytest.mark.parametrize(("model_type", "head"), TYPES)
 def test_compressed_tensors(tmp_path, model_type, head, variant, tolerance):
     pytest.importorskip("compressed_tensors")
