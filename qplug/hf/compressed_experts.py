@@ -5,8 +5,9 @@
 from typing import Any
 
 import torch
+from transformers import modeling_utils
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, CompressedTensorsHfQuantizer
+from transformers.quantizers.auto import CompressedTensorsHfQuantizer
 
 # For each stack, the names that its layers may be stored under, in the order of their rows.
 LAYERS = {
@@ -27,7 +28,7 @@ class Decode(ConversionOps):  # type: ignore[misc]
         full_layer_name: str,
         **_: Any,
     ) -> dict[str, torch.Tensor]:
-        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors import BaseCompressor  # type: ignore[import-untyped]
 
         scheme = model.config.quantization_config.quantization_config.config_groups["group_0"]
         decode = BaseCompressor.get_value_from_registry(scheme.format).decompress
@@ -55,23 +56,13 @@ class ExpertsQuantizer(CompressedTensorsHfQuantizer):  # type: ignore[misc]
     NOTICE = (
         "to load these compressed experts, first run `import qplug.hf` or the code in the model's README.md"
     )
-    _has_notice = False
-
-    def update_tp_plan(self, config: Any) -> Any:
-        for part in (config, config.get_text_config()):
-            if getattr(part, "transformers_weights", None) == self.NOTICE:
-                self._has_notice = True
-                del part.transformers_weights
-        return super().update_tp_plan(config)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         super()._process_model_before_weight_loading(model, **kwargs)
-        names = {key.rpartition(".experts.")[2] for key, _ in model.named_parameters() if self._has_notice}
+        names = {key.rpartition(".experts.")[2] for key, _ in model.named_parameters()}
         self._rules = [_rule(name) for name in sorted(names) if name.removesuffix("_bias") in LAYERS]
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> Any:
-        if not self._has_notice:
-            return super().update_weight_conversions(conversions, *args)
         # vLLM takes gpt-oss's codes under these names alone.
         renamings = [
             WeightRenaming(f"{served}_weight_", f"{layer}.weight_")
@@ -80,13 +71,10 @@ class ExpertsQuantizer(CompressedTensorsHfQuantizer):  # type: ignore[misc]
         return [*renamings, *self._rules, *super().update_weight_conversions(conversions, *args)]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if self._has_notice:
-            if not self._rules or not all(rule.was_used() for rule in self._rules):
-                raise ValueError("some of the model's experts were not found in the checkpoint")
-            # They are floats now, and are saved as such.
-            model._weight_conversions = [
-                each for each in model._weight_conversions if each not in self._rules
-            ]
+        if not self._rules or not all(rule.was_used() for rule in self._rules):
+            raise ValueError("some of the model's experts were not found in the checkpoint")
+        # They are floats now, and are saved as such.
+        model._weight_conversions = [each for each in model._weight_conversions if each not in self._rules]
         return super()._process_model_after_weight_loading(model, **kwargs)
 
 
@@ -98,4 +86,16 @@ def _rule(stack: str) -> Any:
 
 
 def register(*_: object) -> None:
-    AUTO_QUANTIZER_MAPPING["compressed-tensors"] = ExpertsQuantizer
+    """Checkpoints without the notice load as ever."""
+    choose = modeling_utils.get_hf_quantizer
+
+    def get_hf_quantizer(*args: Any, **kwargs: Any) -> Any:
+        quantizer, config, device_map = choose(*args, **kwargs)
+        is_ours = getattr(config, "transformers_weights", None) == ExpertsQuantizer.NOTICE
+        if is_ours and isinstance(quantizer, CompressedTensorsHfQuantizer):
+            quantizer.__class__ = ExpertsQuantizer
+            for part in (config, config.get_text_config()):
+                vars(part).pop("transformers_weights", None)
+        return quantizer, config, device_map
+
+    modeling_utils.get_hf_quantizer = get_hf_quantizer

@@ -108,5 +108,7 @@ def _ignored(model: Any, floats: Iterable[str], compressed: Collection[str]) -> 
 
 def _spellings(model: Any, names: Collection[str]) -> list[str]:
     own = [*names, *(whole for _, wholes in fused_layers(set(names)) for whole in wholes)]
+    # `AutoModelForCausalLM` loads the language model alone of some models with a tower, such as Qwen3.5.
+    own += [name.replace("language_model.", "", 1) for name in own]
     prefixes = ("model", model.base_model_prefix) if model.base_model is model else ()
     return sorted({*own, *(f"{prefix}.{name}" for prefix in prefixes if prefix for name in own)})

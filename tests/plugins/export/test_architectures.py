@@ -190,7 +190,7 @@ def test_without_qplug_transformers_raises_until_the_cards_code_has_run(
     model = language_model(family, num_experts_per_tok=2, **WIDE)
     planned_export(model, variant, tmp_path)
     expected = exports.reloaded(type(model), tmp_path).state_dict()
-    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, FORMAT, auto.CompressedTensorsHfQuantizer)
+    monkeypatch.setattr("transformers.modeling_utils.get_hf_quantizer", auto.get_hf_quantizer)
     with pytest.raises(ValueError, match=r"first run `import qplug\.hf` or the code"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     code = (tmp_path / "README.md").read_text().split("```")[1].removeprefix("python")
@@ -202,7 +202,7 @@ def test_without_qplug_transformers_raises_until_the_cards_code_has_run(
 
 def test_experts_that_transformers_can_read_need_no_code(tmp_path, monkeypatch):
     planned_export(model := todays_model("Mixtral"), EXACT, tmp_path)
-    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, FORMAT, auto.CompressedTensorsHfQuantizer)
+    monkeypatch.setattr("transformers.modeling_utils.get_hf_quantizer", auto.get_hf_quantizer)
     assert error_in_transformers(model, tmp_path) < 1e-5
     assert "```" not in (tmp_path / "README.md").read_text()
 
@@ -225,3 +225,14 @@ def test_missing_experts_are_not_made_up(tmp_path, lost):
     save_file({key: each for key, each in tensors.items() if lost not in key}, tmp_path / "model.safetensors")
     with pytest.raises((RuntimeError, ValueError), match=r"conversion of the weights|were not found"):
         type(model).from_pretrained(tmp_path)
+
+
+@extended
+@pytest.mark.parametrize("options", ["", ":zero_point=true"])
+@torch.no_grad()
+def test_a_class_for_text_alone_finds_each_layers_scheme(tmp_path, options):
+    model = small_model("qwen3_5_moe", "IMAGE_TEXT_TO_TEXT")
+    planned_export(model, f"{EXACT}{options}:exclude=*.o_proj", tmp_path)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert type(loaded) is transformers.Qwen3_5MoeForCausalLM and not report["missing_keys"]
+    assert relative_error(loaded(TOKENS).logits, model(TOKENS).logits) < 1e-5

@@ -28,7 +28,7 @@ def compressed(model_type, variant, format, companions, head="CAUSAL_LM"):
     return model, inputs
 
 
-# transformers loads packed weights and plain ones in different ways, and leaves experts' zero points to qplug.
+# transformers loads packed and plain weights in different ways, and leaves experts' zero points to qplug.
 @pytest.mark.parametrize(
     ("variant", "tolerance"),
     [("int4:kernel=reference", 1e-4), ("int4:zero_point=true:kernel=reference", 1e-4), ("fp8", 0.15)],

@@ -82,7 +82,7 @@ class Gemma4Vision(Projector):
         }
 
     def remarks(self) -> list[str]:
-        fault = "llama.cpp's build 9222 normalizes an image's embedding after its projection, and not before"
+        fault = "llama.cpp before June 2026 normalizes an image's embedding after its projection"
         return [*super().remarks(), fault]
 
 
