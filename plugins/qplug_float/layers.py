@@ -56,6 +56,9 @@ class CastLinear(CastLayer, qplug.QuantizedLinear):  # type: ignore[misc, overri
     def build_runner(self) -> CastRunner:
         return CastRunner(functional.linear, self.values, self.bias)
 
+    def dequantize_rows(self, rows: Tensor) -> Tensor:
+        return functional.embedding(rows, self.values).float()
+
 
 class CastConv2d(CastLayer, qplug.QuantizedConv2d):  # type: ignore[override]
     values: Tensor

@@ -23,7 +23,9 @@ Finding = Metric | ChangedInput | Skip
 
 # Many plugins might give a metric such a name, so one that gives way can be replaced here without a fault.
 _COMMON_NAMES = {*LABELLED, *DAMAGE_LIMITS, "output_match"} - {"rel_error", "psnr_db", "image_psnr_db"}
-_MOSTLY_EMBEDDINGS = "float embeddings are most of the file; the option embeddings=true compresses them"
+_MOSTLY_EMBEDDINGS = (
+    "float embeddings are most of the file; the option embeddings=true compresses them, if the format allows"
+)
 
 
 @dataclass

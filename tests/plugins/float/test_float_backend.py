@@ -37,6 +37,14 @@ def test_dtype_halves_the_weights_and_keeps_the_models_interface():
     assert 0 < (model(input) - expected).norm() < 0.01 * expected.norm()
 
 
+def test_a_table_looks_up_its_rows_without_widening_all_of_them(monkeypatch):
+    model, tokens = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32)), torch.tensor([[3, 49]])
+    expected = model[0](tokens).bfloat16().float()
+    qplug.quantize(model, "float:dtype=bfloat16:embeddings=same")
+    monkeypatch.setattr(type(model[0].rows), "dequantize", None)
+    assert torch.equal(model[0](tokens), expected)
+
+
 def test_the_compiler_sees_torchs_own_operators():
     model, input, graphs = small_model(), torch.randn(2, 4, 6, 6), []
     qplug.quantize(model, "float:dtype=bfloat16:channels_last=true")
