@@ -12,7 +12,7 @@ import psutil
 
 import qplug
 
-SCORER, TIMER = PROGRAMS = ("llama-perplexity", "llama-batched-bench")
+SCORER, TIMER, BENCH = PROGRAMS = ("llama-perplexity", "llama-batched-bench", "llama-bench")
 # A line of the log may begin with its time and a letter for its level.
 _PREFIX = re.compile(r"^[\d.]+ [A-Z] ")
 _FAULT = re.compile(r"^[\d.]+ E |error|fail|assert|abort|exception|inconsistent", re.IGNORECASE)
@@ -67,7 +67,7 @@ def running(name: str, arguments: list[object], scratch: Path) -> Iterator[Progr
             process.kill()
 
 
-def answer(*arguments: str) -> str:
-    """Return what the programs print for a question about their build, such as --version."""
-    done = subprocess.run([SCORER, *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+def answer(name: str, question: str) -> str:
+    """Return what a program prints for a question about its build, such as --version."""
+    done = subprocess.run([name, question], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     return (done.stdout + done.stderr).decode(errors="replace")

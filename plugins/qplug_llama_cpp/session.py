@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,14 @@ from torch import Tensor
 import qplug
 from qplug_llama_cpp import reference_file
 from qplug_llama_cpp.files import parts_of
-from qplug_llama_cpp.programs import SCORER, TIMER, answer, running
+from qplug_llama_cpp.programs import BENCH, SCORER, TIMER, answer, running
 
 # A window's line has its number, and then five running means with their errors.
 _SCORES = re.compile(r"^\s*\d+" + r"\s+(\S+) ±\s+\S+(?: %)?" * 5)
 _TIMES = re.compile(r"^\{.*\}")
 _GPU = re.compile(r"^\s+(?P<name>[A-Za-z]+\d+): ", re.MULTILINE)
+_BENCH_ATTENTION = re.compile(r"--flash-attn .*\(default: (\w+)\)")
+_ATTENTION_VARIABLE = "LLAMA_ARG_FLASH_ATTN"
 _SLOW_BUILD = "this build of llama.cpp does not use the processor's AVX2, so a native one is much quicker"
 
 
@@ -29,9 +32,11 @@ class LlamaSession(qplug.LanguageSession):
 
     def __init__(self, file: Path, device: torch.device, scratch: Path) -> None:
         place = _device_name(device)
-        version = re.search(r"version: (.*)", answer("--version"))
+        version = re.search(r"version: (.*)", answer(SCORER, "--version"))
         build = version[1].strip() if version else "of an unknown version"
-        super().__init__(f"llama.cpp {build}, {place or 'CPU'}", files=parts_of(file))
+        self._attention = _flash_attention()
+        note = f"timed with flash attention {self._attention}, which {_ATTENTION_VARIABLE} sets"
+        super().__init__(f"llama.cpp {build}, {place or 'CPU'}", (note,), parts_of(file))
         self._scratch, self._on_cpu, self._peak_bytes = scratch, place is None, 0
         self._arguments: list[object] = ["-m", file, "-dev", place or "none", "-t", torch.get_num_threads()]
 
@@ -67,6 +72,7 @@ class LlamaSession(qplug.LanguageSession):
         arguments = [*self._arguments, "-npl", batch, "-npp", length, "-ntg", f"1,{steps},{steps}"]
         # The room of each sequence is a multiple of 256 tokens.
         arguments += ["-c", batch * 256 * math.ceil((length + steps) / 256), "--output-format", "jsonl"]
+        arguments += ["-fa", self._attention]
         with running(TIMER, arguments, self._scratch) as program:
             program.read(_TIMES)
             times = json.loads(program.read(_TIMES)[0])
@@ -81,14 +87,21 @@ class LlamaSession(qplug.LanguageSession):
         features = re.search(r"system_info:.*", log)
         has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if self._on_cpu and has_avx and features and "AVX2 = 1" not in features[0]:
-            self.notes = (_SLOW_BUILD,)
+            self.notes = tuple(dict.fromkeys([*self.notes, _SLOW_BUILD]))
+
+
+def _flash_attention() -> str:
+    """Go by llama-bench, whose figures people know. Its default is not always that of the other programs."""
+    stated = _BENCH_ATTENTION.search(answer(BENCH, "--help"))
+    default = stated[1] if stated else "auto"
+    return os.environ.get(_ATTENTION_VARIABLE) or {"0": "off", "1": "on"}.get(default, default)
 
 
 def _device_name(device: torch.device) -> str | None:
     """Return llama.cpp's name for a GPU, or `None` for the CPU."""
     if device.type == "cpu":
         return None
-    names: list[str] = _GPU.findall(answer("--list-devices"))
+    names: list[str] = _GPU.findall(answer(SCORER, "--list-devices"))
     if (device.index or 0) >= len(names):
         raise qplug.QplugError(
             f"this build of llama.cpp cannot use {device}; install one that can, or give --device cpu"

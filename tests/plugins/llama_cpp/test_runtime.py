@@ -60,6 +60,18 @@ def test_a_batch_is_timed_and_a_damaged_file_gives_the_programs_own_reason(tmp_p
         session.time(torch.zeros(1, 8, dtype=torch.long), 4)
 
 
+@needs_llama_cpp
+def test_flash_attention_is_as_in_llama_bench_unless_the_user_sets_it(tmp_path, monkeypatch):
+    file = gguf_file(gguf_model("llama"), tmp_path / "m.gguf")
+    theirs = json.loads(
+        llama_cpp("bench", "-m", file, "-p", 2, "-n", 0, "-r", 1, "-t", 1, "-o", "jsonl").stdout
+    )
+    state = {False: "off", True: "on"}.get(theirs["flash_attn"], "auto")
+    assert f"flash attention {state}" in hooks.qplug_open_model(file, CPU, tmp_path).notes[0]
+    monkeypatch.setenv("LLAMA_ARG_FLASH_ATTN", "on")
+    assert "flash attention on" in hooks.qplug_open_model(file, CPU, tmp_path).notes[0]
+
+
 def test_a_files_header_gives_its_sizes_and_its_tokens(tmp_path):
     file = gguf_file(gguf_model("llama"), tmp_path / "m.gguf")
     facts = hooks.qplug_inspect_model(tmp_path)
