@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from qplug.checkpoint.save_and_load import load as load
     from qplug.checkpoint.save_and_load import load_companions as load_companions
     from qplug.checkpoint.save_and_load import save as save
+    from qplug.compress.disk_store import DiskStore as DiskStore
     from qplug.compress.quantize import quantize as quantize
     from qplug.compress.recovery.request import Recovery as Recovery
     from qplug.compress.summary import QuantizeError as QuantizeError

@@ -14,7 +14,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from qplug.checkpoint.staging import LOCK, WRITING, beside, clear_beside, flush, flush_all, locked, staged
+from qplug.checkpoint.staging import (
+    LOCK,
+    WORK,
+    WRITING,
+    beside,
+    clear_beside,
+    flush,
+    flush_all,
+    locked,
+    staged,
+)
 from qplug.checkpoint.switching import SWITCH, settle, shows_nothing, switch_files
 from qplug.errors import UsageError
 
@@ -62,7 +72,7 @@ def check_empty(path: Path) -> None:
 def visitors(folder: Path) -> list[Path]:
     """List the folder, without what unfinished writers keep in it."""
     own = {*_half_moved(folder), folder / _JOURNAL, *filter(shows_nothing, folder.iterdir())}
-    hidden = (WRITING, LOCK, SWITCH)
+    hidden = (WRITING, LOCK, SWITCH, WORK)
     return [each for each in folder.iterdir() if each not in own and not each.name.startswith(hidden)]
 
 

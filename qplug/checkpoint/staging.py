@@ -12,6 +12,7 @@ from qplug.errors import CheckpointError
 
 WRITING = ".qplug-writing"
 LOCK = ".qplug-lock"
+WORK = ".qplug-work"
 _MAX_LOCK_ATTEMPTS = 10
 
 

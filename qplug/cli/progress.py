@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Iterator
+from datetime import timedelta
 
 from qplug.errors import printable
 from qplug.results import Result
@@ -33,7 +35,7 @@ def show_progress() -> Iterator[Progress]:
         refresh_per_second=2,
     )
     tasks: dict[str, progress.TaskID] = {}
-    lock = threading.Lock()
+    lock, pace = threading.Lock(), Pace()
 
     def show(name: str, event: Stage | Result) -> None:
         with lock:
@@ -46,10 +48,31 @@ def show_progress() -> Iterator[Progress]:
         task = bars.tasks[tasks[name]]
         task.total, task.finished_time = event.total, None
         count = f" {event.done}/{event.total}" if event.total else ""
-        bars.update(task.id, completed=event.done, stage=printable(event.text) + count)
+        bars.update(
+            task.id, completed=event.done, stage=printable(event.text) + count + pace.time_left(name, event)
+        )
 
     with bars:
         yield show
+
+
+class Pace:
+    """Goes by all of a stage so far. rich goes by the last half minute, and a block can take an hour."""
+
+    def __init__(self) -> None:
+        self._starts: dict[str, tuple[Stage, float]] = {}
+
+    def time_left(self, name: str, stage: Stage) -> str:
+        """Give the words that follow a row's count, or none while nothing can be said."""
+        now = time.monotonic()
+        first, began = self._starts.get(name, (stage, now))
+        if (first.text, first.total) != (stage.text, stage.total) or stage.done < first.done:
+            first, began = stage, now
+        self._starts[name] = first, began
+        if not stage.total or stage.done == first.done:
+            return ""
+        seconds = (now - began) * (stage.total - stage.done) / (stage.done - first.done)
+        return f", {timedelta(seconds=round(seconds))} left"
 
 
 def _print_ends(name: str, event: Stage | Result) -> None:

@@ -1,5 +1,7 @@
 """`qplug quantize`."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -7,8 +9,10 @@ import typer
 
 from qplug.checkpoint.export_folder import check_empty
 from qplug.checkpoint.ownership import describe_set_aside, free_subfolder
+from qplug.checkpoint.work_folder import parts_in, tidy, work_folder
 from qplug.cli import flags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
+from qplug.cli.progress import say
 from qplug.cli.session import session
 from qplug.errors import UsageError
 from qplug.registry import FORMATS, find_entry_point
@@ -46,7 +50,7 @@ def quantize(
         find_entry_point(FORMATS, export)
     model = subject.spec()
     flags.check_writable(out)
-    with session("run", timeout, format, None) as (pool, builder):
+    with _saying_what_is_kept(out), session("run", timeout, format, None) as (pool, builder):
         candidate = AS_IT_IS
         if backend is not None or recipe is not None:
             candidate = (
@@ -57,6 +61,16 @@ def quantize(
         RowScheduler(pool, builder).quantize(model, candidate, out, offload, export)
         if aside.is_dir():
             builder.warn(describe_set_aside(aside))
+
+
+@contextlib.contextmanager
+def _saying_what_is_kept(out: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        tidy(folder := work_folder(out))
+        if parts_in(folder):
+            say(f"the finished layers are in {folder}; give the same command to go on, or delete that folder")
 
 
 def _check_destination(candidate: Candidate, out: Path, export: str | None) -> None:

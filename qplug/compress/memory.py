@@ -7,6 +7,8 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from qplug.layers.base import QuantizedLayer
+
 
 def memory_of(tensor: Tensor) -> object:
     """Equal for tied tensors, also where one is another `Parameter` over the same values or a transpose."""
@@ -24,9 +26,31 @@ def release_mapped_files(model: nn.Module) -> None:
     tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if _is_plain(tensor)]
     uses = Counter(map(memory_of, tensors))
     for tensor in tensors:
-        # torch can resize only memory that it allocated itself.
-        if tensor.is_cpu and not tensor.untyped_storage().resizable() and uses[memory_of(tensor)] == 1:
+        if is_mapped(tensor) and uses[memory_of(tensor)] == 1:
             tensor.data = tensor.detach().clone()
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """torch can resize only memory that it allocated itself."""
+    return _is_plain(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def is_in_memory(tensor: Tensor) -> bool:
+    return _is_plain(tensor) and tensor.is_cpu and not tensor.is_quantized and not is_mapped(tensor)
+
+
+def keep_buffers(module: nn.Module) -> None:
+    """Have compressed layers whose tensors lie in files keep them, so that their runners can be dropped."""
+    for layer in module.modules():
+        if isinstance(layer, QuantizedLayer):
+            layer._cache.keeps_buffers = True
+
+
+def with_spare_runners(module: nn.Module) -> list[QuantizedLayer]:
+    """List the layers that keep their tensors, so that a runner's copy of those is a second one."""
+    return [
+        each for each in module.modules() if isinstance(each, QuantizedLayer) and each._cache.keeps_buffers
+    ]
 
 
 def _is_plain(tensor: Tensor) -> bool:

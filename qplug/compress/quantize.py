@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -20,6 +21,7 @@ from qplug.compress.coverage import (
 )
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import opened
+from qplug.compress.journal import Journal, Lack, Outcome
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings, variants_in
 from qplug.compress.recovery.request import Recovery
@@ -37,6 +39,10 @@ CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Cal
 
 _RANDOM_USED = "calibrated on random inputs, which can be worse than none; give real calibration data"
 _RANDOM_UNUSED = "not calibrated, since there are only random inputs; give real calibration data"
+_FAILINGS: dict[Lack, str] = {
+    "inputs": "never reached",
+    "samples": f"gave fewer than {MIN_SAMPLES} different inputs to",
+}
 
 
 def quantize(
@@ -49,6 +55,7 @@ def quantize(
     device: torch.device | str | None = None,
     finalize: bool = True,
     recovery: Recovery | None = None,
+    journal: Journal | None = None,
 ) -> Summary:
     """Replace the model's layers with compressed ones, and say what was quantized and what was skipped.
 
@@ -60,6 +67,7 @@ def quantize(
     device: where the work is done. Layers move there a few at a time, and return.
     finalize: false leaves out the backends' work that spans layers, such as fusion.
     recovery: for a variant with `recover=STEPS`: a denoiser's pipeline, the seed, and where progress goes.
+    journal: what the command `qplug quantize` keeps its finished layers in.
 
     While calibration runs on CUDA, the layers that are compressed already multiply by their decoded weights.
     Later blocks then see the error of the weights, and not that of rounding activations.
@@ -96,17 +104,21 @@ def quantize(
         batches = _calibration_batches(data, summary) if data is not None and _needs_data(work) else []
         recovers = any(planned.resolved.core.recover for planned in work.values())
         session = Session(model, work, [] if own_data else batches, recovery, context) if recovers else None
+        if journal is not None:
+            journal.open(model, work, batches)
         still_open = planning.pop_all()
 
     with _saying_what_was_converted(model, summary):
-        with still_open, closing(_statistics(model, sites, work, batches, target)) as layers:
-            _convert(layers, sites, work, target, summary, progress)
+        finished = () if journal is None else journal.finished
+        with still_open, closing(_statistics(model, sites, work, batches, target, finished)) as layers:
+            _convert(layers, sites, work, target, summary, progress, journal)
         if session is not None:
             with _blamed_on("recovering"):
                 session.recover(sites, summary)
             del session
         if summary.quantized:
-            finish(model, [work[name] for name in summary.quantized] if finalize else [])
+            used = [work[name] for name in summary.quantized] if finalize else []
+            finish(model, used, stays_mapped=journal is not None)
     if summary.quantized:
         summary.warnings += tuple(_size_warnings(model, summary))
         summary.notes += layer_notes(model, summary.quantized)
@@ -164,6 +176,7 @@ def _statistics(
     work: Mapping[str, PlannedVariant],
     batches: list[Any],
     device: torch.device | None,
+    finished: Collection[str],
 ) -> Generator[dict[str, Statistics | None]]:
     """Yield `work` in batches. Layers that need no statistics come first, so the others see their error."""
     uncalibrated = [name for name, planned in work.items() if not planned.plan.statistics]
@@ -181,7 +194,7 @@ def _statistics(
             for kind in ("drift", "capped_rows")
         )
         yield from gather_statistics(
-            model, layers, batches, wanted, device=device, aimed=aimed, capped=capped
+            model, layers, batches, wanted, device=device, aimed=aimed, capped=capped, finished=finished
         )
 
 
@@ -192,52 +205,73 @@ def _convert(
     device: torch.device | None,
     summary: Summary,
     progress: Callable[[int, int], None] | None,
+    journal: Journal | None,
 ) -> None:
-    unreached: list[str] = []
-    starved: list[str] = []
-    unaimed: list[str] = []
+    lacking: dict[Lack | None, list[str]] = defaultdict(list)
     done = 0
     for gathered in batches:
-        statistics = {name: each and trusted(each) for name, each in gathered.items()}
-        for names in _treated_alike(statistics, work):
-            planned, others = work[names[0]], f" or one of {len(names) - 1} like it" if names[1:] else ""
-            with _blamed_on(f"{planned.resolved.variant.text} on the layer {names[0]!r}{others}"):
-                results = compress_layers(
-                    [sites[name] for name in names], planned, [statistics[name] for name in names], device
-                )
-            for name, result in zip(names, results, strict=True):
-                if isinstance(result, Skip):
-                    summary.skipped[name] = result.reason
-                    continue
-                sites[name].put(result)
+        outcomes = {}
+        for name, outcome in _outcomes(gathered, sites, work, device, journal):
+            outcomes[name] = outcome
+            if isinstance(outcome.result, Skip):
+                summary.skipped[name] = outcome.result.reason
+            else:
+                sites[name].put(outcome.result)
                 summary.quantized.append(name)
-                if statistics[name] is None and planned.plan.statistics:
-                    (starved if gathered[name] else unreached).append(name)
-                elif _lacks_drift(sites[name], planned, statistics[name]):
-                    unaimed.append(name)
+                lacking[outcome.lack].append(name)
         done += len(gathered)
         # These would otherwise live on while the next ones are gathered.
-        del gathered, statistics
+        del gathered
+        if journal is not None:
+            journal.add(outcomes)
         if progress is not None:
             progress(done, len(work))
-    failings = {"never reached": unreached, f"gave fewer than {MIN_SAMPLES} different inputs to": starved}
     summary.warnings += tuple(
         f"the calibration data {failing} {len(names)} of the layers, such as {names[0]!r}, "
         "so they were compressed without statistics"
-        for failing, names in failings.items()
-        if names
+        for lack, failing in _FAILINGS.items()
+        if (names := lacking[lack])
     )
-    if unaimed:
+    if unaimed := lacking["drift"]:
         summary.notes += (
             f"{len(unaimed)} of the layers, such as {unaimed[0]!r}, cannot be calibrated in step with the "
             "float model, so they were rounded without aiming",
         )
 
 
-def _lacks_drift(site: Site, planned: PlannedVariant, statistics: Statistics | None) -> bool:
-    """Whether it asked for a drift in vain. A tied head and an expert's first layer never get one."""
-    has_none = "drift" in planned.plan.statistics and statistics is not None and statistics.drift is None
-    return has_none and not site.is_table and closer_for(site.model, site.name) is not None
+def _outcomes(
+    gathered: Mapping[str, Statistics | None],
+    sites: Mapping[str, Site],
+    work: Mapping[str, PlannedVariant],
+    device: torch.device | None,
+    journal: Journal | None,
+) -> Iterator[tuple[str, Outcome]]:
+    statistics = {}
+    for name, own in gathered.items():
+        if journal is not None and name in journal.finished:
+            yield name, journal.restore(sites[name])
+        else:
+            statistics[name] = own and trusted(own)
+    for names in _treated_alike(statistics, work):
+        planned, others = work[names[0]], f" or one of {len(names) - 1} like it" if names[1:] else ""
+        with _blamed_on(f"{planned.resolved.variant.text} on the layer {names[0]!r}{others}"):
+            results = compress_layers(
+                [sites[name] for name in names], planned, [statistics[name] for name in names], device
+            )
+        for name, result in zip(names, results, strict=True):
+            yield name, Outcome(result, _lack(sites[name], planned, gathered[name], statistics[name]))
+
+
+def _lack(
+    site: Site, planned: PlannedVariant, gathered: Statistics | None, used: Statistics | None
+) -> Lack | None:
+    """What the layer asked for in vain. A tied head and an expert's first layer never get a drift."""
+    if used is None:
+        return ("samples" if gathered else "inputs") if planned.plan.statistics else None
+    has_none = "drift" in planned.plan.statistics and used.drift is None
+    return (
+        "drift" if has_none and not site.is_table and closer_for(site.model, site.name) is not None else None
+    )
 
 
 def _treated_alike(
@@ -251,12 +285,13 @@ def _treated_alike(
     return groups.values()
 
 
-def finish(model: nn.Module, used: Iterable[PlannedVariant]) -> None:
+def finish(model: nn.Module, used: Iterable[PlannedVariant], *, stays_mapped: bool = False) -> None:
     """The work that spans layers: each backend's, and then fusion."""
     # Variants that differ only in the core's filters are the same to their backend.
     distinct = {(each.resolved.plugin.name, *each.options.items()): each for each in used}
     with torch.inference_mode(False), torch.no_grad():
-        release_mapped_files(model)
+        if not stays_mapped:
+            release_mapped_files(model)
         for variant in distinct.values():
             with _blamed_on(f"finalizing {variant.resolved.variant.text}"):
                 variant.resolved.plugin.hook.qplug_finalize_model(model=model, options=variant.plan.options)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from qplug.compress.filters import parent_reads_weight
+from qplug.compress.memory import is_mapped
 from qplug.compress.walk import PlainLayer, Site, inherit, plain_layer
 from qplug.errors import PluginError, UsageError
 from qplug.layers.foreign_linear import make_drop_in
@@ -102,6 +103,9 @@ class _Offer:
         self._home = None if device is None else self.layer.weight.device
         if device is not None:
             self.layer.to(device)
+        # A backend may work in place, and a file may be mapped read-only or serve another model too.
+        if is_mapped(self.layer.weight):
+            self.layer.weight.data = self.layer.weight.detach().clone()
         self._given = _signature(self.layer)
         self._label = LayerLabel.of(self.layer, variant.resolved.plugin.name, dict(variant.options))
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qplug.compress.journal import Journal
 from qplug.compress.quantize import quantize
 from qplug.compress.recovery.request import Recovery
 from qplug.compress.summary import Summary
@@ -21,6 +22,7 @@ from qplug.measure.clocks import synchronize
 from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.run.inspection import Candidate
 from qplug.run.row import Row
+from qplug.variants.options import CoreOptions
 from qplug.variants.recipe import Recipe, read_recipe
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
@@ -36,6 +38,7 @@ def compress(
     device: torch.device | None = None,
     variant: Recipe | str | None = None,
     recovery: Recovery | None = None,
+    journal: Journal | None = None,
 ) -> tuple[Row, Summary]:
     """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data.
 
@@ -53,6 +56,11 @@ def compress(
         send(Stage("quantizing"))
         return data
 
+    def progress(done: int, total: int) -> None:
+        # These go by quickly, and would spoil the estimate of the time left.
+        is_earlier = journal is not None and done <= len(journal.finished)
+        send(Stage("passing the layers of an earlier run" if is_earlier else "quantizing", done, total))
+
     send(Stage("quantizing"))
     chosen = variant or variant_of(candidate)
     resolved = chosen if isinstance(chosen, Recipe) else resolve_variant(chosen)
@@ -63,9 +71,10 @@ def compress(
             resolved,
             calibration and functools.partial(timed, calibration),
             random_weights=random_weights,
-            progress=lambda done, total: send(Stage("quantizing", done, total)),
+            progress=progress,
             device=device,
             recovery=replace(recovery or Recovery(), progress=lambda *stage: send(Stage(*stage))),
+            journal=journal,
         )
     synchronize(model_device(model))
     row = Row(candidate.name)
@@ -85,10 +94,16 @@ def variant_of(candidate: Candidate) -> Recipe | str:
     return read_recipe(candidate.file or candidate.name) if candidate.recipe else candidate.name
 
 
-def wants_compiling(candidate: Candidate) -> bool:
+def core_options(candidate: Candidate) -> list[CoreOptions]:
+    """Give the options that every backend takes, for each of the candidate's variants."""
     chosen = variant_of(candidate)
-    variants = chosen.variants if isinstance(chosen, Recipe) else [chosen]
-    return any(resolve_variant(variant).core.compile for variant in variants)
+    return [
+        resolve_variant(each).core for each in (chosen.variants if isinstance(chosen, Recipe) else [chosen])
+    ]
+
+
+def wants_compiling(candidate: Candidate) -> bool:
+    return any(each.compile for each in core_options(candidate))
 
 
 def compiled(model: nn.Module) -> nn.Module:

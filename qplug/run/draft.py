@@ -23,7 +23,7 @@ from qplug.layers.label import label_of, make_layer, set_label
 from qplug.records import Context, Skip, Statistics
 from qplug.variants.recipe import Recipe
 
-_ROWS = 16
+DRAFT_ROWS = 16
 
 
 def draft_of(model: nn.Module, variant: Recipe | str, context: Context) -> nn.Module:
@@ -107,7 +107,7 @@ def compress_stand_in(
 
 def _first_rows(site: Site, planned: PlannedVariant, device: torch.device) -> nn.Module | Skip:
     shape = weight_shape(site.module)
-    weight = plain_layer(site.module).weight[:_ROWS] if len(shape) == 2 else None
+    weight = plain_layer(site.module).weight[:DRAFT_ROWS] if len(shape) == 2 else None
     result = compress_stand_in(site, planned, device, weight)
     if not isinstance(result, Skip) and (label := label_of(result)):
         set_label(result, replace(label, shape=shape))

@@ -16,44 +16,65 @@ from qplug.checkpoint.folder import saved_bytes
 from qplug.checkpoint.model_card import describe_calibration
 from qplug.checkpoint.reading.floats import float_model, has_read_layers
 from qplug.checkpoint.save_and_load import check_saveable, save
+from qplug.checkpoint.work_folder import work_folder
 from qplug.compress.calibration.source import calibration_for
 from qplug.errors import UsageError
 from qplug.layers.label import compressed_layers
 from qplug.measure.memory import stored_bytes
-from qplug.records import Context, Metric, Workload
+from qplug.records import Metric, Workload
 from qplug.registry import FORMATS, load_plugin
 from qplug.results import Result
-from qplug.run.compressing import compress, recovery_for, variant_of
+from qplug.run.compressing import compress, core_options, recovery_for, variant_of
 from qplug.run.export_plan import ExportPlanner, is_uncompressed
 from qplug.run.exporting import export
+from qplug.run.held_out import HeldOut, predicts_text
 from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT
 from qplug.run.jobs import Quantize
+from qplug.run.piecewise import Piecewise, loading, prepare_to_write, working_in
 from qplug.run.row import Row, unchanged
 from qplug.run.tasks import build, sharing_calibration
-from qplug.run.workloads import choose_device
+from qplug.run.workloads import choose_device, context_of
 from qplug.variants.recipe import Recipe
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
-    result = write_model(job, send, send)
-    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
+    if reason := _needs_whole_model(job):
+        result = write_model(job, send, send)
+        notes = [f"the model was loaded whole, and an interruption would have lost the work, since {reason}"]
+    else:
+        with working_in(work_folder(Path(job.out)), job.model, job.offload) as piecewise:
+            result = write_model(job, send, send, piecewise)
+        notes = piecewise.notes
+    done = replace(result, notes=(*result.notes, *notes, f"saved in {job.out}"))
+    send(done if result.status == "ok" else result)
 
 
-def write_model(job: Quantize, send: Send, learn: Send = lambda facts: None) -> Result:
-    """Do the job. `learn` gets the facts of the model as soon as it is built."""
+def _needs_whole_model(job: Quantize) -> str | None:
+    if job.candidate.exports:
+        return f"{job.candidate.name} converts it in one piece"
+    trains = job.candidate != AS_IT_IS and any(each.recover for each in core_options(job.candidate))
+    return "recover= trains it" if trains else None
+
+
+def write_model(
+    job: Quantize, send: Send, learn: Send = lambda facts: None, piecewise: Piecewise | None = None
+) -> Result:
+    """Do the job, in memory unless `piecewise`. `learn` gets the facts of the model once it is built."""
     # A backend that exports traces the workload's call.
     settings = replace(job.model.settings, timed=job.candidate.exports)
     model = replace(job.model, dtype=_stated_dtype(job) or job.model.dtype or "auto", settings=settings)
-    workload, facts = build(model, send, offload=job.offload)
+    workload, facts = piecewise.build(model, send) if piecewise else build(model, send, offload=job.offload)
     learn(facts)
     # The exports of one run are made in the model's own dtype, which may not be that of its rows in torch.
     workload = sharing_calibration(workload, Path(job.scratch, "export-calibration.pt"))
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, loading(piecewise):
         warnings.simplefilter("always", UserWarning)
         workload = _for_export(job, workload)
-    result = (_export_whole if job.candidate.exports else _save)(job, workload, send)
+    result = (
+        _export_whole(job, workload, send) if job.candidate.exports else _save(job, workload, send, piecewise)
+    )
     decoded = (str(each.message) for each in caught if each.category is UserWarning)
     return replace(result, warnings=(*result.warnings, *decoded))
 
@@ -78,7 +99,7 @@ def _for_export(job: Quantize, workload: Workload) -> Workload:
     return replace(workload, model=exporting.for_format(workload.model, plugin, companions))
 
 
-def _save(job: Quantize, workload: Workload, send: Send) -> Result:
+def _save(job: Quantize, workload: Workload, send: Send, piecewise: Piecewise | None) -> Result:
     if job.candidate == AS_IT_IS:
         if not any(compressed_layers(workload.model)):
             raise UsageError(f"{NEEDS_A_VARIANT}, since {job.model.ref} is not compressed yet")
@@ -89,20 +110,33 @@ def _save(job: Quantize, workload: Workload, send: Send) -> Result:
         send(Stage(change))
     row, source = Row(job.candidate.name), None
     if not (job.format and is_uncompressed(variant)):
+        lent_to = choose_device(job.model.device) if (piecewise or job).offload else None
+        held_out = None
+        if piecewise:
+            piecewise.check(workload, variant, calibrated=has_inputs)
+        if piecewise and predicts_text(workload):
+            send(Stage("running the original on held-out text"))
+            held_out = HeldOut(workload, lent_to, piecewise.store)
         row, summary = compress(
             workload.model,
             job.candidate,
             functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
             send,
             random_weights=workload.random_weights,
-            device=choose_device(job.model.device) if job.offload else None,
+            device=lent_to,
             variant=variant,
             recovery=recovery_for(workload, job.model.settings),
+            journal=piecewise.journal if piecewise else None,
         )
         if not summary.quantized:
             return unchanged(job.candidate.name, summary)
         source = summary.calibration_source
+        if held_out:
+            send(Stage("running the result on held-out text"))
+            held_out.add_to(row)
     row.notes += changes
+    if piecewise:
+        prepare_to_write(workload.model)
     return _write(job, workload, row, describe_calibration(source, job.model.settings), send)
 
 
@@ -137,8 +171,7 @@ def planner_for(workload: Workload, format: str, device: torch.device, calibrate
     model = workload.model
     # Their folder may be gone when the work is done.
     unused_tensors.keep(model, unused_tensors.unused_tensors(model))
-    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
-    context = Context(device, dtype, calibrated, workload.random_weights)
+    context = context_of(workload, device, calibrated)
     return ExportPlanner(load_plugin(FORMATS, format), model, exporting.companions_of(workload), context)
 
 

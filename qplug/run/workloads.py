@@ -13,7 +13,7 @@ from torch import nn
 
 from qplug.errors import PluginError, UsageError, one_line
 from qplug.inputs.components import Components
-from qplug.records import Settings, Workload
+from qplug.records import Context, Settings, Workload
 from qplug.registry import MODELS, Plugin, load_plugin, plugin_names
 
 _UNREPORTED = ("out", "trust_remote_code", "own_dtype", "timed")
@@ -123,6 +123,11 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
     dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     stated = getattr(next(model.children()) if isinstance(model, Components) else model, "dtype", None)
     return stated if isinstance(stated, torch.dtype) else next(dtypes, None)
+
+
+def context_of(workload: Workload, device: torch.device, calibrated: bool) -> Context:
+    floats = (each.dtype for each in workload.model.parameters() if each.is_floating_point())
+    return Context(device, next(floats, torch.float32), calibrated, workload.random_weights)
 
 
 def describe_workload(ref: str, workload: Workload, settings: Settings) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from qplug.errors import QplugError, UsageError
 from qplug.measure.metrics import label, number, show
 from qplug.records import Calibration, Metric, Workload
 from qplug.results import BASELINE, Result
+from qplug.run.piecewise import prepare_to_write
 from qplug.run.row import Row
 from qplug.tune import strategy
 from qplug.tune.delivery import folder_bytes
@@ -92,7 +93,9 @@ class EstimatedSearch:
         offered = dict.fromkeys(variant for own in menu.choices.values() for variant in own)
         effects = self._journal.step(
             f"estimates {','.join(offered)}",
-            lambda: sampled_estimates(menu, self._workload, self._calibration, metric, progress),
+            lambda: sampled_estimates(
+                menu, self._workload, self._calibration, metric, progress, self._evaluator.large
+            ),
         )
         for variant in offered:
             layers = {
@@ -175,6 +178,8 @@ class EstimatedSearch:
         self._send(Turn())
         self._send(Stage("saving"))
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._evaluator.large:
+            prepare_to_write(model)
         return self._target.write(model, self._folder, calibration_source)
 
     def _send_row(self, result: Result, warnings: Sequence[str]) -> None:

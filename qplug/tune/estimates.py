@@ -15,6 +15,7 @@ from qplug.compress.holders import opened
 from qplug.inputs.batches import map_tensors, model_device, run_batch
 from qplug.measure.outputs import class_scores
 from qplug.records import Calibration, Workload
+from qplug.run.piecewise import Piecewise
 from qplug.tune.effects import MAX_BATCHES, judged_batches
 from qplug.tune.goal import LimitMetric
 from qplug.tune.menu import Menu
@@ -46,6 +47,7 @@ def sampled_estimates(
     calibration: Calibration,
     metric: LimitMetric,
     progress: Callable[[str], Progress],
+    large: Piecewise | None = None,
 ) -> dict[str, dict[str, float]]:
     """Estimate the choices that have a `rounding`, on the layers that the data reaches."""
     layers = {
@@ -56,7 +58,9 @@ def sampled_estimates(
     # A batch costs about twice as much here as in calibration, and the search should not cost much more.
     count = min(MAX_BATCHES, max(2, math.ceil(len(calibration.batches) / 2)))
     batches = judged_batches(calibration.batches, count)
-    found = _sensitivities(workload.model, layers, batches, metric, progress("finding each layer's effect"))
+    found = _sensitivities(
+        workload.model, layers, batches, metric, progress("finding each layer's effect"), large
+    )
     uses_data = not calibration.random or workload.random_weights
     return sample_effects(menu, found, uses_data, progress("rounding samples in each format"))
 
@@ -88,14 +92,23 @@ def _noise(menu: Menu, name: str, variant: str) -> float:
 
 
 def _sensitivities(
-    model: nn.Module, layers: Collection[str], batches: Sequence[Any], metric: LimitMetric, progress: Progress
+    model: nn.Module,
+    layers: Collection[str],
+    batches: Sequence[Any],
+    metric: LimitMetric,
+    progress: Progress,
+    large: Piecewise | None,
 ) -> dict[str, list[Sensitivity]]:
+    device = large.lent_to if large else None
     # A CPU without 16-bit instructions takes thirty times as long over a backward pass in 16 bits.
-    if model_device(model).type == "cpu" and any(map(_is_narrow, model.parameters())):
-        shared = {id(each): nn.Parameter(_widened(each.data), False) for each in model.parameters()}
+    if (device or model_device(model)).type == "cpu" and any(map(_is_narrow, model.parameters())):
+        wide = ((id(each), nn.Parameter(_widened(each.data), False)) for each in model.parameters())
+        shared = {key: large.store.keep(each) if large else each for key, each in wide}
         model, batches = copy.deepcopy(model, shared).float(), map_tensors(_widened, list(batches))
     with opened(model, tables=True):
-        return find_sensitivities(model, layers, batches, metric, progress)
+        return find_sensitivities(
+            model, layers, batches, metric, progress, by_block=bool(large), device=device
+        )
 
 
 def _is_narrow(tensor: Tensor) -> bool:

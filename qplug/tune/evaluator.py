@@ -13,6 +13,7 @@ from typing import get_args
 
 from torch import nn
 
+from qplug.compress.calibration.placement import block_by_block
 from qplug.compress.holders import opened
 from qplug.compress.planning import takes_embeddings
 from qplug.compress.summary import Summary, implementation_of
@@ -25,9 +26,10 @@ from qplug.records import Calibration, Metric, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.report.store import decode_result, encode_result
 from qplug.results import BASELINE, Result
-from qplug.run.compressing import compress
+from qplug.run.compressing import compress, variant_of
 from qplug.run.inspection import Candidate
 from qplug.run.measure_model import ModelMeter
+from qplug.run.piecewise import Piecewise, sharing_files
 from qplug.run.row import Row, unchanged
 from qplug.run.scoring import check_settings
 from qplug.run.workloads import choose_device
@@ -62,11 +64,19 @@ class Evaluator:
     """Holds the baseline and at most one compressed model. `clock` is `None` for the size objective.
 
     `calibration` is what backends calibrate on, and what layers are chosen on. It never measures quality.
+    `large` is given for a model that is too large to copy, whose blocks are then held one at a time.
     """
 
     def __init__(
-        self, job: Tune, workload: Workload, calibration: Calibration, journal: Journal, send: Send
+        self,
+        job: Tune,
+        workload: Workload,
+        calibration: Calibration,
+        journal: Journal,
+        send: Send,
+        large: Piecewise | None = None,
     ) -> None:
+        self.large = large
         self._job = job
         self._workload = workload
         self._calibration = calibration
@@ -204,11 +214,15 @@ class Evaluator:
 
     def _untimed(self, row: Row, model: nn.Module, meter: ModelMeter) -> Result:
         row.random_weights = self._workload.random_weights
-        row.name_implementation(implementation_of(model))
+        # Asking what a model runs, or what it then holds, makes the runners of all its layers at once.
+        if not self.large:
+            row.name_implementation(implementation_of(model))
         # What another runtime will hold does not include the copies that torch's kernels make.
-        row.add(Metric("weight_bytes", (stored_bytes if self._job.goal.export else held_bytes)(model), "B"))
+        is_stored = self._job.goal.export or self.large
+        row.add(Metric("weight_bytes", (stored_bytes if is_stored else held_bytes)(model), "B"))
         row.add_bits_per_weight(model)
-        meter.add_plugin_metrics(row, model)
+        with block_by_block(model) if self.large else contextlib.nullcontext():
+            meter.add_plugin_metrics(row, model)
         return row.result()
 
     def _begin(self, subject: str, blame: str | None = None) -> None:
@@ -284,14 +298,20 @@ class Evaluator:
         if self._built is None or self._built.candidate != candidate:
             self._built = None
             gc.collect()
-            model = copy.deepcopy(self._workload.model)
+            large, baseline = self.large, self._workload.model
+            if large:
+                large.check(self._workload, variant_of(candidate), calibrated=True)
+            model = sharing_files(baseline) if large else copy.deepcopy(baseline)
             row, summary = compress(
                 model,
                 candidate,
                 lambda: self._calibration,
                 self._relay,
                 random_weights=self._workload.random_weights,
+                device=large.lent_to if large else None,
+                journal=large.journal if large else None,
             )
+            row.notes += large.notes if large else []
             self._built = _Built(candidate, model, summary, row)
         return self._built
 

@@ -12,6 +12,7 @@ import torch
 from qplug.checkpoint.folder import TUNING_JOURNAL
 from qplug.checkpoint.reading.floats import float_model, has_read_layers
 from qplug.checkpoint.save_and_load import check_saveable
+from qplug.checkpoint.staging import WORK
 from qplug.compress.calibration.source import calibration_for
 from qplug.errors import UsageError
 from qplug.inputs.batches import run_batch
@@ -21,12 +22,13 @@ from qplug.measure.fingerprint import data_checksum, fingerprint
 from qplug.measure.memory import stored_bytes
 from qplug.measure.metrics import Clock, size
 from qplug.measure.outputs import class_scores
-from qplug.records import Calibration, Context, Workload
+from qplug.records import Calibration, Workload
 from qplug.registry import BACKENDS, find_entry_point, package_of
 from qplug.results import BASELINE, Tuning
 from qplug.run.jobs import Facts
+from qplug.run.piecewise import Piecewise, loading, working_in
 from qplug.run.tasks import build
-from qplug.run.workloads import choose_device
+from qplug.run.workloads import choose_device, context_of
 from qplug.tune.by_estimates import EstimatedSearch
 from qplug.tune.by_surveys import search_by_surveys
 from qplug.tune.candidates import make_menu
@@ -45,6 +47,15 @@ _HOST_FACTS = ("platform", "python", "processor", "threads")
 
 
 def search(job: Tune, send: Send) -> None:
+    if isinstance(job.goal.limit, Limit):
+        _search(job, send, None)
+        return
+    # A search for a size builds no more than its result, so it can do without ever holding a whole model.
+    with working_in(Path(job.out, WORK), job.model) as piecewise:
+        _search(job, send, piecewise)
+
+
+def _search(job: Tune, send: Send, piecewise: Piecewise | None) -> None:
     variants = [variant for variant in job.variants if variant not in job.given_up]
     for variant in variants:
         if resolve_variant(variant).core.compile:
@@ -53,16 +64,18 @@ def search(job: Tune, send: Send) -> None:
             raise UsageError(
                 f"{variant}: every mix would train anew; tune without recover, and add it to the recipe"
             )
-    workload, facts = build(job.model, send, metrics=job.metrics)
+    workload, facts = (piecewise.build if piecewise else build)(job.model, send, metrics=job.metrics)
     if not job.goal.is_timed and has_read_layers(workload.model):
         # Each layer is chosen anew, and its effect comes from gradients, which codes do not have.
         warning = (
             "the baseline is the checkpoint's decoded weights, so its size is theirs; "
             f"the codes themselves take {size(stored_bytes(workload.model))}"
         )
-        workload = replace(workload, model=float_model(workload.model))
+        with loading(piecewise):
+            workload = replace(workload, model=float_model(workload.model))
         facts = replace(facts, warnings=(*facts.warnings, warning))
-    limit, out, context = job.goal.limit, Path(job.out), _context(job, workload)
+    limit, out = job.goal.limit, Path(job.out)
+    context = context_of(workload, choose_device(job.model.device), calibrated=True)
     if limit.metric in ("kl", "top1_agreement") and not _predicts(workload, limit.metric):
         flag = "--max-kl" if limit.metric == "kl" else "--min-agreement"
         raise UsageError(f"{flag} needs a causal language model or a classifier, and --data to measure it on")
@@ -87,7 +100,8 @@ def search(job: Tune, send: Send) -> None:
     if journal.resumed and not job.survey:
         send(Milestone(f"resuming after {journal.resumed} finished steps"))
 
-    evaluator = Evaluator(job, workload, calibration, journal, send)
+    large = piecewise if piecewise and piecewise.is_too_large_to_copy(workload.model) else None
+    evaluator = Evaluator(job, workload, calibration, journal, send, large)
     send(evaluator.baseline)
     if isinstance(limit, Limit):
         limit = evaluator.anchored(limit)
@@ -117,13 +131,6 @@ def search(job: Tune, send: Send) -> None:
             target.write(outcome.model, folder, None)
         deliver(folder, out, is_export=job.goal.export is not None)
     stored.unlink(missing_ok=True)
-
-
-def _context(job: Tune, workload: Workload) -> Context:
-    floats = (each.dtype for each in workload.model.parameters() if each.is_floating_point())
-    return Context(
-        choose_device(job.model.device), next(floats, torch.float32), True, workload.random_weights
-    )
 
 
 @torch.no_grad()

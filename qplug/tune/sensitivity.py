@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from qplug.compress.calibration.gather import gather_statistics
 from qplug.compress.calibration.observer import layer_input
+from qplug.compress.calibration.placement import block_by_block
 from qplug.compress.walk import Site, find_layers, plain_layer
 from qplug.inputs.batches import model_device
 from qplug.methods.shrinkage import trusted
@@ -46,19 +47,28 @@ class Sensitivity:
 
 
 def find_sensitivities(
-    model: nn.Module, names: Collection[str], batches: Sequence[Any], metric: LimitMetric, progress: Progress
+    model: nn.Module,
+    names: Collection[str],
+    batches: Sequence[Any],
+    metric: LimitMetric,
+    progress: Progress,
+    *,
+    by_block: bool = False,
+    device: torch.device | None = None,
 ) -> dict[str, list[Sensitivity]]:
     """Give one for each use of each linear layer that the data reaches. A table that is the head too has two.
 
     They are on the scale of `Limit.additive`, and on the CPU. The model's tables and experts must be open.
+    With `by_block` the passes hold one block at a time, on `device` if one is given.
     """
     sites = {name: site for name, site in find_layers(model).items() if name in names}
     gradients, scale = _Gradients(model, sites), Scale(metric)
-    for done, batch in enumerate(batches):
-        progress(done, 2 * len(batches))
-        gradients.add(batch, scale, len(batches))
+    with block_by_block(model, device, recomputes=by_block):
+        for done, batch in enumerate(batches):
+            progress(done, 2 * len(batches))
+            gradients.add(batch, scale, len(batches))
     multiplied = {name: site.module for name, site in sites.items() if name in gradients.called}
-    energies = _energies(model, multiplied, batches, progress)
+    energies = _energies(model, multiplied, batches, progress, device)
 
     found: dict[str, list[Sensitivity]] = {}
     for name, (rows, columns) in gradients.of_products.items():
@@ -78,12 +88,16 @@ def find_sensitivities(
 
 
 def _energies(
-    model: nn.Module, layers: Mapping[str, nn.Module], batches: Sequence[Any], progress: Progress
+    model: nn.Module,
+    layers: Mapping[str, nn.Module],
+    batches: Sequence[Any],
+    progress: Progress,
+    device: torch.device | None,
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """Give each input's mean square [K], and the part of it that GPTQ leaves."""
     energies: dict[str, tuple[Tensor, Tensor]] = {}
     hessian = None
-    gathered = gather_statistics(model, layers, batches, ["hessian"])
+    gathered = gather_statistics(model, layers, batches, ["hessian"], device=device)
     with contextlib.closing(gathered):
         for batch in gathered:
             progress(len(layers) + len(energies), 2 * len(layers))
@@ -144,7 +158,13 @@ class _Gradients(TorchFunctionMode):
     def add(self, batch: Any, scale: Scale, batches: int) -> None:
         """Run one of so many batches, and add its outputs to `scale`."""
         try:
-            with torch.set_grad_enabled(self._has_backward):
+            # The hooks stay for the backward pass, which may run each block again.
+            with torch.set_grad_enabled(self._has_backward), contextlib.ExitStack() as hooks:
+                for name, site in self._sites.items():
+                    hook = functools.partial(self._watch_output, name)
+                    hooks.enter_context(
+                        site.module.register_forward_hook(hook, prepend=True, with_kwargs=True)
+                    )
                 outputs = self._run(batch, scale.metric, batches)
         except RuntimeError:
             if not self._has_backward:
@@ -157,12 +177,7 @@ class _Gradients(TorchFunctionMode):
         self.add(batch, scale, batches)
 
     def _run(self, batch: Any, metric: LimitMetric, batches: int) -> list[Tensor]:
-        with contextlib.ExitStack() as stack:
-            for name, site in self._sites.items():
-                hook = functools.partial(self._watch_output, name)
-                stack.enter_context(site.module.register_forward_hook(hook, prepend=True, with_kwargs=True))
-            if self._tables:
-                stack.enter_context(self)
+        with self if self._tables else contextlib.nullcontext():
             outputs = judged_outputs(self._model, batch, metric)
         if reached := [output for output in outputs if output.requires_grad]:
             # Each token or image is a draw of its own, so one projection is mostly enough.

@@ -43,7 +43,7 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     joined = {name: parts for parts, _ in fused_layers(layers) for name in parts}
     floats: dict[str, Tensor] = {}
     packed: dict[str, Tensor] = {}
-    is_exact = True
+    is_exact, store = True, qplug.DiskStore(folder)
     for key, part in exported_parts(model, layers, outlines):
         layer = key.rpartition(".")[0]
         if layer not in layers:
@@ -59,7 +59,8 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
             stays_wide = not is_packed(part) and (is_expert(layer) or names.of(layer) == layer)
             codes = _with_scales_in(torch.float32 if stays_wide else model.dtype, part)
             is_exact &= torch.equal(codes.scales.float(), part.scales.float())
-            packed |= _layer_tensors(codes.regroup(groups[layer]), names, layer)
+            tensors = _layer_tensors(codes.regroup(groups[layer]), names, layer)
+            packed |= {name: store.keep(_copy(tensor)) for name, tensor in tensors.items()}
     # Only these experts have a gate and an up projection in one layer.
     if any(is_expert(key) and ".gate_up_proj." in key for key in packed):
         packed = {interleaved_name(key): tensor for key, tensor in packed.items()}
@@ -96,6 +97,10 @@ def _layer_tensors(codes: qplug.Codes, names: StoredNames, layer: str) -> dict[s
         for name, rows in names.pieces(layer)
         for role, tensor in to_tensors(codes.map_rows(operator.itemgetter(rows))).items()
     }
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

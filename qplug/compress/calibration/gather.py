@@ -39,6 +39,7 @@ def gather_statistics(
     device: torch.device | str | None = None,
     aimed: Collection[str] = (),
     capped: Collection[str] = (),
+    finished: Collection[str] = (),
 ) -> Generator[Batch, None, None]:
     """Yield the statistics of `layers` by name, or `None` for a layer that the data never reached.
 
@@ -50,6 +51,8 @@ def gather_statistics(
     The layers named in `aimed` get their drift too. For that, each batch also goes through the blocks as they
     were, and a block's closers are observed in a further run, after its other layers have been replaced.
     Those closers that are named in `capped` have their longest input rows shortened.
+
+    A block whose layers are all among `finished` is not observed, and they come with `None`.
     """
     calls = [split_batch(batch) for batch in batches]
     if not calls:
@@ -57,7 +60,7 @@ def gather_statistics(
     if not layers:
         return
     device = None if device is None else torch.device(device)
-    gatherer = _Gatherer(model, layers, calls, wanted, device, _movable(model, aimed), set(capped))
+    gatherer = _Gatherer(model, layers, calls, wanted, device, _movable(model, aimed), set(capped), finished)
     # This frame would otherwise keep every replaced layer's weights until the end.
     del layers
     with calibration_mode(model), decoded_weights(model, "on every call"):
@@ -81,9 +84,10 @@ class _Gatherer:
         device: torch.device | None,
         aimed: Collection[str],
         capped: Collection[str],
+        finished: Collection[str],
     ) -> None:
         self._model = model
-        self._aimed, self._capped = aimed, capped
+        self._aimed, self._capped, self._finished = aimed, capped, finished
         self._closers: Mapping[Block, Closers] = {}
         self._calls = calls
         self._masks = [position_masks(model, call) for call in calls]
@@ -110,7 +114,8 @@ class _Gatherer:
                 observer.watching(),
                 decoded_weights(self._model, "on every call"),
             ):
-                for call, masks in zip(self._calls, self._masks, strict=True):
+                batches = zip(self._calls, self._masks, strict=True)
+                for call, masks in () if all(map(self._is_finished, group)) else batches:
                     observer.masks = masks
                     self._run_model(call)
             yield from self._hand_over(group, observer)
@@ -145,7 +150,8 @@ class _Gatherer:
 
     def _step(self, block: Block, visits: Sequence[Visit], go_on: bool) -> Iterator[Batch]:
         model, closers = self._model, self._closers.get(block, {})
-        closes = {name: name in self._aimed and closer_for(model, name) in closers for name in block.layers}
+        observed = () if self._is_finished(block) else block.layers
+        closes = {name: name in self._aimed and closer_for(model, name) in closers for name in observed}
         first, last = ([name for name in closes if closes[name] == kind] for kind in (False, True))
         with lent(model, block.name, self._device) as run:
             rehearsal = Rehearsal(model, block, visits, run, self._copy)
@@ -162,8 +168,14 @@ class _Gatherer:
                             OutputObserver(model, last, *settings, closers, self._capped)
                         ),
                     )
+            if block.layers and not observed:
+                self._pending.difference_update(block.layers)
+                yield dict.fromkeys(block.layers)
             if go_on:
                 rehearsal.go_on()
+
+    def _is_finished(self, block: Block) -> bool:
+        return all(name in self._finished for name in block.layers)
 
     def _hand_over(self, blocks: Sequence[Block], observer: BlockObserver) -> Iterator[Batch]:
         for block in blocks:

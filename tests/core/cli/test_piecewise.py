@@ -1,0 +1,427 @@
+"""`qplug quantize` keeps a model's weights in files, and resumes an interrupted run to the same bytes."""
+
+import functools
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import exports
+import pytest
+import torch
+import transformers
+from command_line import rows, values
+from diffusion_models import tiny
+from expert_models import todays_model
+from packed_checkpoints import change_config, change_tensors, write_block_fp8
+from pretrained_folders import character_tokenizer, saved, tiny_transformer
+from safetensors.torch import load_file
+
+import qplug
+from qplug.checkpoint.work_folder import parts_in, work_folder
+from qplug.cli import progress
+from qplug.compress import disk_store, memory, replace, source_files
+from qplug.compress.calibration import placement
+from qplug.inputs.text import PASSAGE
+from qplug.registry import MODELS, plugin_names
+from qplug.run import needs, piecewise, quantizing, tasks
+from qplug.run.jobs import ModelSpec
+from qplug.variants.recipe import read_recipe
+from qplug.workers.events import Stage
+
+SAMPLED = "--calibration-samples 4 --seq-len 16"
+
+
+def mixture(folder, **changes):
+    sizes = {"vocab_size": exports.VOCABULARY, "num_hidden_layers": 3, "norm_topk_prob": True} | changes
+    saved(folder, todays_model("Qwen3Moe", **sizes).bfloat16(), exports.tokenizer("qwen2"))
+
+
+def fp8_mixture(folder):
+    write_block_fp8(todays_model("Qwen3Moe"), folder)
+
+
+def mxfp4_mixture(folder):
+    def pack(tensors):
+        for name in [
+            name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]:
+            experts, features, outputs = tensors.pop(name).shape
+            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, features // 32, 16)).byte()
+            tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, features // 32)).byte()
+
+    change_tensors(saved(folder, todays_model("GptOss")), pack)
+    change_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+
+def text_model(kind):
+    return lambda folder: saved(folder, tiny_transformer(kind), character_tokenizer())
+
+
+def denoiser(folder):
+    tiny("UNet2DConditionModel").save_pretrained(folder)
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def quantize(project, flags, out="out"):
+    done = project.call(f"quantize --model source --out {out} --format json {flags}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not work_folder(project.folder / out).exists()
+    (row,) = rows(done.stdout).values()
+    return row
+
+
+def stop_at(part, project, flags, error=KeyboardInterrupt):
+    """Run the command until it is about to write its finished layers for the time after `part` others."""
+    write, calls = torch.save, iter(range(part))
+
+    def save(value, path):
+        write(value, path)
+        if str(path).endswith(".unfinished") and next(calls, None) is None:
+            raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "save", save)
+        return project.call(f"quantize --model source --out out {flags}")
+
+
+@pytest.fixture
+def all_in_files(monkeypatch):
+    """Treat a tiny model as one that is far too large, under `ulimit -d`."""
+    monkeypatch.setattr(disk_store, "HELD_BYTES", 0)
+    monkeypatch.setattr(disk_store, "_MIN_BYTES", 1)
+    monkeypatch.setattr(source_files, "data_limit", lambda: 0)
+    monkeypatch.setattr(piecewise, "free_memory", lambda: 0)
+
+
+def said(row, words):
+    return any(words in note for note in row["notes"])
+
+
+def longer(*case):
+    return pytest.param(*case, marks=pytest.mark.extended)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"),
+    [
+        (mixture, f"--backend int4 {SAMPLED}"),
+        (text_model("bert"), "--backend int4:method=nearest:embeddings=true"),
+        longer(mixture, f"--backend int4 {SAMPLED} --export compressed-tensors"),
+        longer(mixture, f"--backend int4 {SAMPLED} --export gguf"),
+        longer(mixture, f"--backend dense:embeddings=true {SAMPLED} --dtype float32"),
+        longer(fp8_mixture, f"--backend int4 {SAMPLED}"),
+        longer(mxfp4_mixture, f"--backend int3 {SAMPLED}"),
+        longer(text_model("gpt2"), f"--backend spqr {SAMPLED}"),
+        longer(text_model("llama"), "--backend bnb:kind=nf4"),
+        longer(text_model("albert"), "--backend fp8"),
+        longer(denoiser, "--backend sparse --dtype bfloat16"),
+    ],
+)
+def test_in_files_and_after_an_interruption_the_result_is_the_one_made_in_memory(
+    project, request, make, flags
+):
+    make(project.folder / "source")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantizing, "_needs_whole_model", lambda job: "the test says so")
+        whole = quantize(project, flags, "whole")
+    assert said(whole, "loaded whole")
+    request.getfixturevalue("all_in_files")
+    unbroken = quantize(project, flags, "unbroken")
+    assert files(project.folder / "unbroken") == files(project.folder / "whole")
+
+    stopped = stop_at(1, project, flags)
+    assert stopped.returncode == 130
+    assert "give the same command to go on" in stopped.stderr
+    assert not (project.folder / "out").exists()
+    resumed = quantize(project, flags)
+    assert said(resumed, "resumed an earlier run")
+    assert files(project.folder / "out") == files(project.folder / "whole")
+    assert values(resumed).get("kl") == values(unbroken).get("kl")
+    assert resumed["warnings"] == whole["warnings"]
+    assert set(resumed["notes"]) >= set(whole["notes"][:-2])
+    assert values(resumed)["weight_bytes"] == values(whole)["weight_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"),
+    [(mixture, "--backend int4"), longer(fp8_mixture, "--backend int4"), longer(denoiser, "--backend dense")],
+)
+def test_no_matrix_is_in_memory_before_or_after(project, all_in_files, monkeypatch, make, flags):
+    make(project.folder / "source")
+    compress, held = quantizing.compress, []
+
+    def watched(model, *args, **kwargs):
+        def in_memory():
+            return [
+                name
+                for name, each in model.state_dict().items()
+                if each.ndim > 1 and memory.is_in_memory(each)
+            ]
+
+        held.extend(in_memory())
+        result = compress(model, *args, **kwargs)
+        held.extend(in_memory())
+        assert not any(layer._cache.runner for layer in memory.with_spare_runners(model))
+        return result
+
+    monkeypatch.setattr(quantizing, "compress", watched)
+    quantize(project, f"{flags} --dtype float16 {SAMPLED * (make is not denoiser)}")
+    assert not held
+
+
+def test_finished_layers_are_not_rounded_again_and_an_earlier_save_stays_whole(project, monkeypatch):
+    text_model("llama")(project.folder / "source")
+    quantize(project, "--backend float")
+    earlier, flags = files(project.folder / "out"), f"--backend int4 {SAMPLED}"
+    full = stop_at(1, project, flags, RuntimeError("file write failed"))
+    assert full.returncode == 1
+    assert "make room" in full.stdout
+    assert files(project.folder / "out") == earlier
+
+    ask, asked = replace._ask_backend, []
+    monkeypatch.setattr(
+        replace, "_ask_backend", lambda site, *rest: asked.append(site.name) or ask(site, *rest)
+    )
+    assert said(quantize(project, flags), "after 7 of 14 layers")
+    assert len(asked) == 7
+    assert all(".layers.1." in name for name in asked)
+
+
+@pytest.mark.parametrize(
+    "change", ["weights", longer("calibration data"), longer("options"), longer("damage")]
+)
+def test_what_an_earlier_run_made_of_something_else_is_not_used(project, change):
+    source = project.folder / "source"
+    text_model("llama")(source)
+    project.write("text.txt", PASSAGE)
+    flags = f"--backend int4 --calibration text.txt {SAMPLED}"
+    stop_at(1, project, flags)
+    if change == "weights":
+        change_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][3, 3].add_(1))
+    elif change == "calibration data":
+        project.write("text.txt", PASSAGE.upper())
+    elif change == "options":
+        flags = flags.replace("int4", "int4:zero_point=true")
+    else:
+        (part,) = parts_in(work_folder(project.folder / "out"))
+        next(iter(disk_store.load_mapped(part)["layers"].values()))["tensors"]["codes"].zero_()
+    row = quantize(project, flags)
+    assert not said(row, "resumed")
+    assert said(row, f"started afresh, since an earlier run had other {change}") == (change != "damage")
+    quantize(project, flags, "fresh")
+    assert files(project.folder / "out") == files(project.folder / "fresh")
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments_change_no_byte(project):
+    mixture(project.folder / "source")
+    flags, out, moments = f"--backend int4 {SAMPLED}", project.folder / "out", random.Random(0)
+    threads, resumed = torch.get_num_threads(), 0
+    # A fork cannot use its parent's team of threads.
+    torch.set_num_threads(1)
+    try:
+        quantize(project, flags, "unbroken")
+        began = time.perf_counter()
+        quantize(project, flags, "unbroken")
+        seconds = time.perf_counter() - began
+        for index in range(20):
+            out = project.folder / f"out{index}"
+            run = multiprocessing.get_context("fork").Process(
+                target=quantize, args=(project, flags, out.name)
+            )
+            run.start()
+            time.sleep(moments.uniform(0, 1.5 * seconds))
+            os.kill(run.pid, signal.SIGKILL)
+            run.join()
+            assert not out.exists() or files(out) == files(project.folder / "unbroken")
+            resumed += said(quantize(project, flags, out.name), "resumed")
+            assert files(out) == files(project.folder / "unbroken")
+    finally:
+        torch.set_num_threads(threads)
+    print(f"{resumed} of the 20 went on from finished blocks")
+
+
+@pytest.mark.extended
+def test_a_search_for_a_size_gives_the_same_model_block_by_block(project, request, monkeypatch):
+    mixture(project.folder / "source")
+    command = f"tune --model source --max-size 150kB --backends int2,int4,int6 {SAMPLED} --format json --out"
+    whole = project.call(f"{command} whole")
+    request.getfixturevalue("all_in_files")
+    recompute, blocks = placement.checkpoint, []
+    monkeypatch.setattr(
+        placement, "checkpoint", lambda *args, **kwargs: blocks.append(1) or recompute(*args, **kwargs)
+    )
+    in_files = project.call(f"{command} in-files")
+    assert (whole.returncode, in_files.returncode) == (0, 0), whole.stderr + in_files.stderr + in_files.stdout
+    assert blocks
+    assert len(set(read_recipe(project.folder / "whole" / "recipe.toml").variants)) > 1
+    for name in ("recipe.toml", "model.safetensors", "qplug.json"):
+        assert (project.folder / "in-files" / name).read_bytes() == (
+            project.folder / "whole" / name
+        ).read_bytes()
+    assert (
+        values(rows(in_files.stdout)["tuned"])["rel_error"]
+        == values(rows(whole.stdout)["tuned"])["rel_error"]
+    )
+
+
+def test_the_kl_is_that_of_the_saved_model_on_the_built_in_text(project):
+    text_model("llama")(project.folder / "source")
+    row = quantize(project, "--backend int3:method=nearest")
+    tokens = torch.tensor(character_tokenizer()(PASSAGE, add_special_tokens=False).input_ids[:192]).view(
+        3, 64
+    )
+    models = (
+        transformers.AutoModelForCausalLM.from_pretrained(project.folder / "source"),
+        qplug.load(project.folder / "out"),
+    )
+    with torch.no_grad():
+        original, ours = (torch.distributions.Categorical(logits=model(tokens).logits) for model in models)
+    expected = float(torch.distributions.kl_divergence(original, ours).mean())
+    assert expected > 0.01
+    assert values(row)["kl"] == pytest.approx(expected, rel=1e-3)
+    assert said(row, "3 x 64 held-out tokens (built-in text)")
+
+
+@pytest.mark.parametrize(("scarce", "words"), [("free_disk", "kB of disk"), ("free_memory", "kB of memory")])
+def test_too_little_room_is_refused_with_the_amounts_before_any_work(project, monkeypatch, scarce, words):
+    text_model("llama")(project.folder / "source")
+    monkeypatch.setattr(needs, scarce, lambda place: 20_000)
+    monkeypatch.setattr(quantizing, "compress", None)
+    before = set(project.folder.iterdir())
+    done = project.call("quantize --model source --backend int4 --out new/out")
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert "20.0 kB" in done.stderr
+    assert set(project.folder.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    "variant", ["int4:method=nearest", longer("dense:smooth=false"), longer("q6_k:method=nearest")]
+)
+def test_the_disk_that_is_asked_for_is_near_what_the_result_takes(tmp_path, variant):
+    model = todays_model("Qwen3Moe", hidden_size=256, moe_intermediate_size=256)
+    foreseen = sum(needs._result_bytes(model, variant, qplug.Context(torch.device("cpu"), torch.float32)))
+    qplug.quantize(model, variant)
+    qplug.save(model, tmp_path / "out")
+    stored = sum(each.nbytes for each in load_file(tmp_path / "out" / "model.safetensors").values())
+    assert foreseen == pytest.approx(stored, rel=0.05)
+
+
+def test_a_backend_may_work_in_place_on_weights_that_are_mapped_read_only(project, all_in_files):
+    source = """
+        import qplug
+
+        @qplug.hookimpl
+        def qplug_quantize_layer(layer):
+            layer.weight.round_()
+            layer.bias.zero_()
+            return layer
+    """
+    project.install("backends", "whole", source)
+    todays_model("Llama4Text", attention_bias=True).save_pretrained(project.folder / "source")
+    before = files(project.folder / "source")
+    assert quantize(project, "--backend whole:include=*self_attn*")["layers"]["quantized"] == 8
+    assert files(project.folder / "source") == before
+
+
+def test_a_model_that_is_too_large_for_the_gpu_is_built_on_the_host(tmp_path, monkeypatch):
+    text_model("llama")(tmp_path / "source")
+    spec = ModelSpec(
+        str(tmp_path / "source"), "cpu", "auto", qplug.Settings(timed=False), tuple(plugin_names(MODELS))
+    )
+    monkeypatch.setattr(piecewise, "choose_device", lambda name: torch.device("cuda", 0))
+    for free, is_lent in ((10**9, False), (10**4, True)):
+        monkeypatch.setattr(
+            piecewise, "free_memory", lambda device=None, free=free: free if device else 10**9
+        )
+        with piecewise.working_in(tmp_path / "work", spec) as work:
+            work.build(spec, lambda event: None)
+        assert (
+            (work.lent_to is not None)
+            == is_lent
+            == any("too large for cuda:0" in each for each in work.notes)
+        )
+
+
+@pytest.mark.parametrize(
+    "placing",
+    [
+        pytest.param("--device cuda", marks=pytest.mark.gpu),
+        pytest.param("--device cuda --offload", marks=pytest.mark.gpu),
+        longer("--device cpu --offload"),
+    ],
+)
+def test_blocks_on_another_device_give_the_same_bytes_and_go_on(project, request, monkeypatch, placing):
+    mixture(project.folder / "source")
+    if "cpu" in placing:
+        # torch copies tensors to a CPU of another number.
+        monkeypatch.setattr(quantizing, "choose_device", lambda name: torch.device("cpu", 1))
+    else:
+        # A call in this process hides the GPU.
+        for module in (quantizing, piecewise, tasks):
+            monkeypatch.setattr(module, "choose_device", lambda name: torch.device("cuda", 0))
+    flags = f"--backend int4:embeddings=true {SAMPLED} {placing}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantizing, "_needs_whole_model", lambda job: "the test says so")
+        quantize(project, flags, "whole")
+    if "offload" in placing:
+        request.getfixturevalue("all_in_files")
+    assert stop_at(2, project, flags).returncode == 130
+    row = quantize(project, flags)
+    assert said(row, "resumed an earlier run")
+    assert values(row)["kl"] > 0
+    assert files(project.folder / "out") == files(project.folder / "whole")
+
+
+def test_a_lent_block_returns_to_its_files(tmp_path):
+    model, store = torch.nn.Sequential(torch.nn.Linear(128, 128)), disk_store.DiskStore(tmp_path, 0)
+    store.keep(model[0].weight)
+    store.catch_up()
+    address = model[0].weight.data_ptr()
+    # torch copies tensors to a CPU of another number.
+    with placement.lent(model, "0", torch.device("cpu", 1)):
+        assert memory.is_in_memory(model[0].weight)
+    assert model[0].weight.data_ptr() == address
+
+
+def test_a_store_leaves_no_view_behind_and_frees_the_disk_with_the_tensors(tmp_path):
+    store, shared, alone = disk_store.DiskStore(tmp_path, 0), torch.ones(2**14), torch.ones(2**14)
+    view = shared[:4]
+    store.keep(shared), store.keep(alone), store.catch_up()
+    assert memory.is_mapped(alone)
+    assert alone.sum() == len(alone)
+    shared.add_(1)
+    assert view.tolist() == [2] * 4
+    assert store.bytes_on_disk == alone.nbytes
+    del alone
+    assert store.bytes_on_disk == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_store_turns_to_the_memory_when_the_disk_is_full_and_then_refuses(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_store, "free_disk", lambda folder: 1000)
+    store = disk_store.DiskStore(tmp_path, 0)
+    assert store.room_for(1000, torch.float32) is None
+    monkeypatch.setattr(disk_store, "free_memory", lambda: 2000)
+    with pytest.raises(qplug.UsageError, match=r"has 1.00 kB free, and the memory 2.00 kB"):
+        store.room_for(1000, torch.float32)
+
+
+def test_the_time_left_goes_by_the_whole_stage(monkeypatch):
+    monkeypatch.setattr(progress.time, "monotonic", functools.partial(next, iter([0, 10, 3610, 3610 + 3600])))
+    pace = progress.Pace()
+    stages = [
+        Stage("passing", 1, 60),
+        Stage("quantizing", 20, 60),
+        Stage("quantizing", 21, 60),
+        Stage("quantizing", 40, 60),
+    ]
+    said = [pace.time_left("int4", stage) for stage in stages]
+    monkeypatch.undo()
+    assert said == ["", "", ", 1 day, 15:00:00 left", ", 2:00:00 left"]
