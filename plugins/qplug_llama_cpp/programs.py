@@ -12,7 +12,7 @@ import psutil
 
 import qplug
 
-SCORER, TIMER, BENCH = PROGRAMS = ("llama-perplexity", "llama-batched-bench", "llama-bench")
+SCORER, BENCH, BATCHED_BENCH = PROGRAMS = ("llama-perplexity", "llama-bench", "llama-batched-bench")
 # A line of the log may begin with its time and a letter for its level.
 _PREFIX = re.compile(r"^[\d.]+ [A-Z] ")
 _FAULT = re.compile(r"^[\d.]+ E |error|fail|assert|abort|exception|inconsistent", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""Scores a GGUF file by `llama-perplexity`, and times it by `llama-batched-bench`."""
+"""Scores a GGUF file by `llama-perplexity`, and times it by `llama-bench` or, for a batch, its twin."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 import qplug
 from qplug_llama_cpp import reference_file
 from qplug_llama_cpp.files import parts_of
-from qplug_llama_cpp.programs import BENCH, SCORER, TIMER, answer, running
+from qplug_llama_cpp.programs import BATCHED_BENCH, BENCH, SCORER, answer, running
 
 # A window's line has its number, and then five running means with their errors.
 _SCORES = re.compile(r"^\s*\d+" + r"\s+(\S+) ±\s+\S+(?: %)?" * 5)
@@ -66,22 +67,30 @@ class LlamaSession(qplug.LanguageSession):
         ]
 
     def time(self, prompts: Tensor, steps: int) -> tuple[float, float]:
-        """The program draws tokens of its own, so only the shape of `prompts` counts."""
+        """The programs draw tokens of their own, so only the shape of `prompts` counts."""
         batch, length = prompts.shape
-        # Of its three runs the first warms up, and the last is never waited for.
-        arguments = [*self._arguments, "-npl", batch, "-npp", length, "-ntg", f"1,{steps},{steps}"]
-        # The room of each sequence is a multiple of 256 tokens.
-        arguments += ["-c", batch * 256 * math.ceil((length + steps) / 256), "--output-format", "jsonl"]
-        arguments += ["-fa", self._attention]
-        with running(TIMER, arguments, self._scratch) as program:
-            program.read(_TIMES)
-            times = json.loads(program.read(_TIMES)[0])
-            self._peak_bytes = max(self._peak_bytes, program.resident_bytes())
-        return 1e3 * times["t_pp"], 1e3 * times["t_tg"] / steps
+        if batch > 1:
+            # Of its three runs the first warms up, and the last is never waited for.
+            shape = ["-npl", batch, "-npp", length, "-ntg", f"1,{steps},{steps}", "--output-format", "jsonl"]
+            # The room of each sequence is a multiple of 256 tokens.
+            room = ["-c", batch * 256 * math.ceil((length + steps) / 256)]
+            times = self._times(BATCHED_BENCH, [*shape, *room, "-fa", self._attention], skipped=1)
+            return 1e3 * times["t_pp"], 1e3 * times["t_tg"] / steps
+        once = ["-r", 1, "-o", "jsonl", "-fa", int(self._attention != "off")]
+        prompt = self._times(BENCH, [*once, "-p", f"{length},{length}", "-n", 0])
+        decoding = self._times(BENCH, [*once, "-p", 0, "-n", f"{steps},{steps}", "-d", length])
+        return prompt["avg_ns"] / 1e6, decoding["avg_ns"] / 1e6 / steps
 
     def peak_bytes(self) -> int | None:
         """A run frees nothing, so its process holds the most at the end. That leaves out a GPU's memory."""
         return (self._on_cpu and self._peak_bytes) or None
+
+    def _times(self, name: str, arguments: Sequence[object], skipped: int = 0) -> Any:
+        """Return the results of one run, after some that are `skipped`."""
+        with running(name, [*self._arguments, *arguments], self._scratch) as program:
+            lines = [program.read(_TIMES)[0] for _ in range(1 + skipped)]
+            self._peak_bytes = max(self._peak_bytes, program.resident_bytes())
+        return json.loads(lines[-1])
 
     def _note_build(self, log: str) -> None:
         features = re.search(r"system_info:.*", log)

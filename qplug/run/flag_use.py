@@ -11,7 +11,7 @@ from qplug.records import Settings, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.run.decode_timing import can_decode
 
-_ONLY_MEASURES = "it concerns what is measured, and qplug quantize measures nothing"
+_ONLY_MEASURES = "it concerns what qplug run measures"
 _NOT_CALIBRATION = f"{_ONLY_MEASURES}; data to calibrate on goes in --calibration"
 
 

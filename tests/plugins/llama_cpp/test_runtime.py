@@ -53,10 +53,10 @@ def test_each_window_gets_the_scores_of_torch_on_the_very_same_tokens(tmp_path, 
 def test_a_batch_is_timed_and_a_damaged_file_gives_the_programs_own_reason(tmp_path):
     file = gguf_file(gguf_model("llama"), tmp_path / "m.gguf")
     session = hooks.qplug_open_model(file, CPU, tmp_path)
-    assert min(session.time(torch.zeros(3, 254, dtype=torch.long), 4)) > 0
+    assert all(min(session.time(torch.zeros(batch, 254, dtype=torch.long), 4)) > 0 for batch in (1, 3))
     assert session.peak_bytes() > file.stat().st_size
     file.write_bytes(file.read_bytes()[:-1000])
-    with pytest.raises(qplug.QplugError, match=r"llama-batched-bench ended with status 1: .*error"):
+    with pytest.raises(qplug.QplugError, match=r"llama-bench ended with status 1: .*error"):
         session.time(torch.zeros(1, 8, dtype=torch.long), 4)
 
 
