@@ -32,14 +32,17 @@ class LlamaSession(qplug.LanguageSession):
     """Starts a program for each request, so it holds nothing in between. Loading is never timed."""
 
     def __init__(self, file: Path, device: torch.device, scratch: Path) -> None:
-        place = _device_name(device)
+        gpus: list[str] = _GPU.findall(answer(SCORER, "--list-devices"))
+        place = _device_name(device, gpus)
         version = re.search(r"version: (.*)", answer(SCORER, "--version"))
         build = version[1].strip() if version else "of an unknown version"
         self._attention = _flash_attention()
         note = f"timed with flash attention {self._attention}, which {_ATTENTION_VARIABLE} sets"
         super().__init__(f"llama.cpp {build}, {place or 'CPU'}", (note,), parts_of(file))
         self._scratch, self._on_cpu, self._peak_bytes = scratch, place is None, 0
-        self._arguments: list[object] = ["-m", file, "-dev", place or "none", "-t", torch.get_num_threads()]
+        self._arguments: list[object] = ["-m", file, "-t", torch.get_num_threads()]
+        if gpus:
+            self._arguments += ["-dev", place or "none"]
 
     def score(
         self, windows: Tensor, context: int, original: Callable[[Tensor], Tensor]
@@ -106,11 +109,10 @@ def _flash_attention() -> str:
     return os.environ.get(_ATTENTION_VARIABLE) or {"0": "off", "1": "on"}.get(default, default)
 
 
-def _device_name(device: torch.device) -> str | None:
+def _device_name(device: torch.device, names: Sequence[str]) -> str | None:
     """Return llama.cpp's name for a GPU, or `None` for the CPU."""
     if device.type == "cpu":
         return None
-    names: list[str] = _GPU.findall(answer(SCORER, "--list-devices"))
     if (device.index or 0) >= len(names):
         raise qplug.QplugError(
             f"this build of llama.cpp cannot use {device}; install one that can, or give --device cpu"

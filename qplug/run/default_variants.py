@@ -13,6 +13,7 @@ _FOR_DIFFUSION_ON_GPU = ("dense", "fp8", "sparse")
 # It has FP32's range, so no model overflows in it.
 _SIXTEEN_BITS = "float:dtype=bfloat16"
 _MUCH_IN_EMBEDDINGS = 0.2
+_MUCH_IN_CONVOLUTIONS = 0.3
 
 
 def torch_variants(facts: Facts) -> list[str]:
@@ -20,6 +21,9 @@ def torch_variants(facts: Facts) -> list[str]:
     variants = list(_FOR_DECODING if task == "causal-lm" else _FOR_ARITHMETIC)
     if task == "diffusion" and not str(facts.environment.get("device")).startswith("cpu"):
         variants = list(_FOR_DIFFUSION_ON_GPU)
+    # It leaves convolutions as they are, so `dense` would be the smaller.
+    if facts.convolution_share > _MUCH_IN_CONVOLUTIONS:
+        variants = [each for each in variants if each != "int4"]
     # A checkpoint's size is stated only if it was cast, and then 16 bits are what the user has already.
     is_wide = facts.workload.get("dtype") == "float32" and "checkpoint_bytes" not in facts.workload
     floats = [_SIXTEEN_BITS] * is_wide

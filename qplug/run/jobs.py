@@ -114,6 +114,7 @@ class Facts:
 
     cast: the model's dtype, unless it kept its own.
     embedding_share: the share of its bytes in embedding tables and output heads.
+    convolution_share: the share in the 2-D convolutions that a backend may take.
     against: for each model of `--against`, the runtimes that run it.
     """
 
@@ -124,4 +125,5 @@ class Facts:
     cast: str | None = None
     measuring_flags: tuple[str, ...] = ()
     embedding_share: float = 0.0
+    convolution_share: float = 0.0
     against: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

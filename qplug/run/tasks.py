@@ -160,11 +160,20 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
         against = {
             ref: runtimes_for(ref, path, names, workload, trusted) for ref, path in job.against.items()
         }
-        share = float_embedding_bytes(workload.model) / (held_bytes(workload.model) or 1)
-        send(replace(facts, warnings=warnings, fingerprint=own, embedding_share=share, against=against))
+        send(
+            replace(_with_shares(facts, workload.model), warnings=warnings, fingerprint=own, against=against)
+        )
     else:
         _require_same(own, job.fingerprint)
     return sharing_calibration(replace(workload, scratch=job.scratch), Path(job.scratch, "calibration.pt"))
+
+
+def _with_shares(facts: Facts, model: nn.Module) -> Facts:
+    whole = held_bytes(model) or 1
+    convolutions = sum(held_bytes(each) for each in model.modules() if isinstance(each, nn.Conv2d))
+    return replace(
+        facts, embedding_share=float_embedding_bytes(model) / whole, convolution_share=convolutions / whole
+    )
 
 
 def sharing_calibration(workload: Workload, stored: Path) -> Workload:

@@ -30,3 +30,7 @@ def test_the_task_and_the_device_choose_the_variants(device, workload, embedding
     assert torch_variants(
         Facts({"device": device}, workload, embedding_share=embedding_share)
     ) == variants.split(",")
+
+
+def test_int4_is_left_out_where_convolutions_are_much_of_the_model():
+    assert torch_variants(Facts({"device": "cpu"}, {"task": "vision"}, convolution_share=0.6)) == ["dense"]
