@@ -1,4 +1,4 @@
-"""Scores a GGUF file by `llama-perplexity`, and times it by `llama-bench` or, for a batch, its twin."""
+"""Scores a GGUF file by `llama-perplexity`, and times it by `llama-bench` or `llama-batched-bench`."""
 
 from __future__ import annotations
 

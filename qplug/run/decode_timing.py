@@ -29,7 +29,7 @@ _EAGER_STEPS = 8
 _ANSWER_TOKENS = 16
 
 # `decode_tokens_per_s` comes from one call after a short prompt, which a slow model ends early.
-_RATE_PROMPT_TOKENS = 32
+RATE_PROMPT_TOKENS = 32
 _RATE_WARM_UP_STEPS = 3
 _RATE_MIN_STEPS = 5
 _RATE_MAX_STEPS = 64
@@ -51,10 +51,10 @@ def can_decode(workload: Workload) -> bool:
 def eager_rate(workload: Workload, subject: nn.Module) -> Metric:
     """Measure the tokens that transformers' own loop writes in a second, over all rows of the batch."""
     count = 1 + _RATE_WARM_UP_STEPS + _RATE_MAX_STEPS
-    room = _positions(workload) or 2 * count
-    prompt, clock = _prompt(workload), TokenClock()
+    room = positions_of(workload) or 2 * count
+    prompt, clock = timed_prompt(workload), TokenClock()
     if not prompt.is_floating_point():
-        prompt = prompt[:, : min(_RATE_PROMPT_TOKENS, room // 4)]
+        prompt = prompt[:, : min(RATE_PROMPT_TOKENS, room // 4)]
 
     def has_enough(*_: Any, **__: Any) -> bool:
         steps = clock.steps_ms()[_RATE_WARM_UP_STEPS:]
@@ -86,8 +86,8 @@ class DecodingMeter:
         self._first_token_ms: list[float] = []
         self._added_bytes = 0
         self._notes: list[str] = []
-        self._prompt = _prompt(workload)
-        room = _positions(workload) - self._steps - 1
+        self._prompt = timed_prompt(workload)
+        room = positions_of(workload) - self._steps - 1
         if self._has_encoder:
             self._steps = _answer_length(workload)
         elif 0 < room < self._prompt.shape[1]:
@@ -149,7 +149,7 @@ def _answer_length(workload: Workload) -> int:
     return most_new_tokens(workload.model, min(tokens.sequences.shape[1] - 1, SHORT_ANSWER))
 
 
-def _prompt(workload: Workload) -> Tensor:
+def timed_prompt(workload: Workload) -> Tensor:
     """Return the timed call's tokens [batch, length], without the placeholders of an image before them.
 
     For a model that reads no tokens, return the features of its sound or its images.
@@ -159,7 +159,7 @@ def _prompt(workload: Workload) -> Tensor:
     return prompt if prompt.is_floating_point() else prompt[:, -int(workload.details.get("seq_len", 0)) :]
 
 
-def _positions(workload: Workload) -> int:
+def positions_of(workload: Workload) -> int:
     """Return how many tokens the model has positions for, or 0 if it states no limit."""
-    config: Any = workload.model.config
-    return max(0, getattr(config.get_text_config(), "max_position_embeddings", None) or 0)
+    config: Any = getattr(workload.model, "config", None)
+    return max(0, getattr(config and config.get_text_config(), "max_position_embeddings", None) or 0)

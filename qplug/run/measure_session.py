@@ -12,11 +12,12 @@ from torch import Tensor
 
 from qplug.measure.clocks import Effort, Samples, time_eager, time_whole
 from qplug.measure.metrics import DECODE, EAGER, Clock
-from qplug.measure.outputs import output_metrics, tensors_in
+from qplug.measure.outputs import output_metrics
 from qplug.measure.sessions import LanguageSession, Session
 from qplug.measure.statistics import median_metric
 from qplug.records import Metric, Settings, Workload
 from qplug.registry import Plugin
+from qplug.run.decode_timing import RATE_PROMPT_TOKENS, positions_of, timed_prompt
 from qplug.run.row import Row
 from qplug.run.scoring import Scorer
 from qplug.workers.events import Send, Stage
@@ -25,8 +26,6 @@ Times = Mapping[Clock, Samples]
 
 _HOST = torch.device("cpu")
 _STEPS = {"cpu": 8, "cuda": 32}
-# As in torch, `decode_tokens_per_s` is the rate after a short prompt.
-_RATE_PROMPT_TOKENS = 32
 _RATE_STEPS = 32
 
 
@@ -86,14 +85,13 @@ class SessionMeter(Scorer):
         prompts = self._prompts()
         rates = [1e3 * prompts.numel() / each for each in prompt_ms]
         row.add(median_metric("prompt_tokens_per_s", rates, "tokens/s"))
-        short = prompts[:, :_RATE_PROMPT_TOKENS]
+        # As in torch, this rate is the one after a short prompt.
+        short = prompts[:, :RATE_PROMPT_TOKENS]
         steps = [session.time(short, _RATE_STEPS)[1] for _ in range(min(3, len(prompt_ms)))]
         rates = [1e3 * len(short) / each for each in steps]
         row.add(Metric("decode_tokens_per_s", statistics.median(rates), "tokens/s", samples=tuple(rates)))
 
     def _prompts(self) -> Tensor:
         """Return the timed call's tokens [batch, length], with room for the steps after them."""
-        workload = self._workload
-        tokens: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args, workload.kwargs)))
-        positions = getattr(workload.model.config.get_text_config(), "max_position_embeddings", 0)  # type: ignore[union-attr,operator]
+        tokens, positions = timed_prompt(self._workload), positions_of(self._workload)
         return tokens[:, : positions - self._steps - 1] if positions else tokens

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qplug.errors import UsageError
 from qplug.inputs.text import PASSAGE
-from qplug.measure.outputs import tensors_in
 from qplug.records import Workload
+from qplug.run.decode_timing import timed_prompt
 from qplug.runtime import Runtime
 
 # The built-in text fills a few windows of this length, which give an interval.
@@ -38,7 +38,7 @@ def scored_alike(workload: Workload, runtimes: Mapping[str, Runtime]) -> Workloa
 
 def _built_in_windows(workload: Workload) -> Tensor:
     """Return int64 [count, length]. The timed call repeats its text, which makes its end easy to predict."""
-    timed: Tensor = next(tensors_in((workload.kwargs.get("input_ids"), workload.args, workload.kwargs)))
+    timed = timed_prompt(workload)
     if (tokenizer := workload.companions.get("tokenizer")) is None:
         return timed
     tokens = torch.tensor(tokenizer(PASSAGE, add_special_tokens=False)["input_ids"], device=timed.device)
