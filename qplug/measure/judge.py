@@ -156,6 +156,9 @@ def _is_in_doubt(metric: Metric) -> bool:
 def _samples_needed(metric: Metric) -> float:
     """Return the count at which the same figure's interval would clear the limit, or 0 if that is unknown."""
     room, limit = _room(metric, metric.value), _limit(metric)
+    # One sample shows no spread to go by.
+    if metric.count == 1:
+        return _MIN_UNANIMOUS
     if not (metric.count and room):
         return 0 if room else math.inf
     if metric.name == "top1_agreement":

@@ -180,6 +180,7 @@ def show(metric: Metric, *, uncertainty: bool = True) -> str:
     elif uncertainty and metric.low is not None and metric.high is not None:
         if form is ratio:
             text += _ratio_doubt(metric.value, metric.low, metric.high)
-        elif appearance.shows_interval:
+        # One sample leaves every value possible, which needs no brackets.
+        elif appearance.shows_interval and metric.count != 1:
             text += f" ({form(metric.low)} to {form(metric.high)})"
     return f"{text}*" if metric.simulated else text

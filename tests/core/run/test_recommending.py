@@ -217,3 +217,11 @@ def test_too_few_samples_are_no_verdict(agreement, ships, sentence):
     rows = row("baseline", weight_bytes=100), row("v", weight_bytes=30, top1_agreement=agreement)
     text = " ".join(str(report_of(*rows)).split())
     assert sentence in text and ("For size, ship v" in text) == ships and "badly" not in text
+
+
+def test_one_sample_is_too_few_and_has_no_interval_to_show():
+    result = variant("v", 2.0)
+    cosine = Metric("cosine", 0.9995, low=-1, high=1, count=1)
+    verdict, caution = texts(replace(result, metrics={**result.metrics, "cosine": cosine}))
+    assert verdict.endswith("cosine 0.9995.")
+    assert caution.endswith("too few samples to tell by cosine; about 30 would do.")
