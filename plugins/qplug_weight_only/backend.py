@@ -50,20 +50,21 @@ class WeightOnlyBackend:
             return qplug.Skip(reason)
         if options.method == "nearest":
             return qplug.Plan(options)
-        if context.calibrated:
-            if options.method == "gptq" or (options.method == "auto" and context.random_weights):
-                return qplug.Plan(replace(options, method="gptq"), ("hessian",))
-            plan = qplug.Plan(replace(options, method="aimed"), ("hessian", "drift"))
-            # Other scales are fitted to the weights of the first token's huge inputs. These cannot be, and
-            # making up for that in full would cost all other tokens their precision.
-            is_coarse = options.apply(self.format).has_coarse_scales
-            return replace(plan, statistics=(*plan.statistics, "capped_rows")) if is_coarse else plan
-        if options.method != "auto":
+        if options.method == "auto" and (context.random_weights or not context.calibrated):
+            cause = "the weights are random" if context.random_weights else "there is no calibration data"
+            note = f"rounded to the nearest code, since {cause}"
+            return qplug.Plan(replace(options, method="nearest"), notes=(note,))
+        if not context.calibrated:
             return qplug.Skip(
                 f"method={options.method} needs calibration data; pass some, or use method=nearest"
             )
-        note = "rounded to the nearest code, since there is no calibration data"
-        return qplug.Plan(replace(options, method="nearest"), notes=(note,))
+        if options.method == "gptq":
+            return qplug.Plan(options, ("hessian",))
+        plan = qplug.Plan(replace(options, method="aimed"), ("hessian", "drift"))
+        # Other scales are fitted to the weights of the first token's huge inputs. These cannot be, and
+        # making up for that in full would cost all other tokens their precision.
+        is_coarse = options.apply(self.format).has_coarse_scales
+        return replace(plan, statistics=(*plan.statistics, "capped_rows")) if is_coarse else plan
 
     @qplug.hookimpl
     def qplug_quantize_layer(

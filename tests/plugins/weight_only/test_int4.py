@@ -80,6 +80,19 @@ def test_the_method_follows_the_data_and_is_saved(tmp_path):
     assert torch.equal(qplug.load(tmp_path, model())(inputs), calibrated(inputs))
 
 
+@pytest.mark.parametrize(("method", "calibrates"), [("auto", False), ("gptq", True), ("aimed", True)])
+def test_random_weights_are_calibrated_only_on_request(method, calibrates):
+    model, asked = nn.Sequential(nn.Linear(64, 16)), []
+    summary = qplug.quantize(
+        model,
+        f"int4:protect=false:method={method}",
+        lambda: asked.append(True) or [correlated_inputs(64)],
+        random_weights=True,
+    )
+    assert bool(asked) == calibrates
+    assert ("rounded to the nearest code, since the weights are random" in summary.notes) != calibrates
+
+
 def test_it_holds_no_float_copy():
     model = nn.Sequential(nn.Linear(512, 256, bias=False))
     _, row = qplug.compare(
