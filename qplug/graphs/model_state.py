@@ -11,6 +11,7 @@ from torch import nn
 from qplug.layers.base import QuantizedLayer
 from qplug.layers.experts import Experts
 from qplug.layers.layers_state import LayersState, counts_edits, tensors_of
+from qplug.layers.runner_cache import NEVER_CHANGES, Edits
 from qplug.layers.snapshot import Addresses, Snapshot
 
 
@@ -65,11 +66,18 @@ class _Runners:
     """The runners of some layers. One that has not been built is in no graph, so building it is no change."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._edits = Edits.count
         caches = (each._cache for each in modules if isinstance(each, QuantizedLayer))
         self._caches = [cache for cache in caches if not cache.is_stale()]
         self._runners = [cache.runner for cache in self._caches]
-        self._versions = [cache.bias_version for cache in self._caches]
+        biased = [cache for cache in self._caches if cache.bias is not NEVER_CHANGES]
+        self._biases = [cache.bias for cache in biased]
+        self._versions = [cache.bias_version for cache in biased]
 
     def hold(self) -> bool:
-        are_same = all(map(is_, map(attrgetter("runner"), self._caches), self._runners))
-        return are_same and self._versions == list(map(attrgetter("bias._version"), self._caches))
+        # Dropping or replacing a runner counts as an edit. A write into a bias does not.
+        if (edits := Edits.count) != self._edits:
+            if not all(map(is_, map(attrgetter("runner"), self._caches), self._runners)):
+                return False
+            self._edits = edits
+        return self._versions == list(map(attrgetter("_version"), self._biases))

@@ -16,7 +16,7 @@ Decoding = Literal["once", "on every call"]
 ALIGNMENT = 16
 
 with torch.inference_mode(False):
-    _NEVER_CHANGES = torch.empty(0, device="cpu")
+    NEVER_CHANGES = torch.empty(0, device="cpu")
 
 
 class Runner(Protocol):
@@ -76,12 +76,12 @@ class RunnerCache:
         self.clear()
 
     def clear(self) -> None:
-        Edits.count += 1
         self.runner: Any = None
+        Edits.count += 1
         # The last request to fuse, and the runner's answer.
         self.fusion: tuple[object, Any] = (None, None)
         self.device: torch.device | None = None
-        self.bias = _NEVER_CHANGES
+        self.bias = NEVER_CHANGES
         self.bias_version = 0
         self.addresses = Addresses()
 
@@ -92,11 +92,12 @@ class RunnerCache:
         self, runner: Runner, device: torch.device, bias: Tensor | None, buffers: Iterable[Tensor | None]
     ) -> None:
         # The runner comes first, because another thread may call it as soon as the rest says that it is good.
-        self.runner = runner
+        replaced, self.runner = self.runner, runner
+        Edits.count += replaced is not None
         self.fusion = (None, None)
         # A runner may hold a copy of the bias, which an optimizer changes in place. Tensors made under
         # inference mode count no versions.
-        self.bias = _NEVER_CHANGES if bias is None or bias.is_inference() else bias
+        self.bias = NEVER_CHANGES if bias is None or bias.is_inference() else bias
         self.bias_version = self.bias._version
         self.addresses = Addresses(tensor for tensor in (*buffers, bias) if tensor is not None)
         self.device = device

@@ -9,6 +9,7 @@ from language_models import language_model
 from torch import nn
 
 import qplug
+from qplug.compress.summary import implementation_of
 from qplug.graphs.effects import Attributes, NotReplayableError, Outcome
 from qplug.graphs.model_state import ModelState
 from qplug.graphs.own_tensors import OwnTensors, Undo
@@ -137,6 +138,34 @@ def test_experts_are_watched_without_building_their_runners(change):
     assert expert.down_proj._cache.runner is None
     EXPERT_CHANGES[change](expert)
     assert not holds(state) and not runner.holds(torch.float32)
+
+
+def test_the_runners_of_experts_are_looked_at_only_after_an_edit(monkeypatch):
+    model = language_model("gpt-oss", num_local_experts=4)
+    qplug.quantize(model, "int4:method=nearest:kernel=reference")
+    layer = model.model.layers[0].mlp.experts.expert(1).down_proj
+
+    def watched():
+        assert implementation_of(model) == "reference"
+        state = ModelState(model)
+        assert holds(state)
+        return state
+
+    state = watched()
+    with monkeypatch.context() as patch:
+        patch.delattr("qplug.layers.runner_cache.RunnerCache.runner")
+        assert holds(state)
+    layer.reset_runner()
+    assert not holds(state)
+    state = watched()
+    layer.bias.add_(1)
+    assert not holds(state)
+    # It is back where it was, but has another runner.
+    state, own = watched(), layer.scales.data
+    layer.scales.data = own.clone()
+    layer(torch.zeros(layer.in_features))
+    layer.scales.data = own
+    assert not holds(state)
 
 
 def test_watched_experts_pickle_as_they_did_and_a_removed_hook_is_noticed():
