@@ -107,6 +107,7 @@ class CpuRunner:
         parts = (_look_up(numbers, part) for part in places.split(self._part))
         self._packed = torch.cat([_pack(self._digits(part)) for part in parts])
         scales, offsets = self._by_group()
+        self._has_offsets = offsets is not None
         self._pairs = _paired(scales, torch.zeros_like(scales) if offsets is None else offsets)
         if self._is_wide:
             self._pairs = torch.cat([self._pairs, _paired(16 * scales, -_MIN_CODE * scales)])
@@ -163,14 +164,21 @@ class CpuRunner:
 
         return arranged(scales).mul_(self._integers.unit), None if offsets is None else arranged(offsets)
 
+    def _by_group_in(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The kernel's pairs hold the BF16 ones. Keeping FP32 ones would add to the layer's size."""
+        if dtype != torch.bfloat16:
+            return self._by_group()
+        pairs = self._pairs[: (self._features + self._padding) // self._group]
+        return pairs[..., 0].contiguous(), pairs[..., 1].contiguous() if self._has_offsets else None
+
     def _multiply_decoded(self, rows: Tensor) -> Tensor:
-        outputs, (scales, offsets) = [], self._by_group()
+        outputs, (scales, offsets) = [], self._by_group_in(rows.dtype)
         for start in range(0, len(self._packed), self._part):
             part = slice(start, start + self._part)
             weight = self._numbers(self._packed[part]).to(rows.dtype)
-            groups = weight.view(len(scales), self._group, -1).mul_(scales[:, None, part].to(rows.dtype))
+            groups = weight.view(len(scales), self._group, -1).mul_(scales[:, None, part])
             if offsets is not None:
-                groups.add_(offsets[:, None, part].to(rows.dtype))
+                groups.add_(offsets[:, None, part])
             outputs.append(rows @ weight)
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
