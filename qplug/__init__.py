@@ -15,6 +15,8 @@ from qplug.errors import QplugError as QplugError
 from qplug.errors import UsageError as UsageError
 from qplug.export_format import ExportFormat as ExportFormat
 from qplug.export_format import ModelCard as ModelCard
+from qplug.file_names import first_part as first_part
+from qplug.file_names import parts_of as parts_of
 from qplug.hookspecs import hookimpl as hookimpl
 from qplug.known_formats import E2M1 as E2M1
 from qplug.known_formats import KNOWN_FORMATS as KNOWN_FORMATS
@@ -81,6 +83,7 @@ if TYPE_CHECKING:
     from qplug.layers.runner_cache import Runner as Runner
     from qplug.layers.snapshot import Snapshot as Snapshot
     from qplug.measure.outputs import class_scores as class_scores
+    from qplug.measure.outputs import kl_divergence as kl_divergence
     from qplug.measure.outputs import output_metrics as output_metrics
     from qplug.measure.sessions import LanguageSession as LanguageSession
     from qplug.measure.sessions import Session as Session
@@ -89,6 +92,7 @@ if TYPE_CHECKING:
     from qplug.methods.gptq import round_weight as round_weight
     from qplug.methods.hessian import inverse_hessian_factor as inverse_hessian_factor
     from qplug.run.compare import compare as compare
+    from qplug.run.placement import baseline_in_place as baseline_in_place
 
 # An import above of the form `name as name` is all that it takes to export a name. Type checkers read it
 # so, and this reads the same lines, as the lazy_loader package does with a stub.

@@ -340,7 +340,8 @@ def qplug_measure(
 
     `subject` is the compressed model, and `reference` is the baseline's output for the workload's call.
     `baseline` is the uncompressed model: it is `subject` itself in the baseline's row, and it waits on the
-    CPU where both do not fit on the GPU. `variant` is the row's name. Each `Metric` becomes a column; return
-    `None` where none applies. Beside them, a `ChangedInput` is shown with the row, and a `Skip` becomes its
-    warning. An exception costs only this plugin's metrics, and the row says so.
+    CPU where both do not fit on the GPU, except within `qplug.baseline_in_place`. `variant` is the row's
+    name. Each `Metric` becomes a column; return `None` where none applies. Beside them, a `ChangedInput` is
+    shown with the row, and a `Skip` becomes its warning. An exception costs only this plugin's metrics, and
+    the row says so.
     """

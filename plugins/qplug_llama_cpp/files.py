@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import qplug
 
-_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _SIZES = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -21,14 +19,10 @@ _SIZES = {
 def model_file(path: Path) -> Path:
     """Return the file that llama.cpp is given: a folder's one model, and of a split one its first part."""
     files = [each for each in path.rglob("*.gguf") if "mmproj" not in each.name] if path.is_dir() else [path]
-    models = sorted({each.with_name(_PART.sub("-00001", each.name)) for each in files})
+    models = sorted({each.with_name(qplug.first_part(each.name)) for each in files})
     if len(models) != 1:
         raise qplug.UsageError(f"{path} holds {len(models)} models in GGUF; name one file")
     return models[0]
-
-
-def parts_of(file: Path) -> list[Path]:
-    return sorted(file.parent.glob(_PART.sub("-?????", file.name))) if _PART.search(file.name) else [file]
 
 
 def facts_of(file: Path) -> qplug.ModelFacts:

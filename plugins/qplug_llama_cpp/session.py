@@ -16,7 +16,6 @@ from torch import Tensor
 
 import qplug
 from qplug_llama_cpp import reference_file
-from qplug_llama_cpp.files import parts_of
 from qplug_llama_cpp.programs import BATCHED_BENCH, BENCH, SCORER, answer, running
 
 # A window's line has its number, and then five running means with their errors.
@@ -38,7 +37,7 @@ class LlamaSession(qplug.LanguageSession):
         build = version[1].strip() if version else "of an unknown version"
         self._attention = _flash_attention()
         note = f"timed with flash attention {self._attention}, which {_ATTENTION_VARIABLE} sets"
-        super().__init__(f"llama.cpp {build}, {place or 'CPU'}", (note,), parts_of(file))
+        super().__init__(f"llama.cpp {build}, {place or 'CPU'}", (note,), qplug.parts_of(file))
         self._scratch, self._on_cpu, self._peak_bytes = scratch, place is None, 0
         self._arguments: list[object] = ["-m", file, "-t", torch.get_num_threads()]
         if gpus:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import qplug
-from qplug_metrics.placement import baseline_in_place
 
 _GAP_PIXELS = 2
 
@@ -26,7 +25,7 @@ def diffusion_metrics(
     denoiser = getattr(pipeline, name) if has_several else baseline
     predictions: list[Any] = []
     with (
-        baseline_in_place(subject, baseline),
+        qplug.baseline_in_place(subject, baseline),
         denoiser.register_forward_hook(lambda module, args, output: predictions.append(_prediction(output))),
     ):
         expected = qplug.sample_pipeline(pipeline, baseline, settings)

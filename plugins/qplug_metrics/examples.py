@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import pickle
 import pkgutil
 import zlib
 from pathlib import Path
@@ -16,8 +13,8 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_metrics.findings import Finding
-from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import agreement_on_texts
+from qplug_metrics.references import keep, read_kept
 
 # Each takes the examples, the subject's answers, and the baseline's unless the subject is the baseline.
 # They are imported on use, since most need a library of their own.
@@ -74,25 +71,11 @@ def _baseline_answers(
     file, answers = Path(workload.scratch, name) if workload.scratch else None, None
     if subject is not baseline:
         answered, known = _known.get(baseline, (None, None))
-        answers = known if answered is examples else _read(file) if file else None
+        answers = known if answered is examples else read_kept(file) if file else None
     if answers is None:
-        with baseline_in_place(subject, baseline):
+        with qplug.baseline_in_place(subject, baseline):
             answers = _answers(baseline, workload, examples)
         if file:
-            _write(answers, file)
+            keep(answers, file)
     _known[baseline] = examples, answers
     return answers
-
-
-def _read(file: Path) -> list[Any] | None:
-    with contextlib.suppress(OSError, pickle.UnpicklingError):
-        return list(torch.load(file, weights_only=True))
-    return None
-
-
-def _write(answers: list[Any], file: Path) -> None:
-    """A full disk costs only the time of answering again."""
-    partial = file.with_suffix(f".{os.getpid()}")
-    with contextlib.suppress(OSError, RuntimeError):
-        torch.save(answers, partial)
-        partial.replace(file)

@@ -20,4 +20,4 @@ def qplug_measure(
     from qplug_metrics.likelihood import likelihood_metrics
 
     context_share = float(workload.details.get("context_share", 0))
-    return likelihood_metrics(subject, baseline, workload.evaluation, context_share)
+    return likelihood_metrics(subject, baseline, workload.evaluation, context_share, workload.scratch)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +14,11 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_metrics import intervals
-from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import AT_ONCE, Agreement
+from qplug_metrics.references import baseline_outputs, keep, read_kept
+
+# The original's logits are kept for a runtime's other rows if they take at most this much of the free disk.
+_MAX_DISK_SHARE = 1 / 16
 
 
 def _tokens_of(batch: Any) -> Tensor:
@@ -24,18 +30,26 @@ def _tokens_of(batch: Any) -> Tensor:
 
 
 def likelihood_metrics(
-    subject: nn.Module, baseline: nn.Module, batches: Sequence[Any], context_share: float = 0.0
+    subject: nn.Module,
+    baseline: nn.Module,
+    batches: Sequence[Any],
+    context_share: float = 0.0,
+    scratch: str | None = None,
 ) -> list[qplug.Metric]:
     """Compute `perplexity`, `kl` and `top1_agreement`, from every token but each window's first.
 
     context_share: the share of each window whose predictions are left out as well.
+    scratch: a folder that the run's workers share.
     """
     if isinstance(subject, qplug.LanguageSession):
-        return _served_metrics(subject, baseline, batches, context_share)
+        return _served_metrics(subject, baseline, batches, context_share, scratch)
     agreement = Agreement()
-    losses = [
-        part for batch in batches for part in _losses(subject, baseline, batch, agreement, context_share)
-    ]
+    losses: list[Tensor] = []
+    for batch, references in zip(batches, baseline_outputs(subject, baseline, _logits, batches), strict=True):
+        if subject is baseline:
+            losses += _losses(batch, references, None, agreement, context_share)
+        else:
+            losses += _losses(batch, _logits(subject, batch), references, agreement, context_share)
     metrics = [qplug.Metric("perplexity", float(torch.cat(losses).double().mean().exp()))]
     if subject is not baseline:
         metrics += agreement.metrics(sum(len(_tokens_of(batch)) for batch in batches), "tokens")
@@ -43,7 +57,11 @@ def likelihood_metrics(
 
 
 def _served_metrics(
-    session: qplug.LanguageSession, baseline: nn.Module, batches: Sequence[Any], context_share: float
+    session: qplug.LanguageSession,
+    baseline: nn.Module,
+    batches: Sequence[Any],
+    context_share: float,
+    scratch: str | None,
 ) -> list[qplug.Metric]:
     """Compute the same from the means that a runtime gives for each window."""
     windows = _plain_windows(batches)
@@ -51,7 +69,15 @@ def _served_metrics(
     context = int(context_share * length)
 
     def original(window: Tensor) -> Tensor:
-        return _logits(baseline, {"input_ids": window[None]})[context:].float().log_softmax(-1)
+        # The original runs on a CPU here, which for a large one takes longer than the runtime's whole row.
+        name = hashlib.sha256(repr((context, window.tolist())).encode()).hexdigest()
+        file = Path(scratch, f"logits-{name}.pt") if scratch else None
+        logits: Tensor | None = read_kept(file) if file else None
+        if logits is None:
+            logits = _logits(baseline, {"input_ids": window[None]})[context:].clone()
+            if file and len(windows) * logits.nbytes <= _MAX_DISK_SHARE * shutil.disk_usage(file.parent).free:
+                keep(logits, file)
+        return logits.float().log_softmax(-1)
 
     scores = session.score(windows, context, original)
     losses, divergences, agreements = torch.tensor([astuple(each) for each in scores]).double().T
@@ -78,16 +104,12 @@ def _plain_windows(batches: Sequence[Any]) -> Tensor:
 
 
 def _losses(
-    subject: nn.Module, baseline: nn.Module, batch: Any, agreement: Agreement, context_share: float
+    batch: Any, logits: Tensor, references: Tensor | None, agreement: Agreement, context_share: float
 ) -> Iterator[Tensor]:
-    """Yield the losses of one batch's tokens in parts, and add their predictions to `agreement`."""
-    # Models that take turns do so for each batch, since the logits of all batches may not fit anywhere.
-    with baseline_in_place(subject, baseline):
-        references = _logits(baseline, batch)
-    logits = references if subject is baseline else _logits(subject, batch)
+    """Yield the losses of one batch's tokens in parts, and add any `references` to `agreement`."""
     targets = _tokens_of(batch)[:, 1:].flatten().to(logits.device)
     for positions in _scored_positions(batch, context_share).split(AT_ONCE):
-        if subject is not baseline:
+        if references is not None:
             agreement.add(logits[positions], references[positions])
         ours = logits[positions].float().log_softmax(-1)
         yield -ours.gather(-1, targets[positions, None]).flatten().cpu()

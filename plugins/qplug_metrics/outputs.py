@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import qplug
 from qplug_metrics.embeddings import cosine_metrics
 from qplug_metrics.intervals import accuracies
-from qplug_metrics.placement import baseline_in_place
 from qplug_metrics.predictions import agreement_metrics, real_positions, right_answers
 
 # These have measures of their own for their evaluation data.
@@ -37,7 +36,7 @@ def variant_metrics(
         return qplug.output_metrics(subject(*workload.args, **workload.kwargs), reference)
     if batches := workload.evaluation:
         outputs = [qplug.run_batch(subject, batch) for batch in batches]
-        with baseline_in_place(subject, baseline):
+        with qplug.baseline_in_place(subject, baseline):
             references = [qplug.run_batch(baseline, batch) for batch in batches]
     else:
         batches, references = [workload.kwargs], [reference]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_metrics import intervals
-from qplug_metrics.placement import baseline_in_place
+from qplug_metrics.references import baseline_outputs
 
 # Log-probabilities are taken for this many predictions at a time: a vocabulary can have 250,000 entries.
 AT_ONCE = 128
@@ -28,9 +28,7 @@ class Agreement:
     def add(self, logits: Tensor, references: Tensor) -> None:
         """Both are [predictions, classes]."""
         ours, theirs = (each.to(logits.device).float().log_softmax(-1) for each in (logits, references))
-        # A class that the baseline rules out adds nothing, where the formula would give NaN.
-        terms = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours))
-        self._divergences.append(terms.sum(-1).cpu())
+        self._divergences.append(qplug.kl_divergence(ours, theirs).cpu())
         self._matches.append(logits.argmax(-1).cpu() == references.argmax(-1).cpu())
 
     def metrics(self, sequences: int | None, unit: str) -> list[qplug.Metric]:
@@ -65,20 +63,24 @@ def agreement_on_texts(
     subject: nn.Module, baseline: nn.Module, workload: qplug.Workload, texts: Sequence[str]
 ) -> list[qplug.Metric]:
     """Compare an encoder-decoder's next tokens while its decoder reads `texts`, one for each row."""
-    agreement, rest = Agreement(), iter(texts)
+    agreement, rest, calls = Agreement(), iter(texts), []
     tokenizer = workload.companions["tokenizer"]
     for batch in workload.evaluation:
         rows = [tokenizer(text_target=next(rest))["input_ids"][:_MAX_READ] for _ in batch["input_ids"]]
         start = batch["decoder_input_ids"][0, :1].tolist()
         tokens = nn.utils.rnn.pad_sequence([torch.tensor(start + row[:-1]) for row in rows], batch_first=True)
         is_real = torch.arange(tokens.shape[1]) < torch.tensor([max(len(row), 1) for row in rows])[:, None]
-        call = {**batch, "decoder_input_ids": tokens}
-        with baseline_in_place(subject, baseline):
-            references = qplug.run_batch(baseline, call)["logits"][is_real]
-        logits = qplug.run_batch(subject, call)["logits"][is_real]
-        for parts in zip(logits.split(AT_ONCE), references.split(AT_ONCE), strict=True):
+        calls.append(({**batch, "decoder_input_ids": tokens}, is_real))
+    for call, references in zip(calls, baseline_outputs(subject, baseline, _real_logits, calls), strict=True):
+        for parts in zip(_real_logits(subject, call).split(AT_ONCE), references.split(AT_ONCE), strict=True):
             agreement.add(*parts)
     return agreement.metrics(len(texts), "tokens")
+
+
+def _real_logits(model: nn.Module, call: tuple[Any, Tensor]) -> Tensor:
+    batch, is_real = call
+    logits: Tensor = qplug.run_batch(model, batch)["logits"]
+    return logits[is_real]
 
 
 def right_answers(scores: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:

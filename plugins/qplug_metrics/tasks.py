@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_metrics.intervals import accuracies
-from qplug_metrics.placement import baseline_in_place
 
 # lm-eval's scores that call each answer right or wrong. A task is judged by the first that it has.
 _SCORES = ("acc", "exact_match", "acc_norm")
@@ -55,7 +54,7 @@ def task_metrics(
     """Over all questions together, and for each task too where there are several."""
     ours, theirs = _scores(subject, tokenizer, settings), {}
     if subject is not baseline:
-        with baseline_in_place(subject, baseline):
+        with qplug.baseline_in_place(subject, baseline):
             theirs = _scores(baseline, tokenizer, settings)
     metrics = accuracies(torch.cat([*ours.values()]), torch.cat([*theirs.values()]) if theirs else None)
     if len(ours) > 1:

@@ -84,8 +84,7 @@ class VllmSession(qplug.LanguageSession):
 def _figures(logits: Tensor, original: Tensor, tokens: Tensor) -> Tensor:
     """Give each position's loss, KL and agreement, as FP32 [positions, 3]."""
     ours = logits.float().log_softmax(-1)
-    # A token that the original rules out adds nothing, where the formula would give NaN.
-    kl = torch.where(original.isneginf(), 0, original.exp() * (original - ours)).sum(-1)
+    kl = qplug.kl_divergence(ours, original)
     return torch.stack(
         [-ours.gather(-1, tokens[:, None])[:, 0], kl, ours.argmax(-1) == original.argmax(-1)], 1
     )

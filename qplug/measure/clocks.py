@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import torch
 
 from qplug.measure.capture import Call, CaptureError, capture
+from qplug.measure.metrics import NOISY_WIDTH
 from qplug.measure.statistics import MIN_SAMPLES, ratios, relative_width
 
 Samples = list[list[float]]
@@ -35,8 +36,7 @@ _MAX_CALLS_IN_GRAPH = 32
 _ROUNDS_PER_LOOK = 10
 _SETTLED_WIDTH = 0.03
 _MAX_ROUNDS = 200
-# A ratio whose interval is wider than this share of it says little, and earns this many times the effort.
-_TELLING_WIDTH = 0.2
+# A ratio that would be called noisy earns this many times the effort.
 _OVERTIME = 4
 # A replay does an eager call's work without the host's, so only a sagging clock makes it a little slower.
 _SLOWEST_REPLAY = 1.25
@@ -186,7 +186,7 @@ def _enough(samples: Samples, effort: Effort, spent_s: float) -> bool:
     if rounds >= _MAX_ROUNDS:
         return True
     if spent_s >= effort.seconds:
-        is_vague = len(samples) > 1 and relative_width(ratios(samples[0], samples[-1])) > _TELLING_WIDTH
+        is_vague = len(samples) > 1 and relative_width(ratios(samples[0], samples[-1])) > NOISY_WIDTH
         # Slow calls use up the time in their first rounds, and get a few more all the same.
         return not is_vague or (spent_s >= _OVERTIME * effort.seconds and rounds >= 2 * MIN_SAMPLES)
     # Only before a sample that is thrown away, because this arithmetic leaves the caches cold.

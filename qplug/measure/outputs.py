@@ -116,3 +116,9 @@ def _pieces(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor
 def _flat(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def kl_divergence(ours: Tensor, original: Tensor) -> Tensor:
+    """Give KL(original || ours) in nats as [...], from two tensors of log-probabilities [..., classes]."""
+    # A class that the original rules out adds nothing, where the formula would give NaN.
+    return torch.where(original.isneginf(), 0, original.exp() * (original - ours)).sum(-1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from qplug.checkpoint.reading.finding import find_stored
 from qplug.errors import CheckpointError, UsageError, explained
+from qplug.file_names import HUB_NAME, first_part, parts_of, parts_pattern
 from qplug.records import Workload
 from qplug.registry import RUNTIMES, Plugin, load_plugin, load_plugins
 from qplug.runtime import TORCH, ModelFacts
@@ -19,8 +20,6 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "num_experts", "num_local_experts", "moe_intermediate_size", "num_labels"),
 )
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+))?")
-_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.)")
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
@@ -60,11 +59,11 @@ def fetch(ref: str, suffixes: Sequence[str]) -> Path:
 
     names = [name for name in _file_names(ref) if name.endswith(tuple(suffixes))]
     # A repository of GGUF files has one for each width, and may take a terabyte.
-    models = sorted({_PART.sub("-00001", name) for name in names if "mmproj" not in name})
+    models = sorted({first_part(name) for name in names if "mmproj" not in name})
     if not hub["file"] and len(models) > 1 and all(name.endswith(".gguf") for name in models):
         raise UsageError(f"it holds {len(models)} models; name one, such as {ref}/{models[0]}")
     suffix = next(each for each in suffixes if any(name.endswith(each) for name in names))
-    weights = f"{_PART.sub('-?????', hub['file'])}*" if hub["file"] else f"*{suffix}*"
+    weights = f"{parts_pattern(hub['file'])}*" if hub["file"] else f"*{suffix}*"
     with explained("the hub did not give it"):
         folder = snapshot_download(hub["repository"], allow_patterns=[weights, *_COMPANIONS])
     return Path(folder, hub["file"] or "")
@@ -73,7 +72,7 @@ def fetch(ref: str, suffixes: Sequence[str]) -> Path:
 def stored_files(path: Path, suffixes: Sequence[str]) -> list[Path]:
     """List a model's weights: a folder's files with the first suffix that it has, or a file's parts."""
     if path.is_file():
-        return sorted(path.parent.glob(_PART.sub("-?????", path.name))) if _PART.search(path.name) else [path]
+        return parts_of(path)
     found = (sorted(path.rglob(f"*{suffix}")) for suffix in suffixes)
     return next(filter(None, found), [])
 
@@ -81,7 +80,7 @@ def stored_files(path: Path, suffixes: Sequence[str]) -> list[Path]:
 def _on_hub(ref: str) -> re.Match[str] | None:
     """A name whose folder exists is a slip in a path, and is not sent to the hub."""
     path = Path(ref).expanduser()
-    match = _HUB_NAME.fullmatch(ref)
+    match = HUB_NAME.fullmatch(ref)
     return (
         None
         if match is None or path.exists() or (path.suffix in TORCH_SUFFIXES and path.parent.exists())

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from qplug.compress.walk import find_layers
 from qplug.errors import QplugError, one_line
+from qplug.inputs.batches import model_device
 from qplug.measure.memory import held_bytes
+from qplug.measure.sessions import Session
 
 # Left free for fragmentation and for the workspaces of libraries.
 _SPARE_SHARE = 0.1
@@ -57,16 +59,15 @@ class Placement:
     @contextlib.contextmanager
     def baseline_before_changes(self) -> Iterator[None]:
         """Let the baseline run while the subject still has the same weights, which it then borrows."""
-        with contextlib.nullcontext() if self.together else self._baseline_on_device(self._twins):
+        with contextlib.nullcontext() if self.together else _lent(self._baseline, self._device, self._twins):
             yield
 
     @contextlib.contextmanager
     def baseline_in_place(self) -> Iterator[None]:
         """Let the baseline run. The subject may be off the device meanwhile."""
-        with contextlib.ExitStack() as stack:
-            if not self.together:
-                stack.enter_context(_on_host(self.subject, self._device))
-                stack.enter_context(self._baseline_on_device({}))
+        with (
+            contextlib.nullcontext() if self.together else _traded(self.subject, self._baseline, self._device)
+        ):
             yield
 
     def restore_baseline(self) -> None:
@@ -74,24 +75,46 @@ class Placement:
             self.subject.to("cpu")
             self._baseline.to(self._device)
 
-    @contextlib.contextmanager
-    def _baseline_on_device(self, borrowed: Mapping[int, Tensor]) -> Iterator[None]:
-        """The host keeps its values meanwhile, since copying them back would take longer than the rest."""
-        kept = [(tensor, tensor.data) for tensor in _plain_tensors(self._baseline)]
-        try:
-            for tensor, _ in kept:
-                tensor.data = borrowed.get(id(tensor), tensor).data.to(self._device)
-            self._baseline.to(self._device)
-            yield
-        finally:
-            for tensor, values in kept:
-                tensor.data = values
-            self._baseline.to("cpu")
-
     def _has_room(self) -> bool:
         """Whether the device can take the baseline's weights once more."""
         # Under graph replay each of the two models keeps a call's memory for itself.
         return _fits_again(self._baseline, self._device, 2 * self._call_bytes)
+
+
+@contextlib.contextmanager
+def baseline_in_place(subject: nn.Module, baseline: nn.Module) -> Iterator[bool]:
+    """Let a metric run the baseline on the subject's device, since a CPU would round otherwise.
+
+    Where the baseline waits on the host, the two trade places meanwhile, and this yields true. That takes
+    many seconds for a large model, so do all of the baseline's work in few turns.
+    """
+    device = model_device(subject)
+    trades = (
+        device.type != "cpu" and model_device(baseline).type == "cpu" and not isinstance(subject, Session)
+    )
+    with _traded(subject, baseline, device) if trades else contextlib.nullcontext():
+        yield trades
+
+
+@contextlib.contextmanager
+def _traded(subject: nn.Module, baseline: nn.Module, device: torch.device) -> Iterator[None]:
+    with _on_host(subject, device), _lent(baseline, device, {}):
+        yield
+
+
+@contextlib.contextmanager
+def _lent(model: nn.Module, device: torch.device, borrowed: Mapping[int, Tensor]) -> Iterator[None]:
+    """The host keeps its values meanwhile, since copying them back would take longer than the rest."""
+    kept = [(tensor, tensor.data) for tensor in _plain_tensors(model)]
+    try:
+        for tensor, _ in kept:
+            tensor.data = borrowed.get(id(tensor), tensor).data.to(device)
+        model.to(device)
+        yield
+    finally:
+        for tensor, values in kept:
+            tensor.data = values
+        model.to("cpu")
 
 
 @contextlib.contextmanager

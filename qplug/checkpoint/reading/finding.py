@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from pathlib import Path
 
 from qplug.checkpoint.library_form import METHOD
 from qplug.errors import CheckpointError, PluginError, explained
+from qplug.file_names import HUB_NAME, parts_pattern
 from qplug.json_format import read_json
 from qplug.registry import FORMATS, READERS, load_plugins
 from qplug.stored_model import StoredModel
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?")
-_FIRST_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 # A repository such as gpt-oss's keeps further copies of the weights in subfolders and in other formats.
 _OTHER_COPIES = ["*/*", "*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"]
 
 
 def local_path(ref: str | os.PathLike[str]) -> Path:
     """A text of the form org/name or org/name/file.gguf is on the hub, unless there is such a path."""
-    match = _HUB_NAME.fullmatch(ref) if isinstance(ref, str) else None
-    if match is None or Path(ref).exists() or (match["file"] and Path(ref).parent.exists()):
+    match = HUB_NAME.fullmatch(ref) if isinstance(ref, str) else None
+    file: str | None = match["file"] if match else None
+    is_local_file = file and (not file.endswith(".gguf") or Path(ref).parent.exists())
+    if match is None or Path(ref).exists() or is_local_file:
         return Path(ref).expanduser()
     from huggingface_hub import snapshot_download
 
-    with explained(f"{ref} is no {'file' if match['file'] else 'folder'}, and the hub did not give it"):
-        if file := match["file"]:
-            parts = _FIRST_PART.sub("-?????", file)
-            return Path(snapshot_download(match["repository"], allow_patterns=parts), file)
+    with explained(f"{ref} is no {'file' if file else 'folder'}, and the hub did not give it"):
+        if file:
+            return Path(snapshot_download(match["repository"], allow_patterns=parts_pattern(file)), file)
         method = quantization_method(Path(snapshot_download(str(ref), allow_patterns="config.json")))
         return Path(
             snapshot_download(str(ref), ignore_patterns=None if method in (None, METHOD) else _OTHER_COPIES)

@@ -63,6 +63,21 @@ def test_models_that_take_turns_get_every_figure(monkeypatch, share, is_apart):
     assert any(type(each[0]) is nn.Linear for each in moved) == is_apart
 
 
+def test_a_metric_moves_the_baseline_one_way_only(monkeypatch):
+    subject, baseline, moves = layers(), layers(), []
+    own, device = baseline[0].weight.data_ptr(), torch.device("cuda")
+    with qplug.baseline_in_place(subject, baseline) as has_moved:
+        assert not has_moved
+    monkeypatch.setattr(placement, "model_device", lambda model: device if model is subject else CPU)
+    # A copy stands for the GPU's.
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, place: tensor.clone())
+    monkeypatch.setattr(nn.Module, "to", lambda model, place: moves.append((model, str(place))))
+    with qplug.baseline_in_place(subject, baseline) as has_moved:
+        assert has_moved and baseline[0].weight.data_ptr() != own
+    assert baseline[0].weight.data_ptr() == own
+    assert moves == [(subject, "cpu"), (baseline, "cuda"), (baseline, "cpu"), (subject, "cuda")]
+
+
 def test_a_model_that_the_disk_cannot_take_is_not_written(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=100_000))
     baseline, row = qplug.compare(layers(), torch.randn(32, 64), ["int4"], repeats=2).results

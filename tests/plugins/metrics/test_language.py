@@ -1,4 +1,7 @@
+import contextlib
 import copy
+import shutil
+import types
 
 import pytest
 import torch
@@ -15,8 +18,8 @@ def no_gradients():
         yield
 
 
-def measure(subject, baseline, batches):
-    workload = qplug.Workload(baseline, kwargs=batches[0], task="causal-lm", evaluation=batches)
+def measure(subject, baseline, batches, **fields):
+    workload = qplug.Workload(baseline, kwargs=batches[0], task="causal-lm", evaluation=batches, **fields)
     return {metric.name: metric for metric in language_hooks.qplug_measure(subject, workload, baseline)}
 
 
@@ -46,6 +49,49 @@ def test_padding_is_not_scored():
     plain = measure(model, model, [{"input_ids": tokens[:, :7]}])
     assert padded["perplexity"].value == pytest.approx(plain["perplexity"].value, rel=1e-5)
     assert "kl" not in plain
+
+
+@pytest.mark.parametrize(("windows_in_a_turn", "turns"), [(100, 1), (2, 3)])
+def test_models_that_take_turns_trade_places_seldom(monkeypatch, windows_in_a_turn, turns):
+    subject, baseline, places = tiny_transformer("llama"), tiny_transformer("gpt2"), []
+    batches = [{"input_ids": window} for window in torch.randint(99, (5, 1, 20))]
+    together = measure(subject, baseline, batches)
+
+    @contextlib.contextmanager
+    def trading(*models):
+        places.append(baseline)
+        yield True
+        places.append(subject)
+
+    def check_place(model, args):
+        assert places[-1] is model
+
+    for model in (subject, baseline):
+        model.register_forward_pre_hook(check_place)
+    monkeypatch.setattr(qplug, "baseline_in_place", trading)
+    window_bytes = 19 * baseline.config.vocab_size * 4
+    monkeypatch.setattr("qplug_metrics.references._MAX_TURN_BYTES", windows_in_a_turn * window_bytes)
+    assert measure(subject, baseline, batches) == together
+    assert places.count(baseline) == turns
+
+
+class Served(qplug.LanguageSession):
+    def score(self, windows, context, original):
+        self.originals = [original(window) for window in windows]
+        return [qplug.WindowScore(1.0, 0.1, 1.0)] * len(windows)
+
+
+@pytest.mark.parametrize(("free_bytes", "calls"), [(2**30, 3), (2**16, 6)])
+def test_the_rows_of_a_runtime_share_the_originals_predictions(monkeypatch, tmp_path, free_bytes, calls):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free_bytes))
+    baseline, tokens, called = tiny_transformer("llama"), torch.randint(99, (3, 1, 20)), []
+    expected = [baseline(window).logits[0, 10:-1].log_softmax(-1) for window in tokens]
+    baseline.register_forward_pre_hook(lambda *_: called.append(True))
+    fields = {"scratch": str(tmp_path), "details": {"context_share": 0.5}}
+    for _ in range(2):
+        measure(session := Served("a server"), baseline, [{"input_ids": each} for each in tokens], **fields)
+        torch.testing.assert_close(session.originals, expected, atol=0, rtol=0)
+    assert len(called) == calls
 
 
 @pytest.mark.hub
