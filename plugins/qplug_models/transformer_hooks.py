@@ -1,4 +1,4 @@
-"""Builds the built-in language models, `flux`, `vit-large` and `vit-base`, all with seeded random weights."""
+"""Builds the built-in transformers for language, diffusion and vision, all with seeded random weights."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ LANGUAGE_MODELS = (
 )
 _BUILDERS = {
     **dict.fromkeys(LANGUAGE_MODELS, "qplug_models.language_shapes:workload"),
-    "flux": "qplug_models.flux:workload",
+    "flux": "qplug_models.diffusion_shapes:flux_workload",
+    "wan-14b": "qplug_models.diffusion_shapes:wan_workload",
     "vit-large": "qplug_models.vit:large_workload",
     "vit-base": "qplug_models.vit:base_workload",
 }

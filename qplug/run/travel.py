@@ -26,7 +26,7 @@ _DATA = ("data", "calibration")
 # These mean the built-in models beside a folder of the same name that holds no model, such as an `--out`.
 _BUILT_IN = (
     *("unet", "unet-small", "unet-xl", "flux", "vit-large", "vit-base", "llama-8b", "gpt-oss-20b"),
-    *("qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3.5-27b", "gemma4-31b", "gemma4-26b-a4b"),
+    *("qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3.5-27b", "gemma4-31b", "gemma4-26b-a4b", "wan-14b"),
 )
 _MODEL_FILES = ("config.json", "model_index.json")
 

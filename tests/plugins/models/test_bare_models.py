@@ -7,7 +7,7 @@ from diffusion_models import tiny
 from pretrained_folders import build, output_of, saved
 
 import qplug
-from qplug_models import flux, vit
+from qplug_models import diffusion_shapes, vit
 
 SIZE = {"height": 32, "width": 64, "seq_len": 8, "batch": 2}
 
@@ -54,7 +54,9 @@ def test_sizes_that_a_model_cannot_take(tmp_path):
 
 
 def test_the_random_flux(monkeypatch):
-    monkeypatch.setattr(flux, "FluxTransformer2DModel", functools.partial(tiny, "FluxTransformer2DModel"))
+    monkeypatch.setattr(
+        diffusion_shapes, "FluxTransformer2DModel", functools.partial(tiny, "FluxTransformer2DModel")
+    )
     workload = build("flux:layers=3", own_dtype=True)
     assert (workload.details["image_tokens"], workload.details["seq_len"]) == (4096, 512)
     assert (len(workload.model.transformer_blocks), len(workload.model.single_transformer_blocks)) == (1, 2)
@@ -63,9 +65,19 @@ def test_the_random_flux(monkeypatch):
     assert first.shape == (2, 8, 16) and torch.equal(first, again) and not torch.equal(first, other)
 
 
+def test_the_random_wan_has_81_frames(monkeypatch):
+    monkeypatch.setattr(
+        diffusion_shapes, "WanTransformer3DModel", functools.partial(tiny, "WanTransformer3DModel")
+    )
+    workload = build("wan-14b:layers=3", **SIZE)
+    assert len(workload.model.blocks) == 3 and workload.random_weights
+    assert workload.details["frames"] == 81 and output_of(workload).shape[2] == 21
+    assert build("wan-14b:layers=1", frames=5, **SIZE).details["frames"] == 5
+
+
 def test_a_model_in_a_folder_called_flux_is_not_taken_for_the_random_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(flux, "workload")
+    monkeypatch.delattr(diffusion_shapes, "flux_workload")
     saved(tmp_path / "flux", tiny("FluxTransformer2DModel"))
     assert not build("flux", **SIZE).random_weights
 
