@@ -4,6 +4,7 @@ import diffusers
 import torch
 import transformers
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from qplug.layers.base import QuantizedLayer
 from qplug_fusion.traced import block, steps
@@ -53,6 +54,26 @@ def dit():
     return model, {"hidden_states": torch.randn(2, 4, 8, 8), **conditions}
 
 
+def pixart():
+    sizes = {"sample_size": 8, "cross_attention_dim": 64, "caption_channels": 24}
+    return diffusers.PixArtTransformer2DModel(**sizes, **DENOISER), {
+        "hidden_states": torch.randn(2, 4, 8, 8),
+        "encoder_hidden_states": torch.randn(2, 5, 24),
+        "encoder_attention_mask": torch.arange(5) < torch.tensor([[5], [3]]),
+        "timestep": torch.tensor([10, 700]),
+    }
+
+
+def qwen_image():
+    sizes = {"joint_attention_dim": 24, "axes_dims_rope": (8, 12, 12)}
+    return diffusers.QwenImageTransformer2DModel(**sizes, **DENOISER), {
+        "hidden_states": torch.randn(2, 12, 64),
+        "encoder_hidden_states": torch.randn(2, 5, 24),
+        "timestep": torch.rand(2),
+        "img_shapes": [[(1, 4, 3)]] * 2,
+    }
+
+
 def _transformer(name, call, **config):
     kind = getattr(transformers, name)
     return lambda: (kind(kind.config_class(**config)), call())
@@ -80,6 +101,8 @@ FAMILIES = {
     "sd3": sd3,
     "wan": wan,
     "dit": dit,
+    "pixart": pixart,
+    "qwen-image": qwen_image,
     "vit": _transformer("ViTModel", _images, **SEEING),
     "dinov2": _transformer("Dinov2Model", _images, use_swiglu_ffn=True, **SEEING),
     "clip": _transformer("CLIPVisionModel", _images, **SEEING),
@@ -105,7 +128,7 @@ def build(family, device="cpu", dtype=torch.float32):
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor += 0.2 * torch.randn_like(tensor).clamp(-2, 2) * (-1 if "running_mean" in name else 1)
-    call = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in call.items()}
+    call = tree_map_only(torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), call)
     return nn.Module.to(model, device, dtype).eval(), call
 
 

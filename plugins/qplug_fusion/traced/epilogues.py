@@ -46,7 +46,11 @@ class _Matcher:
     def _maker(self, view: View) -> Call | Product | Pieces | None:
         """Of a buffer like the result, which nothing else reads."""
         is_own = view.is_whole and self._is_like_result(view) and self._uses[view.buffer] == 1
-        return view.buffer.maker if is_own else None
+        maker = view.buffer.maker if is_own else None
+        # diffusers divides the output of every attention by a factor, which is nearly always 1.
+        if isinstance(maker, Call) and maker.name == "div" and maker.args[1:] == (1,) and not maker.kwargs:
+            return self._maker(maker.args[0])
+        return maker
 
     def _is_like_result(self, view: View) -> bool:
         return view.layout.same_order(self._result.layout) and view.buffer.dtype == self._result.dtype

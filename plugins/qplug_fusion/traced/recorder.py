@@ -79,6 +79,9 @@ class _Recorder(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func is torch.ops.aten.mul.Tensor and all(map(_is_plain_complex, args)):
+            with self:
+                return _multiply_by_parts(*args)
         result = func(*args, **kwargs)
         with self._catching():
             self._note_operator(func, args, kwargs, result)
@@ -176,6 +179,16 @@ class _Recorder(TorchDispatchMode):
             raise UnrecordableError("it reads a tensor that is neither an argument nor the block's")
         layout = Layout.of(tensor)
         return buffer.whole if layout == buffer.layout else View(buffer, layout)
+
+
+def _is_plain_complex(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.complex64 and not value.is_conj()
+
+
+def _multiply_by_parts(left: Tensor, right: Tensor) -> Tensor:
+    """Spell a complex product in real arithmetic, which a formula can take on. Rotary embeddings use one."""
+    (a, b), (c, d) = (torch.view_as_real(each).unbind(-1) for each in (left, right))
+    return torch.view_as_complex(torch.stack([a * c - b * d, a * d + b * c], dim=-1))
 
 
 def _key(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:

@@ -55,14 +55,13 @@ def operators(model):
 def test_fused_blocks_are_as_close_to_float_as_unfused_ones(place, family):
     model, call = build(family, *place)
     fused, unfused = fused_and_unfused(model, call)
-    expected = output(
-        copy.deepcopy(model).float(), {k: x.float() if x.is_floating_point() else x for k, x in call.items()}
-    )
+    floats = {name: x for name, x in call.items() if torch.is_tensor(x) and x.is_floating_point()}
+    expected = output(copy.deepcopy(model).float(), call | {name: x.float() for name, x in floats.items()})
     first = output(fused, call)
     assert relative_error(first, expected) < 1.15 * relative_error(output(unfused, call), expected)
     assert programs(fused) and all(programs(fused)) and not programs(unfused)
     assert torch.equal(output(fused, call), first)
-    other = {name: x.flip(0) * 0.7 if x.is_floating_point() and x.ndim > 2 else x for name, x in call.items()}
+    other = call | {name: x.flip(0) * 0.7 for name, x in floats.items() if x.ndim > 2}
     assert_alike(fused, unfused, other)
 
 
@@ -72,6 +71,23 @@ def test_nothing_but_attention_is_left_between_the_products(place, family):
     fused, _ = fused_and_unfused(model, call)
     output(fused, call)
     assert operators(fused) == set()
+
+
+def test_a_complex_rotary_embedding_joins_the_formula_of_its_norm(place):
+    model, call = build("qwen-image", *place)
+    fused, _ = fused_and_unfused(model, call)
+    output(fused, call)
+    assert operators(fused) == {"view_as_real"}
+    for program in programs(fused):
+        assert sum(isinstance(step, steps.FormulaStep) for step in program.steps) == 3
+
+
+def test_a_division_by_one_does_not_keep_a_residual_out_of_its_product(place):
+    model, call = build("pixart", *place)
+    model.transformer_blocks[0].attn1.rescale_output_factor = 2.0
+    fused, unfused = fused_and_unfused(model, call)
+    assert_alike(fused, unfused, call)
+    assert not any(isinstance(step, steps.FormulaStep) for step in programs(fused)[1].steps)
 
 
 @pytest.mark.gpu
@@ -293,8 +309,9 @@ def test_the_kernels_compile(monkeypatch, architecture):
     formulas = set()
     make = steps.FormulaKernel
     monkeypatch.setattr(steps, "FormulaKernel", lambda rows: formulas.add(rows.formula) or make(rows))
-    model, call = build("flux", dtype=torch.bfloat16)
-    output(fused_and_unfused(model, call)[0], call)
+    for family in ("flux", "qwen-image"):
+        model, call = build(family, dtype=torch.bfloat16)
+        output(fused_and_unfused(model, call)[0], call)
     for formula in formulas:
         assert_compiles_cleanly(formula_spec(formula), architecture)
 
