@@ -1,6 +1,7 @@
 """Times `dense`, fused and unfused, on transformers and a ResNet with random BF16 weights.
 
 python benchmarks/fused_models.py flux sd3.5-large wan-1.3b --compiled      # on a GPU
+python benchmarks/fused_models.py flux wan-14b:layers=3 --compiled --variant dense:attention=int8
 python benchmarks/fused_models.py vit-large bert-base resnet-50
 """
 
@@ -53,6 +54,15 @@ def wan(frames):
     return model, {"hidden_states": latent, "timestep": 500 + noise(1), "encoder_hidden_states": text}, None
 
 
+def pixart():
+    """1024 by 1024 pixels, with and without the prompt."""
+    model = filled(lambda: diffusers.PixArtTransformer2DModel(caption_channels=4096))
+    text = {"encoder_hidden_states": noise(2, 120, 4096), "encoder_attention_mask": noise(2, 120).gt(0)}
+    sizes = {"resolution": 1024 + noise(2, 2), "aspect_ratio": 1 + 0 * noise(2, 1)}
+    conditions = {"timestep": 500 + noise(2), "added_cond_kwargs": sizes}
+    return model, {"hidden_states": noise(2, 4, 128, 128), **conditions, **text}, None
+
+
 def bert():
     model = transformers.BertModel(transformers.BertConfig()).to(DEVICE, DTYPE).eval()
     return model, {"input_ids": torch.randint(30000, (64, 256), device=DEVICE)}, None
@@ -68,6 +78,7 @@ MODELS = {
     "sd3.5-large": sd35,
     "wan-1.3b": functools.partial(wan, 17),
     "wan-1.3b-81-frames": functools.partial(wan, 81),
+    "pixart-alpha": pixart,
     "bert-base": bert,
     "resnet-50": resnet,
 }
@@ -80,12 +91,12 @@ def unfused(model, **call):
 
 
 @torch.no_grad()
-def prepare(name, compiled):
+def prepare(name, variant, compiled):
     """The calls to time, by name."""
     model, call, calibration = MODELS.get(name, functools.partial(built_in, name))()
     dense = copy.deepcopy(model)
     start = time.perf_counter()
-    qplug.quantize(dense, "dense", calibration or [call], random_weights=True)
+    qplug.quantize(dense, variant, calibration or [call], random_weights=True)
     dense(**call)
     torch.cuda.synchronize()
     print(f"{name}: {time.perf_counter() - start:.1f} s to quantize and make the first call", flush=True)
@@ -116,10 +127,11 @@ def measure(name, calls):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", help=f"flux, vit-large, or one of {', '.join(MODELS)}")
+    parser.add_argument("models", nargs="+", help=f"flux, wan-14b, vit-large, or one of {', '.join(MODELS)}")
     parser.add_argument(
         "--compiled", action="store_true", help="also time the float model with compiled blocks"
     )
+    parser.add_argument("--variant", default="dense")
     arguments = parser.parse_args()
     for name in arguments.models:
-        measure(name, prepare(name, arguments.compiled))
+        measure(name, prepare(name, arguments.variant, arguments.compiled))

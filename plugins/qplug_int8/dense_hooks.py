@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import qplug
 from qplug_int8.layer_hooks import (
+    qplug_finalize_model,
     qplug_load_layer,
     qplug_make_trainable,
     qplug_plan_backend,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "qplug_adopt_codes",
     "qplug_describe_backend",
+    "qplug_finalize_model",
     "qplug_load_layer",
     "qplug_make_trainable",
     "qplug_plan_backend",

@@ -39,7 +39,7 @@ def qplug_quantize_layer(
         and not weights.sparse
     ):
         weights = with_corrected_bias(weights, layer.weight, layer.bias, statistics.mean)
-    return build_layer(layer, weights, options.kernel, options.fuse)
+    return build_layer(layer, weights, options)
 
 
 @qplug.hookimpl
@@ -52,7 +52,15 @@ def qplug_load_layer(
     weights = read_weights(layer, tensors, isinstance(options, SparseOptions))
     # A checkpoint loads anywhere, whichever kernel it was made with.
     kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
-    return build_layer(layer, weights, kernel, options.fuse)
+    return build_layer(layer, weights, replace(options, kernel=kernel))
+
+
+@qplug.hookimpl
+def qplug_finalize_model(model: nn.Module, options: DenseOptions) -> None:
+    if options.attention == "int8":
+        from qplug_int8.attention import round_attention
+
+        round_attention(model)
 
 
 @qplug.hookimpl

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import qplug
+from qplug_int8.options import DenseOptions
 from qplug_kernels.experts import runner
 from qplug_kernels.experts.terms import Matrix, Storage
 from qplug_kernels.int8 import dispatch
@@ -28,6 +29,7 @@ class Int8Layer(nn.Module):
 
     kernel: str
     fusable = True
+    rounds_attention = False
     releasable: str | None = "values"
     bias: Tensor | None
 
@@ -110,12 +112,11 @@ class Int8Conv2d(Int8Layer, qplug.QuantizedConv2d):  # type: ignore[override]
         return dispatch.conv_runner(self.int8_weights(), ConvGeometry.of(self), self.kernel)
 
 
-def build_layer(
-    layer: nn.Linear | nn.Conv2d, weights: Int8Weights, kernel: str, fuse: bool = True
-) -> Int8Layer:
+def build_layer(layer: nn.Linear | nn.Conv2d, weights: Int8Weights, options: DenseOptions) -> Int8Layer:
     tensors = _to_tensors(weights)
     built = Int8Conv2d(layer, tensors) if isinstance(layer, nn.Conv2d) else Int8Linear(layer, tensors)
-    built.kernel, built.fusable = kernel, fuse
+    built.kernel, built.fusable = options.kernel, options.fuse
+    built.rounds_attention = options.attention == "int8"
     return built
 
 
@@ -126,7 +127,7 @@ def layer_of_codes(layer: nn.Linear, codes: qplug.Codes) -> Int8Layer:
     weights = empty_weights(layer.out_features, 1, layer.in_features, False, codes.values.device)
     store_rows(weights, slice(None), codes.values[:, None], codes.scales.float().flatten(), None)
     check_contents(weights)
-    return build_layer(layer, weights, "auto")
+    return build_layer(layer, weights, DenseOptions())
 
 
 def unsupported(layer: nn.Linear | nn.Conv2d) -> str | None:

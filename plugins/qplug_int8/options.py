@@ -25,6 +25,9 @@ class DenseOptions:
         metadata={"help": "spread outliers over 64 inputs; auto does where it helps"},
     )
     fuse: bool = field(default=True, metadata={"help": "on a GPU, fold norms and additions into the kernels"})
+    attention: Literal["float", "int8"] = field(
+        default="float", metadata={"help": "int8 also rounds attention over 1,024 tokens or more, on Hopper"}
+    )
 
 
 @dataclass(frozen=True)

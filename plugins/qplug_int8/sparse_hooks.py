@@ -2,6 +2,7 @@
 
 import qplug
 from qplug_int8.layer_hooks import (
+    qplug_finalize_model,
     qplug_load_layer,
     qplug_make_trainable,
     qplug_plan_backend,
@@ -11,6 +12,7 @@ from qplug_int8.options import SparseOptions
 
 __all__ = [
     "qplug_describe_backend",
+    "qplug_finalize_model",
     "qplug_load_layer",
     "qplug_make_trainable",
     "qplug_plan_backend",

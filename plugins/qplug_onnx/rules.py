@@ -25,6 +25,8 @@ def needed_options(backend: str, options: Any) -> dict[str, str]:
         raise qplug.UsageError(f"onnx has no operator for {backend}; {ADVICE}")
     if backend == "float" and options.dtype not in (None, "float32"):
         raise qplug.UsageError(f"onnx holds floats as FP32; leave out dtype={options.dtype}")
+    if getattr(options, "attention", None) == "int8":
+        return {"attention": "float"}
     return {"minimums": "false", "zero_point": "true"} if getattr(options, "minimums", False) else {}
 
 

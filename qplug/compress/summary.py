@@ -109,10 +109,16 @@ def layer_notes(model: nn.Module, compressed: Iterable[str]) -> tuple[str, ...]:
 def implementation_of(model: nn.Module) -> str | None:
     """The implementations of a model's compressed layers, joined by `+`, with the commonest first.
 
-    A layer that names none counts under its backend's name.
+    A layer that names none counts under its backend's name. What other modules name comes last.
     """
+    layers = {module: label.backend for _, module, label in compressed_layers(model)}
     names = Counter(
-        str(getattr(module, "qplug_implementation", label.backend))
-        for _, module, label in compressed_layers(model)
+        str(getattr(module, "qplug_implementation", backend)) for module, backend in layers.items()
     )
-    return "+".join(name for name, _ in names.most_common()) or None
+    others = Counter(
+        name
+        for module in model.modules()
+        if module not in layers
+        for name in getattr(module, "qplug_implementation", "").split("+")
+    )
+    return "+".join(name for name, _ in (*names.most_common(), *others.most_common()) if name) or None

@@ -48,5 +48,9 @@ class Mixin(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and the subclass has none of its own.
-        mixin = vars(self._mixin).get("pickled_as", self._mixin)
-        return new_mixed_module, (mixin, self.own_class), self.__getstate__()  # type: ignore[no-untyped-call]
+        own: Any = type(self)
+        mixins = []
+        while "_mixin" in vars(own):
+            mixins.append(vars(own._mixin).get("pickled_as", own._mixin))
+            own = own.own_class
+        return new_mixed_module, (mixins[0], own, *mixins[1:]), self.__getstate__()  # type: ignore[no-untyped-call]

@@ -34,8 +34,15 @@ def rebuild_layer(label_fields: Mapping[str, Any], tensors: Mapping[str, Tensor]
     return layer
 
 
-def new_mixed_module(mixin: Any, own: type) -> Any:
-    """Make an empty module of the class `own` with a mixin, which is given as itself or by `pickled_as`."""
+def new_mixed_module(mixin: Any, own: type, *earlier: Any) -> Any:
+    """Make an empty module of the class `own` with mixins, the latest first."""
+    for each in reversed((mixin, *earlier)):
+        own = _find_mixin(each)._mixed_class(own)
+    return object.__new__(own)
+
+
+def _find_mixin(mixin: Any) -> Any:
+    """A mixin is given as itself or by its `pickled_as`."""
     if isinstance(mixin, str) and mixin not in MIXINS:
         for module in _MODULES_WITH_MIXINS:
             importlib.import_module(f"qplug.layers.{module}")
@@ -44,7 +51,7 @@ def new_mixed_module(mixin: Any, own: type) -> Any:
             load_plugin(FUSIONS, mixin).hook.qplug_fuse_model(model=nn.Module())
         if mixin not in MIXINS:
             raise CheckpointError(f"this model needs the fusion {mixin!r}, which is not installed")
-    return object.__new__(MIXINS.get(mixin, mixin)._mixed_class(own))
+    return MIXINS.get(mixin, mixin)
 
 
 def reduce_to_saved_form(layer: nn.Module, label: LayerLabel) -> tuple[Any, ...] | None:

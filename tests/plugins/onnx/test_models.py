@@ -61,6 +61,18 @@ def test_a_text_model_takes_any_batch_and_length(tmp_path, name, changes):
 
 
 @extended
+def test_attention_is_exported_in_floats_for_any_length(tmp_path):
+    model = built(
+        "BertModel",
+        "dense:attention=int8",
+        **TEXT | {"num_attention_heads": 1, "max_position_embeddings": 2000},
+    )
+    run = exported(model, tmp_path)
+    inputs = padded([1100], run.shapes)
+    assert relative_error(run(**inputs)["last_hidden_state"], model(**inputs).last_hidden_state) < 0.02
+
+
+@extended
 def test_rounded_tokens_depend_on_neither_padding_nor_their_batch(tmp_path):
     model = built("BertModel", "dense", **TEXT)
     run = exported(model.to(torch.bfloat16), tmp_path)

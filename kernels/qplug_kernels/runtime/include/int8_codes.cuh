@@ -11,6 +11,10 @@ DEVICE float max_keeping_nan(float a, float b) {
   return larger;
 }
 
+DEVICE u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
 // Rounds values * multiplier, which must lie within +-127, to eight bytes.
 DEVICE uint2 encode(const float (&values)[VECTOR], float multiplier) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low mantissa bits, at four times the rate of a
@@ -19,9 +23,6 @@ DEVICE uint2 encode(const float (&values)[VECTOR], float multiplier) {
   u32 bits[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) bits[i] = __float_as_uint(__fadd_rn(__fmul_rn(values[i], multiplier), ROUNDER));
-  auto low_bytes = [](u32 a, u32 b, u32 c, u32 d) {
-    return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
-  };
   return make_uint2(low_bytes(bits[0], bits[1], bits[2], bits[3]), low_bytes(bits[4], bits[5], bits[6], bits[7]));
 }
 

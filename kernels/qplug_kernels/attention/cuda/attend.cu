@@ -1,0 +1,302 @@
+// Attention over INT8 codes for Hopper. It holds the scores of one tile of keys at a time, in registers.
+//
+// Blocks are persistent. One producer thread fills a ring with tiles of keys and values by TMA, and each team (a
+// warpgroup) takes 64 queries through all of them. A tile's exponentials take as long as its two products, so the
+// tensor cores are kept busy by the other teams. That leaves a team nothing to overlap, and its two sets of integer
+// sums can share their registers, which is what makes room for a third team.
+//
+// Macros: ELEMENT, HEAD_WIDTH, TEAMS, STAGES. generated.cuh has the wgmmas that start and add to the scores and the
+// sums.
+#include "sm90.cuh"
+#include "generated.cuh"
+#include "int8_codes.cuh"
+#include "rounded.cuh"
+
+constexpr int TEAM_QUERIES = 64;
+constexpr int BLOCK_QUERIES = TEAMS * TEAM_QUERIES;
+constexpr int CONSUMER_THREADS = TEAMS * WARPGROUP;
+constexpr int TILE_BYTES = TILE * HEAD_WIDTH;
+// A wgmma sums over this many codes, and moves a descriptor on by 2.
+constexpr int DEPTH = 32;
+// The sums may stay in units of a peak that later ones exceed by 2 to this power, since FP32 has the range.
+constexpr float MAX_EXCESS = 24;
+constexpr float LOWEST = -3e38f;
+
+struct Params {
+  TensorMap queries, keys, values;
+  Rounded rounded;
+  ELEMENT* output;  // [batch, queries, heads, HEAD_WIDTH]
+  int batch, heads;
+  int sharing;  // query heads for each head of keys
+  int query_count, key_count;
+};
+
+template <int LENGTH>
+struct Barriers {
+  u64 full[LENGTH], empty[LENGTH];
+
+  DEVICE void init() {
+    for (int stage = 0; stage < LENGTH; stage++) {
+      barrier_init(shared_address(full + stage), 1);
+      barrier_init(shared_address(empty + stage), CONSUMER_THREADS / 32);
+    }
+  }
+  // For the producer. It gives the barrier at which the copies must count their bytes.
+  DEVICE u32 claim(Ring<LENGTH> ring, int bytes) {
+    barrier_wait(shared_address(empty + ring.stage), ring.parity ^ 1);
+    barrier_expect(shared_address(full + ring.stage), bytes);
+    return shared_address(full + ring.stage);
+  }
+  DEVICE void wait(Ring<LENGTH> ring) { barrier_wait(shared_address(full + ring.stage), ring.parity); }
+  DEVICE void release(Ring<LENGTH> ring) {
+    if (threadIdx.x % 32 == 0) barrier_arrive(shared_address(empty + ring.stage));
+  }
+};
+
+// The next job's queries arrive while this one's are in use.
+struct Storage {
+  i8 keys[STAGES][TILE_BYTES], values[STAGES][TILE_BYTES];
+  i8 queries[2][BLOCK_QUERIES * HEAD_WIDTH];
+  Barriers<STAGES> tile_barriers;
+  Barriers<2> query_barriers;
+};
+
+// BLOCK_QUERIES of one head. Jobs that run at the same time mostly share their keys, and so find them in L2.
+struct Job {
+  int head, first_query, first_tile;
+
+  DEVICE Job(const Params& params, int index) {
+    const int per_head = ceil_div(params.query_count, BLOCK_QUERIES);
+    head = index / per_head;
+    first_query = index % per_head * BLOCK_QUERIES;
+    first_tile = head / params.sharing * ceil_div(params.key_count, TILE);
+  }
+  static DEVICE int count(const Params& params) {
+    return params.batch * params.heads * ceil_div(params.query_count, BLOCK_QUERIES);
+  }
+};
+
+DEVICE void produce(const Params& params, Storage& storage) {
+  Ring<STAGES> ring;
+  Ring<2> query_ring;
+  for (int index = blockIdx.x; index < Job::count(params); index += gridDim.x, query_ring.advance()) {
+    const Job job(params, index);
+    // Past a head's last query come the next head's, or zeros. Their results are not stored.
+    tma_load(shared_address(storage.queries[query_ring.stage]), params.queries, 0,
+             job.head * params.query_count + job.first_query,
+             storage.query_barriers.claim(query_ring, BLOCK_QUERIES * HEAD_WIDTH));
+    const int end = job.first_tile + ceil_div(params.key_count, TILE);
+    for (int tile = job.first_tile; tile < end; tile++, ring.advance()) {
+      const u32 barrier = storage.tile_barriers.claim(ring, 2 * TILE_BYTES);
+      tma_load(shared_address(storage.keys[ring.stage]), params.keys, 0, tile * TILE, barrier);
+      tma_load(shared_address(storage.values[ring.stage]), params.values, 0, tile * HEAD_WIDTH, barrier);
+    }
+  }
+}
+
+// ---- Consumers. A thread has two rows, 8 apart, and sum i of a product belongs to row i / 2 % 2.
+
+using Scores = int[TILE / 2];
+// Four codes to a word. Word j of a step is of row j % 2, and of the step's keys from 16 (j / 2) + 4 (lane % 4) on.
+using Weights = u32[TILE / DEPTH][4];
+
+// One instruction, where exp2f spends three more on results below 2^-126.
+DEVICE float exp2_roughly(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+template <class Number, class Combine>
+DEVICE Number over_quad(Number value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
+  return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
+}
+
+DEVICE int top_score(const Scores& scores, int row) {
+  int top = max(scores[2 * row], scores[2 * row + 1]);
+#pragma unroll
+  for (int i = 4 + 2 * row; i < TILE / 2; i += 4) top = max(top, max(scores[i], scores[i + 1]));
+  return over_quad(top, [](int a, int b) { return max(a, b); });
+}
+
+// Gives a word whose low byte is 255 * 2^((score - top) * step), rounded. It uses no conversion instruction: a whole
+// number below 2^23 that is added to 2^23 is that float's mantissa. The product of 2^23 and the step is exact, so the
+// exponent is never above 0, however large the scores are.
+DEVICE u32 weight_of(int score, int top, float step) {
+  constexpr float SHIFT = 8388608.0f;
+  const float shifted_distance = __int_as_float(__float_as_int(SHIFT) + top - score);
+  return __float_as_uint(fmaf(exp2_roughly(fmaf(shifted_distance, -step, SHIFT * step)), 255.0f, SHIFT));
+}
+
+DEVICE void round_weights(Weights& weights, const Scores& scores, int row, int top, float step) {
+#pragma unroll
+  for (int run = 0; run < TILE / 16; run++) {
+    auto at = [&](int offset) { return weight_of(scores[8 * run + 2 * row + offset], top, step); };
+    weights[run / 2][run % 2 * 2 + row] = low_bytes(at(0), at(1), at(4), at(5));
+  }
+}
+
+DEVICE void drop_weights_from(Weights& weights, int keys) {
+#pragma unroll
+  for (int run = 0; run < TILE / 16; run++) {
+    const int kept = keys - 16 * run - int(threadIdx.x) % 4 * 4;
+    const u32 mask = kept >= 4 ? ~0u : (1u << 8 * max(kept, 0)) - 1;
+#pragma unroll
+    for (int row = 0; row < 2; row++) weights[run / 2][run % 2 * 2 + row] &= mask;
+  }
+}
+
+DEVICE float sum_of_weights(const Weights& weights, int row) {
+  u32 sum = 0;
+#pragma unroll
+  for (int run = 0; run < TILE / 16; run++) sum = __dp4a(weights[run / 2][run % 2 * 2 + row], 0x01010101u, sum);
+  return float(sum);
+}
+
+// A thread's part of the results so far, in units of 2^level.
+struct Totals {
+  float values[HEAD_WIDTH / 2] = {};
+  float weights[2] = {};
+  float level[2] = {LOWEST, LOWEST};
+
+  // After the first tile this seldom has work to do.
+  DEVICE void make_room(const float (&peaks)[2]) {
+    if (!__any_sync(ALL_LANES, peaks[0] > level[0] + MAX_EXCESS || peaks[1] > level[1] + MAX_EXCESS)) return;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const float raised = fmaxf(level[row], peaks[row]), factor = exp2_roughly(level[row] - raised);
+      level[row] = raised;
+      weights[row] *= factor;
+#pragma unroll
+      for (int i = 2 * row; i < HEAD_WIDTH / 2; i += 4) values[i] *= factor, values[i + 1] *= factor;
+    }
+  }
+};
+
+// `keys` counts those that are left, of which the tile has the first.
+DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes, const float (&query_scales)[2],
+                     TileScales scales, int keys) {
+  const u64 a = matrix_descriptor<HEAD_WIDTH>(queries), b = matrix_descriptor<HEAD_WIDTH>(key_codes);
+  Scores scores;
+  wgmma_fence();
+  start_scores(scores, a, b);
+#pragma unroll
+  for (int step = 1; step < HEAD_WIDTH / DEPTH; step++) add_to_scores(scores, a + 2 * step, b + 2 * step, true);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(scores);
+
+  const int tops[2] = {top_score(scores, 0), top_score(scores, 1)};
+  Weights weights;
+  float peaks[2];
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    const float step = query_scales[row] * scales.key;
+    round_weights(weights, scores, row, tops[row], step);
+    peaks[row] = __fmul_rn(float(tops[row]), step);
+  }
+  if (keys < TILE) drop_weights_from(weights, keys);
+  totals.make_room(peaks);
+  float factors[2];
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    const float share = exp2_roughly(peaks[row] - totals.level[row]);
+    totals.weights[row] += share * sum_of_weights(weights, row);
+    factors[row] = share * scales.value;
+  }
+
+  const u64 values = matrix_descriptor<TILE>(value_codes);
+  int sums[HEAD_WIDTH / 2];
+#pragma unroll
+  for (int step = 0; step < TILE / DEPTH; step++) pin_registers(weights[step]);
+  wgmma_fence();
+  start_sums(sums, weights[0], values);
+#pragma unroll
+  for (int step = 1; step < TILE / DEPTH; step++) add_to_sums(sums, weights[step], values + 2 * step, true);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(sums);
+#pragma unroll
+  for (int i = 0; i < HEAD_WIDTH / 2; i++)
+    totals.values[i] = fmaf(float(sums[i]), factors[i / 2 % 2], totals.values[i]);
+}
+
+// The thread's first row, within the head.
+DEVICE int own_query(const Job& job) { return job.first_query + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+DEVICE void write_results(const Params& params, const Job& job, const Totals& totals) {
+  const Centers& centers = params.rounded.centers[job.head / params.sharing];
+  const float factors[2] = {1.0f / over_quad(totals.weights[0], Sum{}), 1.0f / over_quad(totals.weights[1], Sum{})};
+  const int first_channel = threadIdx.x % 4 * 2;
+  // All loads come before the first store, which each later one would otherwise have to wait for.
+  u32 pairs[2][HEAD_WIDTH / 8];
+#pragma unroll
+  for (int i = 0; i < HEAD_WIDTH / 8; i++) {
+    const float2 mean = *reinterpret_cast<const float2*>(centers.value_mean + first_channel + 8 * i);
+    const float2 spread = *reinterpret_cast<const float2*>(centers.value_spread + first_channel + 8 * i);
+#pragma unroll
+    for (int row = 0; row < 2; row++)
+      pairs[row][i] = pack_pair<ELEMENT>(totals.values[4 * i + 2 * row] * factors[row] * spread.x + mean.x,
+                                         totals.values[4 * i + 2 * row + 1] * factors[row] * spread.y + mean.y);
+  }
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    const int query = own_query(job) + 8 * row;
+    if (query >= params.query_count) continue;
+    const i64 token = i64(job.head / params.heads) * params.query_count + query;
+    ELEMENT* output = params.output + (token * params.heads + job.head % params.heads) * HEAD_WIDTH + first_channel;
+#pragma unroll
+    for (int i = 0; i < HEAD_WIDTH / 8; i++) *reinterpret_cast<u32*>(output + 8 * i) = pairs[row][i];
+  }
+}
+
+DEVICE void consume(const Params& params, Storage& storage) {
+  // Through a shuffle, so that the compiler knows it to be uniform and keeps the descriptors in uniform registers.
+  const int team = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  Ring<STAGES> ring;
+  Ring<2> query_ring;
+  for (int index = blockIdx.x; index < Job::count(params); index += gridDim.x, query_ring.advance()) {
+    const Job job(params, index);
+    const float* head_scales = params.rounded.query_scales + i64(job.head) * params.query_count;
+    const int last = params.query_count - 1;
+    const float query_scales[2] = {head_scales[min(own_query(job), last)], head_scales[min(own_query(job) + 8, last)]};
+    const u32 queries = shared_address(storage.queries[query_ring.stage]) + team * TEAM_QUERIES * HEAD_WIDTH;
+    storage.query_barriers.wait(query_ring);
+
+    Totals totals;
+    for (int tile = job.first_tile, keys = params.key_count; keys > 0; tile++, keys -= TILE, ring.advance()) {
+      const TileScales scales = params.rounded.tile_scales[tile];
+      storage.tile_barriers.wait(ring);
+      add_tile(totals, queries, shared_address(storage.keys[ring.stage]), shared_address(storage.values[ring.stage]),
+               query_scales, scales, keys);
+      storage.tile_barriers.release(ring);
+    }
+    storage.query_barriers.release(query_ring);
+    write_results(params, job, totals);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + WARPGROUP,
+                                        1) void attend_int8(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) u8 shared[];
+  Storage& storage = *reinterpret_cast<Storage*>(shared);
+  if (threadIdx.x == 0) {
+    storage.tile_barriers.init();
+    storage.query_barriers.init();
+    fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  allow_next_kernel();
+
+  // Together these counts must not exceed what the block started with, or a team would wait for ever.
+  if (threadIdx.x >= CONSUMER_THREADS) {
+    release_registers<TEAMS == 3 ? 32 : 40>();
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    if (warp == CONSUMER_THREADS / 32 && elect_one()) produce(params, storage);
+  } else {
+    claim_registers<TEAMS == 3 ? 160 : 232>();
+    consume(params, storage);
+  }
+}
