@@ -1,7 +1,10 @@
 """A model without a description is replayed from its own step. A CPU replays a tape of torch's operators."""
 
+import contextlib
+
 import pytest
 import torch
+from clear_picks import LAST_BLOCK, asserting_clear_picks, with_clear_picks
 from language_models import language_model, prompts
 from peft import LoraConfig, get_peft_model
 from replaying import UNDESCRIBED, Replaying
@@ -232,26 +235,42 @@ def test_a_wrong_fusion_gives_way_to_the_plain_step(monkeypatch):
         ("Olmoe", "float", torch.bfloat16),
         *(("Olmoe", None, dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)),
         ("Glm4Moe", "dense", torch.bfloat16),
-        ("Olmoe", "sparse", torch.bfloat16),
+        *(("Olmoe", variant, torch.bfloat16) for variant in ("sparse", f"fp8:{LAST_BLOCK}")),
     ],
 )
 def test_graphs_predict_what_eager_mode_does(family, variant, dtype, monkeypatch):
+    assert_replays_predict_what_eager_mode_does(family, variant, "cuda", dtype, monkeypatch)
+
+
+@pytest.mark.extended
+def test_a_tape_predicts_what_eager_mode_does_in_fp8(monkeypatch):
+    assert_replays_predict_what_eager_mode_does(
+        "Olmoe", f"fp8:{LAST_BLOCK}", "cpu", torch.bfloat16, monkeypatch
+    )
+
+
+def assert_replays_predict_what_eager_mode_does(family, variant, device, dtype, monkeypatch):
     monkeypatch.setattr("qplug.graphs.capacity._CAPACITY_STEP", 32)
-    model = undescribed(family, "cuda", dtype)
+    model, checking = undescribed(family, device, dtype), contextlib.nullcontext
+    if family == "Olmoe":
+        model, checking = with_clear_picks(model), asserting_clear_picks
     if variant:
         qplug.quantize(model, variant)
-    fast, inputs = qplug.graphed(model), prompts(3, 20, 11, device="cuda")
+    fast, inputs = qplug.graphed(model), prompts(3, 20, 11, device=device)
     for _ in range(2):
         ours = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=24, do_sample=True)
         assert fast.generate.implementation == REPLAYED_STEPS, fast.generate.reason
         assert "not fused" not in fast.generate.reason
-        theirs = model.generate(
-            **inputs,
-            **WITH_LOGITS,
-            max_new_tokens=24,
-            prefix_allowed_tokens_fn=lambda row, so_far, ours=ours: [int(ours.sequences[row, len(so_far)])],
-        )
+        with checking(model):
+            theirs = model.generate(
+                **inputs,
+                **WITH_LOGITS,
+                max_new_tokens=24,
+                prefix_allowed_tokens_fn=lambda row, so_far, ours=ours: [
+                    int(ours.sequences[row, len(so_far)])
+                ],
+            )
         found, expected = torch.stack(ours.logits), torch.stack(theirs.logits)
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-        # A few tokens may go to another of two nearly tied experts.
+        # In the other families a few tokens may go to another of two nearly tied experts.
         assert errors.quantile(0.8) < (0.06 if dtype == torch.bfloat16 else 0.01)

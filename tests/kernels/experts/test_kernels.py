@@ -1,5 +1,8 @@
 """The experts' kernels compile anywhere, and on a GPU agree with their reference."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 from compiling import H100, assert_compiles_cleanly
@@ -7,8 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import qplug
+from qplug_kernels.decoder.reference import rms_norm
 from qplug_kernels.decoder.terms import RmsNorm
-from qplug_kernels.experts import by_expert, fp8, reference, routing
+from qplug_kernels.experts import by_expert, fp8, reference, routing, runner
 from qplug_kernels.experts.by_expert import ExpertTile
 from qplug_kernels.experts.by_token import TokenTile
 from qplug_kernels.experts.gates import gate_of
@@ -56,6 +60,9 @@ BLOCKS = [
     ("fp8", 1168, 80, None, True, HALF),
     ("fp8:block=128", 400, 192, "clamped", True, HALF),
     ("fp8:block=128", 1280, 256, "silu", False, HALF),
+    ("fp8:block=128", 1280, 256, None, False, HALF),
+    ("fp8", 1168, 80, "silu", True, BFLOAT),
+    ("fp8:block=128", 400, 192, "clamped", True, BFLOAT),
 ]
 blocks = pytest.mark.parametrize("block", BLOCKS, ids=str)
 
@@ -86,10 +93,33 @@ def scored(tokens, experts, top, dtype, device="cuda", shared=False, **rule):
 
 
 def assert_near(actual, expected, block):
-    """Row by row, so that one wrong pick shows. 8-bit experts may round an input the other way."""
-    allowed = 0.03 if block[0].startswith(("dense", "fp8")) else 3 * torch.finfo(actual.dtype).eps
+    """Row by row, so that one wrong pick shows. INT8 experts may round an input the other way."""
+    allowed = 0.03 if block[0].startswith("dense") else 3 * torch.finfo(actual.dtype).eps
     errors = (actual.float() - expected.float()).norm(dim=1)
     assert (errors <= allowed * expected.float().norm(dim=1)).all(), errors.max()
+
+
+def assert_agrees(ours, theirs, block, x, picks, norm=None, addend=None):
+    """Give our output. Each FP8 product is compared on the input that ours had, which is checked too.
+
+    An input that differs in its last bit can get the next FP8 code, which lies up to an eighth away.
+    """
+    with mock.patch.object(runner, "rounded_for", wraps=runner.rounded_for) as rounding:
+        output = ours(x, picks, norm, addend)
+    if block[0].startswith("fp8"):
+        first, second = (call.args[1] for call in rounding.call_args_list)
+        assert_near(first, x if norm is None else rms_norm(x, norm)[1], block)
+        experts = (reference.choose(picks) if isinstance(picks, ScoredPicks) else picks).experts.flatten()
+        # The reference takes the picked experts in this order.
+        inputs, own_activate = (second[experts == each] for each in experts.unique()), theirs.activate
+
+        def activate(widened):
+            assert_near(activated := next(inputs), own_activate(widened), block)
+            return activated
+
+        x, norm, theirs = first, None, replace(theirs, activate=activate)
+    assert_near(output, theirs(x, picks, norm, addend), block)
+    return output
 
 
 @pytest.mark.parametrize("gate", ACTIVATIONS)
@@ -170,7 +200,7 @@ def test_any_number_of_tokens_with_given_picks(block):
         experts = (25 * torch.rand(tokens, 3, device="cuda") ** 1.5).long()
         experts[0, 0] = 24
         picks = GivenPicks(experts, torch.rand(tokens, 3, device="cuda"))
-        assert_near(output := ours(x, picks), theirs(x, picks), block)
+        output = assert_agrees(ours, theirs, block, x, picks)
         assert torch.equal(ours(x, picks), output)
 
 
@@ -178,7 +208,7 @@ def test_any_number_of_tokens_with_given_picks(block):
 @pytest.mark.parametrize("size", [8, 64])
 @pytest.mark.parametrize("storage", ["fp8", "fp8:block=128"])
 def test_one_fp8_product_in_bf16(storage, size):
-    """Through two products, BF16's rounding of the first would flip many of the second's input codes."""
+    """Its inputs span many powers of two."""
     experts = matrices(storage, 3, 1168, 208, True, BFLOAT, "cuda")
     projection, picks = Projection([[each] for each in experts], None, BFLOAT), torch.arange(90).cuda() % 3
     x = (torch.randn(90, 1168) * torch.rand(1168) ** 4).to("cuda", BFLOAT)
@@ -186,7 +216,7 @@ def test_one_fp8_product_in_bf16(storage, size):
     rounded = fp8.rounded_for(projection.storage, x)
     output = tile.run(projection, rounded, picks, routing.sort(picks, 3, size), is_early=False)
     for index, expert in enumerate(experts):
-        assert_near(output[index::3], expert.reference(x[index::3]), ["16 bits"])
+        assert_near(output[index::3], expert.reference(x[index::3]), [storage])
 
 
 @pytest.mark.gpu
@@ -202,7 +232,7 @@ def test_a_router_a_norm_a_shared_expert_and_the_residual(block):
     for tokens in (1, 2, 40):
         x, addend = (torch.randn(tokens, features, device="cuda").to(dtype) * size for size in (30, 0.1))
         picks = scored(tokens, 24, 2, dtype, shared=True)
-        assert_near(ours(x, picks, norm, addend), theirs(x, picks, norm, addend), block)
+        assert_agrees(ours, theirs, block, x, picks, norm, addend)
 
 
 @pytest.mark.gpu

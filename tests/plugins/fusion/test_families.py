@@ -1,8 +1,11 @@
 """A family is a description of parts, and each part keeps its own state."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
+from clear_picks import LAST_BLOCK, asserting_clear_picks, with_clear_picks
 from fake_backends import install_plugin
 from language_models import SIZES, decode_with_references, language_model, prompts, varied
 from torch import nn
@@ -205,14 +208,44 @@ def test_a_model_that_the_parts_would_get_wrong_steps_aside(growing, family, cha
 
 
 @torch.no_grad()
-def relative_errors(fast, model, inputs):
+def relative_errors(fast, model, inputs, checking=contextlib.nullcontext):
     """Of the logits for each token that the loop writes, against one eager call on the whole text."""
     output = fast.generate(**inputs, **WITH_LOGITS, max_new_tokens=30, min_new_tokens=30, do_sample=True)
     assert (fast.generate.implementation, fast.generate.reason) == (DECODE_LOOP, None)
     mask = nn.functional.pad(inputs["attention_mask"], (0, 30), value=1)
-    whole = model(output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    with checking(model):
+        whole = model(output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
     expected = whole.logits[:, -31:-1].float()
     return (torch.stack(output.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def assert_the_loop_predicts_what_eager_mode_does(family, variant, device, monkeypatch):
+    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
+    model = with_clear_picks(language_model(family, device, torch.float16))
+    if variant:
+        qplug.quantize(model, variant)
+    fast = qplug.graphed(model)
+    limit = {"dense": 0.1, "fp8": 0.06}.get(str(variant).partition(":")[0], 0.01)
+    for lengths in [(240,), (3, 14, 1) * 4, (5,)]:
+        errors = relative_errors(fast, model, prompts(*lengths, device=device), asserting_clear_picks)
+        assert errors.quantile(0.8) < limit and errors.max() < 3 * limit
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("qwen3 experts", "int4"),
+        ("qwen3.5 experts", "int3:zero_point=true"),
+        ("mixtral", f"fp8:block=128:{LAST_BLOCK}"),
+        ("gpt-oss", None),
+        ("gemma4 experts", "dense"),
+    ],
+)
+def test_the_references_predict_in_16_bits_what_eager_mode_does(family, variant, monkeypatch):
+    decode_with_references(monkeypatch)
+    monkeypatch.setattr("qplug_kernels.weight_only.cpu.obstacle", lambda: "torch's kernel multiplies in BF16")
+    assert_the_loop_predicts_what_eager_mode_does(family, variant, "cpu", monkeypatch)
 
 
 @pytest.mark.gpu
@@ -222,23 +255,14 @@ def relative_errors(fast, model, inputs):
         *((family, variant) for family in TODAYS for variant in (None, "int4")),
         *((family, "dense") for family in ("gpt-oss", "qwen3.5 experts", "gemma4 experts")),
         ("wider shared expert", "int4"),
-        *(("mixtral", variant) for variant in ("fp8", "fp8:block=128", "nvfp4", "q4_k:embeddings=same")),
+        *(("mixtral", variant) for variant in ("nvfp4", "q4_k:embeddings=same")),
+        *(("mixtral", f"{variant}:{LAST_BLOCK}") for variant in ("fp8", "fp8:block=128")),
         ("gpt-oss", "mxfp4"),
         ("qwen3.5 experts", "int3:zero_point=true"),
     ],
 )
 def test_the_kernels_predict_what_eager_mode_does(family, variant, monkeypatch):
-    monkeypatch.setattr("qplug.graphs.capacity._FIRST_ROOM", 4)
-    model = language_model(family, "cuda", torch.float16)
-    if variant:
-        qplug.quantize(model, variant)
-    fast = qplug.graphed(model)
-    limit = 0.1 if variant in ("dense", "fp8", "fp8:block=128") else 0.01
-    for lengths in [(240,), (3, 14, 1) * 4, (5,)]:
-        # A router that is nearly tied may pick another expert, which shows in all later tokens of that text.
-        # A fault shows in every text that is sampled.
-        errors = (relative_errors(fast, model, prompts(*lengths, device="cuda")) for _ in range(3))
-        assert any(each.quantile(0.8) < limit for each in errors)
+    assert_the_loop_predicts_what_eager_mode_does(family, variant, "cuda", monkeypatch)
 
 
 @pytest.mark.hub
