@@ -6,7 +6,6 @@ layers are made again.
 
 from __future__ import annotations
 
-import functools
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,19 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qplug.checkpoint.layer_records import Rebuilder, Record, bias_memory, can_rebuild, record_of
 from qplug.checkpoint.state import is_plain
 from qplug.checkpoint.work_folder import PART, parts_in
 from qplug.compress.calibration.blocks import find_blocks
 from qplug.compress.disk_store import load_mapped
 from qplug.compress.heap import return_freed_memory
 from qplug.compress.journal import Outcome
-from qplug.compress.memory import keep_buffers, memory_of
-from qplug.compress.replace import PlannedVariant, fit
+from qplug.compress.memory import keep_buffers
+from qplug.compress.replace import PlannedVariant
 from qplug.compress.walk import Site
 from qplug.errors import CheckpointError
 from qplug.inputs.batches import model_device
-from qplug.layers.label import LayerLabel, label_of
-from qplug.layers.loader import Loader, find_loader
 from qplug.measure.fingerprint import data_checksum
 from qplug.measure.metrics import size
 from qplug.measure.room import free_disk
@@ -38,9 +36,6 @@ from qplug.records import Skip
 PART_BYTES = 2**27
 # A checksum copies what it is given.
 _SUMMED_AT_ONCE = 2**22
-_NOTE = "qplug_note"
-
-Record = dict[str, Any]
 
 
 class FinishedLayers:
@@ -56,7 +51,7 @@ class FinishedLayers:
         self._unwritten: dict[str, Outcome] = {}
         self._unwritten_bytes = 0
         self._unmapped: list[tuple[nn.Module, Mapping[str, Tensor]]] = []
-        self._loader = functools.cache(_loader)
+        self._rebuild = Rebuilder()
 
     def open(self, model: nn.Module, work: Mapping[str, PlannedVariant], batches: Sequence[Any]) -> None:
         self.notes, self._unmapped = [], []
@@ -65,7 +60,7 @@ class FinishedLayers:
         # The layers of a block that need no statistics are compressed long before its others.
         self._stages = {name: (blocks.get(name, name), bool(work[name].plan.statistics)) for name in work}
         self._left = Counter(self._stages.values())
-        self._biases = {name: _bias_memory(layer) for name, layer in layers.items()}
+        self._biases = {name: bias_memory(layer) for name, layer in layers.items()}
         self._subject = {
             "weights": data_checksum([repr(getattr(model, "config", None)), list(_weights(model))]),
             "calibration data": data_checksum(list(batches)),
@@ -73,33 +68,15 @@ class FinishedLayers:
                 [self._settings, [(name, *_terms(work[name])) for name in work]]
             ),
         }
-        # Only its own hook can be trusted to rebuild a backend's layer.
-        self.finished = {
-            name: record
-            for name, record in self._read().items()
-            if work[name].resolved.plugin.implements("qplug_load_layer")
-        }
+        self.finished = {name: record for name, record in self._read().items() if can_rebuild(work[name])}
         if self.finished:
             self.notes.append(f"resumed an earlier run, after {len(self.finished)} of {len(work)} layers")
 
     def restore(self, site: Site) -> Outcome:
-        record, original = self.finished[site.name], site.module
+        record = self.finished[site.name]
         # Later layers may draw from it.
         torch.set_rng_state(record["generator"].clone())
-        if "skip" in record:
-            return Outcome(Skip(record["skip"]))
-        label, device = LayerLabel(**record["label"]), model_device(original)
-        tensors = {key: tensor.to(device) for key, tensor in record["tensors"].items()}
-        if record["shares_bias"]:
-            tensors["bias"] = original.get_parameter("bias").detach()
-        layer = label.meta_layer().train(original.training)
-        with torch.no_grad():
-            module = self._loader(label.backend, *label.options.items()).build(
-                layer, site.name, tensors, device
-            )
-        fit(module, site, layer, label)
-        vars(module).update(record["attributes"])
-        return Outcome(module, record["lack"])
+        return Outcome(self._rebuild(record, site), record.get("lack"))
 
     def add(self, outcomes: Mapping[str, Outcome]) -> None:
         for name, outcome in outcomes.items():
@@ -123,9 +100,9 @@ class FinishedLayers:
         outcomes, self._unwritten, self._unwritten_bytes = self._unwritten, {}, 0
         generator = torch.get_rng_state()
         records = {
-            name: {"generator": generator, **record}
+            name: {"generator": generator, "lack": outcome.lack, **record}
             for name, outcome in outcomes.items()
-            if (record := self._record(name, outcome))
+            if (record := record_of(outcome.result, self._biases[name]))
         }
         if not records:
             return
@@ -142,24 +119,6 @@ class FinishedLayers:
         for name, record in load_mapped(path)["layers"].items():
             if isinstance(module := outcomes[name].result, nn.Module):
                 self._unmapped.append((module, record["tensors"]))
-
-    def _record(self, name: str, outcome: Outcome) -> Record | None:
-        """Give `None` for a layer that a checkpoint could not hold either."""
-        if isinstance(module := outcome.result, Skip):
-            return {"skip": module.reason}
-        state = module.state_dict()
-        if not all(map(is_plain, state.values())):
-            return None
-        # It may be tied to another module's, which a save must see.
-        shares_bias = "bias" in state and memory_of(state["bias"]) == self._biases[name]
-        tensors = {key: _whole(each) for key, each in state.items() if not (key == "bias" and shares_bias)}
-        return {
-            "label": vars(label_of(module)),
-            "tensors": tensors,
-            "shares_bias": shares_bias,
-            "attributes": {_NOTE: vars(module)[_NOTE]} if _NOTE in vars(module) else {},
-            "lack": outcome.lack,
-        }
 
     def _read(self) -> dict[str, Record]:
         records: dict[str, Record] = {}
@@ -181,10 +140,6 @@ class FinishedLayers:
         return records
 
 
-def _loader(backend: str, *options: tuple[str, str]) -> Loader:
-    return find_loader(backend, dict(options))
-
-
 def _terms(planned: PlannedVariant) -> tuple[object, ...]:
     plugin = planned.resolved.plugin
     return plugin.name, plugin.version, planned.options, planned.plan.statistics
@@ -197,16 +152,6 @@ def _weights(model: nn.Module) -> Iterator[object]:
             yield from tensor.detach().split(max(1, _SUMMED_AT_ONCE // tensor[0].numel()))
         elif not nn.parameter.is_lazy(tensor):
             yield tensor
-
-
-def _bias_memory(layer: nn.Module) -> object:
-    bias = layer._parameters.get("bias")
-    return None if bias is None else memory_of(bias)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    """torch would save all that a view is a part of."""
-    return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
 
 
 def _is_intact(path: Path) -> bool:

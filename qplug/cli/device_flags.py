@@ -43,12 +43,26 @@ class DeviceFlags:
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """By default, one pool whose jobs name their device. `offered` narrows a cluster to cpu or to cuda."""
+    """By default, one pool whose jobs name their device. `offered` narrows a cluster to cpu or to cuda.
+
+    led_from_here: whether a pool of this machine comes before a cluster's.
+    """
 
     devices: tuple[str, ...] = ()
     cluster: str | None = None
     offered: str | None = None
     each: bool = False
+    led_from_here: bool = False
+
+
+@dataclass(frozen=True)
+class HelperFlags(DeviceFlags):
+    devices: Annotated[
+        str | None, Option(metavar="LIST", help="Round experts side by side: cuda:0,cuda:1, say, or all.")
+    ] = None
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Round experts on the workers of this Dask scheduler too.")
+    ] = None
 
 
 @dataclass(frozen=True)

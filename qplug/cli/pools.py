@@ -27,6 +27,10 @@ def open_pools(
 
         if choice.cluster is not None:
             workers = stack.enter_context(_on_cluster(choice, timeout, out, progress, warn))
+            if choice.led_from_here:
+                workers.pools.insert(0, local(choice.offered))
+                # Unlike a cluster's, this one cannot be left out.
+                inspect_device(workers.pools[0])
         elif choice.devices:
             pools = [local(device) for device in _local_devices(choice, timeout, progress)]
             workers = Dispatcher(pools, warn, each_device=choice.each)

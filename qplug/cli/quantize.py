@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +12,14 @@ from qplug.checkpoint.export_folder import check_empty
 from qplug.checkpoint.ownership import describe_set_aside, free_subfolder
 from qplug.checkpoint.work_folder import parts_in, tidy, work_folder
 from qplug.cli import flags
+from qplug.cli.device_flags import HelperFlags
 from qplug.cli.flag_groups import ModelFlags, with_flag_groups
 from qplug.cli.progress import say
 from qplug.cli.session import session
 from qplug.errors import UsageError
 from qplug.registry import FORMATS, find_entry_point
 from qplug.run.checks import check_recipe, check_variant
+from qplug.run.devices import take_helpers
 from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT, Candidate
 from qplug.run.scheduler import RowScheduler
 
@@ -37,6 +40,7 @@ def quantize(
     offload: Annotated[
         bool, typer.Option("--offload", help="Keep the model on the CPU, and move one block at a time.")
     ] = False,
+    spread: HelperFlags,
     timeout: flags.Timeout = flags.NO_LIMIT,
     format: flags.Format = "table",
 ) -> None:
@@ -50,15 +54,21 @@ def quantize(
         find_entry_point(FORMATS, export)
     model = subject.spec()
     flags.check_writable(out)
-    with _saying_what_is_kept(out), session("run", timeout, format, None) as (pool, builder):
+    devices = replace(spread.choose(model.device), led_from_here=True)
+    with _saying_what_is_kept(out), session("run", timeout, format, None, devices) as (workers, builder):
+        pool, helpers = take_helpers(workers)
         candidate = AS_IT_IS
         if backend is not None or recipe is not None:
             candidate = (
                 check_recipe(pool, recipe) if recipe is not None else check_variant(pool, str(backend))
             )
         _check_destination(candidate, out, export)
+        if helpers and (candidate.exports or candidate == AS_IT_IS):
+            raise UsageError(
+                "leave out --devices and --cluster, which would be ignored: no experts are rounded"
+            )
         aside = free_subfolder(out)
-        RowScheduler(pool, builder).quantize(model, candidate, out, offload, export)
+        RowScheduler(pool, builder).quantize(model, candidate, out, offload, export, helpers)
         if aside.is_dir():
             builder.warn(describe_set_aside(aside))
 

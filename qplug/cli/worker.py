@@ -7,7 +7,7 @@ from qplug.bench.grid import Bench
 from qplug.run.calibration_use import AskCalibrationUse
 from qplug.run.devices import InspectDevice
 from qplug.run.inspection import DescribeBackend, DescribeRuntime, InspectVariant, LoadPlugin
-from qplug.run.jobs import FindModel, Measure, MeasureInRuntime, Prepare, Quantize
+from qplug.run.jobs import FindModel, Measure, MeasureInRuntime, Prepare, Quantize, RoundExperts
 from qplug.tune.job import Tune
 from qplug.workers.serve import serve
 
@@ -23,6 +23,7 @@ WORK: dict[type, str] = {
     Measure: "qplug.run.tasks:measure",
     MeasureInRuntime: "qplug.run.runtime_rows:measure",
     Quantize: "qplug.run.quantizing:quantize_and_save",
+    RoundExperts: "qplug.run.expert_rounding:round_experts",
     Bench: "qplug.bench.measure_grid:bench",
     Tune: "qplug.tune.search:search",
 }

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from qplug.compress.batching import batches_by_part
-from qplug.compress.calibration.closers import closer_for
+from qplug.compress.converter import Converter, Outcomes, Schedule, blamed_on, one_by_one
 from qplug.compress.coverage import (
     ALREADY_COMPRESSED,
     ALREADY_QUANTIZED,
@@ -21,18 +21,18 @@ from qplug.compress.coverage import (
 )
 from qplug.compress.filters import LayerFilter
 from qplug.compress.holders import opened
-from qplug.compress.journal import Journal, Lack, Outcome
+from qplug.compress.journal import Journal, Lack
 from qplug.compress.memory import release_mapped_files
 from qplug.compress.planning import VariantLike, plan_work, read_variant, takes_embeddings, variants_in
 from qplug.compress.recovery.request import Recovery
 from qplug.compress.recovery.session import Session, own_calibration
-from qplug.compress.replace import PlannedVariant, compress_layers, fuse_model
+from qplug.compress.replace import PlannedVariant, fuse_model
 from qplug.compress.summary import QuantizeError, Summary, layer_notes
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
 from qplug.measure.judge import LOW_COVERAGE, MIN_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
-from qplug.methods.shrinkage import MIN_SAMPLES, trusted
+from qplug.methods.shrinkage import MIN_SAMPLES
 from qplug.records import Calibration, Context, Skip, Statistics
 
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
@@ -56,6 +56,7 @@ def quantize(
     finalize: bool = True,
     recovery: Recovery | None = None,
     journal: Journal | None = None,
+    schedule: Schedule = one_by_one,
 ) -> Summary:
     """Replace the model's layers with compressed ones, and say what was quantized and what was skipped.
 
@@ -67,7 +68,7 @@ def quantize(
     device: where the work is done. Layers move there a few at a time, and return.
     finalize: false leaves out the backends' work that spans layers, such as fusion.
     recovery: for a variant with `recover=STEPS`: a denoiser's pipeline, the seed, and where progress goes.
-    journal: what the command `qplug quantize` keeps its finished layers in.
+    journal, schedule: how the command `qplug quantize` keeps its finished layers, and uses further devices.
 
     While calibration runs on CUDA, the layers that are compressed already multiply by their decoded weights.
     Later blocks then see the error of the weights, and not that of rounding activations.
@@ -111,9 +112,10 @@ def quantize(
     with _saying_what_was_converted(model, summary):
         finished = () if journal is None else journal.finished
         with still_open, closing(_statistics(model, sites, work, batches, target, finished)) as layers:
-            _convert(layers, sites, work, target, summary, progress, journal)
+            converter = Converter(sites, work, target, journal)
+            _convert(schedule(converter, layers), converter, summary, progress)
         if session is not None:
-            with _blamed_on("recovering"):
+            with blamed_on("recovering"):
                 session.recover(sites, summary)
             del session
         if summary.quantized:
@@ -199,33 +201,28 @@ def _statistics(
 
 
 def _convert(
-    batches: Iterable[Mapping[str, Statistics | None]],
-    sites: Mapping[str, Site],
-    work: Mapping[str, PlannedVariant],
-    device: torch.device | None,
+    batches: Iterable[Outcomes],
+    converter: Converter,
     summary: Summary,
     progress: Callable[[int, int], None] | None,
-    journal: Journal | None,
 ) -> None:
     lacking: dict[Lack | None, list[str]] = defaultdict(list)
     done = 0
-    for gathered in batches:
+    for batch in batches:
         outcomes = {}
-        for name, outcome in _outcomes(gathered, sites, work, device, journal):
+        for name, outcome in batch:
             outcomes[name] = outcome
             if isinstance(outcome.result, Skip):
                 summary.skipped[name] = outcome.result.reason
             else:
-                sites[name].put(outcome.result)
+                converter.sites[name].put(outcome.result)
                 summary.quantized.append(name)
                 lacking[outcome.lack].append(name)
-        done += len(gathered)
-        # These would otherwise live on while the next ones are gathered.
-        del gathered
-        if journal is not None:
-            journal.add(outcomes)
+        done += len(outcomes)
+        if converter.journal is not None:
+            converter.journal.add(outcomes)
         if progress is not None:
-            progress(done, len(work))
+            progress(done, len(converter.work))
     summary.warnings += tuple(
         f"the calibration data {failing} {len(names)} of the layers, such as {names[0]!r}, "
         "so they were compressed without statistics"
@@ -239,52 +236,6 @@ def _convert(
         )
 
 
-def _outcomes(
-    gathered: Mapping[str, Statistics | None],
-    sites: Mapping[str, Site],
-    work: Mapping[str, PlannedVariant],
-    device: torch.device | None,
-    journal: Journal | None,
-) -> Iterator[tuple[str, Outcome]]:
-    statistics = {}
-    for name, own in gathered.items():
-        if journal is not None and name in journal.finished:
-            yield name, journal.restore(sites[name])
-        else:
-            statistics[name] = own and trusted(own)
-    for names in _treated_alike(statistics, work):
-        planned, others = work[names[0]], f" or one of {len(names) - 1} like it" if names[1:] else ""
-        with _blamed_on(f"{planned.resolved.variant.text} on the layer {names[0]!r}{others}"):
-            results = compress_layers(
-                [sites[name] for name in names], planned, [statistics[name] for name in names], device
-            )
-        for name, result in zip(names, results, strict=True):
-            yield name, Outcome(result, _lack(sites[name], planned, gathered[name], statistics[name]))
-
-
-def _lack(
-    site: Site, planned: PlannedVariant, gathered: Statistics | None, used: Statistics | None
-) -> Lack | None:
-    """What the layer asked for in vain. A tied head and an expert's first layer never get a drift."""
-    if used is None:
-        return ("samples" if gathered else "inputs") if planned.plan.statistics else None
-    has_none = "drift" in planned.plan.statistics and used.drift is None
-    return (
-        "drift" if has_none and not site.is_table and closer_for(site.model, site.name) is not None else None
-    )
-
-
-def _treated_alike(
-    statistics: Mapping[str, Statistics | None], work: Mapping[str, PlannedVariant]
-) -> Iterable[list[str]]:
-    """Divide a batch into the layers that one call of a backend can take."""
-    groups: dict[object, list[str]] = {}
-    for name, own in statistics.items():
-        key = (id(work[name]), own is None) if work[name].takes_batches else name
-        groups.setdefault(key, []).append(name)
-    return groups.values()
-
-
 def finish(model: nn.Module, used: Iterable[PlannedVariant], *, stays_mapped: bool = False) -> None:
     """The work that spans layers: each backend's, and then fusion."""
     # Variants that differ only in the core's filters are the same to their backend.
@@ -293,19 +244,11 @@ def finish(model: nn.Module, used: Iterable[PlannedVariant], *, stays_mapped: bo
         if not stays_mapped:
             release_mapped_files(model)
         for variant in distinct.values():
-            with _blamed_on(f"finalizing {variant.resolved.variant.text}"):
+            with blamed_on(f"finalizing {variant.resolved.variant.text}"):
                 variant.resolved.plugin.hook.qplug_finalize_model(model=model, options=variant.plan.options)
         if distinct:
-            with _blamed_on("fusing"):
+            with blamed_on("fusing"):
                 fuse_model(model)
-
-
-@contextmanager
-def _blamed_on(step: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise QuantizeError(f"{step} failed: {one_line(error)}") from error
 
 
 @contextmanager

@@ -19,12 +19,16 @@ _MAX_RAISED = 16
 _AMPLE_FOR_EACH_FEATURE = 8
 
 
+def has_too_few_samples(statistics: Statistics) -> bool:
+    return statistics.samples is not None and statistics.samples < MIN_SAMPLES
+
+
 def trusted(statistics: Statistics) -> Statistics | None:
     """As much of the statistics as their samples bear out, which may be nothing."""
     samples, amax, hessian = statistics.samples, statistics.amax, statistics.hessian
     if samples is None:
         return statistics
-    if samples < MIN_SAMPLES:
+    if has_too_few_samples(statistics):
         return None
     if hessian is not None and samples < _AMPLE_FOR_EACH_FEATURE * len(hessian):
         hessian = _shrunk(hessian, samples)

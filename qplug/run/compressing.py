@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qplug.compress.converter import Schedule, one_by_one
 from qplug.compress.journal import Journal
 from qplug.compress.quantize import quantize
 from qplug.compress.recovery.request import Recovery
@@ -39,6 +40,7 @@ def compress(
     variant: Recipe | str | None = None,
     recovery: Recovery | None = None,
     journal: Journal | None = None,
+    schedule: Schedule = one_by_one,
 ) -> tuple[Row, Summary]:
     """Change `model` in place, and start its row. `quantize_s` leaves out the making of calibration data.
 
@@ -75,6 +77,7 @@ def compress(
             device=device,
             recovery=replace(recovery or Recovery(), progress=lambda *stage: send(Stage(*stage))),
             journal=journal,
+            schedule=schedule,
         )
     synchronize(model_device(model))
     row = Row(candidate.name)

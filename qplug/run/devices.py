@@ -84,6 +84,26 @@ def check_devices(workers: Dispatcher) -> None:
         pool.environment = found[pool].environment
 
 
+def take_helpers(workers: Dispatcher) -> tuple[Dispatcher, list[Pool]]:
+    """Give the first pool by itself, and those of the others that round exactly as it does."""
+    lead, *others = workers.pools
+    own = _rounding_of(lead)
+    unlike = {
+        pool: f"it has {_rounding_of(pool)}, which would round otherwise than the {own} of {lead.name}"
+        for pool in others
+        if _rounding_of(pool) != own
+    }
+    helpers = Dispatcher(others, workers.warn, remote=workers.remote)
+    helpers.leave_out(unlike)
+    return Dispatcher([lead], workers.warn), helpers.pools
+
+
+def _rounding_of(pool: Pool) -> str:
+    facts = pool.environment
+    threads = f" on {facts.get('threads')} threads" if pool.card.startswith("cpu") else ""
+    return f"{pool.card}{threads} with torch {facts.get('torch')}"
+
+
 def separate_cards(workers: Dispatcher) -> None:
     """The first pool's card is the report's. The logs and images of others go in folders of their own."""
     for pool in workers.pools:

@@ -81,6 +81,7 @@ class Quantize:
     """Compress a model and save it in `out`. With `offload`, only one block at a time is on the device.
 
     format: the export format to write, or `None` for a checkpoint.
+    helpers: how many other devices take the `Errand`s that the job sends, each as a `RoundExperts`.
     """
 
     model: ModelSpec
@@ -89,6 +90,15 @@ class Quantize:
     scratch: str
     offload: bool
     format: str | None = None
+    helpers: int = 0
+
+
+@dataclass(frozen=True)
+class RoundExperts:
+    """Replace the weights and statistics in a file with the compressed layers."""
+
+    file: str
+    device: str | None
 
 
 @dataclass(frozen=True)

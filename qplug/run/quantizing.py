@@ -18,6 +18,7 @@ from qplug.checkpoint.reading.floats import float_model, has_read_layers
 from qplug.checkpoint.save_and_load import check_saveable, save
 from qplug.checkpoint.work_folder import work_folder
 from qplug.compress.calibration.source import calibration_for
+from qplug.compress.converter import one_by_one
 from qplug.errors import UsageError
 from qplug.layers.label import compressed_layers
 from qplug.measure.memory import stored_bytes
@@ -25,6 +26,7 @@ from qplug.records import Metric, Workload
 from qplug.registry import FORMATS, load_plugin
 from qplug.results import Result
 from qplug.run.compressing import compress, core_options, recovery_for, variant_of
+from qplug.run.expert_rounding import SideBySide
 from qplug.run.export_plan import ExportPlanner, is_uncompressed
 from qplug.run.exporting import export
 from qplug.run.held_out import HeldOut, predicts_text
@@ -117,6 +119,7 @@ def _save(job: Quantize, workload: Workload, send: Send, piecewise: Piecewise | 
         if piecewise and predicts_text(workload):
             send(Stage("running the original on held-out text"))
             held_out = HeldOut(workload, lent_to, piecewise.store)
+        shared = SideBySide(job.helpers, Path(job.scratch), send) if job.helpers else None
         row, summary = compress(
             workload.model,
             job.candidate,
@@ -127,10 +130,12 @@ def _save(job: Quantize, workload: Workload, send: Send, piecewise: Piecewise | 
             variant=variant,
             recovery=recovery_for(workload, job.model.settings),
             journal=piecewise.journal if piecewise else None,
+            schedule=shared or one_by_one,
         )
         if not summary.quantized:
             return unchanged(job.candidate.name, summary)
         source = summary.calibration_source
+        row.notes += shared.notes if shared else []
         if held_out:
             send(Stage("running the result on held-out text"))
             held_out.add_to(row)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from qplug.run.checks import (
     wrong_call,
 )
 from qplug.run.inspection import AS_IT_IS, Candidate
-from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize
+from qplug.run.jobs import Facts, Measure, ModelSpec, NextShape, Prepare, Quantize, RoundExperts
 from qplug.run.lineup import CHOSEN, Lineup
 from qplug.run.products import replacing
 from qplug.run.report_builder import ReportBuilder
@@ -28,6 +28,7 @@ from qplug.run.row_making import Making
 from qplug.run.travel import candidate_for, given_for, model_for
 from qplug.runtime import TORCH, row_name
 from qplug.workers.dispatcher import Dispatcher, Task
+from qplug.workers.errands import Errand, running_errands
 from qplug.workers.events import Failure
 from qplug.workers.interface import Pool
 
@@ -85,17 +86,26 @@ class RowScheduler:
         self._measure_rows(job, rows)
 
     def quantize(
-        self, model: ModelSpec, candidate: Candidate, out: Path, offload: bool, format: str | None
+        self,
+        model: ModelSpec,
+        candidate: Candidate,
+        out: Path,
+        offload: bool,
+        format: str | None,
+        helpers: Sequence[Pool],
     ) -> None:
+        """`helpers` round some of the experts."""
         (pool,) = self._workers.pools
         if candidate.status != "ok":
             self._finish([candidate.refusal()], pool)
             return
+        model = replace(model, device=pool.device or model.device)
         ignoring_calibration(self._workers, model, [candidate])
         model = replace(model, plugins=loadable_plugins(self._workers, MODELS, self._builder))
         pool.expect(_preparations([candidate], model, pool))
-        job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format)
-        results, failure = self._rows(pool, candidate, job)
+        job = Quantize(model, candidate, str(out), str(pool.scratch), offload, format, len(helpers))
+        with running_errands(helpers, _rounding, self._workers.warn) as hand_out:
+            results, failure = self._rows(pool, candidate, job, hand_out=hand_out)
         if failure and failure.usage:
             raise UsageError(failure.reason)
         self._finish(results, pool)
@@ -188,7 +198,12 @@ class RowScheduler:
         return Making(job.model, self._facts[pool.card], format, candidate.name not in self._uncalibrated)
 
     def _rows(
-        self, pool: Pool, candidate: Candidate, job: object, shapes: Sequence[Case] = ()
+        self,
+        pool: Pool,
+        candidate: Candidate,
+        job: object,
+        shapes: Sequence[Case] = (),
+        hand_out: Callable[[Errand], None] | None = None,
     ) -> tuple[list[Result], Failure | None]:
         """One for each shape, and the failure if it left no row at all.
 
@@ -206,6 +221,8 @@ class RowScheduler:
                 current = event.index
             elif isinstance(event, Result):
                 drafts[current] = event
+            elif isinstance(event, Errand) and hand_out:
+                hand_out(event)
 
         failure = pool.run(candidate.label, job, listen)
         if failure and (draft := drafts.get(current)):
@@ -241,6 +258,10 @@ class RowScheduler:
         self._finished.add((pool.card, name))
         self._builder.write()
         pool.progress(name, first)
+
+
+def _rounding(pool: Pool, file: str) -> RoundExperts:
+    return RoundExperts(file, pool.device)
 
 
 def _job_for(pool: Pool, job: Measure) -> Measure:

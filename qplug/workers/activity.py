@@ -29,6 +29,10 @@ class Activity:
     def seen(self) -> list[psutil.Process]:
         return list(self._busy_s)
 
+    def begin(self) -> None:
+        """The time for which they waited for a job does not count."""
+        self._last_busy = time.monotonic()
+
     def has_stopped(self, *, watched: bool) -> bool:
         """Say whether they have done next to nothing for a long time, all of which they were `watched`."""
         now = time.monotonic()

@@ -157,13 +157,25 @@ class ClusterPool(Pool):
         for name, version in self._call(cluster_side.list_files, str(source)).items():
             if self._fetched.get(destination / name) != version:
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                with (destination / name).open("wb") as file:
-                    for start in range(0, version[0], MAX_BYTES):
-                        file.write(self._call(cluster_side.read_piece, str(source / name), start, MAX_BYTES))
+                self._download(source / name, version[0], destination / name)
                 self._fetched[destination / name] = version
 
     def ask(self, job: object) -> object:
         return self._decode(self._call(cluster_side.ask, self._key, encode(job)))
+
+    def rewrite(self, file: Path, job_for: Callable[[str], object]) -> Failure | None:
+        # Each takes the place of the one before.
+        there = self.scratch / "rewritten"
+        with file.open("rb") as source:
+            for start in range(0, file.stat().st_size, MAX_BYTES):
+                self._call(cluster_side.write_piece, str(there), start, source.read(MAX_BYTES))
+        texts = (str(there), encode(job_for(str(there))))
+        answer = self._result(self._submit(cluster_side.rewrite, self._key, *texts, resources=self._claim))
+        if isinstance(answer, str):
+            failure: Failure = self._decode(answer)
+            return failure
+        self._download(there, answer, file)
+        return None
 
     def expect(self, preparations: Mapping[str, object]) -> None:
         self._preparations |= preparations
@@ -177,6 +189,11 @@ class ClusterPool(Pool):
         if self.out and self.products:
             self.fetch(self.products, self.out)
         return None if failure is None else self._decode(failure)
+
+    def _download(self, source: Path, size: int, destination: Path) -> None:
+        with destination.open("wb") as file:
+            for start in range(0, size, MAX_BYTES):
+                file.write(self._call(cluster_side.read_piece, str(source), start, MAX_BYTES))
 
     def _require_same_version(self) -> None:
         """Ask through a function of Python's own, which a worker can run whatever it has installed."""

@@ -97,6 +97,13 @@ def run(key: str, name: str, job: str, preparation: str | None) -> str | None:
     return None if failure is None else encode(failure)
 
 
+def rewrite(key: str, path: str, job: str) -> int | str:
+    """Give the new size of the file, or the job's failure."""
+    with (pool := _pools[key]).in_use:
+        failure = pool.rewrite(Path(path), lambda there: decode(job))
+    return Path(path).stat().st_size if failure is None else encode(failure)
+
+
 def exists(path: str) -> bool:
     return Path(path).exists()
 
@@ -114,6 +121,13 @@ def list_files(folder: str) -> dict[str, tuple[int, int]]:
     """Each file's size, and the time of its last change."""
     stats = {path: path.stat() for path in Path(folder).rglob("*") if path.is_file()}
     return {str(path.relative_to(folder)): (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
+
+
+def write_piece(path: str, start: int, piece: bytes) -> None:
+    """The file then ends with this piece. Dask may run a task twice."""
+    with Path(path).open("ab") as file:
+        file.truncate(start)
+        file.write(piece)
 
 
 def read_piece(path: str, start: int, size: int) -> bytes:

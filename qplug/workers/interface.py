@@ -99,6 +99,13 @@ class Pool(abc.ABC):
         """Return a quick job's last event, or its `Failure`. Such jobs share a worker while it lives."""
 
     @abc.abstractmethod
+    def rewrite(self, file: Path, job_for: Callable[[str], object]) -> Failure | None:
+        """Have the worker of `ask` rewrite a file of this machine, with the whole device and timeout.
+
+        `job_for` gets the path at which that worker finds the file, which may be of any size.
+        """
+
+    @abc.abstractmethod
     def expect(self, preparations: Mapping[str, object]) -> None:
         """Name the rows to come, in order, each with a job that does its slow imports."""
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -65,12 +65,14 @@ class WorkerPool(Pool):
         shutil.copytree(source, destination, dirs_exist_ok=True)
 
     def ask(self, job: object) -> object:
-        if self._answerer is None or not self._answerer.ready:
-            self._dismiss_answerer()
-            self._answerer = self._spawn(self.scratch / "questions.log")
         answers: list[object] = []
-        self._answerer.start(job)
-        return self._answerer.finish(self._limit(_QUESTION_LIMITS_S), answers.append) or answers[-1]
+        return self._answer(job, self._limit(_QUESTION_LIMITS_S), answers.append) or answers[-1]
+
+    def rewrite(self, file: Path, job_for: Callable[[str], object]) -> Failure | None:
+        if failure := self._answer(job_for(str(file)), self._timeout, lambda event: None):
+            # It may be stuck, with the device's memory.
+            self._dismiss_answerer()
+        return failure
 
     def expect(self, preparations: Mapping[str, object]) -> None:
         self._expected |= {name: job for name, job in preparations.items() if name not in self._prepared}
@@ -103,6 +105,13 @@ class WorkerPool(Pool):
 
     def _limit(self, bounds: tuple[float, float]) -> float:
         return min(max(self._timeout, bounds[0]), bounds[1])
+
+    def _answer(self, job: object, timeout: float, listen: Send) -> Failure | None:
+        if self._answerer is None or not self._answerer.ready:
+            self._dismiss_answerer()
+            self._answerer = self._spawn(self.scratch / "questions.log")
+        self._answerer.start(job)
+        return self._answerer.finish(timeout, listen)
 
     def _dismiss_answerer(self) -> None:
         if self._answerer is not None:

@@ -59,6 +59,7 @@ class Worker:
     def start(self, job: object) -> None:
         assert self._process.stdin is not None
         self._busy = True
+        self._activity.begin()
         # If the worker has died, `finish` will say how.
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(encode(job))

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import os
 import pkgutil
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -23,9 +24,12 @@ def serve(work: Mapping[type, str], importing: tuple[type, ...] = ()) -> None:
     jobs, events = _take_channels()
     faulthandler.enable()
 
+    lock = threading.Lock()
+
     def send(event: object) -> None:
-        events.write(encode(event))
-        events.flush()
+        with lock:
+            events.write(encode(event))
+            events.flush()
 
     for line in jobs:
         try:

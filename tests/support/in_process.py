@@ -5,6 +5,7 @@ import io
 import pkgutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -20,18 +21,29 @@ from qplug_models.user_file import import_file
 class InProcessPool(WorkerPool):
     """Jobs and events still pass through their JSON form."""
 
+    # Pools are asked side by side, and a process has only one standard output to redirect.
+    _asking = threading.Lock()
+
     def ask(self, job):
         events = []
-        return self.run("", job, events.append) or events[-1]
+        with self._asking:
+            return self.run("", job, events.append) or events[-1]
+
+    def rewrite(self, file, job_for):
+        return _do(job_for(str(file)), lambda event: None)
 
     def run(self, name, job, listen):
-        work = pkgutil.resolve_name(WORK[type(job)])
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                work(decode(encode(job)), lambda event: listen(decode(encode(event))))
-        except Exception as error:
-            return Failure(one_line(error), usage=isinstance(error, UsageError))
-        return None
+        with contextlib.redirect_stdout(sys.stderr):
+            return _do(job, listen)
+
+
+def _do(job, listen):
+    work = pkgutil.resolve_name(WORK[type(job)])
+    try:
+        work(decode(encode(job)), lambda event: listen(decode(encode(event))))
+    except Exception as error:
+        return Failure(one_line(error), usage=isinstance(error, UsageError))
+    return None
 
 
 def call(line, folder, site):
