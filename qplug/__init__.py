@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from qplug.measure.outputs import class_scores as class_scores
     from qplug.measure.outputs import kl_divergence as kl_divergence
     from qplug.measure.outputs import output_metrics as output_metrics
+    from qplug.measure.room import require_memory as require_memory
     from qplug.measure.sessions import LanguageSession as LanguageSession
     from qplug.measure.sessions import Session as Session
     from qplug.methods.distillation import Trainable as Trainable

@@ -25,6 +25,8 @@ class ExportFormat:
     float_layers: globs for the layers that stay float unless a variant has `include`.
     serving: Markdown that says how to serve the export.
     also_holds: the less usual codes that it can write. The core refuses the others before it shows them.
+    copied_on_disk: what its writer first copies to the disk: the compressed layers, or stacked float experts.
+    is_held_whole: whether its writer holds the whole export in memory.
     """
 
     variants: Sequence[str]
@@ -36,6 +38,8 @@ class ExportFormat:
     float_layers: Sequence[str] = ()
     serving: str = ""
     also_holds: Collection[Literal["convolution", "rotation", "sparsity"]] = ()
+    copied_on_disk: Collection[Literal["codes", "experts"]] = ()
+    is_held_whole: bool = False
 
 
 @dataclass(frozen=True)

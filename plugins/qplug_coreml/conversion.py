@@ -62,6 +62,8 @@ def _convert_and_record(workload: qplug.Workload, scratch: Path) -> None:
     refusal = scratch / "refusal.txt"
     if refusal.exists():
         raise qplug.QplugError(refusal.read_text())
+    weights_in_fp32 = 4 * sum(each.numel() for each in workload.model.parameters())
+    qplug.require_memory(weights_in_fp32, "Core ML's converter, which holds the whole model in FP32,")
     call = FlatCall(workload)
     try:
         parameters, warnings = _convert(call, _folder(scratch))

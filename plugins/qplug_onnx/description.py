@@ -31,6 +31,7 @@ def describe(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFor
         float_bytes=functools.partial(float_bytes, model, companions),
         serving=_SERVING,
         also_holds=("convolution", "rotation", "sparsity"),
+        is_held_whole=True,
     )
 
 

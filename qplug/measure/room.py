@@ -11,6 +11,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from qplug.errors import UsageError
+from qplug.measure.metrics import size
+
 # For each version of Linux's control groups: the controller's name, its folder, and the file of its limit.
 _CONTROL_GROUPS = (("", "", "memory.max"), ("memory", "memory", "memory.limit_in_bytes"))
 _HOST = torch.device("cpu")
@@ -31,6 +34,14 @@ def free_memory(device: torch.device = _HOST) -> int:
     if (limit := data_limit()) is not None:
         amounts.append(limit - getattr(own, "data", own.rss))
     return max(0, min(amounts))
+
+
+def require_memory(needed: int, work: str, advice: str = "make room", device: torch.device = _HOST) -> None:
+    """Raise `UsageError` with the amounts unless so many bytes are free. `work` is the message's subject."""
+    if needed > (free := free_memory(device)):
+        raise UsageError(
+            f"{work} needs at least {size(needed)} of memory on {device}, but {size(free)} is free; {advice}"
+        )
 
 
 def data_limit() -> int | None:

@@ -82,6 +82,7 @@ class Quantize:
 
     format: the export format to write, or `None` for a checkpoint.
     helpers: how many other devices take the `Errand`s that the job sends, each as a `RoundExperts`.
+    is_measured: whether the worker goes on to score and time the file, so that it needs no KL of its own.
     """
 
     model: ModelSpec
@@ -91,6 +92,7 @@ class Quantize:
     offload: bool
     format: str | None = None
     helpers: int = 0
+    is_measured: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from qplug.compress.disk_store import DiskStore
 from qplug.compress.heap import allocate_apart
 from qplug.compress.memory import is_in_memory, is_mapped, keep_buffers
 from qplug.compress.source_files import default_variables, loading_into, mapping_files
+from qplug.export_format import ExportFormat
 from qplug.layers.label import compressed_layers
 from qplug.measure.environment import describe_software
 from qplug.measure.memory import stored_bytes
@@ -78,7 +79,7 @@ class Piecewise:
 
     def build(self, model: ModelSpec, send: Send, metrics: Sequence[str] = ()) -> tuple[Workload, Facts]:
         """A model that fits on the GPU goes there whole, where it makes its own calibration data quickly."""
-        if self._device.type == "cuda" and not self.offload:
+        if self._device.type != "cpu" and not self.offload:
             if built := self._on_device(model, send, metrics):
                 return built
             gc.collect()
@@ -104,10 +105,19 @@ class Piecewise:
         on_cpu = self._device.type == "cpu"
         return _SEARCH_COPIES * stored_bytes(model) > free_memory() if on_cpu else self.offload
 
-    def check(self, workload: Workload, variant: Recipe | str, *, calibrated: bool) -> None:
+    def check(
+        self,
+        workload: Workload,
+        variant: Recipe | str | None,
+        format: ExportFormat | None,
+        *,
+        calibrated: bool,
+    ) -> None:
         finished = sum(path.stat().st_size for path in parts_in(self._folder))
         context = context_of(workload, self._device, calibrated)
-        check_needs(workload.model, variant, context, self._folder, finished + self.store.bytes_on_disk)
+        check_needs(
+            workload.model, variant, context, format, self._folder, finished + self.store.bytes_on_disk
+        )
 
     def _on_device(
         self, model: ModelSpec, send: Send, metrics: Sequence[str]
@@ -121,7 +131,10 @@ class Piecewise:
         try:
             # The weights only pass through the host, so the disk is for those that it cannot hold.
             with mapping_files(refuse_large), loading_into(DiskStore(self._folder, free_memory() // 2)):
-                return build(model, send, metrics=metrics)
+                workload, facts = build(model, send, metrics=metrics)
+            # Another tool's codes, and a model that is made by code, are in no file that is mapped here.
+            refuse_large(stored_bytes(workload.model))
+            return workload, facts
         except Exception as error:
             if any(isinstance(each, torch.OutOfMemoryError) for each in _causes(error)):
                 return None

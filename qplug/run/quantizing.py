@@ -19,7 +19,9 @@ from qplug.checkpoint.save_and_load import check_saveable, save
 from qplug.checkpoint.work_folder import work_folder
 from qplug.compress.calibration.source import calibration_for
 from qplug.compress.converter import one_by_one
+from qplug.compress.summary import Summary
 from qplug.errors import UsageError
+from qplug.export_format import ExportFormat
 from qplug.layers.label import compressed_layers
 from qplug.measure.memory import stored_bytes
 from qplug.records import Metric, Workload
@@ -34,23 +36,30 @@ from qplug.run.inspection import AS_IT_IS, NEEDS_A_VARIANT
 from qplug.run.jobs import Quantize
 from qplug.run.piecewise import Piecewise, loading, prepare_to_write, working_in
 from qplug.run.row import Row, unchanged
-from qplug.run.tasks import build, sharing_calibration
+from qplug.run.tasks import sharing_calibration
 from qplug.run.workloads import choose_device, context_of
 from qplug.variants.recipe import Recipe
 from qplug.variants.resolve import resolve_variant
 from qplug.workers.events import Send, Stage
 
+_KEPT = "as in the source, whose codes are kept"
+
 
 def quantize_and_save(job: Quantize, send: Send) -> None:
+    result = write_model(job, send, send)
+    send(replace(result, notes=(*result.notes, f"saved in {job.out}")) if result.status == "ok" else result)
+
+
+def write_model(job: Quantize, send: Send, learn: Send = lambda facts: None) -> Result:
+    """Do the job. `learn` gets the facts of the model once it is built."""
+    with working_in(work_folder(Path(job.out)), job.model, job.offload) as piecewise:
+        result = _make(job, send, learn, piecewise)
+    notes = piecewise.notes
     if reason := _needs_whole_model(job):
-        result = write_model(job, send, send)
-        notes = [f"the model was loaded whole, and an interruption would have lost the work, since {reason}"]
-    else:
-        with working_in(work_folder(Path(job.out)), job.model, job.offload) as piecewise:
-            result = write_model(job, send, send, piecewise)
-        notes = piecewise.notes
-    done = replace(result, notes=(*result.notes, *notes, f"saved in {job.out}"))
-    send(done if result.status == "ok" else result)
+        notes.append(
+            f"the model was loaded whole, and an interruption would have lost the work, since {reason}"
+        )
+    return replace(result, notes=(*result.notes, *notes)) if result.status == "ok" else result
 
 
 def _needs_whole_model(job: Quantize) -> str | None:
@@ -60,14 +69,11 @@ def _needs_whole_model(job: Quantize) -> str | None:
     return "recover= trains it" if trains else None
 
 
-def write_model(
-    job: Quantize, send: Send, learn: Send = lambda facts: None, piecewise: Piecewise | None = None
-) -> Result:
-    """Do the job, in memory unless `piecewise`. `learn` gets the facts of the model once it is built."""
+def _make(job: Quantize, send: Send, learn: Send, piecewise: Piecewise) -> Result:
     # A backend that exports traces the workload's call.
     settings = replace(job.model.settings, timed=job.candidate.exports)
     model = replace(job.model, dtype=_stated_dtype(job) or job.model.dtype or "auto", settings=settings)
-    workload, facts = piecewise.build(model, send) if piecewise else build(model, send, offload=job.offload)
+    workload, facts = piecewise.build(model, send)
     learn(facts)
     # The exports of one run are made in the model's own dtype, which may not be that of its rows in torch.
     workload = sharing_calibration(workload, Path(job.scratch, "export-calibration.pt"))
@@ -101,48 +107,60 @@ def _for_export(job: Quantize, workload: Workload) -> Workload:
     return replace(workload, model=exporting.for_format(workload.model, plugin, companions))
 
 
-def _save(job: Quantize, workload: Workload, send: Send, piecewise: Piecewise | None) -> Result:
-    if job.candidate == AS_IT_IS:
-        if not any(compressed_layers(workload.model)):
-            raise UsageError(f"{NEEDS_A_VARIANT}, since {job.model.ref} is not compressed yet")
-        return _write(job, workload, Row(job.candidate.name), "as in the source, whose codes are kept", send)
+def _save(job: Quantize, workload: Workload, send: Send, piecewise: Piecewise) -> Result:
     has_inputs = bool(workload.calibration or workload.args or workload.kwargs)
-    variant, changes = _planned(job, workload, has_inputs, send)
+    row, variant, changes = Row(job.candidate.name), None, list[str]()
+    if job.candidate != AS_IT_IS:
+        variant, changes = _planned(job, workload, has_inputs, send)
+        variant = None if job.format and is_uncompressed(variant) else variant
+    elif not any(compressed_layers(workload.model)):
+        raise UsageError(f"{NEEDS_A_VARIANT}, since {job.model.ref} is not compressed yet")
     for change in changes:
         send(Stage(change))
-    row, source = Row(job.candidate.name), None
-    if not (job.format and is_uncompressed(variant)):
-        lent_to = choose_device(job.model.device) if (piecewise or job).offload else None
-        held_out = None
-        if piecewise:
-            piecewise.check(workload, variant, calibrated=has_inputs)
-        if piecewise and predicts_text(workload):
-            send(Stage("running the original on held-out text"))
-            held_out = HeldOut(workload, lent_to, piecewise.store)
-        shared = SideBySide(job.helpers, Path(job.scratch), send) if job.helpers else None
-        row, summary = compress(
-            workload.model,
-            job.candidate,
-            functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
-            send,
-            random_weights=workload.random_weights,
-            device=lent_to,
-            variant=variant,
-            recovery=recovery_for(workload, job.model.settings),
-            journal=piecewise.journal if piecewise else None,
-            schedule=shared or one_by_one,
-        )
+    piecewise.check(workload, variant, described_format(job.format, workload), calibrated=has_inputs)
+    source = None
+    if variant is not None:
+        row, summary = _compress(job, workload, variant, has_inputs, send, piecewise)
         if not summary.quantized:
             return unchanged(job.candidate.name, summary)
         source = summary.calibration_source
-        row.notes += shared.notes if shared else []
-        if held_out:
-            send(Stage("running the result on held-out text"))
-            held_out.add_to(row)
     row.notes += changes
-    if piecewise:
+    if not job.is_measured:
         prepare_to_write(workload.model)
-    return _write(job, workload, row, describe_calibration(source, job.model.settings), send)
+    calibration = _KEPT if job.candidate == AS_IT_IS else describe_calibration(source, job.model.settings)
+    return _write(job, workload, row, calibration, send)
+
+
+def _compress(
+    job: Quantize,
+    workload: Workload,
+    variant: Recipe | str,
+    has_inputs: bool,
+    send: Send,
+    piecewise: Piecewise,
+) -> tuple[Row, Summary]:
+    held_out = None
+    if predicts_text(workload) and not job.is_measured:
+        send(Stage("running the original on held-out text"))
+        held_out = HeldOut(workload, piecewise.lent_to, piecewise.store)
+    shared = SideBySide(job.helpers, Path(job.scratch), send) if job.helpers else None
+    row, summary = compress(
+        workload.model,
+        job.candidate,
+        functools.partial(calibration_for, workload, job.model.settings) if has_inputs else None,
+        send,
+        random_weights=workload.random_weights,
+        device=piecewise.lent_to,
+        variant=variant,
+        recovery=recovery_for(workload, job.model.settings),
+        journal=None if _needs_whole_model(job) else piecewise.journal,
+        schedule=shared or one_by_one,
+    )
+    row.notes += shared.notes if shared else []
+    if held_out and summary.quantized:
+        send(Stage("running the result on held-out text"))
+        held_out.add_to(row)
+    return row, summary
 
 
 def _write(job: Quantize, workload: Workload, row: Row, calibration: str, send: Send) -> Result:
@@ -170,6 +188,14 @@ def _planned(
         return given, []
     send(Stage(f"checking that {job.format} can hold it"))
     return planner_for(workload, job.format, choose_device(job.model.device), has_inputs).plan(given)
+
+
+def described_format(format: str | None, workload: Workload) -> ExportFormat | None:
+    if format is None:
+        return None
+    return exporting.describe_format(
+        load_plugin(FORMATS, format), workload.model, exporting.companions_of(workload)
+    )
 
 
 def planner_for(workload: Workload, format: str, device: torch.device, calibrated: bool) -> ExportPlanner:

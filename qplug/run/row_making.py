@@ -38,7 +38,9 @@ class Making:
 
         def export(variant: Candidate, out: str) -> Quantize:
             model = model_for(pool, self._flags(variant))
-            return Quantize(model, variant, out, job.scratch, offload=False, format=self.format)
+            return Quantize(
+                model, variant, out, job.scratch, offload=False, format=self.format, is_measured=True
+            )
 
         float_export = export(_FLOAT, str(pool.scratch / f"float-{pool.slug(row.runtime)}"))
         return MeasureInRuntime(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from qplug.checkpoint.work_folder import work_folder
 from qplug.errors import PluginError, UsageError
 from qplug.inputs.batches import move_tensors
 from qplug.measure.sessions import Session
@@ -64,6 +65,9 @@ def _written(job: Quantize, send: Send) -> Result:
     except UsageError as refusal:
         # It comes before the work, and says what the format would hold.
         return Result(job.candidate.name, "skipped", str(refusal))
+    finally:
+        # A run starts each of its rows afresh.
+        shutil.rmtree(work_folder(Path(job.out)), ignore_errors=True)
     _free_device()
     return result
 

@@ -18,6 +18,7 @@ from qplug.compress.holders import opened
 from qplug.compress.planning import takes_embeddings
 from qplug.compress.summary import Summary, implementation_of
 from qplug.errors import UsageError
+from qplug.export_format import ExportFormat
 from qplug.inputs.batches import run_batch
 from qplug.measure.capture import CaptureError
 from qplug.measure.memory import held_bytes, stored_bytes
@@ -30,6 +31,7 @@ from qplug.run.compressing import compress, variant_of
 from qplug.run.inspection import Candidate
 from qplug.run.measure_model import ModelMeter
 from qplug.run.piecewise import Piecewise, sharing_files
+from qplug.run.quantizing import described_format
 from qplug.run.row import Row, unchanged
 from qplug.run.scoring import check_settings
 from qplug.run.workloads import choose_device
@@ -93,6 +95,10 @@ class Evaluator:
         """Mixes are judged by the limit's metric alone: others, such as sampled images, can take minutes."""
         goal = self._job.goal
         return self._new_meter(*goal.limit.plugins, decoding=goal.objective == "decode", generations=False)
+
+    @functools.cached_property
+    def _format(self) -> ExportFormat | None:
+        return described_format(self._job.goal.export, self._workload)
 
     @functools.cached_property
     def layer_calls(self) -> LayerCalls:
@@ -300,7 +306,7 @@ class Evaluator:
             gc.collect()
             large, baseline = self.large, self._workload.model
             if large:
-                large.check(self._workload, variant_of(candidate), calibrated=True)
+                large.check(self._workload, variant_of(candidate), self._format, calibrated=True)
             model = sharing_files(baseline) if large else copy.deepcopy(baseline)
             row, summary = compress(
                 model,

@@ -16,6 +16,7 @@ from qplug_export.compressed_tensors.companion_files import write_companions
 from qplug_export.compressed_tensors.readers import reading_code, serving
 from qplug_export.compressed_tensors.rules import INTEGERS, check_architecture, is_packed
 from qplug_export.compressed_tensors.served_names import fused_layers
+from qplug_export.compressed_tensors.stored_names import StoredNames
 from qplug_export.experts import holders, is_expert, stacks
 from qplug_export.parts import float_state
 from qplug_export.skeleton import linear_layers
@@ -31,6 +32,7 @@ def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     check_architecture(model, companions)
     layers = [name for name in linear_layers(model) if not is_expert(name)]
     has_experts = stacks(model) or holders(model) or len(layers) < len(linear_layers(model))
+    splits_experts = stacks(model) and StoredNames(model, ()).splits_experts
     return qplug.ExportFormat(
         variants=INTEGERS,
         layer_bytes=functools.partial(layer_bytes, dtype=model.dtype),
@@ -38,6 +40,7 @@ def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
         fused=[parts for parts, _ in fused_layers(layers)] + [["*.experts.*"]] * bool(has_experts),
         float_layers=tower_globs(model),
         serving=serving(model),
+        copied_on_disk=["codes", "experts"] if splits_experts else ["codes"],
     )
 
 

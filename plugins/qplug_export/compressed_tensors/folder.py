@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,12 +64,12 @@ def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str
     # Only these experts have a gate and an up projection in one layer.
     if any(is_expert(key) and ".gate_up_proj." in key for key in packed):
         packed = {interleaved_name(key): tensor for key, tensor in packed.items()}
-    stored = names.floats(float_experts_apart(model, floats) if layers else floats)
+    stored = dict(_apart(names.floats(float_experts_apart(model, floats) if layers else floats), store))
     unused = dict(companions.get("unused_tensors", {}))
     if clashing := unused.keys() & {*stored, *packed}:
         raise qplug.UsageError(f"the unused tensor {min(clashing)!r} has the name of one of the model's")
     stored |= unused
-    save_torch_state_dict(dict(_apart(stored | packed)), folder, metadata={"format": "pt"})
+    save_torch_state_dict(dict(_apart((stored | packed).items(), store)), folder, metadata={"format": "pt"})
     quantization = _quantization_config(model, outlines, names, floats | stored) if layers else None
     write_companions(model, companions, folder, quantization)
     if needs_reading_code(model):
@@ -103,14 +103,16 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _apart(tensors: Iterable[tuple[str, Tensor]], store: qplug.DiskStore) -> Iterator[tuple[str, Tensor]]:
     """The writer would refuse a part of a larger tensor, and keep only one name of a shared one."""
     seen = set()
-    for key, tensor in tensors.items():
-        tensor = tensor.contiguous()
-        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.data_ptr() not in seen
-        seen.add(tensor.data_ptr())
-        yield key, tensor if is_whole else tensor.clone()
+    for key, tensor in tensors:
+        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        if is_whole and tensor.data_ptr() not in seen:
+            seen.add(tensor.data_ptr())
+            yield key, tensor
+        else:
+            yield key, store.keep(_copy(tensor))
 
 
 def _quantization_config(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -68,9 +68,17 @@ class StoredNames:
         half = self._model.get_submodule(layer).out_features // 2
         return [Piece(f"{expert}.gate_proj", slice(half)), Piece(f"{expert}.up_proj", slice(half, None))]
 
-    def floats(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def floats(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors under their stored names. A stack goes alone, since splitting it copies it."""
+        stacks = {key: each for key, each in tensors.items() if each.ndim == 3 and ".experts." in key}
+        others = {key: each for key, each in tensors.items() if key not in stacks}
         self._skeleton._weight_conversions = self._rules
-        return dict(revert_weight_conversion(self._skeleton, dict(tensors)))
+        for part in (others, *({key: each} for key, each in stacks.items())):
+            yield from revert_weight_conversion(self._skeleton, part).items()
+
+    @property
+    def splits_experts(self) -> bool:
+        return any(map(_stacks_experts, self._rules))
 
     @property
     def unread_experts(self) -> list[str]:

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import random
+import re
 import signal
 import time
 
@@ -35,11 +36,14 @@ from qplug.cli import progress
 from qplug.compress import disk_store, memory, replace, source_files
 from qplug.compress.calibration import placement
 from qplug.inputs.text import PASSAGE
+from qplug.measure import room
+from qplug.measure.metrics import size
 from qplug.registry import MODELS, plugin_names
 from qplug.run import needs, piecewise, quantizing, tasks
 from qplug.run.jobs import ModelSpec
 from qplug.variants.recipe import read_recipe
 from qplug.workers.events import Stage
+from qplug_export.compressed_tensors import folder
 
 
 @pytest.fixture
@@ -233,17 +237,71 @@ def test_the_kl_is_that_of_the_saved_model_on_the_built_in_text(project):
     assert said(row, "3 x 64 held-out tokens (built-in text)")
 
 
-@pytest.mark.parametrize(("scarce", "words"), [("free_disk", "kB of disk"), ("free_memory", "kB of memory")])
-def test_too_little_room_is_refused_with_the_amounts_before_any_work(project, monkeypatch, scarce, words):
-    text_model("llama")(project.folder / "source")
-    monkeypatch.setattr(needs, scarce, lambda place: 20_000)
+def refusal(project, monkeypatch, flags, **free):
+    """Give the error of a command that finds so many bytes of `disk` or `memory`, and must do no work."""
+    if "disk" in free:
+        monkeypatch.setattr(needs, "free_disk", lambda folder: free["disk"])
+    else:
+        for module in (needs, room):
+            monkeypatch.setattr(module, "free_memory", lambda device=None: free["memory"])
     monkeypatch.setattr(quantizing, "compress", None)
+    monkeypatch.setattr(quantizing, "_write", None)
     before = set(project.folder.iterdir())
-    done = project.call("quantize --model source --backend int4 --out new/out")
-    assert done.returncode == 2
-    assert words in done.stderr
-    assert "20.0 kB" in done.stderr
+    done = project.call(f"quantize --model source --out new/out {flags}")
+    assert done.returncode == 2, done.stdout + done.stderr
     assert set(project.folder.iterdir()) == before
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "free", "words"),
+    [
+        ("llama", "--backend int4", {"disk": 20_000}, "kB of disk"),
+        ("llama", "--backend int4", {"memory": 20_000}, "kB of memory"),
+        longer("llama", "--backend float --export compressed-tensors", {"disk": 20_000}, "kB of disk"),
+        longer("llama", "--backend int4:recover=2", {"memory": 100_000}, "training the block"),
+        longer("bert", "--backend float --export onnx", {"memory": 20_000}, "holds the whole export"),
+        longer("bert", "--backend coreml", {"memory": 20_000}, "holds the whole model"),
+    ],
+)
+def test_too_little_room_is_refused_with_the_amounts_before_any_work(
+    project, monkeypatch, kind, flags, free, words
+):
+    for package in {"onnx": ["onnxscript"], "coreml": ["coremltools"]}.get(flags.split()[-1], []):
+        pytest.importorskip(package)
+    text_model(kind)(project.folder / "source")
+    error = refusal(project, monkeypatch, flags, **free)
+    assert words in error
+    assert size(*free.values()) in error
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("backend", ["int4:method=nearest", "float"])
+def test_the_disk_that_compressed_tensors_asks_for_is_near_what_it_takes(
+    project, all_in_files, monkeypatch, backend
+):
+    mixture(project.folder / "source", hidden_size=256, moe_intermediate_size=256, num_experts=8)
+    flags, write, on_disk = (
+        f"--backend {backend} --export compressed-tensors",
+        folder.save_torch_state_dict,
+        [],
+    )
+
+    def measured(tensors, place, **options):
+        write(tensors, place, **options)
+        matrices = [each for name, each in tensors.items() if ".experts." in name and each.ndim > 1]
+        assert sum(map(memory.is_in_memory, matrices)) <= 1
+        copies = [each for name, each in tensors.items() if ".experts." in name or "weight_" in name]
+        written = [*place.glob("*.safetensors"), *parts_in(work_folder(project.folder / "out"))]
+        on_disk.append(sum(each.nbytes for each in copies) + sum(each.stat().st_size for each in written))
+
+    monkeypatch.setattr(folder, "save_torch_state_dict", measured)
+    quantize(project, flags)
+    # Stacks that lie on the disk would count as room, since they are freed.
+    monkeypatch.setattr(disk_store, "HELD_BYTES", 2**30)
+    error = refusal(project, monkeypatch, flags, disk=1000)
+    result, copies = re.search(r"a result of (\S+) MB and (\S+) MB of copies", error).groups()
+    assert 1e6 * (float(result) + float(copies)) == pytest.approx(on_disk[0], rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -275,8 +333,9 @@ def test_a_backend_may_work_in_place_on_weights_that_are_mapped_read_only(projec
     assert files(project.folder / "source") == before
 
 
-def test_a_model_that_is_too_large_for_the_gpu_is_built_on_the_host(tmp_path, monkeypatch):
-    text_model("llama")(tmp_path / "source")
+@pytest.mark.parametrize("make", [text_model("llama"), longer(fp8_mixture)])
+def test_a_model_that_is_too_large_for_the_gpu_is_built_on_the_host(tmp_path, monkeypatch, make):
+    make(tmp_path / "source")
     spec = ModelSpec(
         str(tmp_path / "source"), "cpu", "auto", qplug.Settings(timed=False), tuple(plugin_names(MODELS))
     )
