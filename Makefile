@@ -44,7 +44,7 @@ test-extended: $(INSTALLED)
 	$(PYTEST) -m extended --durations=15
 
 test-latest: .venv-latest/.installed
-	$(<D)/bin/pip install --quiet --upgrade transformers diffusers
+	$(<D)/bin/pip install --quiet --upgrade transformers diffusers comfy-kitchen
 	$(<D)/bin/pip list | grep -E '^(transformers|diffusers) '
 	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(PARALLEL) $(QUICK)
 

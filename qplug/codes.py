@@ -121,6 +121,26 @@ class Codes:
         }
         return replace(self, format=replace(self.format, group=group), **changes)
 
+    def rotated_as(self, rotation: Tensor) -> Codes | None:
+        """The same layer for inputs that are rotated by this FP32 [B, B], or `None` if a value would change.
+
+        Only columns move or change their sign, so the two rotations must differ in no more than that. The
+        codes must be signed integers with one scale for each row.
+        """
+        own, levels = self.input_rotation, self.format.levels
+        if own is None or own.shape != rotation.shape or self.group or not self.format.is_integer:
+            return None
+        change = own.T @ rotation.to(own.device)
+        closeness, sources = change.abs().max(0)
+        if closeness.min() < 1 - 1e-5:
+            return None
+        signs = change.gather(0, sources[None])[0].sign().to(self.values)
+        blocks = self.values.unflatten(-1, (-1, len(own))).index_select(-1, sources.to(signs.device))
+        # The lowest level has no opposite.
+        if (blocks[..., signs < 0] < -levels[-1]).any():
+            return None
+        return replace(self, values=blocks.mul_(signs).flatten(-2), input_rotation=rotation.to(own.device))
+
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> Codes:
         """Apply a function to each tensor that has the axis N, as to pick an expert or some of the rows."""
         tensors = {name: getattr(self, name) for name in ("values", *_BY_GROUP, *_BY_BLOCK)}

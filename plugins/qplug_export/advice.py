@@ -25,6 +25,7 @@ class Rules:
         backend's options are `None` for the defaults.
     unfit: names the layers of a skeleton that it cannot hold in a backend, whatever the options.
     also: the backends that it holds besides `backends`, and that no refusal advises.
+    unheld: further backends that it refuses by name, since the one row of a draft's codes would pass.
     """
 
     format: str
@@ -32,6 +33,7 @@ class Rules:
     options: Callable[[Any, str, Any, Mapping[str, str]], dict[str, str]]
     unfit: Callable[[Any, str], Collection[str]]
     also: tuple[str, ...] = ()
+    unheld: tuple[str, ...] = ()
 
     def plan(self, model: Any, backend: str, options: Any, core: Mapping[str, str]) -> dict[str, str]:
         """Leaving layers float can cost much of the saving, so only a refused model is told to."""
@@ -39,7 +41,7 @@ class Rules:
             return {}
         was_refused = any(hasattr(module, "export_codes") for module in model.modules())
         # Other people's backends get a try, since they may offer codes that the format holds.
-        if backend not in self.backends + self.also and (was_refused or backend in _BUILT_IN):
+        if backend not in self.backends + self.also and (was_refused or backend in _BUILT_IN + self.unheld):
             raise qplug.UsageError(f"{self.format} has no scheme for {backend}; {self._alternatives(model)}")
         if not was_refused:
             return self.options(model, backend, options, core)
@@ -64,7 +66,7 @@ class Rules:
         self, model: Any, backend: str, options: Any, core: Mapping[str, str]
     ) -> dict[str, str] | None:
         skeleton, needed = skeleton_of(model), self.options(model, backend, options, core)
-        head = skeleton.get_output_embeddings()
+        head = skeleton.get_output_embeddings() if hasattr(skeleton, "get_output_embeddings") else None
         layers = {name: layer for name, layer in linear_layers(skeleton).items() if layer is not head}
         unfit = [name for name in self.unfit(skeleton, backend) if name in layers]
         total = sum(layer.weight.numel() for layer in layers.values())

@@ -17,8 +17,13 @@ _DESCRIBE = "make model.config describe the model"
 
 def skeleton_of(model: Any) -> Any:
     """Build the float model of the same class and configuration on the meta device."""
+    if isinstance(model, qplug.Components):
+        return qplug.Components({name: skeleton_of(part) for name, part in model.items()})
+    kind: Any = getattr(model, "own_class", type(model))
+    # The configuration of a diffusers model is a dictionary.
+    build = kind.from_config if isinstance(model.config, Mapping) else kind
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return getattr(model, "own_class", type(model))(copy.deepcopy(model.config))
+        return build(copy.deepcopy(model.config))
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:

@@ -40,7 +40,7 @@ def qplug_load_layer(layer: nn.Linear, options: Options, tensors: Mapping[str, T
 
 @qplug.hookimpl
 def qplug_adopt_codes(layer: nn.Linear, codes: qplug.Codes) -> tuple[str, nn.Module] | None:
-    is_plain = codes.input_scale is None and codes.input_order is None
+    is_plain = codes.input_scale is None and codes.input_order is None and codes.input_rotation is None
     if not (
         codes.rounds_inputs and is_plain and codes.format.levels == qplug.E4M3 and codes.group in (None, 128)
     ):

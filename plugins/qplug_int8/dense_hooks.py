@@ -39,6 +39,6 @@ def qplug_adopt_codes(layer: nn.Linear, codes: qplug.Codes) -> tuple[str, nn.Mod
     is_plain = not format.zero_point and codes.input_scale is None and codes.input_order is None
     if not (codes.rounds_inputs and is_plain and format.levels == range(-128, 128) and format.group is None):
         return None
-    from qplug_int8.layers import layer_of_codes
+    from qplug_int8.adoption import adopt
 
-    return "dense:smooth=false:rotate=false", layer_of_codes(layer, codes)
+    return adopt(layer, codes)

@@ -47,12 +47,15 @@ def qplug_load_layer(
     layer: nn.Linear | nn.Conv2d, options: DenseOptions, tensors: Mapping[str, Tensor]
 ) -> nn.Module:
     from qplug_int8.layers import build_layer, read_weights
+    from qplug_int8.prerotated import SIGNS, PrerotatedLinear
     from qplug_kernels.int8.dispatch import obstacle
 
-    weights = read_weights(layer, tensors, isinstance(options, SparseOptions))
+    plain = {name: tensor for name, tensor in tensors.items() if name != SIGNS}
+    weights = read_weights(layer, plain, isinstance(options, SparseOptions))
     # A checkpoint loads anywhere, whichever kernel it was made with.
     kernel = "auto" if obstacle(options.kernel, weights.values.device) else options.kernel
-    return build_layer(layer, weights, replace(options, kernel=kernel))
+    built = build_layer(layer, weights, replace(options, kernel=kernel))
+    return PrerotatedLinear(built, tensors[SIGNS]) if SIGNS in tensors else built
 
 
 @qplug.hookimpl
@@ -66,8 +69,9 @@ def qplug_finalize_model(model: nn.Module, options: DenseOptions) -> None:
 @qplug.hookimpl
 def qplug_make_trainable(layer: nn.Module) -> qplug.Trainable | None:
     from qplug_int8.layers import Int8Conv2d, Int8Linear
+    from qplug_int8.prerotated import PrerotatedLinear
     from qplug_int8.trainable import TrainableInt8
 
-    if not isinstance(layer, Int8Linear | Int8Conv2d):
+    if not isinstance(layer, Int8Linear | Int8Conv2d) or isinstance(layer, PrerotatedLinear):
         return None
     return TrainableInt8(layer.int8_weights(), layer.weight.shape)

@@ -16,7 +16,7 @@ from qplug_kernels.experts import runner
 from qplug_kernels.experts.terms import Matrix, Storage
 from qplug_kernels.int8 import dispatch
 from qplug_kernels.int8.geometry import ConvGeometry
-from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights, load_rows, store_rows
+from qplug_kernels.int8.packing import check_contents, dequantize, empty_weights, load_rows
 from qplug_kernels.int8.reference import TorchLinear
 from qplug_kernels.int8.rotation import rotate
 from qplug_kernels.int8.weights import K_ALIGNMENT, MAX_FEATURES, Int8Weights
@@ -118,16 +118,6 @@ def build_layer(layer: nn.Linear | nn.Conv2d, weights: Int8Weights, options: Den
     built.kernel, built.fusable = options.kernel, options.fuse
     built.rounds_attention = options.attention == "int8"
     return built
-
-
-def layer_of_codes(layer: nn.Linear, codes: qplug.Codes) -> Int8Layer:
-    """Take int8 values [N, K] and scales [N, 1] as they are. Raises `ValueError`."""
-    if reason := unsupported(layer):
-        raise ValueError(reason)
-    weights = empty_weights(layer.out_features, 1, layer.in_features, False, codes.values.device)
-    store_rows(weights, slice(None), codes.values[:, None], codes.scales.float().flatten(), None)
-    check_contents(weights)
-    return build_layer(layer, weights, DenseOptions())
 
 
 def unsupported(layer: nn.Linear | nn.Conv2d) -> str | None:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import nn
 
 import qplug
-from qplug_models.source import Source
+from qplug_models.source import Source, is_readable
 
 # In the order in which transformers and diffusers look for them.
 _WEIGHT_FILES = (
@@ -39,10 +39,10 @@ def with_checkpoint_bytes(workload: qplug.Workload, size: int) -> qplug.Workload
 
 def checkpoint_bytes(source: Source, workload: qplug.Workload) -> int:
     """Return what the workload's model takes in the source's files, or 0 if they cannot be found."""
+    if source.kind == "read" or (source.kind == "file" and is_readable(source.ref)):
+        return 0
     if source.kind == "file":
         return _share_of_file(Path(source.ref), workload.model)
-    if source.kind == "read":
-        return 0
     if source.kind != "pipeline":
         return _folder_bytes(source.ref, "")
     sizes = [_folder_bytes(source.ref, name) for name in str(workload.details["components"]).split(",")]

@@ -16,7 +16,13 @@ from qplug_models.denoiser import denoiser_workload
 from qplug_models.flags import NoInputsError
 from qplug_models.pipeline import denoiser_name, pipeline_workload
 from qplug_models.resnet_backbone import lacks_timm, load_without_timm
-from qplug_models.single_file import load_single_file, read_weights, stored_dtype
+from qplug_models.single_file import (
+    load_single_file,
+    named_configuration,
+    read_weights,
+    stored_dtype,
+    with_fix,
+)
 from qplug_models.source import Companions, Loaded, Source, is_readable
 from qplug_models.speech import speech_workload
 from qplug_models.vision import vision_workload
@@ -86,7 +92,8 @@ def _load(source: Source, device: torch.device, dtype: torch.dtype | None, trust
     """Without a `dtype`, the model keeps the one that it was saved in."""
     try:
         if source.kind == "file":
-            return load_single_file(source, dtype)
+            is_read = is_readable(source.ref)
+            return _load_read(source, device, dtype, trusted) if is_read else load_single_file(source, dtype)
         # Only transformers runs a model's own code.
         if qplug.is_saved(source.ref) and not (
             source.config.get("auto_map") and source.model_class() is None
@@ -135,14 +142,15 @@ def _has_readable_codes(source: Source) -> bool:
 
 
 def _load_read(source: Source, device: torch.device, dtype: torch.dtype | None, trusted: bool) -> Loaded:
+    config = named_configuration(source) if source.kind == "file" else None
     with python_warnings.catch_warnings(record=True) as caught:
         python_warnings.simplefilter("always", UserWarning)
         try:
-            model = qplug.load(source.ref, device=device, dtype=dtype)
+            model = qplug.load(source.ref, device=device, dtype=dtype, config=config)
         except qplug.CheckpointError as error:
-            raise qplug.UsageError(str(error)) from error
+            raise qplug.UsageError(with_fix(source, str(error))) from error
     warnings = tuple(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
-    if source.kind != "read":
+    if source.kind == "transformers":
         companions, lacking = _load_companions(source.ref, model, trusted)
         return model, companions, warnings + lacking
     try:

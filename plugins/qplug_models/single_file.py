@@ -40,7 +40,9 @@ def load_single_file(source: Source, dtype: torch.dtype | None) -> Loaded:
     """A pipeline where the file holds one, and otherwise its one model."""
     weights = read_weights(Path(source.ref))
     if any(name.endswith(_SCALES) for name in weights):
-        raise qplug.UsageError(f"{source.ref} is quantized already, with scales; give its 16-bit original")
+        raise qplug.UsageError(
+            f"{source.ref} has scales that no installed plugin reads; give its 16-bit original"
+        )
     config = _configuration(source, weights)
     try:
         return _load(source.ref, weights, config, dtype or stored_dtype(weights))
@@ -50,6 +52,22 @@ def load_single_file(source: Source, dtype: torch.dtype | None) -> Loaded:
             f"{source.ref} lacks tensors that the configuration of {config.ref} calls for; "
             + _FIX.format(source.ref)
         ) from error
+
+
+def named_configuration(source: Source) -> dict[str, Any] | None:
+    """The denoiser's configuration, if the user names one or it lies beside the file."""
+    if not source.config["config"]:
+        return None
+    named = find_source(source.config["config"])
+    if named.kind not in ("pipeline", "diffusers") or (config := named.denoiser_config()) is None:
+        raise qplug.UsageError(f"{named.ref} has no denoiser of diffusers; {_FIX.format(source.ref)}")
+    return config
+
+
+def with_fix(source: Source, reason: str) -> str:
+    """Tensors that do not fit the configuration which they suggest may be those of an unusual model."""
+    is_measured = source.kind == "file" and not source.config["config"]
+    return f"{reason}; or {_FIX.format(source.ref)}" if is_measured and "configuration" in reason else reason
 
 
 def _load(file: str, weights: Mapping[str, Tensor], config: Source, dtype: torch.dtype) -> Loaded:

@@ -58,6 +58,10 @@ class Source:
         present = (name for name in DENOISERS if any(self.config.get(name) or ()))
         return next(present, "") if self.kind == "pipeline" else ""
 
+    def denoiser_config(self) -> dict[str, Any] | None:
+        """The configuration of a pipeline's denoiser, or of a model alone."""
+        return _read(self.ref, Path(self.denoiser_folder(), _CONFIG).as_posix())
+
     def first_weights(self) -> Path | None:
         """The first file of weights that diffusers would load for the model or the pipeline's denoiser."""
         from huggingface_hub import snapshot_download

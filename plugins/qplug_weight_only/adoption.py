@@ -20,7 +20,7 @@ _MAX_WEIGHTS_AT_ONCE = 2**22
 
 def adopt(layer: nn.Linear, codes: qplug.Codes) -> tuple[str, nn.Module] | None:
     """Give the variant and its layer, or `None` if no variant of this family holds the codes."""
-    if codes.rounds_inputs or codes.input_scale is not None:
+    if codes.rounds_inputs or codes.input_scale is not None or codes.input_rotation is not None:
         return None
     try:
         variant, codes = held_by_variant(codes)

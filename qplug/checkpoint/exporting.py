@@ -45,7 +45,7 @@ def export(
     """Write a compressed model for another runtime, from its stored codes. It is all or nothing.
 
     path: a new or empty folder. For a format that is one file, it may name that file, as "chat.gguf" does.
-    format: "compressed-tensors", "gguf", "onnx", or a plugin's.
+    format: "compressed-tensors", "gguf", "onnx", "comfyui", or a plugin's.
     companions: as `qplug.save` takes them, and "example_inputs": a batch for a format to trace the model on.
 
     A format's hooks get one more companion if the model's checkpoint has tensors that its class does not
@@ -111,7 +111,8 @@ def fill_folder(
     """Write the format's files into an empty folder and give their names. The model card goes beside them."""
     further = _for_hooks(model, companions)
     described = describe_format(plugin, model, companions)
-    card = model_card(model, plugin.name, described.serving if described else "", calibration)
+    serving = described.serving if described else ""
+    card = model_card(model, plugin.name, serving, calibration, companions.get("pipeline"))
     if unused := _Watched(further.get(UNUSED, {})):
         further[UNUSED] = unused
     layers = _LayerCodes(model, described)
@@ -246,8 +247,11 @@ class _LayerCodes(Mapping[str, Codes]):
 def _advice(plugin: Plugin, model: nn.Module, companions: Mapping[str, Any]) -> str:
     """The variant to make instead, going by the first backend of a layer that is no table."""
     if has_read_layers(model):
+        held = described.variants if (described := describe_format(plugin, model, companions)) else ()
+        example = "int4" if not held or "int4" in held else held[0]
         return (
-            "round the codes anew to a variant that it holds, as by --backend int4, or decode them as float"
+            f"round the codes anew to a variant that it holds, as by --backend {example}, "
+            "or decode them as float"
         )
     sites = sorted(find_layers(model).values(), key=lambda site: site.is_table)
     backend = next(label.backend for site in sites if (label := label_of(site.module)))

@@ -124,6 +124,22 @@ def transformers_skeleton(kind: Any, config: Any, attention: str | None = None) 
         return kind._from_config(config, attn_implementation=attention, experts_implementation=None)
 
 
+def diffusers_skeleton(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """Its parameters have the dtypes that `from_pretrained` would give them, so some may stay FP32."""
+    kind = model_class(ModelEntry("diffusers", str(config.get("_class_name")), ".", None))
+    with _hollow():
+        model = kind.from_config(dict(config))
+    for name, parameter in model.named_parameters():
+        if not set(name.split(".")).intersection(kind._keep_in_fp32_modules or ()):
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def diffusers_config(model: Any) -> dict[str, Any]:
+    """A model that was built by its constructor does not name its class."""
+    return {**model.config, "_class_name": getattr(model, "own_class", type(model)).__name__}
+
+
 @contextmanager
 def _hollow() -> Iterator[None]:
     from accelerate import init_empty_weights

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from qplug.checkpoint.unused_tensors import source_folder
+from qplug.checkpoint.unused_tensors import source_folder, source_name
 from qplug.export_format import ModelCard
 from qplug.layers.label import READ, compressed_layers
 from qplug.records import Settings
@@ -26,9 +26,14 @@ _LICENCE = re.compile(
 _AMOUNT = re.compile(r"\d+ x \d+ (random )?tokens( that the model sampled)?|\d+ images")
 
 
-def model_card(model: nn.Module, format: str, serving: str, calibration: str | None) -> ModelCard:
-    """`calibration` is what `describe_calibration` gave, or `None` if that is not known."""
-    name, is_on_hub, licence = _source(model)
+def model_card(
+    model: nn.Module, format: str, serving: str, calibration: str | None, pipeline: Any = None
+) -> ModelCard:
+    """`calibration` is what `describe_calibration` gave, or `None` if that is not known.
+
+    A pipeline's component has the name and the licence of that pipeline.
+    """
+    name, is_on_hub, licence = _source(model if pipeline is None else pipeline)
     lineage = {"base_model": name} if is_on_hub else {}
     if is_on_hub and any(compressed_layers(model)):
         lineage["base_model_relation"] = "quantized"
@@ -80,7 +85,7 @@ def _variants(model: nn.Module) -> str:
 
 def _source(model: Any) -> tuple[str, bool, dict[str, str]]:
     """Give the source's name, whether that is the hub's, and the licence fields of its card."""
-    ref = str(getattr(getattr(model, "config", None), "name_or_path", None) or "")
+    ref = source_name(model)
     folder = source_folder(model) if ref else None
     is_on_hub = folder is not None and not Path(ref).is_dir()
     if folder and is_on_hub:

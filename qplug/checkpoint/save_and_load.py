@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,7 @@ def load(
     *,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """The saved model, in evaluation mode.
 
@@ -103,17 +105,23 @@ def load(
         model's class is one of transformers' or diffusers' own. A load that is refused leaves it unchanged.
     device: by default that of `model`, or else the CPU.
     dtype: that of the float tensors, and by default the one that they were saved in.
+    config: for a single file of a diffusers model, a configuration in place of the one that its tensors
+        suggest, as the class's `load_config` gives it.
 
     The folder may be read-only, and its files may be links, as in the hub's cache. Raises `CheckpointError`
     for a damaged file, a newer format, a backend that is not installed, or a tensor that does not fit.
     """
     with explained(f"cannot load {folder}"), torch.inference_mode(False), torch.no_grad():
         local = local_path(folder)
-        if stored := _of_another_tool(local):
+        stored = _of_another_tool(local)
+        if config is not None and not (stored and isinstance(stored.config, Mapping)):
+            raise CheckpointError(f"{folder} has its own configuration, and takes no config=")
+        if stored:
             from qplug.checkpoint.reading.assembly import assemble
 
             if model is not None:
                 raise CheckpointError(f"{folder} is another tool's checkpoint, and takes no model=")
+            stored = stored if config is None else replace(stored, config=dict(config))
             return assemble(stored, torch.device(device or "cpu"), dtype)
         with latest_save(local) as path:
             if entry := find_unsealed(path):
@@ -160,11 +168,15 @@ def load_companions(folder: str | os.PathLike[str], model: nn.Module) -> dict[st
 
 
 def _of_another_tool(path: Path) -> StoredModel | None:
-    if path.suffix == ".gguf" and not path.exists():
+    if path.suffix in (".gguf", ".safetensors") and not path.exists():
         raise CheckpointError(f"there is no file {path}")
     if is_saved(path) or not path.exists():
         return None
     stored = find_stored(path)
+    if stored is None and path.is_file():
+        raise CheckpointError(
+            f"no plugin reads {path}; name the folder of a save, or load plain weights with their own library"
+        )
     if stored is None and (method := quantization_method(path)) not in (None, METHOD):
         raise CheckpointError(f"{path} was quantized as {method!r}, which no installed plugin reads")
     return stored

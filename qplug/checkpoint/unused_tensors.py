@@ -23,12 +23,14 @@ from qplug.checkpoint.plain_attributes import collect_attributes
 from qplug.checkpoint.state import owner_of
 from qplug.checkpoint.tensor_files import map_tensors
 from qplug.errors import CheckpointError
+from qplug.inputs.components import Components
 from qplug.json_format import read_json
 from qplug.layers.label import compressed_layers
 
 ROLE = "unused_tensors"
 STEM = "qplug-unused"
 _ATTRIBUTE = "_qplug_unused"  # Pickled models hold this name.
+_LIBRARIES = ("transformers", "diffusers")
 # Older releases stored these constants, which every reader now computes. GPT-2's masks take 50 MB.
 _CONSTANTS = re.compile(r"(inv_freq|position_ids|position_index|masked_bias|(attn|attention)\.bias)$")
 
@@ -65,9 +67,11 @@ def unused_tensors(model: Any) -> Mapping[str, Tensor]:
 def added_tensors(model: Any) -> dict[str, Tensor]:
     """Find the tensors outside `state_dict()` that a reader would not make again, and bring them to the CPU.
 
-    They are in plain attributes and non-persistent buffers. Those that a class of transformers declares are
+    They are in plain attributes and non-persistent buffers. Those that a library's class declares are
     computed from the configuration, or are caches.
     """
+    if isinstance(model, Components):
+        return {f"{part}.{name}": each for part in model for name, each in added_tensors(model[part]).items()}
     persistent, compressed = model.state_dict().keys(), {name for name, _, _ in compressed_layers(model)}
     buffers = {
         name: buffer
@@ -75,9 +79,10 @@ def added_tensors(model: Any) -> dict[str, Tensor]:
         if name not in persistent and owner_of(name, compressed) is None
     }
     found = {name: each for name, each in (collect_attributes(model) | buffers).items() if each.numel()}
-    if found and library_of(model) == "transformers":
+    if found and (library := library_of(model)):
+        kind: Any = getattr(model, "own_class", type(model))
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            skeleton = getattr(model, "own_class", type(model))(copy.deepcopy(model.config))
+            skeleton = (kind.from_config if library == "diffusers" else kind)(copy.deepcopy(model.config))
         modules = dict(skeleton.named_modules(remove_duplicate=False))
         found = {name: each for name, each in found.items() if not _is_declared(name, modules)}
     return {name: each.detach().cpu() for name, each in found.items()}
@@ -87,7 +92,7 @@ def _is_declared(name: str, modules: Mapping[str, nn.Module]) -> bool:
     """Return whether the library's own code sets the attribute, when it builds the module or in a call."""
     owner = owner_of(name, modules) or ""
     attribute = name.removeprefix(owner).lstrip(".").partition(".")[0]
-    kinds = [each for each in type(modules[owner]).__mro__ if each.__module__.startswith("transformers")]
+    kinds = [each for each in type(modules[owner]).__mro__ if each.__module__.startswith(_LIBRARIES)]
     methods = (
         inspect.unwrap(each) for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)
     )
@@ -96,7 +101,7 @@ def _is_declared(name: str, modules: Mapping[str, nn.Module]) -> bool:
         for method in methods
         for step in dis.get_instructions(method)
     )
-    is_librarys = type(modules[owner]).__module__.startswith(("transformers", "torch."))
+    is_librarys = type(modules[owner]).__module__.startswith((*_LIBRARIES, "torch."))
     return is_set_in_call or (is_librarys and hasattr(modules[owner], attribute))
 
 
@@ -114,18 +119,22 @@ def keep(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     vars(model)[_ATTRIBUTE] = _Mapped(tensors)
 
 
+def source_name(model: Any) -> str:
+    """Give the folder or the hub's name that a library's model or pipeline was loaded by, or none."""
+    config = getattr(model, "config", None)
+    return str(getattr(config, "name_or_path", None) or getattr(config, "_name_or_path", None) or "")
+
+
 def source_folder(model: Any) -> Path | None:
-    """Find the folder that a model of transformers came from, which may be in the hub's cache."""
+    """Find the folder that a model or a pipeline came from, which may be in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
-    name = str(model.config.name_or_path or "")
+    name, config = source_name(model), getattr(model, "config_name", "config.json")
     if not name or Path(name).is_dir():
         return Path(name) if name else None
     try:
-        cached = try_to_load_from_cache(
-            name, "config.json", revision=getattr(model.config, "_commit_hash", None)
-        )
+        cached = try_to_load_from_cache(name, config, revision=getattr(model.config, "_commit_hash", None))
     except HFValidationError:
         cached = None
     return Path(cached).parent if isinstance(cached, str) else None

@@ -35,7 +35,9 @@ def quantize(
     recipe: flags.Recipe = None,
     export: Annotated[
         str | None,
-        typer.Option(metavar="FORMAT", help="Write compressed-tensors, gguf or onnx, and no checkpoint."),
+        typer.Option(
+            metavar="FORMAT", help="Write comfyui, compressed-tensors, gguf or onnx, and no checkpoint."
+        ),
     ] = None,
     offload: Annotated[
         bool, typer.Option("--offload", help="Keep the model on the CPU, and move one block at a time.")

@@ -68,7 +68,7 @@ def tune(
     ] = None,
     export: Annotated[
         str | None,
-        typer.Option(metavar="FORMAT", help="Search what gguf or compressed-tensors holds, and write that."),
+        typer.Option(metavar="FORMAT", help="Search what such a format as gguf holds, and write that."),
     ] = None,
     objective: Annotated[
         Objective | None,

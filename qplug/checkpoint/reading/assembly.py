@@ -31,12 +31,10 @@ Stored = Tensor | Codes
 
 def assemble(stored: StoredModel, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     """Give the model in evaluation mode, with a compressed layer for each weight that came as codes."""
-    config = copy.deepcopy(stored.config)
-    if not config.architectures:
-        raise CheckpointError('the configuration names no class; set "architectures" in config.json')
-    kind = libraries.model_class(ModelEntry("transformers", config.architectures[0], ".", None))
-    config.dtype = dtype or config.dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    model = libraries.transformers_skeleton(kind, config).eval()
+    dtype = dtype or getattr(stored.config, "dtype", None) or stored.dtype
+    model = _skeleton(
+        stored.config, dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    ).eval()
     if stored.generation_config is not None:
         model.generation_config = stored.generation_config
     _Assembly(model, stored, device).run()
@@ -46,12 +44,24 @@ def assemble(stored: StoredModel, device: torch.device, dtype: torch.dtype | Non
     return model  # type: ignore[no-any-return]
 
 
+def _skeleton(config: Any, dtype: torch.dtype) -> Any:
+    if isinstance(config, Mapping):
+        return libraries.diffusers_skeleton(config, dtype)
+    if not config.architectures:
+        raise CheckpointError('the configuration names no class; set "architectures" in config.json')
+    kind = libraries.model_class(ModelEntry("transformers", config.architectures[0], ".", None))
+    config = copy.deepcopy(config)
+    config.dtype = dtype
+    return libraries.transformers_skeleton(kind, config)
+
+
 class _Assembly:
     def __init__(self, model: Any, stored: StoredModel, device: torch.device) -> None:
         self._model, self._tensors, self._device = model, stored.tensors, device
         self._places, self._adopter = Places(model, stored.tensors), Adopter(device)
         self._sites = {name: site for site in find_layers(model).values() for name in site.names}
-        self._wide = model._get_dtype_plan(model.dtype)
+        # A model of diffusers has no ties, and its skeleton's dtypes are final.
+        self._wide = () if isinstance(stored.config, Mapping) else model._get_dtype_plan(model.dtype)
         self._waiting = set(model.state_dict())
         self._decoded: list[str] = []
 
@@ -110,7 +120,7 @@ class _Assembly:
 
     def _ties(self) -> dict[str, str]:
         """For each tied tensor that the checkpoint lacks, the one that it has."""
-        stored, ties = self._places.conversions, self._model.all_tied_weights_keys
+        stored, ties = self._places.conversions, getattr(self._model, "all_tied_weights_keys", {})
         given = {source: target for target, source in ties.items() if target in stored}
         given |= {source: source for source in ties.values() if source in stored}
         pairs = [*ties.items(), *((source, source) for source in ties.values())]
@@ -224,7 +234,7 @@ class _Assembly:
     def _check_complete(self) -> None:
         """Buffers that the class may do without have kept the values that it gave them."""
         optional, buffers = (
-            self._model._keys_to_ignore_on_load_missing or (),
+            getattr(self._model, "_keys_to_ignore_on_load_missing", None) or (),
             dict(self._model.named_buffers()),
         )
         for name in sorted(self._waiting):
@@ -239,7 +249,7 @@ class _Assembly:
     def _settle_ties(self) -> None:
         """Tie what was stored twice with equal values, and have the configuration say so if they differ."""
         model = self._model
-        for target, source in list(model.all_tied_weights_keys.items()):
+        for target, source in list(getattr(model, "all_tied_weights_keys", {}).items()):
             (head, attribute), (table, name) = (
                 (model.get_submodule(each.rpartition(".")[0]), each.rpartition(".")[2])
                 for each in (target, source)

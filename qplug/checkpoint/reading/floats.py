@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qplug.checkpoint import unused_tensors
+from qplug.checkpoint import libraries, unused_tensors
 from qplug.checkpoint.state import owner_of
 from qplug.compress.walk import find_layers
 from qplug.layers.label import compressed_layers, label_of
@@ -20,7 +20,7 @@ def has_read_layers(model: nn.Module) -> bool:
 
 
 def float_model(model: Any) -> nn.Module:
-    """Give a new model of transformers' own modules, with stacked experts and plain tables."""
+    """Give a new model of its library's own modules, with stacked experts and plain tables."""
     from qplug.checkpoint.reading.assembly import assemble
 
     layers: dict[str, Any] = {
@@ -35,7 +35,8 @@ def float_model(model: Any) -> nn.Module:
         roles = {"weight": layer.weight} | ({} if layer.bias is None else {"bias": layer.bias})
         state |= {f"{name.removesuffix('.' + ROWS)}.{role}": each for role, each in roles.items()}
     tensors: dict[str, Callable[[], Tensor]] = {key: each.detach for key, each in state.items()}
-    stored = StoredModel(model.config, tensors, getattr(model, "generation_config", None))
+    config = libraries.diffusers_config(model) if libraries.library_of(model) == "diffusers" else model.config
+    stored = StoredModel(config, tensors, getattr(model, "generation_config", None))
     floats = assemble(stored, model.device, model.dtype)
     unused_tensors.keep(floats, unused_tensors.unused_tensors(model))
     return floats

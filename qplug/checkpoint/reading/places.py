@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from qplug.checkpoint.libraries import library_of
 from qplug.checkpoint.reading.rows import join_rows
 from qplug.codes import Codes
 from qplug.errors import CheckpointError
@@ -61,10 +62,12 @@ class Conversion:
 
 
 def decoded(stored: Tensor | Codes) -> Tensor:
-    """The FP32 weight of codes, with its columns in the order of the inputs, or else the tensor itself."""
+    """The FP32 weight of codes, with no reordering or rotation of the inputs, or else the tensor itself."""
     if isinstance(stored, Tensor):
         return stored
     weight = stored.dequantize()
+    if (rotation := stored.input_rotation) is not None:
+        weight = (weight.unflatten(1, (-1, len(rotation))) @ rotation.T).flatten(1)
     return weight if stored.input_order is None else weight[:, stored.input_order.argsort()]
 
 
@@ -86,9 +89,9 @@ class Places:
     """
 
     def __init__(self, model: Any, names: Iterable[str]) -> None:
-        self._state, self._prefix = model.state_dict(), model.base_model_prefix
+        self._state, self._prefix = model.state_dict(), getattr(model, "base_model_prefix", None)
         self._stacks = {name: each for name, each in model.named_modules() if kind_of_experts(each)}
-        rules = get_model_conversion_mapping(model)
+        rules = get_model_conversion_mapping(model) if library_of(model) == "transformers" else []
         self._renamings = [each for each in rules if isinstance(each, WeightRenaming)]
         self._converters = [each for each in rules if isinstance(each, WeightConverter)]
         self.conversions: dict[str, Conversion] = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qplug.codes import Codes
 
-_OF_INPUTS = ("input_scale", "input_order")
+_OF_INPUTS = ("input_scale", "input_order", "input_rotation")
 
 
 def join_rows(parts: Sequence[Codes]) -> Codes | None:

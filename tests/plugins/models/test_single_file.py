@@ -128,7 +128,7 @@ def test_files_that_are_no_model_get_one_line(tmp_path):
         ("lora.safetensors:size=2", "takes only its configuration"),
         (f"lora.safetensors:config={tmp_path}/flux", "lacks tensors"),
         (f"lora.safetensors:config={tmp_path}/wan", "lacks tensors"),
-        ("scaled.safetensors", "quantized already"),
+        ("scaled.safetensors", "scaled weights, which qplug reads only for Flux"),
         ("cut.safetensors", "cannot load"),
     ]:
         with pytest.raises(qplug.UsageError, match=message) as caught:
