@@ -29,6 +29,8 @@ def _options(model: Any, backend: str, options: Any, core: Mapping[str, str]) ->
     needed = {"embeddings": "false"} if core.get("embeddings") == "true" else {}
     if backend != "dense":
         return needed
+    # ComfyUI chooses its attention by a flag of its own, and reads none from a file.
+    needed |= {"attention": "float"} if getattr(options, "attention", None) == "int8" else {}
     layers = linear_layers(model)
     # The layers outside the blocks are mostly protected, and one of those should not cost all the rotation.
     compressed = [layer for layer in layers.values() if hasattr(layer, "export_codes")]

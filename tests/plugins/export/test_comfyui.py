@@ -209,6 +209,14 @@ def test_the_command_fits_the_variant_and_names_the_pipeline(tmp_path):
     torch.testing.assert_close(qplug.load(file).state_dict(), wanted, rtol=0, atol=0)
 
 
+def test_the_command_says_that_the_file_has_no_8_bit_attention(tmp_path):
+    saved(tmp_path / "flux", denoiser("flux-schnell"))
+    line = "quantize --model flux --backend dense:attention=int8 --export comfyui --out out"
+    status, said = call(tmp_path, line)
+    assert status == 0, said
+    assert "comfyui needs dense:attention=float:smooth=false in place of" in said
+
+
 def test_the_command_writes_the_float_model(tmp_path, monkeypatch):
     model = denoiser("flux2-klein").bfloat16()
     saved(tmp_path / "klein", model)
