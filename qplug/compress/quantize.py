@@ -37,8 +37,8 @@ from qplug.records import Calibration, Context, Skip, Statistics
 
 CalibrationLike = Iterable[Any] | Calibration | Callable[[], Iterable[Any] | Calibration]
 
-_RANDOM_USED = "calibrated on random inputs, which can be worse than none; give real calibration data"
-_RANDOM_UNUSED = "not calibrated, since there are only random inputs; give real calibration data"
+_RANDOM_USED = "calibrated on random inputs, which can be worse than none; give data as --calibration"
+_RANDOM_UNUSED = "not calibrated, since there are only random inputs for that; give data as --calibration"
 _FAILINGS: dict[Lack, str] = {
     "inputs": "never reached",
     "samples": f"gave fewer than {MIN_SAMPLES} different inputs to",

@@ -65,7 +65,7 @@ def caution(results: Sequence[Result], workload: Mapping[str, Any]) -> Iterator[
         yield f"Do not ship {_names(rows, 'or')}: {reason}."
     for text in dict.fromkeys(filter(None, map(doubt, usable))):
         names = _names([row for row in usable if doubt(row) == text], "and")
-        yield f"The quality of {names} looks sound, but is not certain: {text}."
+        yield f"The quality of {names} is not certain: {text}."
     if usable and all(map(_leaves_much_in_tables, usable)):
         yield "Much of this model is embedding tables; add :embeddings=true to a variant to shrink them."
     if not (usable or objections):

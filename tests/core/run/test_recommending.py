@@ -210,7 +210,7 @@ def test_the_best_pair_of_runtime_and_variant_goes_by_the_time_itself():
     ("agreement", "ships", "sentence"),
     [
         ((0.875, 0.53, 0.98), False, "Do not ship v: the output may be damaged (too few samples to tell by"),
-        ((1, 0.68, 1), True, "The quality of v looks sound, but is not certain: too few samples to tell by"),
+        ((1, 0.68, 1), True, "The quality of v is not certain: too few samples to tell by"),
     ],
 )
 def test_too_few_samples_are_no_verdict(agreement, ships, sentence):
