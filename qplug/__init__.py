@@ -47,6 +47,7 @@ from qplug.weight_format import WeightFormat as WeightFormat
 if TYPE_CHECKING:
     from qplug.checkpoint.exporting import export as export
     from qplug.checkpoint.folder import is_saved as is_saved
+    from qplug.checkpoint.libraries import skeleton_of as skeleton_of
     from qplug.checkpoint.reading.finding import is_readable as is_readable
     from qplug.checkpoint.save_and_load import load as load
     from qplug.checkpoint.save_and_load import load_companions as load_companions
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
     from qplug.layers.linear_and_conv import QuantizedConv2d as QuantizedConv2d
     from qplug.layers.linear_and_conv import QuantizedLinear as QuantizedLinear
     from qplug.layers.mixin import Mixin as Mixin
+    from qplug.layers.preparing_runner import PreparingRunner as PreparingRunner
     from qplug.layers.runner_cache import Runner as Runner
     from qplug.layers.snapshot import Snapshot as Snapshot
     from qplug.measure.outputs import class_scores as class_scores

@@ -10,7 +10,7 @@ from typing import Any
 
 import qplug
 from qplug_export.refusal import SAVE_INSTEAD
-from qplug_export.skeleton import linear_layers, skeleton_of
+from qplug_export.skeleton import linear_layers
 
 # With more of the weights left float, another backend serves better than a list of exclusions.
 MAX_FLOAT_SHARE = 0.5
@@ -65,7 +65,7 @@ class Rules:
     def _working_options(
         self, model: Any, backend: str, options: Any, core: Mapping[str, str]
     ) -> dict[str, str] | None:
-        skeleton, needed = skeleton_of(model), self.options(model, backend, options, core)
+        skeleton, needed = qplug.skeleton_of(model), self.options(model, backend, options, core)
         head = skeleton.get_output_embeddings() if hasattr(skeleton, "get_output_embeddings") else None
         layers = {name: layer for name, layer in linear_layers(skeleton).items() if layer is not head}
         unfit = [name for name in self.unfit(skeleton, backend) if name in layers]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -13,17 +12,6 @@ from torch import nn
 import qplug
 
 _DESCRIBE = "make model.config describe the model"
-
-
-def skeleton_of(model: Any) -> Any:
-    """Build the float model of the same class and configuration on the meta device."""
-    if isinstance(model, qplug.Components):
-        return qplug.Components({name: skeleton_of(part) for name, part in model.items()})
-    kind: Any = getattr(model, "own_class", type(model))
-    # The configuration of a diffusers model is a dictionary.
-    build = kind.from_config if isinstance(model.config, Mapping) else kind
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return build(copy.deepcopy(model.config))
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:

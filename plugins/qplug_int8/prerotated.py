@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,26 +43,11 @@ class PrerotatedLinear(Int8Linear):
         return replace(super().export_codes(), input_rotation=signs.float() * len(signs) ** -0.5)
 
     def build_runner(self) -> qplug.Runner:
-        return _Rotating(super().build_runner(), self.rotation_signs)
+        rotate = functools.partial(_rotated, signs=self.rotation_signs)
+        return qplug.PreparingRunner(super().build_runner(), rotate, "inputs rotated in torch")
 
     def expert_matrix(self) -> None:
         return None
-
-
-class _Rotating:
-    """Stands for another runner in all but its call."""
-
-    def __init__(self, runner: qplug.Runner, signs: Tensor) -> None:
-        self._runner, self._signs = runner, signs
-        self.implementation = f"{runner.implementation}, inputs rotated in torch"
-
-    def __call__(self, input: Tensor) -> Tensor:
-        return self._runner(_rotated(input, self._signs))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "fuse" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._runner, name)
 
 
 def _rotated(rows: Tensor, signs: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,23 +48,8 @@ class ReorderedLinear(WeightOnlyLinear):
         return qplug.Skip("has its groups scattered over the inputs (act-order)")
 
     def build_runner(self) -> qplug.Runner:
-        return _Gathering(super().build_runner(), self.input_order)
+        gather = functools.partial(torch.index_select, dim=-1, index=self.input_order)
+        return qplug.PreparingRunner(super().build_runner(), gather, "reordered inputs")
 
     def expert_matrix(self) -> None:
         return None
-
-
-class _Gathering:
-    """Stands for another runner in all but its call."""
-
-    def __init__(self, runner: qplug.Runner, order: Tensor) -> None:
-        self._runner, self._order = runner, order
-        self.implementation = f"{runner.implementation}, reordered inputs"
-
-    def __call__(self, input: Tensor) -> Tensor:
-        return self._runner(input.index_select(-1, self._order))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "fuse" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._runner, name)

@@ -21,6 +21,7 @@ from qplug.checkpoint.library_form import SavedConfig
 from qplug.checkpoint.manifest import ModelEntry
 from qplug.checkpoint.tensor_files import Layout
 from qplug.errors import CheckpointError, suggest
+from qplug.inputs.components import Components
 
 ROLES = ("tokenizer", "processor", "pipeline", sentence_files.ROLE)
 _CONFIG, _GENERATION_CONFIG = CONFIGS = ("config.json", "generation_config.json")
@@ -115,6 +116,17 @@ def build_skeleton(folder: Path, entry: ModelEntry) -> nn.Module:
 
         model.generation_config = GenerationConfig.from_pretrained(configs)
     return cast(nn.Module, model)
+
+
+def skeleton_of(model: Any) -> Any:
+    """Build the float model of the same class and configuration on the meta device."""
+    if isinstance(model, Components):
+        return Components({name: skeleton_of(part) for name, part in model.items()})
+    kind: Any = getattr(model, "own_class", type(model))
+    # The configuration of a diffusers model is a dictionary.
+    build = kind.from_config if isinstance(model.config, Mapping) else kind
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(copy.deepcopy(model.config))
 
 
 def transformers_skeleton(kind: Any, config: Any, attention: str | None = None) -> Any:

@@ -5,7 +5,6 @@ transformers passes over many of them without a word, but servers read them, so 
 
 from __future__ import annotations
 
-import copy
 import dis
 import inspect
 import re
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qplug.checkpoint.libraries import library_of
+from qplug.checkpoint.libraries import library_of, skeleton_of
 from qplug.checkpoint.library_form import METHOD
 from qplug.checkpoint.plain_attributes import collect_attributes
 from qplug.checkpoint.state import owner_of
@@ -79,11 +78,8 @@ def added_tensors(model: Any) -> dict[str, Tensor]:
         if name not in persistent and owner_of(name, compressed) is None
     }
     found = {name: each for name, each in (collect_attributes(model) | buffers).items() if each.numel()}
-    if found and (library := library_of(model)):
-        kind: Any = getattr(model, "own_class", type(model))
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            skeleton = (kind.from_config if library == "diffusers" else kind)(copy.deepcopy(model.config))
-        modules = dict(skeleton.named_modules(remove_duplicate=False))
+    if found and library_of(model):
+        modules = dict(skeleton_of(model).named_modules(remove_duplicate=False))
         found = {name: each for name, each in found.items() if not _is_declared(name, modules)}
     return {name: each.detach().cpu() for name, each in found.items()}
 

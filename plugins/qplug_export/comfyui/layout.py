@@ -13,7 +13,7 @@ from qplug_export.comfyui.families import FAMILIES, LISTED
 from qplug_export.comfyui.family import Family
 from qplug_export.comfyui.schemes import Marker, marker_of
 from qplug_export.refusal import SAVE_INSTEAD
-from qplug_export.skeleton import check_fits_skeleton, skeleton_of
+from qplug_export.skeleton import check_fits_skeleton
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Denoiser:
 
     def slots(self) -> dict[str, list[str]]:
         """Give each stored tensor's name with those of its parts, which have the prefix."""
-        stored = dict.fromkeys(map(self.family.stored_name, skeleton_of(self.model).state_dict()))
+        stored = dict.fromkeys(map(self.family.stored_name, qplug.skeleton_of(self.model).state_dict()))
         return {name: [self.prefix + part for part in self.family.own_names(name)] for name in stored}
 
 
@@ -78,7 +78,7 @@ def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
             except qplug.FormatError as reason:
                 found |= dict.fromkeys(parts, str(reason))
     if not found:
-        check_fits_skeleton(model, layers, skeleton_of(model))
+        check_fits_skeleton(model, layers, qplug.skeleton_of(model))
     return found
 
 
@@ -102,7 +102,7 @@ def shared_marker(model: Any, stored: str, parts: list[str], layers: Mapping[str
 
 def _check_nothing_added(model: nn.Module, layers: Mapping[str, qplug.Codes]) -> None:
     floats = [key for key in model.state_dict() if key.rpartition(".")[0] not in layers]
-    known = skeleton_of(model).state_dict().keys()
+    known = qplug.skeleton_of(model).state_dict().keys()
     for key in (*floats, *(f"{name}.weight" for name in layers)):
         if key not in known:
             raise qplug.UsageError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from qplug_export.advice import Rules
 from qplug_export.comfyui.container import MAX_ENTRY_BYTES, MAX_METADATA_BYTES
 from qplug_export.comfyui.file import MAX_ROLES
 from qplug_export.comfyui.layout import denoisers_of, stored_layers
-from qplug_export.comfyui.schemes import FP4_ALIGNMENT
+from qplug_export.comfyui.schemes import FP4_ALIGNMENT, tiled_shape
 from qplug_export.refusal import SAVE_INSTEAD
 from qplug_export.skeleton import linear_layers
 from qplug_kernels.int8.weights import K_ALIGNMENT
@@ -74,5 +75,5 @@ def _layer_bytes(weight: qplug.Codes | Tensor) -> int:
     if isinstance(weight, Tensor):
         return weight.nbytes
     (rows, features), groups = weight.values.shape, weight.scales.shape[1]
-    scales = (rows + -rows % 128) * (groups + -groups % 4) if weight.group else 4 * rows
+    scales = math.prod(tiled_shape(rows, groups)) if weight.group else 4 * rows
     return rows * features * weight.bits // 8 + scales + _MAX_MARKER_BYTES

@@ -146,6 +146,11 @@ def _row_scales(tensors: Mapping[str, Tensor], rows: int) -> Tensor:
     return scales
 
 
+def tiled_shape(rows: int, groups: int) -> tuple[int, int]:
+    """Give the shape in which NVFP4's scales [rows, groups] are stored, which has whole tiles."""
+    return rows + -rows % _TILE_ROWS, groups + -groups % _TILE_GROUPS
+
+
 def _store_nvfp4(codes: qplug.Codes) -> dict[str, Tensor]:
     bits, scales = fp4.bits_of(codes.indices()), codes.format.store_scales(codes.scales, codes.outer_scales)
     rows, groups = scales.shape
@@ -162,7 +167,7 @@ def _store_nvfp4(codes: qplug.Codes) -> dict[str, Tensor]:
 def _load_nvfp4(tensors: Mapping[str, Tensor]) -> qplug.Codes:
     packed = required(tensors, "weight", None, None, dtype=torch.uint8)
     rows, groups = len(packed), -(-2 * packed.shape[1] // FP4_ALIGNMENT)
-    shape = rows + -rows % _TILE_ROWS, groups + -groups % _TILE_GROUPS
+    shape = tiled_shape(rows, groups)
     as_bytes = {
         role: each.view(torch.uint8) if each.itemsize == 1 else each for role, each in tensors.items()
     }

@@ -31,7 +31,7 @@ from qplug_export.compressed_tensors.stored_names import StoredNames
 from qplug_export.experts import expert_layers, float_experts_apart, is_expert
 from qplug_export.fp4 import share_global_scale
 from qplug_export.parts import exported_parts, outlines_of
-from qplug_export.skeleton import linear_layers, skeleton_of
+from qplug_export.skeleton import linear_layers
 
 
 def write(model: Any, layers: Mapping[str, qplug.Codes], companions: Mapping[str, Any], folder: Path) -> None:
@@ -131,7 +131,7 @@ def _quantization_config(
         if tensor.ndim > 1 and (key.endswith(".weight") or ".experts." in key)
     ]
     linear = [
-        name for name in linear_layers(skeleton_of(model)) | linear_layers(model) if name not in schemes
+        name for name in linear_layers(qplug.skeleton_of(model)) | linear_layers(model) if name not in schemes
     ]
     others = {*schemes, *expert_layers(model), *tables, *map(names.of, tables)}
     ignored = [name for name in (*linear, *map(names.of, linear), *matrices) if name not in others]

@@ -21,7 +21,6 @@ from qplug_export.skeleton import (
     check_fits_skeleton,
     layers_read_on_loading,
     linear_layers,
-    skeleton_of,
     tied_layers,
 )
 from qplug_export.smoothing import foldable_options, output_gains
@@ -45,7 +44,7 @@ def check_architecture(model: Any, companions: Mapping[str, Any]) -> None:
 
 def misfits(model: Any, layers: Mapping[str, qplug.Codes]) -> dict[str, str]:
     """Give the reason for each layer that is in the way. Raises `FormatError` if float ones would not do."""
-    skeleton = skeleton_of(model)
+    skeleton = qplug.skeleton_of(model)
     check_fits_skeleton(model, layers, skeleton)
     if any(isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding) for name in layers):
         raise qplug.FormatError("transformers cannot read a compressed embedding table from it")
@@ -125,7 +124,9 @@ def _options(model: Any, backend: str, options: Any, core: Mapping[str, str]) ->
         needed["layers"] = "linear"
     if backend in INTEGERS:
         needed |= _group_of_experts(model, getattr(options, "group", 128))
-    if backend in _PACKED and (unreadable := _few_unreadable(skeleton_of(model), core.get("exclude", ""))):
+    if backend in _PACKED and (
+        unreadable := _few_unreadable(qplug.skeleton_of(model), core.get("exclude", ""))
+    ):
         needed["exclude"] = joined(core.get("exclude"), *unreadable)
     return needed | ({"rotate": "false", **foldable_options(model, options)} if backend == "dense" else {})
 

@@ -17,8 +17,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+import qplug
 from qplug_export.experts import expert_layers, has_halves, holder_of, is_transposed
-from qplug_export.skeleton import skeleton_of
 
 _ROLES = ("weight", "weight_packed", "weight_scale")
 
@@ -38,7 +38,7 @@ class StoredNames:
     """
 
     def __init__(self, model: Any, compressed: Collection[str]) -> None:
-        self._model, self._skeleton = model, skeleton_of(model)
+        self._model, self._skeleton = model, qplug.skeleton_of(model)
         self._loading = get_model_conversion_mapping(self._skeleton)
         self._experts = [name for name in expert_layers(model) if name in compressed]
         plain = set(compressed) - set(self._experts)

@@ -14,7 +14,7 @@ from qplug_export.gguf.layout import Layout, lay_out, narrow_kind
 from qplug_export.gguf.refusal import unheld
 from qplug_export.gguf.sources import Source, draft_sources, model_sources
 from qplug_export.refusal import require_plain_transformer
-from qplug_export.skeleton import check_fits_skeleton, skeleton_of
+from qplug_export.skeleton import check_fits_skeleton
 
 _DRAFT_NEEDS = ("nextn.eh_proj.weight", "nextn.enorm.weight", "nextn.hnorm.weight")
 _LEAVE_OUT = 'qplug.export leaves such tensors out only given companions={"unused_tensors": {}}'
@@ -50,7 +50,7 @@ def layouts_of(
     narrow: the type of FP32 matrices. Without it they decide, and a float model takes 16 bits in any case.
     """
     architecture, files = descriptions_of(model, companions)
-    skeleton = skeleton_of(model)
+    skeleton = qplug.skeleton_of(model)
     check_fits_skeleton(model, outlines, skeleton)
     sources = model_sources(model, layers, outlines)
     expected = model_sources(skeleton, {}, {}).keys() | skeleton.state_dict().keys()

@@ -23,7 +23,7 @@ from qplug_export.gguf.description import Projector, expert_of
 from qplug_export.gguf.header import MAX_PROVENANCE_BYTES, header_of, padded, write_header
 from qplug_export.gguf.layout import Layout, bytes_of, float_kind, lay_out, narrow_kind
 from qplug_export.gguf.sources import Source
-from qplug_export.skeleton import linear_layers, skeleton_of
+from qplug_export.skeleton import linear_layers
 
 _GROUP = 32
 _INTEGERS = ("int2", "int3", "int4", "int5", "int6", "int8-weights")
@@ -47,7 +47,7 @@ _MAX_SCALE_BYTES = 128
 def describe(model: Any, companions: Mapping[str, Any]) -> qplug.ExportFormat:
     """Raises `UsageError` for what no variant would mend."""
     architecture, descriptions = descriptions_of(model, companions)
-    skeleton = skeleton_of(model)
+    skeleton = qplug.skeleton_of(model)
     language = layouts_of(skeleton, {}, {}, companions, Kind.F32)[0][0]
     header_of(model, language, companions)
     layers = _typical_layers(skeleton, language)
