@@ -46,13 +46,18 @@ def _do(job, listen):
     return None
 
 
+# A test of a command on the GPU turns this off.
+HIDES_GPU = True
+
+
 def call(line, folder, site):
     output, errors = io.StringIO(), io.StringIO()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.syspath_prepend(site)
         patch.setattr("qplug.cli.pools.WorkerPool", InProcessPool)
-        patch.setattr(torch.cuda, "is_available", lambda: False)
+        if HIDES_GPU:
+            patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(sys, "stdout", output)
         patch.setattr(sys, "stderr", errors)
         with pytest.raises(SystemExit) as stop:

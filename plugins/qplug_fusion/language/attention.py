@@ -66,7 +66,7 @@ class Attention:
             projections = list(projections[0].split_with_sizes(widths, -1))
         query, key, value = *projections[:2], projections[-1]
         if is_prompt:
-            return self.output(attend_prompt(query, key, value, heads, state.cache, state.batch.is_padded), x)
+            return self.output(attend_prompt(query, key, value, heads, state.cache, state.batch), x)
         return self.output(attention.attend(query, key, value, heads, state.cache), x)
 
 
@@ -84,7 +84,8 @@ class KeysAndValues:
         self._lengthen(self.cache.keys, self.cache.values)
 
     def copy_to(self, cache: Any, index: int, length: int) -> None:
-        places = self._places(length, length if self._window is None else min(length, self._window - 1))
+        count = length if self._window is None else min(length, self._window - 1)
+        places = self._places(self.batch.lead + length, count)
         cache.update(self.cache.keys[:, :, places], self.cache.values[:, :, places], index)
         if self._window is not None:
             cache.layers[index].cumulative_length = length

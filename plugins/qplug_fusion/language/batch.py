@@ -50,13 +50,16 @@ class Batch:
     tokens: int64 [size, 1], the input of a step.
     padding: int64 [size], the slots before each sequence's first token.
     slot: int64 [], that of the step's token.
+    lead: how many slots of padding all sequences have beyond the caller's, to suit a graph of the prompt.
+    runs: int32 [2 * size + 1], where each prompt's padding and its tokens begin among those of all prompts.
     """
 
     def __init__(self, like: Tensor, angles: Angles, size: int, capacity: int) -> None:
-        self.like, self.size, self.capacity, self.is_padded = like, size, capacity, False
+        self.like, self.size, self.capacity, self.lead, self.is_padded = like, size, capacity, 0, False
         self.tokens, self.padding, self.slot = (
             like.new_zeros(shape, dtype=torch.int64) for shape in ((size, 1), (size,), ())
         )
+        self.runs = like.new_zeros(2 * size + 1, dtype=torch.int32)
         self._angles = angles
         self._tables: dict[str | None, list[Tensor]] = {}
 
@@ -72,6 +75,12 @@ class Batch:
         for kind, tables in self._tables.items():
             for table, values in zip(tables, self._angles.at(positions, kind), strict=True):
                 table[:, first_slot : first_slot + positions.shape[1]] = values
+
+    def set_runs(self, length: int, is_padded: bool) -> None:
+        """Describe prompts of this length, which have the present `padding`."""
+        starts = torch.arange(0, (self.size + 1) * length, length, device=self.runs.device)
+        self.runs[::2], self.runs[1::2] = starts, starts[:-1] + self.padding
+        self.is_padded = is_padded
 
     def grow(self, capacity: int) -> None:
         """Each layer's state must grow next. Captured steps are then void."""

@@ -47,14 +47,14 @@ class Recurrence:
             batch.like.new_zeros(batch.size, *rule.taps.T.shape),
             batch.like.new_zeros(shape, dtype=torch.float32),
         )
-        self.held = DeltaState(history, state, batch.padding, batch.slot)
+        self.held, self._batch = DeltaState(history, state, batch.padding, batch.slot), batch
 
     def grow(self) -> None:
         """There is nothing to grow."""
 
     def copy_to(self, cache: Any, index: int, length: int) -> None:
         # transformers has the convolution's inputs in order, and the state with the keys' axis first.
-        cache.update_conv_state(self.held.history.roll(-length, 1).mT, index)
+        cache.update_conv_state(self.held.history.roll(-self._batch.lead - length, 1).mT, index)
         cache.update_recurrent_state(self.held.state.mT.contiguous(), index)
 
     def copy_from(self, layer: Any, length: int) -> None:

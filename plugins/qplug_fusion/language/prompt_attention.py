@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from qplug_fusion.language.batch import lengthened
+from qplug_fusion.language.batch import Batch, lengthened
 from qplug_kernels.decoder import attention
 from qplug_kernels.decoder.terms import Heads, LayerCache
 from qplug_kernels.runtime import nvidia_capability
@@ -31,47 +31,51 @@ _MAX_FLASH_WIDTH = 256
 
 
 def attend_prompt(
-    query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache, padded: bool
+    query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Fill the cache, and map the projections [batch, tokens, features] to [batch, tokens, heads * width]."""
     queries, keys, values = attention.store_prompt(query, key, value, heads, cache)
     length = queries.shape[2]
-    is_plain = heads.sinks is None and (heads.window or length) >= length
-    if not padded and not is_plain and queries.is_cuda and heads.width <= _MAX_FLASH_WIDTH:
-        mixed = _attend_in_window(queries, keys, values, heads)
-    elif padded or not is_plain:
+    if not batch.is_padded and heads.sinks is None and (heads.window or length) >= length:
+        mixed = _attend(queries, keys, values, heads, None)
+    elif queries.is_cuda and heads.width <= _MAX_FLASH_WIDTH:
+        mixed = _attend_in_runs(queries, keys, values, heads, batch.runs)
+    else:
         starts = range(0, length, _MASKED_QUERIES)
         mixed = torch.cat(
             [_attend_masked(queries, keys, values, start, heads, cache.padding) for start in starts], 2
         )
-    else:
-        mixed = _attend(queries, keys, values, heads, None)
     mixed = mixed.transpose(1, 2)
     if heads.is_gated:
         mixed = mixed * query.unflatten(-1, (-1, 2, heads.width))[..., 1, :].sigmoid()
     return mixed.flatten(2).contiguous()
 
 
-def _attend_in_window(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
-    """Only the operator beneath `scaled_dot_product_attention` takes a window, and gives its log sums."""
-    length = queries.shape[2]
+def _attend_in_runs(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, runs: Tensor) -> Tensor:
+    """A prompt's padding counts as a sequence of its own, which takes no mask.
+
+    Only the operator beneath `scaled_dot_product_attention` takes such runs or a window, and gives log sums.
+    """
+    size, _, length, _ = queries.shape
+    # At 1 the operator would take it that no run is empty.
+    longest = max(length, 2)
     mixed, log_sums, *_ = torch.ops.aten._flash_attention_forward.default(
-        *(each.transpose(1, 2) for each in (queries, keys, values)),
-        cum_seq_q=None,
-        cum_seq_k=None,
-        max_q=length,
-        max_k=length,
+        *(each.transpose(1, 2).flatten(0, 1) for each in (queries, keys, values)),
+        cum_seq_q=runs,
+        cum_seq_k=runs,
+        max_q=longest,
+        max_k=longest,
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,
         scale=heads.scale,
-        window_size_left=min(heads.window or length, length) - 1,
+        window_size_left=min(heads.window or longest, longest) - 1,
         window_size_right=0,
     )
-    output: Tensor = mixed.transpose(1, 2)
     if heads.sinks is not None:
         # A sink takes its share of the softmax, and has no value.
-        output.mul_((log_sums - heads.sinks[:, None]).sigmoid_()[..., None])
+        mixed.mul_((log_sums.T - heads.sinks).sigmoid_()[..., None])
+    output: Tensor = mixed.unflatten(0, (size, length)).transpose(1, 2)
     return output
 
 

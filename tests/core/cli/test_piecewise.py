@@ -39,7 +39,7 @@ from qplug.inputs.text import PASSAGE
 from qplug.measure import room
 from qplug.measure.metrics import size
 from qplug.registry import MODELS, plugin_names
-from qplug.run import needs, piecewise, quantizing, tasks
+from qplug.run import needs, piecewise, quantizing
 from qplug.run.jobs import ModelSpec
 from qplug.variants.recipe import read_recipe
 from qplug.workers.events import Stage
@@ -367,9 +367,7 @@ def test_blocks_on_another_device_give_the_same_bytes_and_go_on(project, request
         # torch copies tensors to a CPU of another number.
         monkeypatch.setattr(quantizing, "choose_device", lambda name: torch.device("cpu", 1))
     else:
-        # A call in this process hides the GPU.
-        for module in (quantizing, piecewise, tasks):
-            monkeypatch.setattr(module, "choose_device", lambda name: torch.device("cuda", 0))
+        monkeypatch.setattr("in_process.HIDES_GPU", False)
     flags = f"--backend int4:embeddings=true {SAMPLED} {placing}"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quantizing, "_needs_whole_model", lambda job: "the test says so")
