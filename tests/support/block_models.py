@@ -4,12 +4,14 @@ import diffusers
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from qplug.layers.base import QuantizedLayer
 from qplug_fusion.traced import block, steps
 from qplug_kernels.formulas.reference import ReferenceKernel
 from qplug_kernels.int8.packing import load_rows
+from qplug_kernels.steps import Steps
 
 ENCODER = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
 DENOISER = {"num_layers": 2, "attention_head_dim": 32, "num_attention_heads": 2}
@@ -143,32 +145,69 @@ def programs(model):
     return [program for each in held if each for program in each.by_call.values()]
 
 
-class Imitation:
-    """What the INT8 runners' `fuse` gives, in plain torch."""
+def described(program):
+    """A line for each step: its layers with what they take on, or the name of what it runs."""
 
-    def __init__(self, layers, dtype, codes=False, gain=False, batch_norm=None, relu=False):
-        self.layers, self.dtype, self.codes, self.batch_norm, self.relu = (
-            layers,
-            dtype,
-            codes,
-            batch_norm,
-            relu,
-        )
+    def line(step):
+        if isinstance(step, steps.CallStep):
+            name = step._call.name or type(step._call.function).__name__
+            return "attention" if "attention" in name else name
+        if isinstance(step, steps.GroupNormStep):
+            return "GroupNorm" + " silu" * step._maker.silu
+        if not isinstance(step, steps.ProductStep):
+            return "copy" if isinstance(step, steps.CopyStep) else "formula"
+        first = step._products[0]
+        is_convolution = isinstance(first.layer, nn.Conv2d)
+        is_shifted = is_convolution and first.addend and len(first.addend.layout.shape) == 2
+        parts = [
+            step._rounder and "formula",
+            not (step._rounder or step._is_laid_out) and "copy",
+            first.norm and type(first.norm).__name__,
+            first.silu and "silu",
+            *["conv" if is_convolution else "linear"] * len(step._products),
+            first.geglu and "geglu",
+            first.addend and ("shift" if is_shifted else "add"),
+        ]
+        return " ".join(filter(None, parts))
+
+    return list(map(line, program.steps))
+
+
+def is_channels_last(x):
+    return x.is_contiguous(memory_format=torch.channels_last)
+
+
+class Imitation:
+    """What the INT8 runners' `fuse` gives, in plain torch. It takes and gives the strides that they do."""
+
+    def __init__(self, layers, dtype, **wanted):
+        self.layers, self.dtype, self.steps = layers, dtype, Steps(**wanted)
         weights = layers[0].int8_weights()
         self.input_scale, self.rotated = weights.input_scale, weights.rotated
 
     def __call__(self, x, *rest):
-        scales, addend, gain = (*([] if self.codes else [None]), *rest, None, None)[:3]
+        steps, is_convolution = self.steps, isinstance(self.layers[0], nn.Conv2d)
+        scales, addend, gain = (*([] if steps.codes else [None]), *rest, None, None)[:3]
+        assert x.is_contiguous() or (is_convolution and is_channels_last(x))
+        x = x if steps.norm is None else steps.norm(x)
+        x = functional.silu(x) if steps.activation else x
         outputs = [self._product(layer, x, scales) for layer in self.layers]
         if len(outputs) > 1:
             return outputs
-        y = outputs[0] if self.batch_norm is None else self.batch_norm(outputs[0])
+        y = outputs[0] if steps.batch_norm is None else steps.batch_norm(outputs[0])
+        y = y.chunk(2, -1)[0] * functional.gelu(y.chunk(2, -1)[1]) if steps.gate else y
         y = y if gain is None else (y.reshape(len(gain), -1, y.shape[-1]) * gain[:, None]).view(y.shape)
-        y = y if addend is None else y + addend
-        return y.relu() if self.relu else y
+        if is_convolution and (steps.norm or addend is not None):
+            y = y.contiguous(memory_format=torch.channels_last)
+        if addend is not None:
+            is_image = is_convolution and addend.ndim == 4
+            assert is_channels_last(addend) if is_image else addend.is_contiguous()
+            assert addend.shape == (y.shape[:2] if addend.ndim < y.ndim and is_convolution else y.shape)
+            y = y + (addend[:, :, None, None] if addend.ndim < y.ndim else addend)
+        return y.relu() if steps.relu else y
 
     def _product(self, layer, x, scales):
-        if not self.codes:
+        if not self.steps.codes:
             return layer(x)
         weights = layer.int8_weights()
         sums = x[..., : weights.code_features].double() @ load_rows(weights, slice(None)).double().T
@@ -176,7 +215,15 @@ class Imitation:
         return (y if layer.bias is None else y + layer.bias).to(self.dtype)
 
 
+def imitate_group_norm(x, norm):
+    assert is_channels_last(x)
+    y = functional.group_norm(x, norm.groups, norm.weight, norm.bias, norm.epsilon)
+    return (functional.silu(y) if norm.silu else y).contiguous(memory_format=torch.channels_last)
+
+
 def fuse_on_the_cpu(monkeypatch):
+    group_norm = nn.GroupNorm.forward
+
     def fused_runner(layer, like, others=(), **wanted):
         layers = [layer, *others]
         wanted = {name: step for name, step in wanted.items() if step}
@@ -188,3 +235,7 @@ def fuse_on_the_cpu(monkeypatch):
     monkeypatch.setattr(block, "can_fuse", lambda x: not torch.is_grad_enabled())
     monkeypatch.setattr(steps, "FormulaKernel", ReferenceKernel)
     monkeypatch.setattr(QuantizedLayer, "fused_runner", fused_runner)
+    monkeypatch.setattr(steps, "group_norm", imitate_group_norm)
+    monkeypatch.setattr("qplug_kernels.int8.cuda.norms.is_vector_of", lambda tensor, *_: tensor is not None)
+    # On CUDA, torch's GroupNorm gives planar images whatever it takes.
+    monkeypatch.setattr(nn.GroupNorm, "forward", lambda norm, x: group_norm(norm, x.contiguous()))

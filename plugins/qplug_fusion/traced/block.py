@@ -24,10 +24,15 @@ from qplug_fusion.traced.steps import StaleError
 MAX_RECORDINGS = 64
 # Fused steps round less often, which moves some codes. A wrong step moves the output by far more.
 _MAX_DIFFERENCE = 0.1
+# The libraries whose models take images in either memory format. Other code may `view` what a block returns.
+_TAKE_CHANNELS_LAST = ("diffusers.",)
 
 
 class Programs:
     """A block's programs by the description of a call, with `None` for calls that cannot be fused."""
+
+    # With a `__dict__` these would count among the settings of a block that holds this one.
+    __slots__ = ("by_call", "lock", "recordings", "state")
 
     def __init__(self) -> None:
         self.state: BlockState | None = None
@@ -132,10 +137,10 @@ def _first_call(
         return call()
     programs.recordings += 1
     programs.by_call[key] = None
-    expected, graph = record(call, tensors, state.whole_modules)
+    expected, graph = record(call, tensors, state.whole_modules, state.layer_norms)
     if graph is None or not state.holds(block):
         return expected
-    program = Program(graph, like)
+    program = Program(graph, like, type(block).__module__.startswith(_TAKE_CHANNELS_LAST))
     result = program(tensors, like)
     differences = list(map(_difference, _tensors_in(result), _tensors_in(expected)))
     if None in differences:

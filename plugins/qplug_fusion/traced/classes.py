@@ -34,14 +34,24 @@ def _has_own_fusion(block: nn.Module) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the innermost members of lists that hold several layers. Language models have the decode loop."""
+    """Yield the members of lists that are blocks. Language models have the decode loop."""
     if getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder:  # type: ignore[union-attr]
         return
     for child in module.children():
         inner = list(_blocks(child))
-        layers = sum(isinstance(each, nn.Linear | nn.Conv2d) for each in child.modules())
         is_member = isinstance(module, _LISTS) and type(child) not in (nn.ModuleList, nn.ModuleDict)
-        yield from inner or ([child] if is_member and layers > 1 else [])
+        yield from [*inner, child] if is_member and _is_block(child, inner) else inner
+
+
+def _is_block(member: nn.Module, inner: list[nn.Module]) -> bool:
+    """Return whether it has several layers besides those of the `inner` blocks.
+
+    One that holds blocks must also have a GroupNorm, whose images only a record of the whole can keep
+    channels-last. The inner blocks fuse on their own whenever it does not.
+    """
+    own = set(member.modules()).difference(*(block.modules() for block in inner))
+    has_layers = sum(isinstance(each, nn.Linear | nn.Conv2d) for each in own) > 1
+    return has_layers and (not inner or any(type(each) is nn.GroupNorm for each in own))
 
 
 class TracedBlock(qplug.Mixin):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import nn
 
-from qplug_fusion.traced.graph import Buffer, Call, Graph, Layout, Pieces, Product, View
+from qplug_fusion.traced.expressions import is_arithmetic
+from qplug_fusion.traced.graph import Buffer, Call, Graph, Layout, Maker, Pieces, Product, View
 from qplug_kernels.formulas.formula import VECTOR
 
 
@@ -30,45 +32,73 @@ class _Matcher:
         self._result, self._uses = result, uses
 
     def products(self, call: Call) -> Iterator[Product]:
-        """Each way for a product to compute the result."""
-        if call.name == "add" and len(call.reads) == len(call.args) == 2 and not call.kwargs:
-            for term, other in (call.reads, call.reads[::-1]):
-                if (addend := self._as_addend(other)) and (product := self._scaled_product(term)):
-                    yield replace(product, addend=addend)
+        """Each way for a product to compute the result, the best first."""
+        if len(call.reads) == len(call.args) == 2 and not call.kwargs:
+            combine = {"add": self._sum, "mul": self._geglu}.get(call.name)
+            found = [combine(*pair) for pair in (call.reads, call.reads[::-1])] if combine else []
+            # The wider a convolution's window, the more work there is to hide the loads of the addend.
+            yield from sorted(filter(None, found), key=lambda each: -_taps(each.layer))
             return
         maker = self._maker(call.args[0]) if call.args and isinstance(call.args[0], View) else None
-        if isinstance(maker, Product) and isinstance(maker.layer, nn.Conv2d):
-            if call.name == "relu":
-                yield replace(maker, relu=True)
-            elif type(call.function) is nn.BatchNorm2d and maker.is_bare:
-                yield replace(maker, batch_norm=call.function)
+        if not isinstance(maker, Product):
+            return
+        # diffusers divides the output of every attention and resnet by a factor, which is nearly always 1.
+        if call.name == "div" and call.args[1:] == (1,) and not call.kwargs:
+            yield maker
+        elif isinstance(maker.layer, nn.Conv2d) and call.name == "relu":
+            yield replace(maker, relu=True)
+        elif isinstance(maker.layer, nn.Conv2d) and type(call.function) is nn.BatchNorm2d and maker.is_bare:
+            yield replace(maker, batch_norm=call.function)
 
-    def _maker(self, view: View) -> Call | Product | Pieces | None:
+    def _maker(self, view: View) -> Maker | None:
         """Of a buffer like the result, which nothing else reads."""
         is_own = view.is_whole and self._is_like_result(view) and self._uses[view.buffer] == 1
-        maker = view.buffer.maker if is_own else None
-        # diffusers divides the output of every attention by a factor, which is nearly always 1.
-        if isinstance(maker, Call) and maker.name == "div" and maker.args[1:] == (1,) and not maker.kwargs:
-            return self._maker(maker.args[0])
-        return maker
+        return view.buffer.maker if is_own else None
 
     def _is_like_result(self, view: View) -> bool:
         return view.layout.same_order(self._result.layout) and view.buffer.dtype == self._result.dtype
 
-    def _scaled_product(self, view: View) -> Product | None:
-        maker = self._maker(view)
-        if isinstance(maker, Call) and maker.name == "mul" and len(maker.reads) == 2:
-            for term, other in (maker.reads, maker.reads[::-1]):
-                product = self._maker(term)
-                if isinstance(product, Product) and isinstance(product.layer, nn.Linear) and product.is_bare:
-                    gain = self._as_gain(other)
-                    return replace(product, gain=gain) if gain else None
-        if not isinstance(maker, Product) or maker.addend or maker.relu:
+    def _sum(self, term: View, other: View) -> Product | None:
+        maker, addend = self._maker(term), self._as_addend(other)
+        if isinstance(maker, Product) and isinstance(maker.layer, nn.Conv2d):
+            addend = addend or self._as_shift(other)
+            # A convolution with an addend writes channels last.
+            can_add = self._result.layout.is_channels_last and not (maker.addend or maker.relu)
+            return replace(maker, addend=addend) if addend and can_add else None
+        if addend is None or not self._is_like_result(term) or self._uses[term.buffer] > 1:
             return None
-        # A convolution with an addend writes channels last.
-        layout = self._result.layout
-        is_planar = isinstance(maker.layer, nn.Conv2d) and (layout.strides[1] != 1 or len(layout.shape) != 4)
-        return None if is_planar else maker
+        own = term.buffer.layout
+        if (
+            (product := _bare_linear(term.buffer.maker))
+            and own.is_contiguous
+            and term.layout.size == own.size
+        ):
+            # Both terms lie in memory as the layer's rows do, whatever shape the sum gives them.
+            rows = addend if term.is_whole else View(addend.buffer, own.moved(addend.layout.offset))
+            return replace(product, addend=rows, reshaped=not term.is_whole)
+        if isinstance(maker, Call) and maker.name == "mul" and len(maker.reads) == 2:
+            for scaled, factor in (maker.reads, maker.reads[::-1]):
+                if (product := _bare_linear(self._maker(scaled))) and (gain := self._as_gain(factor)):
+                    return replace(product, gain=gain, addend=addend)
+        return None
+
+    def _geglu(self, values: View, activated: View) -> Product | None:
+        gelu, source = self._maker(activated), values.buffer
+        product = _bare_linear(source.maker)
+        if not (product and isinstance(gelu, Call) and gelu.name == "gelu" and self._uses[source] == 2):
+            return None
+        width, is_odd = divmod(source.layout.shape[-1], 2)
+        first = source.layout.with_axis(-1, width, 1)
+        are_halves = (values.layout, gelu.args[0]) == (first, View(source, first.moved(width))) and not is_odd
+        is_exact = gelu.kwargs.get("approximate", "none") == "none"
+        return replace(product, geglu=True) if are_halves and is_exact else None
+
+    def _as_shift(self, view: View) -> View | None:
+        """As a contiguous [B, N], if it has one value for each image and channel, like a time embedding."""
+        spread = view.layout.broadcast(self._result.layout.shape)
+        rows = Layout(spread.shape[:2], spread.strides[:2], spread.offset)
+        is_dense = rows.is_contiguous and rows.is_aligned and not any(spread.strides[2:])
+        return View(view.buffer, rows) if is_dense and view.buffer.dtype == self._result.dtype else None
 
     def _as_gain(self, view: View) -> View | None:
         """As [batch, N]."""
@@ -87,12 +117,20 @@ class _Matcher:
 
     def _as_addend(self, view: View) -> View | None:
         view = _rejoined(view) or view
-        maker = view.buffer.maker
+        buffer = view.buffer
         # Arithmetic that only the sum reads, such as an adapter's scaling, is better left to a formula.
-        is_temporary = isinstance(maker, Call) and maker.name and self._uses[view.buffer] == 1
-        return (
-            view if self._is_like_result(view) and not (view.layout.offset % VECTOR or is_temporary) else None
-        )
+        is_temporary = isinstance(buffer.maker, Call) and is_arithmetic(buffer) and self._uses[buffer] == 1
+        return view if self._is_like_result(view) and view.layout.is_aligned and not is_temporary else None
+
+
+def _bare_linear(maker: Maker | None) -> Product | None:
+    return (
+        maker if isinstance(maker, Product) and isinstance(maker.layer, nn.Linear) and maker.is_bare else None
+    )
+
+
+def _taps(layer: nn.Module) -> int:
+    return math.prod(layer.kernel_size) if isinstance(layer, nn.Conv2d) else 1
 
 
 def _rejoined(view: View) -> View | None:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from qplug_kernels.formulas.formula import VECTOR
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -32,6 +34,11 @@ class Layout:
     def contiguous(shape: Sequence[int], offset: int = 0) -> Layout:
         return Layout(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
 
+    @staticmethod
+    def channels_last(shape: Sequence[int]) -> Layout:
+        _, channels, height, width = shape
+        return Layout(tuple(shape), (height * width * channels, 1, width * channels, channels))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -44,6 +51,14 @@ class Layout:
     @property
     def is_contiguous(self) -> bool:
         return self.same_order(Layout.contiguous(self.shape))
+
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.shape) == 4 and self.same_order(Layout.channels_last(self.shape))
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.offset % VECTOR == 0
 
     def broadcast(self, shape: Sequence[int]) -> Layout:
         own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -64,7 +79,7 @@ class Buffer:
 
     dtype: torch.dtype
     layout: Layout
-    maker: Call | Product | Pieces | None = None
+    maker: Maker | None = None
     index: int = 0
 
     @property
@@ -90,12 +105,16 @@ def outputs_of(result: Any) -> Sequence[Any]:
 
 @dataclass(eq=False)
 class Call:
-    """An operator or a module, with views in the place of tensors. `results` go by `outputs_of`."""
+    """An operator or a module, with views in the place of tensors. `results` go by `outputs_of`.
+
+    layer_norm: the module that describes this operator, which is how a runner takes a norm.
+    """
 
     function: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: dict[int, Buffer] = field(default_factory=dict)
+    layer_norm: nn.LayerNorm | None = None
 
     @property
     def name(self) -> str:
@@ -109,14 +128,22 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`relu(addend + gain * batch_norm(layer(input)))` of a fusable layer, with the parts that are set."""
+    """`relu(addend + gain * batch_norm(layer(silu(norm(input)))))` of a fusable layer, with the parts set.
+
+    geglu: the result is `values * gelu(gates)` of the layer's two halves, and nothing follows that.
+    reshaped: the result's buffer is the same memory in another shape, as an image is of its tokens.
+    """
 
     layer: Any
     input: View
+    norm: nn.Module | None = None
+    silu: bool = False
+    geglu: bool = False
     batch_norm: nn.BatchNorm2d | None = None
     gain: View | None = None
     addend: View | None = None
     relu: bool = False
+    reshaped: bool = False
 
     @property
     def reads(self) -> list[View]:
@@ -124,7 +151,21 @@ class Product:
 
     @property
     def is_bare(self) -> bool:
-        return self.batch_norm is None and self.addend is None and not self.relu
+        """Whether nothing follows the layer."""
+        return self.batch_norm is None and self.addend is None and not (self.relu or self.geglu)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNorm:
+    """`silu(module(input))`, or the norm alone, of [B, C, H, W], from channels last to channels last."""
+
+    module: nn.GroupNorm
+    input: View
+    silu: bool = False
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.input]
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +177,9 @@ class Pieces:
     @property
     def reads(self) -> list[View]:
         return [view for _, view in self.pieces]
+
+
+Maker = Call | Product | GroupNorm | Pieces
 
 
 @dataclass

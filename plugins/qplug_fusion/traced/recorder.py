@@ -26,13 +26,17 @@ class UnrecordableError(Exception):
 
 
 def record(
-    forward: Callable[[], Any], tensors: Sequence[Tensor], whole_modules: Sequence[nn.Module]
+    forward: Callable[[], Any],
+    tensors: Sequence[Tensor],
+    whole_modules: Sequence[nn.Module],
+    layer_norms: Sequence[nn.LayerNorm],
 ) -> tuple[Any, Graph | None]:
     """The call's result, and its graph if that tells all.
 
     tensors: all that it may read. `whole_modules` are noted as one operation each.
+    layer_norms: the modules to name with an operator that applies their weights.
     """
-    recorder = _Recorder(tensors)
+    recorder = _Recorder(tensors, layer_norms)
     with recorder.noting_calls_of(whole_modules), recorder:
         result = forward()
     try:
@@ -42,13 +46,14 @@ def record(
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], layer_norms: Sequence[nn.LayerNorm]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # The latest contents of each storage. A view of another dtype counts as a buffer of its own.
         self._latest: dict[tuple[StorageWeakRef, torch.dtype], Buffer] = {}
         self._sources: dict[Buffer, int] = {}
         self._fault: UnrecordableError | None = None
         self._operations = 0
+        self._layer_norms = layer_norms
         for place, tensor in enumerate(tensors):
             if _key(tensor) not in self._latest:
                 self._sources[self._write(tensor, None)] = place
@@ -131,7 +136,12 @@ class _Recorder(TorchDispatchMode):
         elif func._schema.is_mutable:
             self._note_change(func, args, kwargs)
         else:
-            self._note_call(Call(func, self._views(args), self._views(kwargs)), result)
+            norm = self._layer_norm(*args[2:]) if name == "native_layer_norm" else None
+            self._note_call(Call(func, self._views(args), self._views(kwargs), layer_norm=norm), result)
+
+    def _layer_norm(self, weight: Tensor | None, bias: Tensor | None, eps: float) -> nn.LayerNorm | None:
+        alike = (norm for norm in self._layer_norms if norm.weight is weight and norm.bias is bias)
+        return next((norm for norm in alike if weight is not None and norm.eps == eps), None)
 
     def _note_call(self, call: Call, result: Any) -> None:
         for index, leaf in enumerate(outputs_of(result)):

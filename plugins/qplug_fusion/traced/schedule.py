@@ -11,12 +11,15 @@ from torch.utils import _pytree as pytree
 
 from qplug_fusion.traced.epilogues import absorb_epilogues
 from qplug_fusion.traced.expressions import is_arithmetic, is_elementwise
-from qplug_fusion.traced.graph import Buffer, Call, Graph, Pieces, Product, View
+from qplug_fusion.traced.graph import Buffer, Call, Graph, GroupNorm, Pieces, Product, View
+from qplug_fusion.traced.images import keep_channels_last
 from qplug_fusion.traced.lowering import lower
+from qplug_fusion.traced.prologues import absorb_prologues
 from qplug_fusion.traced.steps import (
     CallStep,
     CopyStep,
     FormulaStep,
+    GroupNormStep,
     ProductStep,
     Step,
     is_laid_out,
@@ -32,8 +35,10 @@ _MAX_LAYERS = 4
 class Program:
     """Stands for a recorded call. It takes tensors like those that the recorder was given."""
 
-    def __init__(self, graph: Graph, like: Tensor) -> None:
-        absorb_epilogues(graph, lambda each: offer([each], like) is not None)
+    def __init__(self, graph: Graph, like: Tensor, returns_channels_last: bool) -> None:
+        keep_channels_last(graph, like, returns_channels_last)
+        for absorb in (absorb_epilogues, absorb_prologues):
+            absorb(graph, lambda each: offer([each], like) is not None)
         self._graph = graph
         self.steps = _Scheduler(graph, like).steps
         last_reader = {buffer: step for step in self.steps for buffer in step.reads}
@@ -78,6 +83,8 @@ class _Scheduler:
             return
         if isinstance(maker, Product):
             self._add_products(self._companions(buffer, maker))
+        elif isinstance(maker, GroupNorm):
+            self._add(GroupNormStep(buffer, maker), [buffer])
         elif step := self._formula(buffer):
             self._add(step, [buffer])
         elif isinstance(maker, Pieces):
@@ -107,16 +114,17 @@ class _Scheduler:
     def _companions(self, buffer: Buffer, product: Product) -> dict[Buffer, Product]:
         """This product, with those that read the same input and can run as one with it."""
         group = {buffer: product}
-        if isinstance(product.layer, nn.Linear):
+        if isinstance(product.layer, nn.Linear) and product.is_bare:
             for other, each in self._readers[product.input].items():
                 is_new = other not in self._made and other is not buffer and len(group) < _MAX_LAYERS
-                if is_new and offer([*group.values(), each], self._like):
+                is_alike = each.is_bare and each.norm is product.norm
+                if is_new and is_alike and offer([*group.values(), each], self._like):
                     group[other] = each
         return group
 
     def _offers_codes(self, products: Sequence[Product]) -> bool:
-        is_linear = isinstance(products[0].layer, nn.Linear)
-        return is_linear and offer(products, self._like, codes=True) is not None
+        takes_rows = isinstance(products[0].layer, nn.Linear) and products[0].norm is None
+        return takes_rows and offer(products, self._like, codes=True) is not None
 
     def _add_products(self, group: dict[Buffer, Product]) -> None:
         rounder, results = self._rounder(list(group.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ class BlockState:
         self._inner = inner = list(_inner_modules(block))
         self.whole_modules = list(filter(_runs_whole, inner))
         opened = [module for module in inner if not _runs_whole(module)]
+        self.layer_norms = [module for module in opened if isinstance(module, nn.LayerNorm)]
         self._tensor_tables = [vars(module)[name] for module in (block, *opened) for name in _TENSOR_TABLES]
         self._plain_tensors = [
             value
@@ -66,7 +68,9 @@ def attention_choice() -> tuple[object, ...]:
 
 
 def _runs_whole(module: nn.Module) -> bool:
-    """Compressed layers launch kernels unknown to torch, and a BatchNorm may join a convolution."""
+    """Compressed layers launch kernels unknown to torch, and these two norms may join a convolution."""
+    if type(module) is nn.GroupNorm:
+        return True
     if type(module) is nn.BatchNorm2d:
         return not module.training and module.running_mean is not None
     return isinstance(module, nn.Linear | nn.Conv2d) and "weight" not in module._parameters
@@ -84,5 +88,6 @@ def _own_settings(block: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(block).items() if not _is_wrapping(name)}
 
 
+@functools.cache
 def _is_wrapping(name: str) -> bool:
     return "hook" in name or name.endswith("forward") or name == "_qplug_programs"

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from qplug_fusion.traced.graph import Buffer, Call, Layout, Pieces, Product, View, outputs_of
+from qplug_fusion.traced.graph import Buffer, Call, GroupNorm, Layout, Pieces, Product, View, outputs_of
 from qplug_fusion.traced.lowering import Launch
-from qplug_kernels.formulas.formula import VECTOR, Codes, Rounding
+from qplug_kernels.formulas.formula import Codes, Rounding
 from qplug_kernels.formulas.launch import FormulaKernel
+from qplug_kernels.int8.cuda import Norm, group_norm
 from qplug_kernels.int8.weights import aligned
 from qplug_kernels.steps import Steps
 
@@ -80,6 +81,17 @@ class FormulaStep:
             kernel([tensors[buffer] for buffer in operands], output, codes)
 
 
+class GroupNormStep:
+    def __init__(self, buffer: Buffer, maker: GroupNorm) -> None:
+        self._buffer, self._maker = buffer, maker
+        self.reads = [maker.input.buffer]
+
+    def __call__(self, tensors: Tensors, like: Tensor) -> None:
+        if (norm := kernel_norm(self._maker, like)) is None:
+            raise StaleError
+        tensors[self._buffer] = group_norm(resolve(self._maker.input, tensors), norm)
+
+
 class ProductStep:
     """Layers that read one input, which `rounder` computes as codes if there is one.
 
@@ -90,8 +102,9 @@ class ProductStep:
         self._results, self._products, self._rounder = list(products), list(products.values()), rounder
         first = self._products[0]
         self._extras = [view for view in (first.addend, first.gain) if view is not None]
+        self._request = _request(self._products, codes=rounder is not None)
         self._is_laid_out = is_laid_out(first)
-        self._is_plain = first.is_bare and len(products) == 1 and rounder is None
+        self._is_plain = first.is_bare and len(products) == 1 and not (rounder or first.norm)
         self.reads = [
             *(rounder.reads if rounder else [first.input.buffer]),
             *(view.buffer for view in self._extras),
@@ -102,11 +115,13 @@ class ProductStep:
         if self._is_plain:
             outputs = first.layer(resolve(first.input, tensors))
         else:
-            fused = offer(self._products, like, codes=self._rounder is not None)
+            fused = self._request.ask(first.layer, like)
             if fused is None:
                 raise StaleError
             outputs = fused(*self._inputs(fused, tensors, like), *resolve(self._extras, tensors))
         for buffer, output in zip(self._results, outputs_of(outputs), strict=True):
+            if first.reshaped:
+                output = output.contiguous().as_strided(buffer.layout.shape, buffer.layout.strides)
             tensors[buffer] = _laid_out(output, buffer)
 
     def _inputs(self, fused: Any, tensors: Tensors, like: Tensor) -> list[Tensor]:
@@ -125,22 +140,38 @@ class ProductStep:
 
 def offer(products: Sequence[Product], like: Tensor, codes: bool = False) -> Callable[..., Any] | None:
     """What the first one's layer gives for running them as one."""
-    first, *others = products
+    first = products[0]
     shape = first.input.layout.shape
     is_unbatched = isinstance(first.layer, nn.Conv2d) and len(shape) != 4
     if first.input.buffer.dtype != like.dtype or 0 in shape or is_unbatched:
         return None
-    layers, gain = [each.layer for each in others], first.gain is not None
-    steps = Steps(others=layers, gain=gain, codes=codes, batch_norm=first.batch_norm, relu=first.relu)
-    return steps.ask(first.layer, like)
+    return _request(products, codes).ask(first.layer, like)
+
+
+def _request(products: Sequence[Product], codes: bool) -> Steps:
+    first, *others = products
+    return Steps(
+        norm=first.norm,
+        activation="silu" if first.silu else None,
+        others=[each.layer for each in others],
+        gate="gelu" if first.geglu else None,
+        gain=first.gain is not None,
+        codes=codes,
+        batch_norm=first.batch_norm,
+        relu=first.relu,
+    )
+
+
+def kernel_norm(norm: GroupNorm, like: Tensor) -> Norm | None:
+    """Describe the norm with the weights that it has now, or give `None` if the kernels cannot read those."""
+    return Norm.of(norm.module, like.dtype, like.device, norm.silu)
 
 
 def is_laid_out(product: Product) -> bool:
     """Whether a fused runner can read the product's input where it lies."""
     layout = product.input.layout
-    image = torch.empty_strided(layout.shape, layout.strides, device="meta")
-    is_image = isinstance(product.layer, nn.Conv2d) and image.is_contiguous(memory_format=torch.channels_last)
-    return (layout.is_contiguous or is_image) and layout.offset % VECTOR == 0
+    is_image = isinstance(product.layer, nn.Conv2d) and layout.is_channels_last
+    return (layout.is_contiguous or is_image) and layout.is_aligned
 
 
 def rounding_of(fused: Any) -> Rounding:

@@ -6,12 +6,13 @@ import warnings
 
 import pytest
 import torch
-from block_models import FAMILIES, build, fuse_on_the_cpu, output, programs
+from block_models import FAMILIES, build, described, fuse_on_the_cpu, output, programs
 from compiling import assert_compiles_cleanly
 from diffusers import hooks
 from peft import LoraConfig
 from tiny_models import relative_error
 from torch import nn
+from torch.nn import functional
 
 import qplug
 from qplug_fusion.traced import block, steps
@@ -270,6 +271,110 @@ def test_odd_arithmetic(place, between):
     x = torch.randn_like(call["x"])
     with torch.no_grad():
         assert relative_error(lone(x)[0] - x, Block.forward(lone, x)[0] - x) < 0.02
+
+
+def geglu(y, approximate="none"):
+    values, gates = y.chunk(2, -1)
+    return values * functional.gelu(gates, approximate=approximate)
+
+
+class Gated(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 128), nn.Linear(64, 64)
+        self.own_forward = forward
+
+    def forward(self, x):
+        return (self.own_forward(self, x),)
+
+
+def assert_fuses_as(expected, lone, x, place):
+    """The second call has other values than the recorded one. Return both models' results for it."""
+    for name, parameter in lone.named_parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * ("norm" in name)
+    blocks, x = nn.ModuleList([lone]).to(*place).eval(), x.to(*place)
+    qplug.quantize(blocks, "dense:protect=false" + (":kernel=reference" if place[0] == "cpu" else ""))
+    with torch.no_grad():
+        lone(x)
+        (fused,), (unfused,) = lone(1 - x), type(lone).own_class.forward(lone, 1 - x)
+    assert described(*programs(lone)) == expected
+    assert relative_error(fused.float(), unfused.float()) < (0.03 if x.is_cuda else 0.005)
+    return fused, unfused
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda b, x: b.down(geglu(b.up(b.norm(x)))) + x, ["LayerNorm linear geglu", "linear add"]),
+        (lambda b, x: b.down(geglu(b.up(x), "tanh")), ["linear", "formula linear"]),
+        (
+            lambda b, x: b.down(functional.gelu((y := b.up(x))[..., :64]) * y[..., 64:]),
+            ["linear", "formula linear"],
+        ),
+        (lambda b, x: geglu(b.up(x)) + x, ["linear geglu", "add"]),
+        (lambda b, x: b.down(b.norm(x * 2)), ["formula linear"]),
+        (lambda b, x: b.down(y := b.norm(x)) * y, ["formula linear", "formula"]),
+        (
+            lambda b, x: b.down(functional.layer_norm(x, [64], b.norm.weight, b.norm.bias, eps=1.0)),
+            ["formula linear"],
+        ),
+        (lambda b, x: b.down(b.norm(x)) * b.up(x)[..., :64], ["LayerNorm linear", "linear", "mul"]),
+        (lambda b, x: b.down(x).mT + x.flip(0).mT, ["flip", "linear add"]),
+    ],
+    ids=[
+        "geglu",
+        "tanh",
+        "gates first",
+        "sum",
+        "arithmetic",
+        "shared",
+        "epsilon",
+        "two readers",
+        "transposed",
+    ],
+)
+def test_what_a_linear_layer_takes_on(place, forward, expected):
+    assert_fuses_as(expected, Gated(forward), torch.randn(2, 64, 64), place)
+
+
+class Images(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.norm, self.wide, self.narrow = (
+            nn.GroupNorm(4, 64),
+            nn.Conv2d(64, 64, 3, padding=1),
+            nn.Conv2d(64, 64, 1),
+        )
+        self.row = nn.Parameter(torch.randn(2, 64, 1, 1))
+        self.own_forward = forward
+
+    def forward(self, x):
+        return (self.own_forward(self, x),)
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (
+            lambda b, x: b.narrow(x) + b.wide(functional.silu(b.norm(x), inplace=True)),
+            ["copy", "conv", "GroupNorm silu conv add", "copy"],
+        ),
+        (lambda b, x: b.wide(b.norm(x)) + b.row, ["copy", "GroupNorm conv shift", "copy"]),
+        (lambda b, x: b.wide(b.norm(x)) + b.row[:1], ["copy", "GroupNorm conv", "add", "copy"]),
+        (
+            lambda b, x: b.wide(y := functional.silu(b.norm(x))) + y,
+            ["copy", "GroupNorm silu", "conv add", "copy"],
+        ),
+        (lambda b, x: b.wide(b.norm(x).relu()), ["copy", "GroupNorm", "relu", "conv", "copy"]),
+        (lambda b, x: b.wide(b.norm(x[:, :, 1:])).flatten(1), ["copy", "GroupNorm conv", "copy"]),
+        (lambda b, x: b.norm(b.wide(x)).flip(2), ["conv", "copy", "GroupNorm", "copy", "flip"]),
+        (lambda b, x: b.wide(b.norm(x.flatten(2)).view_as(x)), ["GroupNorm", "conv"]),
+    ],
+    ids=["resnet", "rows", "one row", "shared", "relu", "slice", "other operator", "no image"],
+)
+def test_images_are_channels_last_within_a_block_and_leave_it_as_they_would(place, forward, expected):
+    fused, unfused = assert_fuses_as(expected, Images(forward), torch.randn(2, 64, 6, 5), place)
+    assert fused.stride() == unfused.stride()
 
 
 def test_a_wrong_program_is_dropped_with_a_warning(place, monkeypatch):
