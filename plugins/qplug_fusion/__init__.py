@@ -1,1 +1,1 @@
-"""Forwards for the blocks of known model families, which ask each layer's runner what it can fuse."""
+"""Quicker forwards for blocks and language models, which ask each layer's runner what it can fuse."""

@@ -19,18 +19,9 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def fuse_blocks(model: nn.Module) -> None:
     for block in list(_blocks(model)):
-        is_fused = isinstance(block, TracedBlock) or _has_own_fusion(block)
-        if not is_fused and any(getattr(layer, "fusable", False) for layer in block.modules()):
+        can_gain = any(getattr(layer, "fusable", False) for layer in block.modules())
+        if can_gain and not isinstance(block, TracedBlock):
             TracedBlock.mix_into(block)
-
-
-def _has_own_fusion(block: nn.Module) -> bool:
-    """Return whether the code for a UNet's blocks takes it on, which gains more."""
-    if "diffusers.models" not in sys.modules:
-        return False
-    from qplug_fusion.unet import FUSED_CLASSES
-
-    return isinstance(block, tuple(FUSED_CLASSES))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

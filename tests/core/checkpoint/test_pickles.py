@@ -71,7 +71,7 @@ def test_a_stored_pickle_gives_its_output_and_can_be_pickled_again(name):
     ]
 
 
-@pytest.mark.parametrize("case", [case for case in pickled_models.CASES if case not in ("unet", "graphed")])
+@pytest.mark.parametrize("case", [case for case in pickled_models.CASES if case != "graphed"])
 def test_a_new_pickle_names_only_the_stable_functions(case):
     model, _, _ = load(f"release-2/{case}")
     for _, layer, label in compressed_layers(model):
