@@ -1,16 +1,15 @@
-"""Runs 8-bit attention on Hopper, in three launches: the centers, the codes, and the attention itself."""
+"""Runs 8-bit attention on Hopper, after the passes that round its inputs."""
 
 from __future__ import annotations
 
-import ctypes
-import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qplug_kernels.attention.reference import TILE, empty_output
+from qplug_kernels.attention.reference import TILE
+from qplug_kernels.attention.rounding import SOURCES, Operands, Rounded, Sources, rounding_passes, stored_rows
+from qplug_kernels.formulas.formula import VECTOR
 from qplug_kernels.runtime import (
     ELEMENT_TYPES,
     KernelSpec,
@@ -21,27 +20,12 @@ from qplug_kernels.runtime import (
     load_kernel,
     wgmma_function,
 )
-from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, structure
+from qplug_kernels.runtime.params import ceil_div, integers, pointers, structure
 
-_SOURCES = Path(__file__).with_name("cuda")
-_VECTOR = 8
-_Source = structure(
-    "Source",
-    pointers("data"),
-    [(name, ctypes.c_int64) for name in ("sample_stride", "head_stride", "token_stride")],
-    integers("heads tokens"),
-)
-_Rounded = structure("Rounded", pointers("queries keys values query_scales tile_scales centers"))
-_RoundParams = structure(
-    "RoundParams",
-    [("sources", _Source * 3), ("rounded", _Rounded)],
-    integers("batch"),
-    floats("query_factor"),
-)
 _AttendParams = structure(
     "AttendParams",
     [(name, TensorMapField) for name in ("queries", "keys", "values")],
-    [("rounded", _Rounded)],
+    [("rounded", Rounded)],
     pointers("output"),
     integers("batch heads sharing query_count key_count"),
 )
@@ -64,19 +48,13 @@ class Block:
     def spec(self, width: int, dtype: torch.dtype) -> KernelSpec:
         products = "".join(
             wgmma_function(f"{verb}_scores", TILE, "s8", overwrites=first)
-            + wgmma_function(
-                f"{verb}_sums", width, "s8", a_in_registers=True, a_operand="u8", overwrites=first
-            )
+            + wgmma_function(f"{verb}_sums", width, "u8", a_in_registers=True, overwrites=first)
             for verb, first in (("start", True), ("add_to", False))
         )
         sizes = {"HEAD_WIDTH": width, "TEAMS": self.teams, "STAGES": self.stages}
         return KernelSpec.of(
-            _SOURCES / "attend.cu", "attend_int8", products, ELEMENT=ELEMENT_TYPES[dtype], **sizes
+            SOURCES / "attend.cu", "attend_int8", products, ELEMENT=ELEMENT_TYPES[dtype], **sizes
         )
-
-
-def rounding_spec(entry: str, width: int, dtype: torch.dtype) -> KernelSpec:
-    return KernelSpec.of(_SOURCES / "round.cu", entry, ELEMENT=ELEMENT_TYPES[dtype], HEAD_WIDTH=width)
 
 
 _DEFAULT_BLOCK = Block()
@@ -85,38 +63,51 @@ _cache: PlanCache[_Plan] = PlanCache()
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, block: Block = _DEFAULT_BLOCK) -> Tensor:
     """Compute what `reference.attend` does, for FP16 or BF16 tensors with heads of 64 or 128."""
-    call = (query.shape, key.shape, query.dtype, query.device, block)
-    plan = _cache.plans.get(call) or _cache.add(call, _Plan(query, key, block))
-    return plan.run([_in_vectors(each) for each in (query, key, value)], scale)
+    tensors = [_in_vectors(each) for each in (query, key, value)]
+    call = (query.shape, key.shape, query.dtype, query.device, block, *map(Tensor.stride, tensors))
+    plan = _cache.plans.get(call) or _cache.add(
+        call, _Plan([[stored_rows(each)] for each in tensors], query.dtype, query.device, block)
+    )
+    return plan.run([[[each]] for each in tensors], scale)
+
+
+class AttentionKernel:
+    """Attends over what three formulas give, which are never stored as floats. The result is [B, H, L, D]."""
+
+    def __init__(self, sources: Sources, dtype: torch.dtype) -> None:
+        self._sources, self._dtype = sources, dtype
+        self._cache: PlanCache[_Plan] = PlanCache()
+
+    def __call__(self, operands: Operands, scale: float) -> Tensor:
+        device = operands[0][0][0].device
+        plan = self._cache.plans.get(device) or self._cache.add(
+            device, _Plan(self._sources, self._dtype, device, _DEFAULT_BLOCK)
+        )
+        return plan.run(operands, scale)
 
 
 def _in_vectors(tensor: Tensor) -> Tensor:
     """Give the tensor, or a copy of it, so that a kernel can read 8 channels at a time."""
     *strides, last = tensor.stride()
-    if last == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % _VECTOR for stride in strides):
+    if last == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % VECTOR for stride in strides):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _Plan:
-    def __init__(self, query: Tensor, key: Tensor, block: Block) -> None:
-        (batch, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
+    def __init__(self, sources: Sources, dtype: torch.dtype, device: torch.device, block: Block) -> None:
+        query, key, _ = (stretches[0] for stretches in sources)
+        batch, queries, keys = query.outer, query.all_tokens, key.all_tokens
+        heads, key_heads = (rows.formula.segments[0].heads for rows in (query, key))
+        width = query.formula.segments[0].head_width
+        self._shape, self._dtype = (batch, queries, heads, width), dtype
         query_rows, tiles = batch * heads * queries, batch * key_heads * ceil_div(keys, TILE)
         # In the order of `Rounded`'s fields.
         sizes = (query_rows * width, *[tiles * TILE * width] * 2, query_rows * 4, tiles * 8)
         self._bytes = (*sizes, batch * key_heads * 3 * width * 4)
 
-        def rounding(entry: str, grid: tuple[int, int, int]) -> Launch:
-            kernel = load_kernel(rounding_spec(entry, width, query.dtype), query.device)
-            launch = Launch(kernel, _RoundParams, grid, block=2 * width, overlap=True)
-            launch.params.batch = batch
-            return launch
-
-        self._roundings = (
-            rounding("find_centers", (batch * key_heads, 1, 1)),
-            rounding("round_tiles", (batch * heads, ceil_div(max(queries, keys), TILE), 3)),
-        )
-        kernel = load_kernel(block.spec(width, query.dtype), query.device)
+        self._roundings = rounding_passes(sources, device)
+        kernel = load_kernel(block.spec(width, dtype), device)
         self._attention = launch = Launch(
             kernel,
             _AttendParams,
@@ -139,16 +130,13 @@ class _Plan:
             rows_of("values", TILE, tiles * width, width),
         )
 
-    def run(self, sources: list[Tensor], scale: float) -> Tensor:
-        output = empty_output(sources[0])
+    def run(self, operands: Operands, scale: float) -> Tensor:
+        output = operands[0][0][0].new_empty(self._shape, dtype=self._dtype).transpose(1, 2)
         buffers = [output.new_empty(size, dtype=torch.uint8) for size in self._bytes]
         addresses = [buffer.data_ptr() for buffer in buffers]
-        rounded = _Rounded(*addresses)
-        described = tuple(_Source(each.data_ptr(), *each.stride()[:3], *each.shape[1:3]) for each in sources)
-        for launch in self._roundings:
-            params = launch.params
-            params.sources, params.rounded, params.query_factor = described, rounded, scale / math.log(2)
-            launch()
+        rounded = Rounded(*addresses)
+        for rounding in self._roundings:
+            rounding(operands, rounded, scale)
         for tensor_map, address in zip(self._maps, addresses, strict=False):
             tensor_map.point_at(address)
         self._attention.params.rounded, self._attention.params.output = rounded, output.data_ptr()

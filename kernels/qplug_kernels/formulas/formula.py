@@ -23,7 +23,7 @@ class Term:
     "even", "odd": that column of each pair of an operand, whose number is the argument.
     "constant": the constant of that number.
     "row_mean", "head_mean": the mean of two terms over the segment, or over each head.
-    Any other is a function of formula.cu and of reference.py, applied to each value.
+    Any other is a function of formula.cuh and of reference.py, applied to each value.
     """
 
     operation: str

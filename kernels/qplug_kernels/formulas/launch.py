@@ -8,11 +8,12 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from qplug_kernels.formulas.formula import Codes, Rows
-from qplug_kernels.formulas.source import formula_spec, row_share
+from qplug_kernels.formulas.source import formula_spec, input_counts, row_share
 from qplug_kernels.runtime import Launch, PlanCache, load_kernel
 from qplug_kernels.runtime.params import address_of, ceil_div, integers, pointers, structure
 
@@ -20,14 +21,36 @@ _Place = structure("Place", pointers("data"), [(name, ctypes.c_int64) for name i
 
 
 @functools.cache
-def _params(operands: int, constants: int) -> type[ctypes.Structure]:
+def inputs_type(operands: int, constants: int) -> type[ctypes.Structure]:
+    return structure("Inputs", [("operands", _Place * operands), ("constants", ctypes.c_float * constants)])
+
+
+@functools.cache
+def _params(inputs: type[ctypes.Structure]) -> type[ctypes.Structure]:
     return structure(
         "FormulaParams",
-        [("operands", _Place * max(operands, 1)), ("output", _Place)],
+        [("inputs", inputs), ("output", _Place)],
         pointers("codes scales input_scale"),
         integers("outer tokens all_tokens"),
-        [("constants", ctypes.c_float * max(constants, 1))],
     )
+
+
+class Places:
+    """Fills in a launch's `Inputs`, and the `Place` of its output if there is one, but for the addresses."""
+
+    def __init__(self, rows: Rows, inputs: Any, output: Any = None) -> None:
+        formula = rows.formula
+        inputs.constants[: len(rows.constants)] = rows.constants
+        tensors = list(zip(inputs.operands, formula.operands, rows.places, strict=False))
+        if formula.output and rows.output:
+            tensors.append((output, formula.output, rows.output))
+        for field, _, place in tensors:
+            field.outer, field.token, field.head = place.outer, place.token, place.head
+        self._fields = [(field, place.offset * operand.dtype.itemsize) for field, operand, place in tensors]
+
+    def point_at(self, tensors: Sequence[Tensor]) -> None:
+        for (field, offset), tensor in zip(self._fields, tensors, strict=True):
+            field.data = tensor.data_ptr() + offset
 
 
 class FormulaKernel:
@@ -48,25 +71,17 @@ class _Plan:
         formula, share = rows.formula, row_share(rows.formula)
         self._launch = Launch(
             load_kernel(formula_spec(formula), like.device),
-            _params(len(formula.operands), formula.constant_count),
+            _params(inputs_type(*input_counts([formula]))),
             grid=ceil_div(rows.outer * rows.tokens, share.rows),
             block=share.threads * share.rows,
             overlap=True,
         )
         params = self._launch.params
         params.outer, params.tokens, params.all_tokens = rows.outer, rows.tokens, rows.all_tokens
-        params.constants[: len(rows.constants)] = rows.constants
-        self._first_token = rows.first_token
-        tensors = list(zip(params.operands, formula.operands, rows.places, strict=True))
-        if formula.output and rows.output:
-            tensors.append((params.output, formula.output, rows.output))
-        for field, _, place in tensors:
-            field.outer, field.token, field.head = place.outer, place.token, place.head
-        self._fields = [(field, place.offset * operand.dtype.itemsize) for field, operand, place in tensors]
+        self._first_token, self._places = rows.first_token, Places(rows, params.inputs, params.output)
 
     def run(self, tensors: Sequence[Tensor], codes: Codes | None) -> None:
-        for (field, offset), tensor in zip(self._fields, tensors, strict=True):
-            field.data = tensor.data_ptr() + offset
+        self._places.point_at(tensors)
         if codes is not None:
             params = self._launch.params
             params.codes = codes.values.data_ptr() + self._first_token * codes.values.shape[-1]

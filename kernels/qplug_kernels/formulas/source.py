@@ -1,8 +1,9 @@
-"""Writes the part of `formula.cu` that is a formula's own."""
+"""Writes the part of a kernel that is a formula's own."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,21 +61,34 @@ def formula_spec(formula: Formula) -> KernelSpec:
     return KernelSpec.of(
         Path(__file__).with_name("formula.cu"),
         "formula",
-        _source(formula, share),
-        ROW_THREADS=share.threads,
-        ROW_VECTORS=sum(share.vectors),
-        BLOCK_THREADS=share.threads * share.rows,
-        OPERANDS=max(len(formula.operands), 1),
-        CONSTANTS=max(formula.constant_count, 1),
-        COLUMNS=formula.width,
+        formula_function("compute", formula, share),
+        **formula_macros([formula], share, share.threads * share.rows),
         ROUND=rounding is not None,
-        CODES_ONLY=formula.output is None,
         SMOOTH=rounding is not None and rounding.smooth,
         ROTATE=rounding is not None and rounding.rotate,
     )
 
 
-def _source(formula: Formula, share: Share) -> str:
+def input_counts(formulas: Sequence[Formula]) -> tuple[int, int]:
+    """Give the numbers of operands and of constants for which a kernel with these formulas has room."""
+    return max(len(each.operands) for each in formulas), max(1, *(each.constant_count for each in formulas))
+
+
+def formula_macros(formulas: Sequence[Formula], share: Share, block_threads: int) -> dict[str, int]:
+    """Give the macros of `formula.cuh`, for formulas of one width."""
+    operands, constants = input_counts(formulas)
+    return {
+        "ROW_THREADS": share.threads,
+        "ROW_VECTORS": sum(share.vectors),
+        "BLOCK_THREADS": block_threads,
+        "OPERANDS": operands,
+        "CONSTANTS": constants,
+        "COLUMNS": formulas[0].width,
+        "CODES_ONLY": all(each.output is None for each in formulas),
+    }
+
+
+def formula_function(function: str, formula: Formula, share: Share) -> str:
     """All loads come first and all stores last, so that the loads are in flight together."""
     types, loads, terms, stores = [], [], [], []
     column = vector = 0
@@ -89,17 +103,17 @@ def _source(formula: Formula, share: Share) -> str:
         ):
             kind = _operand_type(formula.operands[number])
             loads.append(
-                f"const auto s{index}x{number} = {name}::load<{kind}>(params.operands[{number}], row);"
+                f"const auto s{index}x{number} = {name}::load<{kind}>(inputs.operands[{number}], row);"
             )
         for number, term in enumerate(segment.terms):
             terms.append(f"const auto s{index}t{number} = {_expression(term, index)};")
         results = f"s{index}t{segment.even}, s{index}t{segment.odd}"
         stores.append(f"{name}::keep({results}, share);")
         if formula.output:
-            stores.append(f"{name}::store<{_operand_type(formula.output)}>(share, params.output, row);")
+            stores.append(f"{name}::store<{_operand_type(formula.output)}>(share, output, row);")
     body = "\n  ".join([*types, *loads, *terms, *stores])
-    signature = "DEVICE void compute(const Params& params, Row row, float* scratch, RowShare& share)"
-    return f"{signature} {{\n  {body}\n}}\n"
+    parameters = "const Inputs& inputs, const Place& output, Row row, float* scratch, RowShare& share"
+    return f"DEVICE void {function}({parameters}) {{\n  {body}\n}}\n"
 
 
 def _operand_type(operand: Operand) -> str:
@@ -111,7 +125,7 @@ def _expression(term: Term, segment: int) -> str:
     if term.operation in ("even", "odd"):
         return f"s{segment}x{term.arguments[0]}.{term.operation}"
     if term.operation == "constant":
-        return f"S{segment}::filled(params.constants[{term.arguments[0]}])"
+        return f"S{segment}::filled(inputs.constants[{term.arguments[0]}])"
     arguments = ", ".join(f"s{segment}t{number}" for number in term.arguments)
     if term.operation.endswith("_mean"):
         return f"S{segment}::{term.operation}({arguments}, scratch)"

@@ -8,21 +8,20 @@ from typing import Literal
 def wgmma_function(
     name: str,
     columns: int,
-    operand: Literal["s8", "f16", "bf16"],
+    operand: Literal["s8", "u8", "f16", "bf16"],
     sparse: bool = False,
     a_in_registers: bool = False,
-    a_operand: Literal["u8"] | None = None,
     overwrites: bool = False,
 ) -> str:
     """The source of `name(sums, a, b, accumulate[, positions])`, for a kernel's `generated.cuh`.
 
     It multiplies 64 rows of A by `columns` rows of B, both K-major in shared memory and given by descriptor,
-    over 32 bytes of A's rows. `sums` is `int` (for "s8") or `float` `[columns / 2]`. With `sparse`, A is 2:4
+    over 32 bytes of A's rows. `sums` is `[columns / 2]`, of `int` for 8 bits. With `sparse`, A is 2:4
     compressed and B's rows are 64 bytes long. With `a_in_registers`, `a` is a thread's `u32[4]` as for `mma`.
-    `a_operand` makes A unsigned beside a signed B. A function that `overwrites` takes no `accumulate`. The
-    compiler then knows that it reads no sums, so they need no first values.
+    A function that `overwrites` takes no `accumulate`. The compiler then knows that it reads no sums, so they
+    need no first values.
     """
-    integer = operand == "s8"
+    integer = operand in ("s8", "u8")
     count = columns // 2
     depth = (32 if integer else 16) * (2 if sparse else 1)
     sum_type, ptx_type, constraint = ("int", "s32", "r") if integer else ("float", "f32", "f")
@@ -37,7 +36,7 @@ def wgmma_function(
     a = ", ".join(f"%{index}" for index in range(count, b))
     instruction = (
         f"wgmma.mma_async{'.sp' if sparse else ''}.sync.aligned.m64n{columns}k{depth}"
-        f".{ptx_type}.{a_operand or operand}.{operand} {{{registers}}}, "
+        f".{ptx_type}.{operand}.{operand} {{{registers}}}, "
         f"{f'{{{a}}}' if a_in_registers else a}, %{b}, "
         + (f"%{b + 2}, 0, " if sparse else "")
         # Floating-point forms also take the operands' signs, and whether each in memory is transposed.

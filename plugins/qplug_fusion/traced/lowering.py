@@ -68,6 +68,16 @@ def lower(
     return min(plans, key=lambda plan: len(_leftovers(plan, stored)), default=None)
 
 
+def lower_heads(view: View, stored: Collection[Buffer]) -> list[Launch] | None:
+    """Formulas that give a [B, H, L, D] to a kernel that walks over it in that shape, or `None`."""
+    (batch, heads, tokens, width), (outer, head, token, channel) = view.layout.shape, view.layout.strides
+    walk = Layout((batch, tokens, heads, width // 2), (outer, token, head, 2 * channel), view.layout.offset)
+    try:
+        return _Lowering(view.buffer, stored, False, None, tokens).launches(walk, 0)
+    except NotInlinedError:
+        return None
+
+
 def _leftovers(plan: list[Launch], stored: Collection[Buffer]) -> set[Buffer]:
     """The arithmetic that would need kernels of its own."""
     return {each for launch in plan for each in launch.operands if is_arithmetic(each) and each not in stored}

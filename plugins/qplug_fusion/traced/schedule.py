@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from qplug_fusion.traced.attention import attention_step, takes_formulas
 from qplug_fusion.traced.epilogues import absorb_epilogues
 from qplug_fusion.traced.expressions import is_arithmetic, is_elementwise
 from qplug_fusion.traced.graph import Buffer, Call, Graph, GroupNorm, Pieces, Product, View
@@ -72,7 +73,7 @@ class _Scheduler:
             if isinstance(maker, Product):
                 self._readers[maker.input][buffer] = maker
                 self._stored |= {view.buffer for view in maker.reads[self._offers_codes([maker]) :]}
-            elif maker and not is_arithmetic(buffer):
+            elif maker and not (is_arithmetic(buffer) or takes_formulas(maker)):
                 self._stored |= {view.buffer for view in maker.reads}
         for view in graph.returned:
             self._make(view.buffer)
@@ -85,7 +86,7 @@ class _Scheduler:
             self._add_products(self._companions(buffer, maker))
         elif isinstance(maker, GroupNorm):
             self._add(GroupNormStep(buffer, maker), [buffer])
-        elif step := self._formula(buffer):
+        elif step := self._formula(buffer) or attention_step(buffer, self._stored):
             self._add(step, [buffer])
         elif isinstance(maker, Pieces):
             self._add(CopyStep(buffer, maker), [buffer])

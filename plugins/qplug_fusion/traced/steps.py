@@ -50,7 +50,7 @@ class CallStep:
         result = call.function(*resolve(call.args, tensors), **kwargs)
         leaves = outputs_of(result)
         for index, buffer in call.results.items():
-            tensors[buffer] = _laid_out(leaves[index], buffer)
+            tensors[buffer] = laid_out(leaves[index], buffer)
 
 
 class CopyStep:
@@ -122,7 +122,7 @@ class ProductStep:
         for buffer, output in zip(self._results, outputs_of(outputs), strict=True):
             if first.reshaped:
                 output = output.contiguous().as_strided(buffer.layout.shape, buffer.layout.strides)
-            tensors[buffer] = _laid_out(output, buffer)
+            tensors[buffer] = laid_out(output, buffer)
 
     def _inputs(self, fused: Any, tensors: Tensors, like: Tensor) -> list[Tensor]:
         view = self._products[0].input
@@ -182,7 +182,7 @@ def _empty(buffer: Buffer, like: Tensor) -> Tensor:
     return like.new_empty_strided(buffer.layout.shape, buffer.layout.strides, dtype=buffer.dtype)
 
 
-def _laid_out(tensor: Tensor, buffer: Buffer) -> Tensor:
+def laid_out(tensor: Tensor, buffer: Buffer) -> Tensor:
     """Views and kernels go by the recorded strides, which a fused layer or a pure operator need not keep."""
     layout = buffer.layout
     if tensor.storage_offset() == layout.offset and (

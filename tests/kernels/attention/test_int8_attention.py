@@ -9,7 +9,7 @@ from compiling import H100, assert_compiles_cleanly
 from tiny_models import relative_error
 from torch.nn import functional
 
-from qplug_kernels.attention import launch, reference
+from qplug_kernels.attention import launch, reference, rounding
 from qplug_kernels.attention.dispatch import HEAD_WIDTHS
 from qplug_kernels.runtime import compile_kernel
 
@@ -139,7 +139,8 @@ def test_the_kernel_follows_the_reference(shape, block):
     ("width", "dtype"), list(zip(HEAD_WIDTHS, (torch.half, torch.bfloat16), strict=True))
 )
 def test_the_kernels_compile(width, dtype):
-    assert_compiles_cleanly(launch.rounding_spec("round_tiles", width, dtype), "sm_90a")
+    formulas = [rounding.stored_rows(each).formula for each in inputs(width=width, dtype=dtype)]
+    assert_compiles_cleanly(rounding.rounding_spec("round_tiles", formulas), "sm_90a")
     for block in BLOCKS:
         spec = block.spec(width, dtype)
         assert_compiles_cleanly(spec, "sm_90a")

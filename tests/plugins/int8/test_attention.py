@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import qplug
 from qplug_fusion.traced import steps
+from qplug_fusion.traced.attention import AttentionStep
 from qplug_kernels.attention import dispatch, reference
 
 pytestmark = pytest.mark.filterwarnings("error:.*unfused", "error:attention=int8", "ignore:.*no smaller")
@@ -176,9 +177,9 @@ def test_a_fused_block_replays_it(device, monkeypatch):
     assert torch.equal(output(rounded, call), first)
     assert 0 < relative_error(first, output(plain, call)) < 0.02
     for program in programs(rounded):
-        assert "int8_attention" in [
-            step._call.name for step in program.steps if isinstance(step, steps.CallStep)
-        ]
+        calls = [step._call.name for step in program.steps if isinstance(step, steps.CallStep)]
+        takes_formulas = any(isinstance(step, AttentionStep) for step in program.steps)
+        assert ("int8_attention" in calls, takes_formulas) == (device == "cpu", device == "cuda")
     assert len(programs(rounded)) == 2
     assert f"int8 attention ({'reference' if device == 'cpu' else 'sm90'})" in attention_in(summary)
     if device == "cuda":

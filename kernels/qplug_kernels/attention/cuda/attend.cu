@@ -21,6 +21,9 @@ constexpr int DEPTH = 32;
 // The sums may stay in units of a peak that later ones exceed by 2 to this power, since FP32 has the range.
 constexpr float MAX_EXCESS = 24;
 constexpr float LOWEST = -3e38f;
+// The bits of a sum of values are those of a denormal float, which needs no conversion and is 2^-149 times as large.
+// Its factor makes up for a part of that, and the end of the job for the rest.
+constexpr float FACTOR_GAIN = 0x1p64f, RESULT_GAIN = 0x1p85f;
 
 struct Params {
   TensorMap queries, keys, values;
@@ -55,8 +58,8 @@ struct Barriers {
 
 // The next job's queries arrive while this one's are in use.
 struct Storage {
-  i8 keys[STAGES][TILE_BYTES], values[STAGES][TILE_BYTES];
-  i8 queries[2][BLOCK_QUERIES * HEAD_WIDTH];
+  u8 keys[STAGES][TILE_BYTES], values[STAGES][TILE_BYTES];
+  u8 queries[2][BLOCK_QUERIES * HEAD_WIDTH];
   Barriers<STAGES> tile_barriers;
   Barriers<2> query_barriers;
 };
@@ -120,21 +123,29 @@ DEVICE int top_score(const Scores& scores, int row) {
   return over_quad(top, [](int a, int b) { return max(a, b); });
 }
 
-// Gives a word whose low byte is 255 * 2^((score - top) * step), rounded. It uses no conversion instruction: a whole
-// number below 2^23 that is added to 2^23 is that float's mantissa. The product of 2^23 and the step is exact, so the
-// exponent is never above 0, however large the scores are.
-DEVICE u32 weight_of(int score, int top, float step) {
+// Rounds a row's weights, of which the largest is about 255, and gives the exponent of 2 that 255 then stands for.
+//
+// The instructions that a score takes are what limits the kernel, so none is spent on converting. A whole number below
+// 2^23 that is added to 2^23 is that float's mantissa. And a multiple of 2^-24 in FP16 is a code in its low byte, so
+// one instruction rounds two weights.
+DEVICE float round_weights(Weights& weights, const Scores& scores, int row, float exact_step) {
   constexpr float SHIFT = 8388608.0f;
-  const float shifted_distance = __int_as_float(__float_as_int(SHIFT) + top - score);
-  return __float_as_uint(fmaf(exp2_roughly(fmaf(shifted_distance, -step, SHIFT * step)), 255.0f, SHIFT));
-}
-
-DEVICE void round_weights(Weights& weights, const Scores& scores, int row, int top, float step) {
+  constexpr float TOP_EXPONENT = -16.0056466f;  // of 255 * 2^-24
+  const int top = top_score(scores, row);
+  // A larger step would leave the bias no room for the top exponent. The codes' own error is hundreds of steps.
+  const float step = fminf(exact_step, 1.0f);
+  // The product is exact and the sum rounds down, so that no weight passes 255, however large the scores are.
+  const float bias = __fadd_rd(SHIFT * step, TOP_EXPONENT);
 #pragma unroll
   for (int run = 0; run < TILE / 16; run++) {
-    auto at = [&](int offset) { return weight_of(scores[8 * run + 2 * row + offset], top, step); };
-    weights[run / 2][run % 2 * 2 + row] = low_bytes(at(0), at(1), at(4), at(5));
+    auto at = [&](int offset) {
+      const float shifted_distance = __int_as_float(__float_as_int(SHIFT) + top - scores[8 * run + 2 * row + offset]);
+      return exp2_roughly(fmaf(shifted_distance, -step, bias));
+    };
+    weights[run / 2][run % 2 * 2 + row] =
+        __byte_perm(pack_pair<Half>(at(0), at(1)), pack_pair<Half>(at(4), at(5)), 0x6420);
   }
+  return fmaf(float(top), exact_step, TOP_EXPONENT - fmaf(SHIFT, -step, bias));
 }
 
 DEVICE void drop_weights_from(Weights& weights, int keys) {
@@ -147,17 +158,18 @@ DEVICE void drop_weights_from(Weights& weights, int keys) {
   }
 }
 
-DEVICE float sum_of_weights(const Weights& weights, int row) {
+DEVICE u32 sum_of_weights(const Weights& weights, int row) {
   u32 sum = 0;
 #pragma unroll
   for (int run = 0; run < TILE / 16; run++) sum = __dp4a(weights[run / 2][run % 2 * 2 + row], 0x01010101u, sum);
-  return float(sum);
+  return sum;
 }
 
 // A thread's part of the results so far, in units of 2^level.
 struct Totals {
   float values[HEAD_WIDTH / 2] = {};
   float weights[2] = {};
+  float offsets[2] = {};  // what a code of 1 in every value would have added
   float level[2] = {LOWEST, LOWEST};
 
   // After the first tile this seldom has work to do.
@@ -167,7 +179,7 @@ struct Totals {
     for (int row = 0; row < 2; row++) {
       const float raised = fmaxf(level[row], peaks[row]), factor = exp2_roughly(level[row] - raised);
       level[row] = raised;
-      weights[row] *= factor;
+      weights[row] *= factor, offsets[row] *= factor;
 #pragma unroll
       for (int i = 2 * row; i < HEAD_WIDTH / 2; i += 4) values[i] *= factor, values[i + 1] *= factor;
     }
@@ -187,23 +199,20 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   wgmma_wait<0>();
   pin_registers(scores);
 
-  const int tops[2] = {top_score(scores, 0), top_score(scores, 1)};
   Weights weights;
   float peaks[2];
 #pragma unroll
-  for (int row = 0; row < 2; row++) {
-    const float step = query_scales[row] * scales.key;
-    round_weights(weights, scores, row, tops[row], step);
-    peaks[row] = __fmul_rn(float(tops[row]), step);
-  }
+  for (int row = 0; row < 2; row++) peaks[row] = round_weights(weights, scores, row, query_scales[row] * scales.key);
   if (keys < TILE) drop_weights_from(weights, keys);
   totals.make_room(peaks);
   float factors[2];
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     const float share = exp2_roughly(peaks[row] - totals.level[row]);
-    totals.weights[row] += share * sum_of_weights(weights, row);
-    factors[row] = share * scales.value;
+    const u32 sum = sum_of_weights(weights, row);
+    factors[row] = share * (scales.value * FACTOR_GAIN);
+    totals.weights[row] += share * float(sum);
+    totals.offsets[row] += factors[row] * __uint_as_float(sum);
   }
 
   const u64 values = matrix_descriptor<TILE>(value_codes);
@@ -219,7 +228,7 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   pin_registers(sums);
 #pragma unroll
   for (int i = 0; i < HEAD_WIDTH / 2; i++)
-    totals.values[i] = fmaf(float(sums[i]), factors[i / 2 % 2], totals.values[i]);
+    totals.values[i] = fmaf(__int_as_float(sums[i]), factors[i / 2 % 2], totals.values[i]);
 }
 
 // The thread's first row, within the head.
@@ -227,7 +236,13 @@ DEVICE int own_query(const Job& job) { return job.first_query + threadIdx.x / 32
 
 DEVICE void write_results(const Params& params, const Job& job, const Totals& totals) {
   const Centers& centers = params.rounded.centers[job.head / params.sharing];
-  const float factors[2] = {1.0f / over_quad(totals.weights[0], Sum{}), 1.0f / over_quad(totals.weights[1], Sum{})};
+  float factors[2], offsets[2];
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    factors[row] = RESULT_GAIN / over_quad(totals.weights[row], Sum{});
+    offsets[row] = VALUE_OFFSET * over_quad(totals.offsets[row], Sum{});
+  }
+  auto result = [&](int i) { return (totals.values[i] - offsets[i / 2 % 2]) * factors[i / 2 % 2]; };
   const int first_channel = threadIdx.x % 4 * 2;
   // All loads come before the first store, which each later one would otherwise have to wait for.
   u32 pairs[2][HEAD_WIDTH / 8];
@@ -237,8 +252,8 @@ DEVICE void write_results(const Params& params, const Job& job, const Totals& to
     const float2 spread = *reinterpret_cast<const float2*>(centers.value_spread + first_channel + 8 * i);
 #pragma unroll
     for (int row = 0; row < 2; row++)
-      pairs[row][i] = pack_pair<ELEMENT>(totals.values[4 * i + 2 * row] * factors[row] * spread.x + mean.x,
-                                         totals.values[4 * i + 2 * row + 1] * factors[row] * spread.y + mean.y);
+      pairs[row][i] = pack_pair<ELEMENT>(result(4 * i + 2 * row) * spread.x + mean.x,
+                                         result(4 * i + 2 * row + 1) * spread.y + mean.y);
   }
 #pragma unroll
   for (int row = 0; row < 2; row++) {

@@ -1,19 +1,23 @@
 // Rounds queries, keys and values for attend.cu. A block holds a tile of one head in its registers.
 //
-// Macros: ELEMENT, HEAD_WIDTH.
-#include "int8_codes.cuh"
+// It computes that tile from a formula, so the norm, the rotary embedding and the joining of text and image that come
+// before attention take no pass of their own. generated.cuh has the three formulas.
+//
+// Macros: HEAD_WIDTH, and those of formula.cuh.
+#include "formula.cuh"
+#include "generated.cuh"
 #include "rounded.cuh"
 
-constexpr int THREADS = 2 * HEAD_WIDTH;
-constexpr int ROW_THREADS = HEAD_WIDTH / VECTOR;
-// Each thread holds VECTOR channels of VECTOR tokens.
-constexpr int TOKEN_GROUPS = TILE / VECTOR;
+// Each thread holds VECTOR channels of ROWS tokens. Neighbouring lanes hold a token, as the rotation needs.
+constexpr int TOKEN_GROUPS = BLOCK_THREADS / ROW_THREADS;
+constexpr int ROWS = TILE / TOKEN_GROUPS;
 constexpr float MIN_SPREAD_SHARE = 0.125f;
 
+// A stretch of a tensor's tokens. Those of keys and values begin where a tile does.
 struct Source {
-  const ELEMENT* data;
-  i64 sample_stride, head_stride, token_stride;
+  Inputs inputs;
   int heads, tokens;
+  int first_token, all_tokens;
 };
 
 struct Params {
@@ -23,52 +27,44 @@ struct Params {
   float query_factor;  // makes a score an exponent of 2
 };
 
-using Share = float[VECTOR][VECTOR];
+using Share = float[ROWS][VECTOR];
 
-// Where a thread's share of a tile begins.
-struct Corner {
-  int token, channel;
-};
+DEVICE int own_token() { return threadIdx.x / ROW_THREADS * ROWS; }
+DEVICE int own_channel() { return threadIdx.x % ROW_THREADS * VECTOR; }
 
-// Neighbouring lanes hold a row, as the rotation needs.
-DEVICE Corner along_rows() {
-  return {int(threadIdx.x) / ROW_THREADS * VECTOR, int(threadIdx.x) % ROW_THREADS * VECTOR};
-}
-
-// A warp holds 64 tokens of 32 channels, so that it reads 64 bytes of a token and writes 64 of a channel.
-DEVICE Corner along_columns() {
-  const int thread = threadIdx.x;
-  return {(thread / HEAD_WIDTH * 8 + thread % 8) * VECTOR, thread % HEAD_WIDTH / 8 * VECTOR};
-}
-
-template <class Token>
-DEVICE void load_share(Share& share, const Source& source, int head, Corner corner, Token token_at) {
-  const ELEMENT* first =
-      source.data + head / source.heads * source.sample_stride + head % source.heads * source.head_stride;
+template <auto COMPUTE, class Token>
+DEVICE void compute_share(Share& share, const Source& source, int head, Token token_at) {
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++) {
-    const ELEMENT* address = first + token_at(corner.token + row) * source.token_stride + corner.channel;
-    const Vector<float> loaded = widened(load_vector<true>(address, VECTOR));
+  for (int row = 0; row < ROWS; row++) {
+    RowShare computed;
+    const Row place{head / source.heads, token_at(own_token() + row), true, head % source.heads};
+    COMPUTE(source.inputs, {}, place, nullptr, computed);
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) share[row][i] = loaded.values[i];
+    for (int i = 0; i < VECTOR; i++) share[row][i] = computed.values[0][i];
   }
 }
 
 // The last token fills up the last tile.
-DEVICE void load_tile(Share& share, const Source& source, int head, int tile, Corner corner) {
-  load_share(share, source, head, corner, [&](int token) { return min(tile * TILE + token, source.tokens - 1); });
+template <auto COMPUTE>
+DEVICE void compute_tile(Share& share, const Source& source, int head, int tile) {
+  compute_share<COMPUTE>(share, source, head, [&](int token) { return min(tile * TILE + token, source.tokens - 1); });
 }
 
 // ---- Centers
 
-// Gives thread c, and thread HEAD_WIDTH + c, the mean of channel c over the tile.
-DEVICE float channel_mean(const Share& share, Corner corner, float (&sums)[TOKEN_GROUPS][HEAD_WIDTH]) {
+template <auto COMPUTE>
+DEVICE void compute_sample(Share& share, const Source& source) {
+  compute_share<COMPUTE>(share, source, blockIdx.x, [&](int token) { return int(i64(token) * source.tokens / TILE); });
+}
+
+// Gives thread t the mean of channel t % HEAD_WIDTH over the tile.
+DEVICE float channel_mean(const Share& share, float (&sums)[TOKEN_GROUPS][HEAD_WIDTH]) {
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) {
     float sum = 0;
 #pragma unroll
-    for (int row = 0; row < VECTOR; row++) sum += share[row][i];
-    sums[corner.token / VECTOR][corner.channel + i] = sum;
+    for (int row = 0; row < ROWS; row++) sum += share[row][i];
+    sums[own_token() / ROWS][own_channel() + i] = sum;
   }
   __syncthreads();
   float total = 0;
@@ -78,33 +74,29 @@ DEVICE float channel_mean(const Share& share, Corner corner, float (&sums)[TOKEN
   return total / TILE;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void find_centers(const __grid_constant__ Params params) {
-  __shared__ float sums[TOKEN_GROUPS][HEAD_WIDTH], means[HEAD_WIDTH], scratch[THREADS / 32];
+// The grid is [heads of keys, 2], for the keys and for the values.
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void find_centers(const __grid_constant__ Params params) {
+  __shared__ float sums[TOKEN_GROUPS][HEAD_WIDTH], means[HEAD_WIDTH], scratch[BLOCK_THREADS / 32];
   allow_next_kernel();
   wait_for_previous_kernel();
 
-  const Corner corner = along_rows();
-  auto sampled = [&](int token) { return int(i64(token) * params.keys.tokens / TILE); };
-  Share keys, values;
-  load_share(keys, params.keys, blockIdx.x, corner, sampled);
-  load_share(values, params.values, blockIdx.x, corner, sampled);
-  const float key_mean = channel_mean(keys, corner, sums), value_mean = channel_mean(values, corner, sums);
+  Centers& centers = params.rounded.centers[blockIdx.x];
+  const bool is_of_keys = blockIdx.y == 0, writes = threadIdx.x < HEAD_WIDTH;
+  Share share;
+  if (is_of_keys) compute_sample<compute_keys>(share, params.keys);
+  else compute_sample<compute_values>(share, params.values);
+  const float mean = channel_mean(share, sums);
+  if (writes) (is_of_keys ? centers.key_mean : centers.value_mean)[threadIdx.x] = means[threadIdx.x] = mean;
+  if (is_of_keys) return;
 
-  if (threadIdx.x < HEAD_WIDTH) means[threadIdx.x] = value_mean;
   __syncthreads();
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++)
+  for (int row = 0; row < ROWS; row++)
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[row][i] = fabsf(values[row][i] - means[corner.channel + i]);
-  float spread = channel_mean(values, corner, sums);
-  spread = fmaxf(spread, reduce<HEAD_WIDTH, THREADS>(spread, scratch, Sum{}) * (MIN_SPREAD_SHARE / HEAD_WIDTH));
-
-  if (threadIdx.x < HEAD_WIDTH) {
-    Centers& centers = params.rounded.centers[blockIdx.x];
-    centers.key_mean[threadIdx.x] = key_mean;
-    centers.value_mean[threadIdx.x] = value_mean;
-    centers.value_spread[threadIdx.x] = spread > MIN_PEAK ? spread : 1.0f;
-  }
+    for (int i = 0; i < VECTOR; i++) share[row][i] = fabsf(share[row][i] - means[own_channel() + i]);
+  float spread = channel_mean(share, sums);
+  spread = fmaxf(spread, reduce<HEAD_WIDTH, BLOCK_THREADS>(spread, scratch, Sum{}) * (MIN_SPREAD_SHARE / HEAD_WIDTH));
+  if (writes) centers.value_spread[threadIdx.x] = spread > MIN_PEAK ? spread : 1.0f;
 }
 
 // ---- Codes
@@ -112,85 +104,105 @@ extern "C" __global__ __launch_bounds__(THREADS) void find_centers(const __grid_
 DEVICE float tile_peak(const Share& share, float* scratch) {
   float peak = MIN_PEAK;
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++)
+  for (int row = 0; row < ROWS; row++)
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) peak = max_keeping_nan(peak, fabsf(share[row][i]));
-  return reduce<THREADS, THREADS>(peak, scratch, Largest{});
+  return reduce<BLOCK_THREADS, BLOCK_THREADS>(peak, scratch, Largest{});
 }
 
 DEVICE void round_queries(const Params& params, int head, int tile) {
-  const Corner corner = along_rows();
+  const Source& source = params.queries;
   Share share;
-  load_tile(share, params.queries, head, tile, corner);
+  compute_tile<compute_queries>(share, source, head, tile);
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++) {
-    const int token = tile * TILE + corner.token + row;
-    const i64 place = i64(head) * params.queries.tokens + token;
-    const bool present = token < params.queries.tokens;
+  for (int row = 0; row < ROWS; row++) {
+    const int token = tile * TILE + own_token() + row;
+    const i64 place = i64(head) * source.all_tokens + source.first_token + token;
+    const bool present = token < source.tokens;
     float values[1][VECTOR];
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) values[0][i] = share[row][i] * params.query_factor;
-    const float scale = round_row<ROW_THREADS, THREADS, true, false, true>(
-        {nullptr, HEAD_WIDTH, HEAD_WIDTH}, values, nullptr, [&](int) { return corner.channel; },
+    const float scale = round_row<ROW_THREADS, BLOCK_THREADS, true, false, true>(
+        {nullptr, HEAD_WIDTH, HEAD_WIDTH}, values, nullptr, [](int) { return own_channel(); },
         [&](int channel, uint2 codes) {
           if (present) *reinterpret_cast<uint2*>(params.rounded.queries + place * HEAD_WIDTH + channel) = codes;
         });
-    if (present && corner.channel == 0) params.rounded.query_scales[place] = scale;
+    if (present && own_channel() == 0) params.rounded.query_scales[place] = scale;
   }
 }
 
 // `place` numbers the tile among those of all heads.
 DEVICE void round_keys(const Params& params, int head, int tile, i64 place, float* scratch) {
-  const Corner corner = along_rows();
   Share share;
-  load_tile(share, params.keys, head, tile, corner);
-  const auto mean = load_vector<true>(params.rounded.centers[head].key_mean + corner.channel, VECTOR);
+  compute_tile<compute_keys>(share, params.keys, head, tile);
+  const auto mean = load_vector<true>(params.rounded.centers[head].key_mean + own_channel(), VECTOR);
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++) {
+  for (int row = 0; row < ROWS; row++) {
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) share[row][i] -= mean.values[i];
     rotate_block(share[row]);
   }
   const float peak = tile_peak(share, scratch), multiplier = 127.0f / peak;
-  i8* codes = params.rounded.keys + place * TILE * HEAD_WIDTH + corner.channel;
+  i8* codes = params.rounded.keys + place * TILE * HEAD_WIDTH + own_channel();
 #pragma unroll
-  for (int row = 0; row < VECTOR; row++)
-    *reinterpret_cast<uint2*>(codes + key_row(corner.token + row) * HEAD_WIDTH) = encode(share[row], multiplier);
+  for (int row = 0; row < ROWS; row++)
+    *reinterpret_cast<uint2*>(codes + key_row(own_token() + row) * HEAD_WIDTH) = encode(share[row], multiplier);
   if (threadIdx.x == 0) params.rounded.tile_scales[place].key = peak / 127.0f;
 }
 
+// The codes are transposed through shared memory, in words of four tokens.
 DEVICE void round_values(const Params& params, int head, int tile, i64 place, float* scratch) {
-  const Corner corner = along_columns();
-  Share share, transposed;
-  load_tile(share, params.values, head, tile, corner);
+  constexpr int WORDS = TILE / 4;
+  __shared__ __align__(8) u32 staged[HEAD_WIDTH][WORDS];
+  // The lanes of a token would otherwise all write to one bank.
+  auto word_at = [&](int channel, int word) { return &staged[channel][word ^ channel / VECTOR * 2]; };
+
+  Share share;
+  compute_tile<compute_values>(share, params.values, head, tile);
   const Centers& centers = params.rounded.centers[head];
-  const auto mean = load_vector<true>(centers.value_mean + corner.channel, VECTOR);
-  const auto spread = load_vector<true>(centers.value_spread + corner.channel, VECTOR);
+  const auto mean = load_vector<true>(centers.value_mean + own_channel(), VECTOR);
+  const auto spread = load_vector<true>(centers.value_spread + own_channel(), VECTOR);
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) {
-    const float factor = 1.0f / spread.values[i];
+    const float factor = __fdividef(1.0f, spread.values[i]);
 #pragma unroll
-    for (int row = 0; row < VECTOR; row++) transposed[i][row] = (share[row][i] - mean.values[i]) * factor;
+    for (int row = 0; row < ROWS; row++) share[row][i] = (share[row][i] - mean.values[i]) * factor;
   }
-  const float peak = tile_peak(transposed, scratch), multiplier = 127.0f / peak;
-  i8* codes = params.rounded.values + place * TILE * HEAD_WIDTH + corner.token;
+  const float peak = tile_peak(share, scratch), multiplier = 127.0f / peak;
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++)
-    *reinterpret_cast<uint2*>(codes + (corner.channel + i) * TILE) = encode(transposed[i], multiplier);
+  for (int row = 0; row < ROWS; row += 4)
+#pragma unroll
+    for (int i = 0; i < VECTOR; i += 2) {
+      float two_channels[VECTOR];
+#pragma unroll
+      for (int j = 0; j < VECTOR; j++) two_channels[j] = share[row + j % 4][i + j / 4];
+      const uint2 codes = encode(two_channels, multiplier);
+      *word_at(own_channel() + i, (own_token() + row) / 4) = codes.x ^ VALUE_OFFSET * 0x01010101u;
+      *word_at(own_channel() + i + 1, (own_token() + row) / 4) = codes.y ^ VALUE_OFFSET * 0x01010101u;
+    }
+  __syncthreads();
+  auto* pairs = reinterpret_cast<uint2*>(params.rounded.values + place * TILE * HEAD_WIDTH);
+#pragma unroll
+  for (int row = 0; row < ROWS; row++) {
+    const int pair = row * BLOCK_THREADS + threadIdx.x;
+    pairs[pair] = *reinterpret_cast<uint2*>(word_at(2 * pair / WORDS, 2 * pair % WORDS));
+  }
   if (threadIdx.x == 0) params.rounded.tile_scales[place].value = peak / 127.0f;
 }
 
-// The grid is [heads, tiles, 3], of the largest of the three tensors.
-extern "C" __global__ __launch_bounds__(THREADS,
-                                        512 / THREADS) void round_tiles(const __grid_constant__ Params params) {
-  __shared__ float scratch[THREADS / 32];
+// The grid is [heads, tiles, 3], of the largest of the three sources. The heads of a tile run together, and so find its
+// rotary angles in L2.
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS, RESIDENT_THREADS / BLOCK_THREADS) void round_tiles(
+    const __grid_constant__ Params params) {
+  __shared__ float scratch[BLOCK_THREADS / 32];
   allow_next_kernel();
   wait_for_previous_kernel();
 
-  const Source& source = blockIdx.z == 0 ? params.queries : params.keys;
-  const int head = blockIdx.x, tile = blockIdx.y, tiles = ceil_div(source.tokens, TILE);
-  if (head >= params.batch * source.heads || tile >= tiles) return;
+  const Source& source = blockIdx.z == 0 ? params.queries : blockIdx.z == 1 ? params.keys : params.values;
+  const int head = blockIdx.x, tile = blockIdx.y;
+  if (head >= params.batch * source.heads || tile * TILE >= source.tokens) return;
+  const i64 place = i64(head) * ceil_div(source.all_tokens, TILE) + source.first_token / TILE + tile;
   if (blockIdx.z == 0) round_queries(params, head, tile);
-  else if (blockIdx.z == 1) round_keys(params, head, tile, i64(head) * tiles + tile, scratch);
-  else round_values(params, head, tile, i64(head) * tiles + tile, scratch);
+  else if (blockIdx.z == 1) round_keys(params, head, tile, place, scratch);
+  else round_values(params, head, tile, place, scratch);
 }

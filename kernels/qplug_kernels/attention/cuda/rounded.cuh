@@ -5,6 +5,8 @@
 #include "types.cuh"
 
 constexpr int TILE = 128;
+// The codes of values are stored this much higher, so that every sum of them is positive.
+constexpr int VALUE_OFFSET = 128;
 
 // One head's, from a sample of its tokens.
 struct alignas(16) Centers {
@@ -21,7 +23,7 @@ struct alignas(8) TileScales {
 struct Rounded {
   i8* queries;              // [query heads, queries, HEAD_WIDTH]
   i8* keys;                 // [key heads, tiles, TILE, HEAD_WIDTH], each tile in the order of `key_row`
-  i8* values;               // [key heads, tiles, HEAD_WIDTH, TILE], since wgmma transposes no 8-bit operand
+  u8* values;               // [key heads, tiles, HEAD_WIDTH, TILE], since wgmma transposes no 8-bit operand
   float* query_scales;      // [query heads, queries]
   TileScales* tile_scales;  // [key heads, tiles]
   Centers* centers;         // [key heads]
