@@ -22,11 +22,13 @@ from qplug_kernels.runtime import (
 )
 from qplug_kernels.runtime.params import ceil_div, integers, pointers, structure
 
+# More than a Hopper card has multiprocessors.
+_MAX_BLOCKS = 256
 _AttendParams = structure(
     "AttendParams",
     [(name, TensorMapField) for name in ("queries", "keys", "values")],
     [("rounded", Rounded)],
-    pointers("output"),
+    pointers("output unfinished"),
     integers("batch heads sharing query_count key_count"),
 )
 
@@ -104,14 +106,16 @@ class _Plan:
         query_rows, tiles = batch * heads * queries, batch * key_heads * ceil_div(keys, TILE)
         # In the order of `Rounded`'s fields.
         sizes = (query_rows * width, *[tiles * TILE * width] * 2, query_rows * 4, tiles * 8)
-        self._bytes = (*sizes, batch * key_heads * 3 * width * 4)
+        self._bytes = (*sizes, batch * key_heads * 3 * width * 4, _MAX_BLOCKS * 4)
 
         self._roundings = rounding_passes(sources, device)
         kernel = load_kernel(block.spec(width, dtype), device)
+        blocks = min(batch * heads * ceil_div(queries, block.queries), kernel.device.multiprocessors)
+        self._unfinished_floats = blocks * 128 * block.teams * (width // 2 + 6)
         self._attention = launch = Launch(
             kernel,
             _AttendParams,
-            grid=min(batch * heads * ceil_div(queries, block.queries), kernel.device.multiprocessors),
+            grid=blocks,
             block=128 * (block.teams + 1),
             shared_bytes=block.shared_bytes(width),
             overlap=True,
@@ -139,6 +143,10 @@ class _Plan:
             rounding(operands, rounded, scale)
         for tensor_map, address in zip(self._maps, addresses, strict=False):
             tensor_map.point_at(address)
-        self._attention.params.rounded, self._attention.params.output = rounded, output.data_ptr()
+        unfinished, params = (
+            output.new_empty(self._unfinished_floats, dtype=torch.float32),
+            self._attention.params,
+        )
+        params.rounded, params.output, params.unfinished = rounded, output.data_ptr(), unfinished.data_ptr()
         self._attention()
         return output

@@ -20,7 +20,7 @@ from qplug_kernels.runtime import KernelSpec, Launch, load_kernel
 from qplug_kernels.runtime.params import ceil_div, floats, integers, pointers, structure
 
 SOURCES = Path(__file__).with_name("cuda")
-Rounded = structure("Rounded", pointers("queries keys values query_scales tile_scales centers"))
+Rounded = structure("Rounded", pointers("queries keys values query_scales tile_scales centers handed_on"))
 # The queries, the keys and the values. Each has one stretch of tokens after another, which `can_round`.
 Sources = Sequence[Sequence[Rows]]
 # For each of those stretches, the tensors that its operands lie in.

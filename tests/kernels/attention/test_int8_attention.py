@@ -124,6 +124,15 @@ def test_a_result_does_not_depend_on_the_batch_or_the_layout(attend):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("width", HEAD_WIDTHS)
+def test_a_job_that_two_blocks_share_gives_the_same_bits(width):
+    """A head alone has too few jobs for any to be cut."""
+    tensors = inputs(queries=1900, keys=700, width=width, heads=(31, 31))
+    alone = [on_hopper(*(each[:, [head]] for each in tensors), 0.1) for head in range(31)]
+    assert torch.equal(on_hopper(*tensors, 0.1), torch.cat(alone, 1))
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("block", BLOCKS, ids=repr)
 @pytest.mark.parametrize("shape", [*SHAPES, {"queries": 4000, "keys": 1500, "heads": (24, 24)}], ids=str)
 def test_the_kernel_follows_the_reference(shape, block):

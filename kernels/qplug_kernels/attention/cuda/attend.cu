@@ -28,7 +28,8 @@ constexpr float FACTOR_GAIN = 0x1p64f, RESULT_GAIN = 0x1p85f;
 struct Params {
   TensorMap queries, keys, values;
   Rounded rounded;
-  ELEMENT* output;  // [batch, queries, heads, HEAD_WIDTH]
+  ELEMENT* output;    // [batch, queries, heads, HEAD_WIDTH]
+  float* unfinished;  // [blocks, floats of `Totals`, CONSUMER_THREADS]
   int batch, heads;
   int sharing;  // query heads for each head of keys
   int query_count, key_count;
@@ -64,32 +65,57 @@ struct Storage {
   Barriers<2> query_barriers;
 };
 
-// BLOCK_QUERIES of one head. Jobs that run at the same time mostly share their keys, and so find them in L2.
+// BLOCK_QUERIES of one head, against its tiles from `first_tile` to before `end_tile`.
 struct Job {
-  int head, first_query, first_tile;
+  int head, first_query, first_tile, end_tile;
+};
 
-  DEVICE Job(const Params& params, int index) {
-    const int per_head = ceil_div(params.query_count, BLOCK_QUERIES);
-    head = index / per_head;
-    first_query = index % per_head * BLOCK_QUERIES;
-    first_tile = head / params.sharing * ceil_div(params.key_count, TILE);
+// A block's jobs. Those that run at the same time mostly share their keys, and so find them in L2.
+//
+// A last wave that is not full would leave most blocks idle. So its tiles and those of the wave before are dealt out
+// evenly, and a block may go on with a job that the one before it began. Each block takes its share from the end, so
+// that it begins such a job first and finishes one last.
+struct Schedule {
+  int tiles, jobs_per_head, whole_jobs;
+  int next_whole = blockIdx.x;
+  int share_begin, share_end;
+
+  DEVICE Schedule(const Params& params)
+      : tiles(ceil_div(params.key_count, TILE)), jobs_per_head(ceil_div(params.query_count, BLOCK_QUERIES)) {
+    const int jobs = params.batch * params.heads * jobs_per_head, left_over = jobs % gridDim.x;
+    const int shared_jobs = left_over ? left_over + gridDim.x : 0;
+    whole_jobs = jobs - shared_jobs;
+    share_begin = blockIdx.x * shared_jobs * tiles / gridDim.x;
+    share_end = (blockIdx.x + 1) * shared_jobs * tiles / gridDim.x;
   }
-  static DEVICE int count(const Params& params) {
-    return params.batch * params.heads * ceil_div(params.query_count, BLOCK_QUERIES);
+
+  DEVICE bool has_more() const { return next_whole < whole_jobs || share_end > share_begin; }
+
+  DEVICE Job take() {
+    int index = next_whole, first = 0, end = tiles;
+    if (index < whole_jobs) {
+      next_whole += gridDim.x;
+    } else {
+      const int shared_job = (share_end - 1) / tiles;
+      index = whole_jobs + shared_job;
+      first = max(share_begin - shared_job * tiles, 0), end = share_end - shared_job * tiles;
+      share_end -= end - first;
+    }
+    return {index / jobs_per_head, index % jobs_per_head * BLOCK_QUERIES, first, end};
   }
 };
 
 DEVICE void produce(const Params& params, Storage& storage) {
   Ring<STAGES> ring;
   Ring<2> query_ring;
-  for (int index = blockIdx.x; index < Job::count(params); index += gridDim.x, query_ring.advance()) {
-    const Job job(params, index);
+  for (Schedule schedule(params); schedule.has_more(); query_ring.advance()) {
+    const Job job = schedule.take();
     // Past a head's last query come the next head's, or zeros. Their results are not stored.
     tma_load(shared_address(storage.queries[query_ring.stage]), params.queries, 0,
              job.head * params.query_count + job.first_query,
              storage.query_barriers.claim(query_ring, BLOCK_QUERIES * HEAD_WIDTH));
-    const int end = job.first_tile + ceil_div(params.key_count, TILE);
-    for (int tile = job.first_tile; tile < end; tile++, ring.advance()) {
+    const int earlier = job.head / params.sharing * schedule.tiles;
+    for (int tile = earlier + job.first_tile; tile < earlier + job.end_tile; tile++, ring.advance()) {
       const u32 barrier = storage.tile_barriers.claim(ring, 2 * TILE_BYTES);
       tma_load(shared_address(storage.keys[ring.stage]), params.keys, 0, tile * TILE, barrier);
       tma_load(shared_address(storage.values[ring.stage]), params.values, 0, tile * HEAD_WIDTH, barrier);
@@ -184,11 +210,41 @@ struct Totals {
       for (int i = 2 * row; i < HEAD_WIDTH / 2; i += 4) values[i] *= factor, values[i + 1] *= factor;
     }
   }
+
+  // The next block goes on from exactly these, so a result does not depend on where its job was cut.
+  DEVICE void hand_on(const Params& params) {
+    with_places(params, blockIdx.x, [](float& total, float* place) { __stcg(place, total); });
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(params.rounded.handed_on + blockIdx.x) : "memory");
+  }
+
+  DEVICE void take_over(const Params& params) {
+    const u32* count = params.rounded.handed_on + blockIdx.x - 1;
+    for (u32 warps = 0; warps < CONSUMER_THREADS / 32;)
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(warps) : "l"(count) : "memory");
+    with_places(params, blockIdx.x - 1, [](float& total, float* place) { total = __ldcg(place); });
+  }
+
+ private:
+  template <class Move>
+  DEVICE void with_places(const Params& params, int block, Move move) {
+    float* place = params.unfinished + block * (sizeof(Totals) / sizeof(float) * CONSUMER_THREADS) + threadIdx.x;
+    auto move_next = [&](float& total) { move(total, place), place += CONSUMER_THREADS; };
+#pragma unroll
+    for (float& total : values) move_next(total);
+#pragma unroll
+    for (int row = 0; row < 2; row++) move_next(weights[row]), move_next(offsets[row]), move_next(level[row]);
+  }
 };
+
+// The teams start their second products in turn. Left alone they drift together, and wait for the same unit.
+DEVICE void wait_for_turn(int team) { sync_named(1 + team, 2 * WARPGROUP); }
+DEVICE void end_turn(int team) { arrive_named(team == TEAMS - 1 ? 1 : 2 + team, 2 * WARPGROUP); }
 
 // `keys` counts those that are left, of which the tile has the first.
 DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes, const float (&query_scales)[2],
-                     TileScales scales, int keys) {
+                     TileScales scales, int keys, int team) {
   const u64 a = matrix_descriptor<HEAD_WIDTH>(queries), b = matrix_descriptor<HEAD_WIDTH>(key_codes);
   Scores scores;
   wgmma_fence();
@@ -219,12 +275,14 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   int sums[HEAD_WIDTH / 2];
 #pragma unroll
   for (int step = 0; step < TILE / DEPTH; step++) pin_registers(weights[step]);
+  wait_for_turn(team);
   wgmma_fence();
   start_sums(sums, weights[0], values);
 #pragma unroll
   for (int step = 1; step < TILE / DEPTH; step++) add_to_sums(sums, weights[step], values + 2 * step, true);
   wgmma_commit();
   wgmma_wait<0>();
+  end_turn(team);
   pin_registers(sums);
 #pragma unroll
   for (int i = 0; i < HEAD_WIDTH / 2; i++)
@@ -271,8 +329,9 @@ DEVICE void consume(const Params& params, Storage& storage) {
   const int team = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   Ring<STAGES> ring;
   Ring<2> query_ring;
-  for (int index = blockIdx.x; index < Job::count(params); index += gridDim.x, query_ring.advance()) {
-    const Job job(params, index);
+  if (team == TEAMS - 1) end_turn(team);
+  for (Schedule schedule(params); schedule.has_more(); query_ring.advance()) {
+    const Job job = schedule.take();
     const float* head_scales = params.rounded.query_scales + i64(job.head) * params.query_count;
     const int last = params.query_count - 1;
     const float query_scales[2] = {head_scales[min(own_query(job), last)], head_scales[min(own_query(job) + 8, last)]};
@@ -280,15 +339,18 @@ DEVICE void consume(const Params& params, Storage& storage) {
     storage.query_barriers.wait(query_ring);
 
     Totals totals;
-    for (int tile = job.first_tile, keys = params.key_count; keys > 0; tile++, keys -= TILE, ring.advance()) {
-      const TileScales scales = params.rounded.tile_scales[tile];
+    if (job.first_tile > 0) totals.take_over(params);
+    const TileScales* tile_scales = params.rounded.tile_scales + job.head / params.sharing * schedule.tiles;
+    for (int tile = job.first_tile; tile < job.end_tile; tile++, ring.advance()) {
+      const TileScales scales = tile_scales[tile];
       storage.tile_barriers.wait(ring);
       add_tile(totals, queries, shared_address(storage.keys[ring.stage]), shared_address(storage.values[ring.stage]),
-               query_scales, scales, keys);
+               query_scales, scales, params.key_count - tile * TILE, team);
       storage.tile_barriers.release(ring);
     }
     storage.query_barriers.release(query_ring);
-    write_results(params, job, totals);
+    if (job.end_tile < schedule.tiles) totals.hand_on(params);
+    else write_results(params, job, totals);
   }
 }
 

@@ -80,6 +80,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void find_centers(const _
   allow_next_kernel();
   wait_for_previous_kernel();
 
+  for (int block = threadIdx.x; block < MAX_BLOCKS; block += BLOCK_THREADS) params.rounded.handed_on[block] = 0;
   Centers& centers = params.rounded.centers[blockIdx.x];
   const bool is_of_keys = blockIdx.y == 0, writes = threadIdx.x < HEAD_WIDTH;
   Share share;

@@ -5,6 +5,7 @@
 #include "types.cuh"
 
 constexpr int TILE = 128;
+constexpr int MAX_BLOCKS = 256;
 // The codes of values are stored this much higher, so that every sum of them is positive.
 constexpr int VALUE_OFFSET = 128;
 
@@ -27,6 +28,7 @@ struct Rounded {
   float* query_scales;      // [query heads, queries]
   TileScales* tile_scales;  // [key heads, tiles]
   Centers* centers;         // [key heads]
+  u32* handed_on;           // [MAX_BLOCKS] zeros, for the attention kernel's blocks to count in
 };
 
 // Of 16 columns of scores, lane t of a quad gets 2t, 2t + 1, 2t + 8 and 2t + 9, but it must give the weights of
