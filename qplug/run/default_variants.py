@@ -10,6 +10,8 @@ _FOR_DECODING = ("int4", "dense")
 _FOR_ARITHMETIC = ("dense", "int4")
 # Only a GPU's kernels gain from these two.
 _FOR_DIFFUSION_ON_GPU = ("dense", "fp8", "sparse")
+# Its kernel is for Hopper, and for these widths of a head.
+_ROUNDED_ATTENTION, _HOPPER, _ROUNDED_HEADS = "dense:attention=int8", "9.0", {64, 128}
 # It has FP32's range, so no model overflows in it.
 _SIXTEEN_BITS = "float:dtype=bfloat16"
 _MUCH_IN_EMBEDDINGS = 0.2
@@ -21,6 +23,8 @@ def torch_variants(facts: Facts) -> list[str]:
     variants = list(_FOR_DECODING if task == "causal-lm" else _FOR_ARITHMETIC)
     if task == "diffusion" and not str(facts.environment.get("device")).startswith("cpu"):
         variants = list(_FOR_DIFFUSION_ON_GPU)
+        if facts.environment.get("capability") == _HOPPER and _ROUNDED_HEADS & set(facts.long_attention):
+            variants.insert(1, _ROUNDED_ATTENTION)
     # It leaves convolutions as they are, so `dense` would be the smaller.
     if facts.convolution_share > _MUCH_IN_CONVOLUTIONS:
         variants = [each for each in variants if each != "int4"]

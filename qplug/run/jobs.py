@@ -127,6 +127,7 @@ class Facts:
     cast: the model's dtype, unless it kept its own.
     embedding_share: the share of its bytes in embedding tables and output heads.
     convolution_share: the share in the 2-D convolutions that a backend may take.
+    long_attention: the widths of the heads that attend over long sequences, in a denoiser on a GPU.
     against: for each model of `--against`, the runtimes that run it.
     """
 
@@ -138,4 +139,5 @@ class Facts:
     measuring_flags: tuple[str, ...] = ()
     embedding_share: float = 0.0
     convolution_share: float = 0.0
+    long_attention: tuple[int, ...] = ()
     against: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -16,8 +16,10 @@ from torch import nn
 
 from qplug.compress.coverage import float_embedding_bytes
 from qplug.errors import QplugError
+from qplug.inputs.batches import forked_rng, model_device
 from qplug.measure.environment import describe_device
 from qplug.measure.fingerprint import fingerprint
+from qplug.measure.long_attention import long_attention_widths
 from qplug.measure.memory import held_bytes
 from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import METRICS, load_plugin
@@ -160,15 +162,18 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
         against = {
             ref: runtimes_for(ref, path, names, workload, trusted) for ref, path in job.against.items()
         }
-        send(
-            replace(_with_shares(facts, workload.model), warnings=warnings, fingerprint=own, against=against)
-        )
+        send(replace(_with_makeup(facts, workload), warnings=warnings, fingerprint=own, against=against))
     else:
         _require_same(own, job.fingerprint)
     return sharing_calibration(replace(workload, scratch=job.scratch), Path(job.scratch, "calibration.pt"))
 
 
-def _with_shares(facts: Facts, model: nn.Module) -> Facts:
+def _with_makeup(facts: Facts, workload: Workload) -> Facts:
+    """Add what the default variants are chosen by."""
+    model = workload.model
+    if workload.task == "diffusion" and (device := model_device(model)).type == "cuda":
+        with forked_rng(device):
+            facts = replace(facts, long_attention=long_attention_widths(workload))
     whole = held_bytes(model) or 1
     convolutions = sum(held_bytes(each) for each in model.modules() if isinstance(each, nn.Conv2d))
     return replace(

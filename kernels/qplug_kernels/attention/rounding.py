@@ -27,7 +27,6 @@ Sources = Sequence[Sequence[Rows]]
 Operands = Sequence[Sequence[Sequence[Tensor]]]
 _ROLES = ("queries", "keys", "values")
 _THREAD_TOKENS = 4
-_RESIDENT_THREADS = 1024
 
 
 def stored_rows(tensor: Tensor) -> Rows:
@@ -53,14 +52,7 @@ def rounding_spec(entry: str, formulas: Sequence[Formula]) -> KernelSpec:
         formula_function(f"compute_{role}", each, share) for role, each in zip(_ROLES, formulas, strict=True)
     )
     macros = formula_macros(formulas, share, _block_threads(width))
-    return KernelSpec.of(
-        SOURCES / "round.cu",
-        entry,
-        "".join(functions),
-        HEAD_WIDTH=width,
-        RESIDENT_THREADS=_RESIDENT_THREADS,
-        **macros,
-    )
+    return KernelSpec.of(SOURCES / "round.cu", entry, "".join(functions), HEAD_WIDTH=width, **macros)
 
 
 def _of_one_head(formula: Formula) -> Formula:

@@ -1,5 +1,9 @@
 import pytest
+import torch
+from torch.nn import functional
 
+import qplug
+from qplug.measure.long_attention import long_attention_widths
 from qplug.run.default_variants import torch_variants
 from qplug.run.jobs import Facts
 
@@ -34,3 +38,26 @@ def test_the_task_and_the_device_choose_the_variants(device, workload, embedding
 
 def test_int4_is_left_out_where_convolutions_are_much_of_the_model():
     assert torch_variants(Facts({"device": "cpu"}, {"task": "vision"}, convolution_share=0.6)) == ["dense"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "widths", "is_tried"),
+    [("9.0", (40, 128), True), ("9.0", (72,), False), ("9.0", (), False), ("8.9", (128,), False)],
+)
+def test_8_bit_attention_is_tried_where_its_kernel_would_run(capability, widths, is_tried):
+    facts = Facts(
+        {"device": "NVIDIA", "capability": capability}, {"task": "diffusion"}, long_attention=widths
+    )
+    assert ("dense:attention=int8" in torch_variants(facts)) is is_tried
+
+
+def test_only_long_attention_without_a_mask_counts():
+    class Attends(torch.nn.Module):
+        def forward(self, x):
+            attend = functional.scaled_dot_product_attention
+            attend(query=x, key=x, value=x, scale=0.1)
+            attend(*[x[..., :4]] * 3, is_causal=True)
+            attend(*[x[..., :5]] * 3, x[..., 0, :1] > 0)
+            attend(x[..., :6], *[x[..., :77, :6]] * 2)
+
+    assert long_attention_widths(qplug.Workload(Attends(), args=(torch.randn(1, 1, 2048, 8),))) == (8,)

@@ -149,29 +149,21 @@ DEVICE int top_score(const Scores& scores, int row) {
   return over_quad(top, [](int a, int b) { return max(a, b); });
 }
 
-// Rounds a row's weights, of which the largest is about 255, and gives the exponent of 2 that 255 then stands for.
-//
-// The instructions that a score takes are what limits the kernel, so none is spent on converting. A whole number below
-// 2^23 that is added to 2^23 is that float's mantissa. And a multiple of 2^-24 in FP16 is a code in its low byte, so
-// one instruction rounds two weights.
-DEVICE float round_weights(Weights& weights, const Scores& scores, int row, float exact_step) {
+// Gives a word whose low byte is 255 * 2^((score - top) * step), rounded. It uses no conversion instruction: a whole
+// number below 2^23 that is added to 2^23 is that float's mantissa. The product of 2^23 and the step is exact, so the
+// exponent is never above 0, however large the scores are.
+DEVICE u32 weight_of(int score, int top, float step) {
   constexpr float SHIFT = 8388608.0f;
-  constexpr float TOP_EXPONENT = -16.0056466f;  // of 255 * 2^-24
-  const int top = top_score(scores, row);
-  // A larger step would leave the bias no room for the top exponent. The codes' own error is hundreds of steps.
-  const float step = fminf(exact_step, 1.0f);
-  // The product is exact and the sum rounds down, so that no weight passes 255, however large the scores are.
-  const float bias = __fadd_rd(SHIFT * step, TOP_EXPONENT);
+  const float shifted_distance = __int_as_float(__float_as_int(SHIFT) + top - score);
+  return __float_as_uint(fmaf(exp2_roughly(fmaf(shifted_distance, -step, SHIFT * step)), 255.0f, SHIFT));
+}
+
+DEVICE void round_weights(Weights& weights, const Scores& scores, int row, int top, float step) {
 #pragma unroll
   for (int run = 0; run < TILE / 16; run++) {
-    auto at = [&](int offset) {
-      const float shifted_distance = __int_as_float(__float_as_int(SHIFT) + top - scores[8 * run + 2 * row + offset]);
-      return exp2_roughly(fmaf(shifted_distance, -step, bias));
-    };
-    weights[run / 2][run % 2 * 2 + row] =
-        __byte_perm(pack_pair<Half>(at(0), at(1)), pack_pair<Half>(at(4), at(5)), 0x6420);
+    auto at = [&](int offset) { return weight_of(scores[8 * run + 2 * row + offset], top, step); };
+    weights[run / 2][run % 2 * 2 + row] = low_bytes(at(0), at(1), at(4), at(5));
   }
-  return fmaf(float(top), exact_step, TOP_EXPONENT - fmaf(SHIFT, -step, bias));
 }
 
 DEVICE void drop_weights_from(Weights& weights, int keys) {
@@ -238,13 +230,9 @@ struct Totals {
   }
 };
 
-// The teams start their second products in turn. Left alone they drift together, and wait for the same unit.
-DEVICE void wait_for_turn(int team) { sync_named(1 + team, 2 * WARPGROUP); }
-DEVICE void end_turn(int team) { arrive_named(team == TEAMS - 1 ? 1 : 2 + team, 2 * WARPGROUP); }
-
 // `keys` counts those that are left, of which the tile has the first.
 DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes, const float (&query_scales)[2],
-                     TileScales scales, int keys, int team) {
+                     TileScales scales, int keys) {
   const u64 a = matrix_descriptor<HEAD_WIDTH>(queries), b = matrix_descriptor<HEAD_WIDTH>(key_codes);
   Scores scores;
   wgmma_fence();
@@ -255,10 +243,15 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   wgmma_wait<0>();
   pin_registers(scores);
 
+  const int tops[2] = {top_score(scores, 0), top_score(scores, 1)};
   Weights weights;
   float peaks[2];
 #pragma unroll
-  for (int row = 0; row < 2; row++) peaks[row] = round_weights(weights, scores, row, query_scales[row] * scales.key);
+  for (int row = 0; row < 2; row++) {
+    const float step = query_scales[row] * scales.key;
+    round_weights(weights, scores, row, tops[row], step);
+    peaks[row] = __fmul_rn(float(tops[row]), step);
+  }
   if (keys < TILE) drop_weights_from(weights, keys);
   totals.make_room(peaks);
   float factors[2];
@@ -275,14 +268,12 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   int sums[HEAD_WIDTH / 2];
 #pragma unroll
   for (int step = 0; step < TILE / DEPTH; step++) pin_registers(weights[step]);
-  wait_for_turn(team);
   wgmma_fence();
   start_sums(sums, weights[0], values);
 #pragma unroll
   for (int step = 1; step < TILE / DEPTH; step++) add_to_sums(sums, weights[step], values + 2 * step, true);
   wgmma_commit();
   wgmma_wait<0>();
-  end_turn(team);
   pin_registers(sums);
 #pragma unroll
   for (int i = 0; i < HEAD_WIDTH / 2; i++)
@@ -329,7 +320,6 @@ DEVICE void consume(const Params& params, Storage& storage) {
   const int team = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   Ring<STAGES> ring;
   Ring<2> query_ring;
-  if (team == TEAMS - 1) end_turn(team);
   for (Schedule schedule(params); schedule.has_more(); query_ring.advance()) {
     const Job job = schedule.take();
     const float* head_scales = params.rounded.query_scales + i64(job.head) * params.query_count;
@@ -345,7 +335,7 @@ DEVICE void consume(const Params& params, Storage& storage) {
       const TileScales scales = tile_scales[tile];
       storage.tile_barriers.wait(ring);
       add_tile(totals, queries, shared_address(storage.keys[ring.stage]), shared_address(storage.values[ring.stage]),
-               query_scales, scales, params.key_count - tile * TILE, team);
+               query_scales, scales, params.key_count - tile * TILE);
       storage.tile_barriers.release(ring);
     }
     storage.query_barriers.release(query_ring);

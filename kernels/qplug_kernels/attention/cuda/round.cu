@@ -193,8 +193,8 @@ DEVICE void round_values(const Params& params, int head, int tile, i64 place, fl
 
 // The grid is [heads, tiles, 3], of the largest of the three sources. The heads of a tile run together, and so find its
 // rotary angles in L2.
-extern "C" __global__ __launch_bounds__(BLOCK_THREADS, RESIDENT_THREADS / BLOCK_THREADS) void round_tiles(
-    const __grid_constant__ Params params) {
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS,
+                                        1024 / BLOCK_THREADS) void round_tiles(const __grid_constant__ Params params) {
   __shared__ float scratch[BLOCK_THREADS / 32];
   allow_next_kernel();
   wait_for_previous_kernel();
