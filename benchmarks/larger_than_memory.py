@@ -62,7 +62,8 @@ def write_model(config, folder):
         skeleton = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(skeleton).__name__]
     config.save_pretrained(folder)
-    transformers.GPT2Tokenizer().train_new_from_iterator(words(), WORDS).save_pretrained(folder)
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(words(), WORDS, show_progress=False)
+    tokenizer.save_pretrained(folder)
     shapes = dict(stored_shapes(skeleton))
     noise = torch.randn(2 * RUN, dtype=torch.bfloat16).mul_(0.02)
     files = {name: f"{index // TENSORS_IN_A_FILE}.safetensors" for index, name in enumerate(shapes)}
