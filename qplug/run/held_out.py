@@ -1,4 +1,8 @@
-"""The KL of a compressed language model against its original, with only one of the two at a time."""
+"""The KL of a compressed language model against its original, with only one of the two at a time.
+
+Each model gets a pass of its own. Calibration's walk would not do: some variants make none, it ends before
+fusion and recovery, and on CUDA it runs decoded weights, which leaves out the error of rounding activations.
+"""
 
 from __future__ import annotations
 
