@@ -26,7 +26,7 @@ class ExportFormat:
     serving: Markdown that says how to serve the export.
     also_holds: the less usual codes that it can write. The core refuses the others before it shows them.
     copied_on_disk: what its writer first copies to the disk: the compressed layers, or stacked float experts.
-    is_held_whole: whether its writer holds the whole export in memory.
+    max_held_bytes: the size up to which its writer holds the whole export in memory.
     """
 
     variants: Sequence[str]
@@ -39,7 +39,7 @@ class ExportFormat:
     serving: str = ""
     also_holds: Collection[Literal["convolution", "rotation", "sparsity"]] = ()
     copied_on_disk: Collection[Literal["codes", "experts"]] = ()
-    is_held_whole: bool = False
+    max_held_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import qplug
 from qplug_onnx.companion_files import write_companions
+from qplug_onnx.graph_files import MAX_INLINE_BYTES
 from qplug_onnx.rules import VARIANTS, stored_bits, stored_block
 
 # These bound the bytes of nodes, names and small constants.
@@ -31,7 +32,8 @@ def describe(model: nn.Module, companions: Mapping[str, Any]) -> qplug.ExportFor
         float_bytes=functools.partial(float_bytes, model, companions),
         serving=_SERVING,
         also_holds=("convolution", "rotation", "sparsity"),
-        is_held_whole=True,
+        copied_on_disk=["codes"],
+        max_held_bytes=MAX_INLINE_BYTES,
     )
 
 

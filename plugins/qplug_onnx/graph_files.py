@@ -10,6 +10,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 import qplug
 
 GRAPH = "onnx/model.onnx"
+# A protocol buffer holds less than 2 GiB, and the nodes need some of that.
+MAX_INLINE_BYTES = 2**31 - 2**26
 _LOOK_UPS = ("Gather", "GatherBlockQuantized")
 
 

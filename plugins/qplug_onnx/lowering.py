@@ -18,10 +18,12 @@ from qplug_onnx.tracing import DOMAIN, WEIGHT
 from qplug_onnx.weight_only import WeightOnlyLayer
 
 
-def lower(graph: ir.Graph, model: nn.Module, layers: Mapping[str, qplug.Codes]) -> None:
+def lower(
+    graph: ir.Graph, model: nn.Module, layers: Mapping[str, qplug.Codes], store: qplug.DiskStore
+) -> None:
     placeholders = {node: node.attributes.get_string("layer") for node in graph if node.domain == DOMAIN}
     read = {name for node, name in placeholders.items() if node.op_type == WEIGHT}
-    op = Nodes(graph)
+    op = Nodes(graph, store)
     stored: dict[str, StoredLayer] = {}
     for node, name in placeholders.items():
         layer: Any = model.get_submodule(name)

@@ -11,18 +11,22 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor
 
+import qplug
+
 CONTRIB = "com.microsoft"
 
 
 class Nodes:
     """`op.Add(x, 1.0)` records a node in `op.recorded`, and gives its output.
 
-    Tensors among the inputs become constants, and so do numbers, as FP32 or int64.
+    Tensors among the inputs become constants, and so do numbers, as FP32 or int64. `store` keeps them.
     """
 
-    def __init__(self, graph: ir.Graph, numbers: itertools.count[int] | None = None) -> None:
+    def __init__(
+        self, graph: ir.Graph, store: qplug.DiskStore, numbers: itertools.count[int] | None = None
+    ) -> None:
         self.recorded: list[ir.Node] = []
-        self._graph, self._numbers = graph, numbers or itertools.count()
+        self._graph, self._store, self._numbers = graph, store, numbers or itertools.count()
         self._shapes: dict[str, ir.Value] = {}
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
@@ -37,7 +41,7 @@ class Nodes:
     def value(self, given: ir.Value | Tensor | float | Sequence[int], name: str | None = None) -> ir.Value:
         if isinstance(given, ir.Value):
             return given
-        tensor = TorchTensor(torch.as_tensor(given, device="cpu").detach().contiguous())
+        tensor = TorchTensor(self._store.keep(torch.as_tensor(given, device="cpu").detach().contiguous()))
         value = self.blank(tensor.dtype, name)
         value.const_value, value.shape = tensor, tensor.shape
         self._graph.register_initializer(value)
@@ -56,7 +60,7 @@ class Nodes:
 
     def subgraph(self, body: Callable[..., ir.Value], inputs: int = 0) -> ir.Graph:
         """Record `body(op, *inputs)` apart. Its inputs and its output are FP32."""
-        inner = Nodes(self._graph, self._numbers)
+        inner = Nodes(self._graph, self._store, self._numbers)
         arguments = [inner.blank(ir.DataType.FLOAT) for _ in range(inputs)]
         output = body(inner, *arguments)
         output.dtype = ir.DataType.FLOAT

@@ -23,8 +23,11 @@ _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
 _SYNONYMS = {"token_embeddings": "last_hidden_state"}
 
 
-def open_graph(path: Path, device: torch.device) -> Any:
-    """Load a graph with as many threads as torch has."""
+def open_graph(path: Path, device: torch.device, *, stays_mapped: bool = False) -> Any:
+    """Load a graph with as many threads as torch has.
+
+    stays_mapped: whether external data is used where it lies, which is slower and takes no memory.
+    """
     if device.type not in ("cpu", "cuda"):
         raise qplug.UsageError(
             f"qplug runs ONNX Runtime on a CPU or with CUDA, not on {device}; use --device cpu"
@@ -34,6 +37,10 @@ def open_graph(path: Path, device: torch.device) -> Any:
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
     # Threads that spun on after a call would take the cores from the model that is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if stays_mapped:
+        # Both would make copies of the weights.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     on_gpu = device.type == "cuda"
     if not on_gpu or _CUDA in onnxruntime.get_available_providers():
         providers = [(_CUDA, {"device_id": device.index or 0})] * on_gpu + [(_CPU, {})]

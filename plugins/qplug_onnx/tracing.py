@@ -30,10 +30,10 @@ LAYER, WEIGHT = "Layer", "Weight"
 _MIN_CHANNELS = 16
 
 
-def trace(model: nn.Module, layers: Collection[str], example: Example) -> ir.Model:
+def trace(model: nn.Module, layers: Collection[str], example: Example, store: qplug.DiskStore) -> ir.Model:
     """Give the graph, whose outputs are named as the model's. Raises `UsageError` if there is none."""
     outputs: list[str] = []
-    call = _Call(_float_copy(model, layers), example, outputs.extend).eval()
+    call = _Call(_float_copy(model, layers, store), example, outputs.extend).eval()
     inputs = tuple(example.inputs.values())
     wishes = tuple(dict.fromkeys(example.axes[name], Dim.AUTO) for name in example.inputs)
     try:
@@ -109,8 +109,8 @@ class _Conv2d(_StandIn, nn.Conv2d):  # type: ignore[override]
         return floats if self.in_channels < _MIN_CHANNELS else self._placeholder(LAYER, [input], floats.shape)
 
 
-def _float_copy(model: nn.Module, layers: Collection[str]) -> nn.Module:
-    """Copy the modules. Their tensors are shared where they are FP32 on the CPU already."""
+def _float_copy(model: nn.Module, layers: Collection[str], store: qplug.DiskStore) -> nn.Module:
+    """Copy the modules. Tensors that are FP32 on the CPU already are shared, and the others go to `store`."""
     copies: dict[int, Any] = {}
     for name in layers:
         layer = model.get_submodule(name)
@@ -118,7 +118,8 @@ def _float_copy(model: nn.Module, layers: Collection[str]) -> nn.Module:
     for module in model.modules():
         if id(module) not in copies:
             own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
-            copies |= {id(tensor): _as_float(tensor) for tensor in own}
+            copies |= {id(tensor): store.keep(_as_float(tensor)) for tensor in own}
+    store.catch_up()
     return copy.deepcopy(model, copies)
 
 

@@ -16,14 +16,11 @@ from torch import nn
 import qplug
 from qplug_onnx.companion_files import write_companions
 from qplug_onnx.examples import Example
-from qplug_onnx.graph_files import GRAPH
+from qplug_onnx.graph_files import GRAPH, MAX_INLINE_BYTES
 from qplug_onnx.lowering import lower
 from qplug_onnx.quicker import keep_norms_apart
 from qplug_onnx.session import open_graph
 from qplug_onnx.tracing import trace
-
-# A protocol buffer holds less than 2 GiB, and the nodes need some of that.
-MAX_INLINE_BYTES = 2**31 - 2**26
 
 
 def write(
@@ -33,9 +30,11 @@ def write(
     example: Example,
     folder: Path,
 ) -> None:
-    traced = trace(model, layers, example)
+    store = qplug.DiskStore(folder)
+    traced = trace(model, layers, example, store)
     onnxscript.optimizer.optimize(traced)
-    lower(traced.graph, model, layers)
+    lower(traced.graph, model, layers, store)
+    store.catch_up()
     keep_norms_apart(traced.graph)
     ir.passes.Sequential(
         common.RemoveUnusedNodesPass(),
@@ -49,11 +48,12 @@ def write(
     path = folder / GRAPH
     path.parent.mkdir()
     size = sum(value.const_value.nbytes for value in traced.graph.initializers.values())
+    is_apart = size > MAX_INLINE_BYTES
     # optimum looks for external data under this name.
-    ir.save(traced, path, external_data=f"{path.name}_data" if size > MAX_INLINE_BYTES else None)
+    ir.save(traced, path, external_data=f"{path.name}_data" if is_apart else None)
     _warn_of_fixed_axes(traced.graph, example)
     # A trace can hold operators or types that ONNX Runtime has no kernel for.
-    open_graph(path, torch.device("cpu")).run(
+    open_graph(path, torch.device("cpu"), stays_mapped=is_apart).run(
         None, {name: tensor.numpy() for name, tensor in example.inputs.items()}
     )
     write_companions(model, companions, folder)

@@ -67,7 +67,7 @@ def check_needs(
         return
     trains = variant is not None and _check_work(model, variant, context)
     sizes = _result_bytes(model, variant, context, format)
-    if format and format.is_held_whole:
+    if format and sum(sizes) <= format.max_held_bytes:
         require_memory(sum(sizes), "this format's writer, which holds the whole export,")
     if trains and model_device(model).type == "cpu":
         require_memory(sizes.layers, "recover=, which holds all compressed layers,", _UNTRAINED)

@@ -1,5 +1,6 @@
 """`qplug quantize` keeps a model's weights in files, and resumes an interrupted run to the same bytes."""
 
+import filecmp
 import functools
 import multiprocessing
 import os
@@ -14,7 +15,7 @@ import transformers
 from command_line import rows, values
 from expert_models import todays_model
 from packed_checkpoints import change_tensors
-from pretrained_folders import character_tokenizer
+from pretrained_folders import character_tokenizer, saved, tiny_transformer
 from quantize_command import (
     SAMPLED,
     denoiser,
@@ -35,7 +36,7 @@ from qplug.checkpoint.work_folder import parts_in, work_folder
 from qplug.cli import progress
 from qplug.compress import disk_store, memory, replace, source_files
 from qplug.compress.calibration import placement
-from qplug.inputs.text import PASSAGE
+from qplug.inputs.text import PASSAGE, text_workload
 from qplug.measure import room
 from qplug.measure.metrics import size
 from qplug.registry import MODELS, plugin_names
@@ -121,6 +122,55 @@ def test_no_matrix_is_in_memory_before_or_after(project, all_in_files, monkeypat
     monkeypatch.setattr(quantizing, "compress", watched)
     quantize(project, f"{flags} --dtype float16 {SAMPLED * (make is not denoiser)}")
     assert not held
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_smollm2_from_its_files_is_what_the_python_call_makes_in_memory(project, all_in_files, shared_data):
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", shared_data / "wikitext-calibration.txt"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model.save_pretrained(project.folder / "source")
+    tokenizer.save_pretrained(project.folder / "source")
+    quantize(project, f"--backend int4 --calibration {text} --calibration-samples 8 --seq-len 256")
+
+    memory.release_mapped_files(model)
+    settings = qplug.Settings(calibration=str(text), calibration_samples=8, seq_len=256)
+    qplug.quantize(model, "int4", text_workload(model, tokenizer, settings).calibration)
+    qplug.save(model, project.folder / "whole")
+    whole, streamed = (project.folder / each / "model.safetensors" for each in ("whole", "out"))
+    assert filecmp.cmp(whole, streamed, shallow=False)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("backend", ["float", "int4:method=nearest", "dense:smooth=false:rotate=false"])
+def test_external_data_for_onnx_is_written_from_files_and_is_the_same(project, request, monkeypatch, backend):
+    pytest.importorskip("onnxscript")
+    from qplug_onnx import writing
+
+    saved(project.folder / "source", tiny_transformer("bert").bfloat16(), character_tokenizer())
+    flags, save, stores, held = f"--backend {backend} --export onnx", writing.ir.save, [], []
+
+    def watched(traced, *args, **kwargs):
+        arrays = (value.const_value.numpy() for value in traced.graph.initializers.values())
+        # Positions are int64, and no weights.
+        matrices = {each.ctypes.data for each in arrays if each.ndim > 1 and each.dtype != "int64"}
+        held.append(len(matrices - {each.data_ptr() for each in stores[-1]._files}))
+        save(traced, *args, **kwargs)
+
+    def store_in(place):
+        stores.append(disk_store.DiskStore(place))
+        return stores[-1]
+
+    monkeypatch.setattr(writing, "MAX_INLINE_BYTES", 0)
+    monkeypatch.setattr(writing.ir, "save", watched)
+    monkeypatch.setattr(qplug, "DiskStore", store_in)
+    quantize(project, flags, "whole")
+    request.getfixturevalue("all_in_files")
+    quantize(project, flags)
+    assert held[0] > 10
+    assert held[1] == 0
+    assert files(project.folder / "out" / "onnx") == files(project.folder / "whole" / "onnx")
 
 
 def test_finished_layers_are_not_rounded_again_and_an_earlier_save_stays_whole(project, monkeypatch):
@@ -273,6 +323,18 @@ def test_too_little_room_is_refused_with_the_amounts_before_any_work(
     error = refusal(project, monkeypatch, flags, **free)
     assert words in error
     assert size(*free.values()) in error
+
+
+@pytest.mark.extended
+def test_an_onnx_export_with_external_data_need_not_fit_in_memory(project, monkeypatch):
+    pytest.importorskip("onnxscript")
+    text_model("bert")(project.folder / "source")
+    for module in ("description", "writing"):
+        monkeypatch.setattr(f"qplug_onnx.{module}.MAX_INLINE_BYTES", 0)
+    for module in (needs, room):
+        monkeypatch.setattr(module, "free_memory", lambda device=None: 20_000)
+    quantize(project, "--backend float --export onnx")
+    assert (project.folder / "out" / "onnx" / "model.onnx_data").stat().st_size > 20_000
 
 
 @pytest.mark.extended
