@@ -22,7 +22,6 @@ from qplug_kernels.attention import dispatch, launch
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # Wan-14B at 81 frames, FLUX.1 and SD3.5-large.
 SHAPES = ((1, 40, 32760, 128), (1, 24, 4608, 128), (2, 38, 4429, 64))
-BLOCKS = (launch.Block(), launch.Block(teams=2))
 EFFORT = Effort(repeats=5, seconds=0)
 
 
@@ -40,8 +39,10 @@ def speed(arguments):
         batch, heads, tokens, width = shape
         noise = torch.randn(3, batch, tokens, heads, width, device=DEVICE, dtype=torch.bfloat16)
         tensors = noise.transpose(2, 3).unbind()
-        calls = {"cuDNN": functools.partial(cudnn, *tensors)}
-        calls |= {block: functools.partial(launch.attend, *tensors, width**-0.5, block) for block in BLOCKS}
+        calls = {
+            "cuDNN": functools.partial(cudnn, *tensors),
+            "qplug": functools.partial(launch.attend, *tensors, width**-0.5),
+        }
         outputs = [call() for call in calls.values()]
         eager = statistics.median(time_eager([calls["cuDNN"]], DEVICE, EFFORT)[0])
         times = list(

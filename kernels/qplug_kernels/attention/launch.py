@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -22,8 +20,8 @@ from qplug_kernels.runtime import (
 )
 from qplug_kernels.runtime.params import ceil_div, integers, pointers, structure
 
-# More than a Hopper card has multiprocessors.
-_MAX_BLOCKS = 256
+# These mirror the CUDA sources'.
+_STAGES, _BLOCK_QUERIES, _CONSUMER_THREADS, _MAX_BLOCKS = 4, 192, 384, 256
 _AttendParams = structure(
     "AttendParams",
     [(name, TensorMapField) for name in ("queries", "keys", "values")],
@@ -31,44 +29,30 @@ _AttendParams = structure(
     pointers("output unfinished"),
     integers("batch heads sharing query_count key_count"),
 )
-
-
-@dataclass(frozen=True)
-class Block:
-    """A block has 2 or 3 `teams` of 64 queries each, and a ring of `stages` tiles of keys and values."""
-
-    teams: int = 3
-    stages: int = 4
-
-    @property
-    def queries(self) -> int:
-        return 64 * self.teams
-
-    def shared_bytes(self, width: int) -> int:
-        return 2 * width * (self.stages * TILE + self.queries) + 16 * (self.stages + 2)
-
-    def spec(self, width: int, dtype: torch.dtype) -> KernelSpec:
-        products = "".join(
-            wgmma_function(f"{verb}_scores", TILE, "s8", overwrites=first)
-            + wgmma_function(f"{verb}_sums", width, "u8", a_in_registers=True, overwrites=first)
-            for verb, first in (("start", True), ("add_to", False))
-        )
-        sizes = {"HEAD_WIDTH": width, "TEAMS": self.teams, "STAGES": self.stages}
-        return KernelSpec.of(
-            SOURCES / "attend.cu", "attend_int8", products, ELEMENT=ELEMENT_TYPES[dtype], **sizes
-        )
-
-
-_DEFAULT_BLOCK = Block()
 _cache: PlanCache[_Plan] = PlanCache()
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, block: Block = _DEFAULT_BLOCK) -> Tensor:
+def attention_spec(width: int, dtype: torch.dtype) -> KernelSpec:
+    products = "".join(
+        wgmma_function(f"{verb}_scores", TILE, "s8", overwrites=first)
+        + wgmma_function(f"{verb}_sums", width, "u8", a_in_registers=True, overwrites=first)
+        for verb, first in (("start", True), ("add_to", False))
+    )
+    return KernelSpec.of(
+        SOURCES / "attend.cu", "attend_int8", products, ELEMENT=ELEMENT_TYPES[dtype], HEAD_WIDTH=width
+    )
+
+
+def shared_bytes(width: int) -> int:
+    return 2 * width * (_STAGES * TILE + _BLOCK_QUERIES) + 16 * (_STAGES + 2)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Compute what `reference.attend` does, for FP16 or BF16 tensors with heads of 64 or 128."""
     tensors = [_in_vectors(each) for each in (query, key, value)]
-    call = (query.shape, key.shape, query.dtype, query.device, block, *map(Tensor.stride, tensors))
+    call = (query.shape, key.shape, query.dtype, query.device, *map(Tensor.stride, tensors))
     plan = _cache.plans.get(call) or _cache.add(
-        call, _Plan([[stored_rows(each)] for each in tensors], query.dtype, query.device, block)
+        call, _Plan([[stored_rows(each)] for each in tensors], query.dtype, query.device)
     )
     return plan.run([[[each]] for each in tensors], scale)
 
@@ -83,7 +67,7 @@ class AttentionKernel:
     def __call__(self, operands: Operands, scale: float) -> Tensor:
         device = operands[0][0][0].device
         plan = self._cache.plans.get(device) or self._cache.add(
-            device, _Plan(self._sources, self._dtype, device, _DEFAULT_BLOCK)
+            device, _Plan(self._sources, self._dtype, device)
         )
         return plan.run(operands, scale)
 
@@ -97,7 +81,7 @@ def _in_vectors(tensor: Tensor) -> Tensor:
 
 
 class _Plan:
-    def __init__(self, sources: Sources, dtype: torch.dtype, device: torch.device, block: Block) -> None:
+    def __init__(self, sources: Sources, dtype: torch.dtype, device: torch.device) -> None:
         query, key, _ = (stretches[0] for stretches in sources)
         batch, queries, keys = query.outer, query.all_tokens, key.all_tokens
         heads, key_heads = (rows.formula.segments[0].heads for rows in (query, key))
@@ -109,15 +93,16 @@ class _Plan:
         self._bytes = (*sizes, batch * key_heads * 3 * width * 4, _MAX_BLOCKS * 4)
 
         self._roundings = rounding_passes(sources, device)
-        kernel = load_kernel(block.spec(width, dtype), device)
-        blocks = min(batch * heads * ceil_div(queries, block.queries), kernel.device.multiprocessors)
-        self._unfinished_floats = blocks * 128 * block.teams * (width // 2 + 6)
+        kernel = load_kernel(attention_spec(width, dtype), device)
+        blocks = min(batch * heads * ceil_div(queries, _BLOCK_QUERIES), kernel.device.multiprocessors)
+        # Each consumer's `Totals`.
+        self._unfinished_floats = blocks * _CONSUMER_THREADS * (width // 2 + 6)
         self._attention = launch = Launch(
             kernel,
             _AttendParams,
             grid=blocks,
-            block=128 * (block.teams + 1),
-            shared_bytes=block.shared_bytes(width),
+            block=_CONSUMER_THREADS + 128,
+            shared_bytes=shared_bytes(width),
             overlap=True,
         )
         params = launch.params
@@ -129,7 +114,7 @@ class _Plan:
             return TensorMap(launch, field, 1, (row_bytes, rows), (row_bytes,), box, swizzle=row_bytes)
 
         self._maps = (
-            rows_of("queries", width, query_rows, block.queries),
+            rows_of("queries", width, query_rows, _BLOCK_QUERIES),
             rows_of("keys", width, tiles * TILE, TILE),
             rows_of("values", TILE, tiles * width, width),
         )
@@ -143,10 +128,8 @@ class _Plan:
             rounding(operands, rounded, scale)
         for tensor_map, address in zip(self._maps, addresses, strict=False):
             tensor_map.point_at(address)
-        unfinished, params = (
-            output.new_empty(self._unfinished_floats, dtype=torch.float32),
-            self._attention.params,
-        )
+        unfinished = output.new_empty(self._unfinished_floats, dtype=torch.float32)
+        params = self._attention.params
         params.rounded, params.output, params.unfinished = rounded, output.data_ptr(), unfinished.data_ptr()
         self._attention()
         return output

@@ -3,9 +3,13 @@ import torch
 from torch.nn import functional
 
 import qplug
+from qplug.measure.environment import describe_device
 from qplug.measure.long_attention import long_attention_widths
 from qplug.run.default_variants import torch_variants
 from qplug.run.jobs import Facts
+from qplug.run.tasks import _with_makeup
+from qplug.workers.events import decode, encode
+from qplug_models.transformer_hooks import qplug_build_model
 
 
 @pytest.mark.parametrize(
@@ -61,3 +65,11 @@ def test_only_long_attention_without_a_mask_counts():
             attend(x[..., :6], *[x[..., :77, :6]] * 2)
 
     assert long_attention_widths(qplug.Workload(Attends(), args=(torch.randn(1, 1, 2048, 8),))) == (8,)
+
+
+@pytest.mark.hopper
+def test_a_worker_reports_a_denoisers_long_attention():
+    device = torch.device("cuda", 0)
+    workload = qplug_build_model("flux:layers=1", device, torch.bfloat16, seed=0, settings=qplug.Settings())
+    facts = decode(encode(_with_makeup(Facts(describe_device(device), {"task": "diffusion"}), workload)))
+    assert torch_variants(facts) == ["dense", "dense:attention=int8", "fp8", "sparse"]

@@ -1,7 +1,6 @@
 """8-bit attention against FP32 attention, by its reference and by Hopper's kernel."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -13,11 +12,9 @@ from qplug_kernels.attention import launch, reference, rounding
 from qplug_kernels.attention.dispatch import HEAD_WIDTHS
 from qplug_kernels.runtime import compile_kernel
 
-BLOCKS = [launch.Block(), launch.Block(teams=2, stages=3)]
 
-
-def on_hopper(query, key, value, scale, *block):
-    return launch.attend(query.cuda(), key.cuda(), value.cuda(), scale, *block).cpu()
+def on_hopper(query, key, value, scale):
+    return launch.attend(query.cuda(), key.cuda(), value.cuda(), scale).cpu()
 
 
 @pytest.fixture(params=[reference.attend, pytest.param(on_hopper, marks=pytest.mark.hopper)])
@@ -133,15 +130,14 @@ def test_a_job_that_two_blocks_share_gives_the_same_bits(width):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("block", BLOCKS, ids=repr)
 @pytest.mark.parametrize("shape", [*SHAPES, {"queries": 4000, "keys": 1500, "heads": (24, 24)}], ids=str)
-def test_the_kernel_follows_the_reference(shape, block):
+def test_the_kernel_follows_the_reference(shape):
     """The kernel rotates in TF32, which is exact for these queries and keys, so that no code moves."""
     query, key, value = inputs(**shape)
     call = (4 * query).round(), key.round().clamp(-1, 1), value, math.log(2) / 16
-    output = on_hopper(*call, block)
+    output = on_hopper(*call)
     assert relative_error(output.float(), reference.attend(*call).float()) < 0.001
-    assert torch.equal(on_hopper(*call, block), output)
+    assert torch.equal(on_hopper(*call), output)
 
 
 @pytest.mark.parametrize(
@@ -150,10 +146,8 @@ def test_the_kernel_follows_the_reference(shape, block):
 def test_the_kernels_compile(width, dtype):
     formulas = [rounding.stored_rows(each).formula for each in inputs(width=width, dtype=dtype)]
     assert_compiles_cleanly(rounding.rounding_spec("round_tiles", formulas), "sm_90a")
-    for block in BLOCKS:
-        spec = block.spec(width, dtype)
-        assert_compiles_cleanly(spec, "sm_90a")
-        assert block.shared_bytes(width) <= H100.shared_bytes
-        # The teams claim registers from what the block starts with, and would wait for ever if it had fewer.
-        used = re.search(r"Used (\d+) registers", compile_kernel(spec, "sm_90a").log)
-        assert int(used[1]) == {2: 168, 3: 128}[block.teams]
+    spec = launch.attention_spec(width, dtype)
+    assert_compiles_cleanly(spec, "sm_90a")
+    assert launch.shared_bytes(width) <= H100.shared_bytes
+    # The teams claim registers from what the block starts with, and would wait for ever if it had fewer.
+    assert "Used 128 registers" in compile_kernel(spec, "sm_90a").log

@@ -5,13 +5,13 @@
 // tensor cores are kept busy by the other teams. That leaves a team nothing to overlap, and its two sets of integer
 // sums can share their registers, which is what makes room for a third team.
 //
-// Macros: ELEMENT, HEAD_WIDTH, TEAMS, STAGES. generated.cuh has the wgmmas that start and add to the scores and the
-// sums.
+// Macros: ELEMENT, HEAD_WIDTH. generated.cuh has the wgmmas that start and add to the scores and the sums.
 #include "sm90.cuh"
 #include "generated.cuh"
 #include "int8_codes.cuh"
 #include "rounded.cuh"
 
+constexpr int TEAMS = 3, STAGES = 4;
 constexpr int TEAM_QUERIES = 64;
 constexpr int BLOCK_QUERIES = TEAMS * TEAM_QUERIES;
 constexpr int CONSUMER_THREADS = TEAMS * WARPGROUP;
@@ -359,11 +359,11 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + WARPGROUP,
 
   // Together these counts must not exceed what the block started with, or a team would wait for ever.
   if (threadIdx.x >= CONSUMER_THREADS) {
-    release_registers<TEAMS == 3 ? 32 : 40>();
+    release_registers<32>();
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp == CONSUMER_THREADS / 32 && elect_one()) produce(params, storage);
   } else {
-    claim_registers<TEAMS == 3 ? 160 : 232>();
+    claim_registers<160>();
     consume(params, storage);
   }
 }

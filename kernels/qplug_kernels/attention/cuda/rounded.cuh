@@ -5,6 +5,7 @@
 #include "types.cuh"
 
 constexpr int TILE = 128;
+// More than a Hopper card has multiprocessors.
 constexpr int MAX_BLOCKS = 256;
 // The codes of values are stored this much higher, so that every sum of them is positive.
 constexpr int VALUE_OFFSET = 128;
