@@ -158,12 +158,15 @@ DEVICE u32 weight_of(int score, int top, float step) {
   return __float_as_uint(fmaf(exp2_roughly(fmaf(shifted_distance, -step, SHIFT * step)), 255.0f, SHIFT));
 }
 
-DEVICE void round_weights(Weights& weights, const Scores& scores, int row, int top, float step) {
+// Gives the exponent of 2 that a weight of 255 stands for.
+DEVICE float round_weights(Weights& weights, const Scores& scores, int row, float step) {
+  const int top = top_score(scores, row);
 #pragma unroll
   for (int run = 0; run < TILE / 16; run++) {
     auto at = [&](int offset) { return weight_of(scores[8 * run + 2 * row + offset], top, step); };
     weights[run / 2][run % 2 * 2 + row] = low_bytes(at(0), at(1), at(4), at(5));
   }
+  return __fmul_rn(float(top), step);
 }
 
 DEVICE void drop_weights_from(Weights& weights, int keys) {
@@ -243,15 +246,10 @@ DEVICE void add_tile(Totals& totals, u32 queries, u32 key_codes, u32 value_codes
   wgmma_wait<0>();
   pin_registers(scores);
 
-  const int tops[2] = {top_score(scores, 0), top_score(scores, 1)};
   Weights weights;
   float peaks[2];
 #pragma unroll
-  for (int row = 0; row < 2; row++) {
-    const float step = query_scales[row] * scales.key;
-    round_weights(weights, scores, row, tops[row], step);
-    peaks[row] = __fmul_rn(float(tops[row]), step);
-  }
+  for (int row = 0; row < 2; row++) peaks[row] = round_weights(weights, scores, row, query_scales[row] * scales.key);
   if (keys < TILE) drop_weights_from(weights, keys);
   totals.make_room(peaks);
   float factors[2];
