@@ -8,7 +8,7 @@ import torch
 from compiling import H100, assert_compiles_cleanly
 from random_packed import INT4
 
-from qplug_kernels.attention.launch import Block
+from qplug_kernels.attention.launch import attention_spec
 from qplug_kernels.int8.cuda import tiles as int8
 from qplug_kernels.int8.cuda.problem import Problem
 from qplug_kernels.runtime import compiler
@@ -61,5 +61,6 @@ def test_int4(tile):
     assert_compiles_cleanly(tile.spec(SHAPE, unpacking_of(INT4[0]), H100), "sm_90a")
 
 
-def test_attention():
-    assert_compiles_cleanly(Block().spec(128, torch.bfloat16), "sm_90a")
+@pytest.mark.parametrize("width", [64, 128])
+def test_attention(width):
+    assert_compiles_cleanly(attention_spec(width, torch.bfloat16), "sm_90a")
