@@ -52,7 +52,7 @@ def _obstacles(model: Any) -> Iterator[str]:
 
 
 def _wrong_place(model: Any) -> str | None:
-    return None if model.device.type == "cuda" else "the model is not on a CUDA GPU"
+    return None if model.device.type == "cuda" else "the model is not on an NVIDIA GPU"
 
 
 class OwnStepDecoder:

@@ -224,9 +224,9 @@ def test_running_out_of_memory_frees_the_cache_and_names_the_fix():
     assert torch.equal(fast.generate(**arguments), expected)
 
 
-def test_off_the_gpu_it_says_so(monkeypatch):
+def test_off_the_gpu_it_says_so_once(monkeypatch):
     monkeypatch.undo()
-    with pytest.warns(UserWarning, match="eager loop: the model is not on an NVIDIA GPU"):
+    with pytest.warns(UserWarning, match="eager loop: the model is not on an NVIDIA GPU$"):
         qplug.graphed(language_model("llama")).generate(**prompts(3), max_new_tokens=2)
 
 
