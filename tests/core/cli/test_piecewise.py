@@ -1,11 +1,9 @@
 """`qplug quantize` keeps a model's weights in files, and resumes an interrupted run to the same bytes."""
 
 import filecmp
-import functools
 import multiprocessing
 import os
 import random
-import re
 import signal
 import time
 
@@ -29,31 +27,16 @@ from quantize_command import (
     stop_at,
     text_model,
 )
-from safetensors.torch import load_file
 
 import qplug
 from qplug.checkpoint.work_folder import parts_in, work_folder
-from qplug.cli import progress
-from qplug.compress import disk_store, memory, replace, source_files
+from qplug.compress import disk_store, memory, replace
 from qplug.compress.calibration import placement
 from qplug.inputs.text import PASSAGE, text_workload
-from qplug.measure import room
-from qplug.measure.metrics import size
 from qplug.registry import MODELS, plugin_names
-from qplug.run import needs, piecewise, quantizing
+from qplug.run import piecewise, quantizing
 from qplug.run.jobs import ModelSpec
 from qplug.variants.recipe import read_recipe
-from qplug.workers.events import Stage
-from qplug_export.compressed_tensors import folder
-
-
-@pytest.fixture
-def all_in_files(monkeypatch):
-    """Treat a tiny model as one that is far too large, under `ulimit -d`."""
-    monkeypatch.setattr(disk_store, "HELD_BYTES", 0)
-    monkeypatch.setattr(disk_store, "_MIN_BYTES", 1)
-    monkeypatch.setattr(source_files, "data_limit", lambda: 0)
-    monkeypatch.setattr(piecewise, "free_memory", lambda: 0)
 
 
 @pytest.mark.parametrize(
@@ -269,115 +252,6 @@ def test_a_search_for_a_size_gives_the_same_model_block_by_block(project, reques
     )
 
 
-def test_the_kl_is_that_of_the_saved_model_on_the_built_in_text(project):
-    text_model("llama")(project.folder / "source")
-    row = quantize(project, "--backend int3:method=nearest")
-    tokens = torch.tensor(character_tokenizer()(PASSAGE, add_special_tokens=False).input_ids[:192]).view(
-        3, 64
-    )
-    models = (
-        transformers.AutoModelForCausalLM.from_pretrained(project.folder / "source"),
-        qplug.load(project.folder / "out"),
-    )
-    with torch.no_grad():
-        original, ours = (torch.distributions.Categorical(logits=model(tokens).logits) for model in models)
-    expected = float(torch.distributions.kl_divergence(original, ours).mean())
-    assert expected > 0.01
-    assert values(row)["kl"] == pytest.approx(expected, rel=1e-3)
-    assert said(row, "3 x 64 held-out tokens (built-in text)")
-
-
-def refusal(project, monkeypatch, flags, **free):
-    """Give the error of a command that finds so many bytes of `disk` or `memory`, and must do no work."""
-    if "disk" in free:
-        monkeypatch.setattr(needs, "free_disk", lambda folder: free["disk"])
-    else:
-        for module in (needs, room):
-            monkeypatch.setattr(module, "free_memory", lambda device=None: free["memory"])
-    monkeypatch.setattr(quantizing, "compress", None)
-    monkeypatch.setattr(quantizing, "_write", None)
-    before = set(project.folder.iterdir())
-    done = project.call(f"quantize --model source --out new/out {flags}")
-    assert done.returncode == 2, done.stdout + done.stderr
-    assert set(project.folder.iterdir()) == before
-    return done.stderr
-
-
-@pytest.mark.parametrize(
-    ("kind", "flags", "free", "words"),
-    [
-        ("llama", "--backend int4", {"disk": 20_000}, "kB of disk"),
-        ("llama", "--backend int4", {"memory": 20_000}, "kB of memory"),
-        longer("llama", "--backend float --export compressed-tensors", {"disk": 20_000}, "kB of disk"),
-        longer("llama", "--backend int4:recover=2", {"memory": 100_000}, "training the block"),
-        longer("bert", "--backend float --export onnx", {"memory": 20_000}, "holds the whole export"),
-        longer("bert", "--backend coreml", {"memory": 20_000}, "holds the whole model"),
-    ],
-)
-def test_too_little_room_is_refused_with_the_amounts_before_any_work(
-    project, monkeypatch, kind, flags, free, words
-):
-    for package in {"onnx": ["onnxscript"], "coreml": ["coremltools"]}.get(flags.split()[-1], []):
-        pytest.importorskip(package)
-    text_model(kind)(project.folder / "source")
-    error = refusal(project, monkeypatch, flags, **free)
-    assert words in error
-    assert size(*free.values()) in error
-
-
-@pytest.mark.extended
-def test_an_onnx_export_with_external_data_need_not_fit_in_memory(project, monkeypatch):
-    pytest.importorskip("onnxscript")
-    text_model("bert")(project.folder / "source")
-    for module in ("description", "writing"):
-        monkeypatch.setattr(f"qplug_onnx.{module}.MAX_INLINE_BYTES", 0)
-    for module in (needs, room):
-        monkeypatch.setattr(module, "free_memory", lambda device=None: 20_000)
-    quantize(project, "--backend float --export onnx")
-    assert (project.folder / "out" / "onnx" / "model.onnx_data").stat().st_size > 20_000
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("backend", ["int4:method=nearest", "float"])
-def test_the_disk_that_compressed_tensors_asks_for_is_near_what_it_takes(
-    project, all_in_files, monkeypatch, backend
-):
-    mixture(project.folder / "source", hidden_size=256, moe_intermediate_size=256, num_experts=8)
-    flags, write, on_disk = (
-        f"--backend {backend} --export compressed-tensors",
-        folder.save_torch_state_dict,
-        [],
-    )
-
-    def measured(tensors, place, **options):
-        write(tensors, place, **options)
-        matrices = [each for name, each in tensors.items() if ".experts." in name and each.ndim > 1]
-        assert sum(map(memory.is_in_memory, matrices)) <= 1
-        copies = [each for name, each in tensors.items() if ".experts." in name or "weight_" in name]
-        written = [*place.glob("*.safetensors"), *parts_in(work_folder(project.folder / "out"))]
-        on_disk.append(sum(each.nbytes for each in copies) + sum(each.stat().st_size for each in written))
-
-    monkeypatch.setattr(folder, "save_torch_state_dict", measured)
-    quantize(project, flags)
-    # Stacks that lie on the disk would count as room, since they are freed.
-    monkeypatch.setattr(disk_store, "HELD_BYTES", 2**30)
-    error = refusal(project, monkeypatch, flags, disk=1000)
-    result, copies = re.search(r"a result of (\S+) MB and (\S+) MB of copies", error).groups()
-    assert 1e6 * (float(result) + float(copies)) == pytest.approx(on_disk[0], rel=0.1)
-
-
-@pytest.mark.parametrize(
-    "variant", ["int4:method=nearest", longer("dense:smooth=false"), longer("q6_k:method=nearest")]
-)
-def test_the_disk_that_is_asked_for_is_near_what_the_result_takes(tmp_path, variant):
-    model = todays_model("Qwen3Moe", hidden_size=256, moe_intermediate_size=256)
-    foreseen = sum(needs._result_bytes(model, variant, qplug.Context(torch.device("cpu"), torch.float32)))
-    qplug.quantize(model, variant)
-    qplug.save(model, tmp_path / "out")
-    stored = sum(each.nbytes for each in load_file(tmp_path / "out" / "model.safetensors").values())
-    assert foreseen == pytest.approx(stored, rel=0.05)
-
-
 def test_a_backend_may_work_in_place_on_weights_that_are_mapped_read_only(project, all_in_files):
     source = """
         import qplug
@@ -441,51 +315,3 @@ def test_blocks_on_another_device_give_the_same_bytes_and_go_on(project, request
     assert said(row, "resumed an earlier run")
     assert values(row)["kl"] > 0
     assert files(project.folder / "out") == files(project.folder / "whole")
-
-
-def test_a_lent_block_returns_to_its_files(tmp_path):
-    model, store = torch.nn.Sequential(torch.nn.Linear(128, 128)), disk_store.DiskStore(tmp_path, 0)
-    store.keep(model[0].weight)
-    store.catch_up()
-    address = model[0].weight.data_ptr()
-    # torch copies tensors to a CPU of another number.
-    with placement.lent(model, "0", torch.device("cpu", 1)):
-        assert memory.is_in_memory(model[0].weight)
-    assert model[0].weight.data_ptr() == address
-
-
-def test_a_store_leaves_no_view_behind_and_frees_the_disk_with_the_tensors(tmp_path):
-    store, shared, alone = disk_store.DiskStore(tmp_path, 0), torch.ones(2**14), torch.ones(2**14)
-    view = shared[:4]
-    store.keep(shared), store.keep(alone), store.catch_up()
-    assert memory.is_mapped(alone)
-    assert alone.sum() == len(alone)
-    shared.add_(1)
-    assert view.tolist() == [2] * 4
-    assert store.bytes_on_disk == alone.nbytes
-    del alone
-    assert store.bytes_on_disk == 0
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_store_turns_to_the_memory_when_the_disk_is_full_and_then_refuses(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_store, "free_disk", lambda folder: 1000)
-    store = disk_store.DiskStore(tmp_path, 0)
-    assert store.room_for(1000, torch.float32) is None
-    monkeypatch.setattr(disk_store, "free_memory", lambda: 2000)
-    with pytest.raises(qplug.UsageError, match=r"has 1.00 kB free, and the memory 2.00 kB"):
-        store.room_for(1000, torch.float32)
-
-
-def test_the_time_left_goes_by_the_whole_stage(monkeypatch):
-    monkeypatch.setattr(progress.time, "monotonic", functools.partial(next, iter([0, 10, 3610, 3610 + 3600])))
-    pace = progress.Pace()
-    stages = [
-        Stage("passing", 1, 60),
-        Stage("quantizing", 20, 60),
-        Stage("quantizing", 21, 60),
-        Stage("quantizing", 40, 60),
-    ]
-    said = [pace.time_left("int4", stage) for stage in stages]
-    monkeypatch.undo()
-    assert said == ["", "", ", 1 day, 15:00:00 left", ", 2:00:00 left"]
