@@ -74,18 +74,26 @@ constexpr int LOG_GAIN = Levels::LOG_SHRINK > 64 ? 64 : 0;
 // The products of levels and tokens that share a scale. GAINED says that the tokens have their gain.
 template <bool GAINED>
 class GroupSums {
+  static constexpr bool IS_RAW = GAINED && Levels::LOG_SHRINK, IS_BIASED = IS_RAW && Levels::RAW_BIAS;
+
  public:
+  static constexpr bool NEEDS_INPUTS = HAS_OFFSETS || IS_BIASED;
+
   // What `add_scaled` leaves for its caller to multiply by, once for many groups.
   static DEVICE float unit() { return IS_RAW ? power_of_two(Levels::LOG_SHRINK - LOG_GAIN) : Levels::UNIT; }
 
   template <class Kind = Levels>
   DEVICE void add(const TileCodes& codes, int w, u32 b0, u32 b1) {
-    const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
     u32 fragment[4];
     if constexpr (IS_RAW) Kind::decode_raw(codes.words, w, fragment);
     else Kind::decode(codes.words, w, fragment);
     mma_16bit<Element>(products, fragment, b0, b1);
-    if constexpr (HAS_OFFSETS || IS_BIASED) mma_16bit<Element>(inputs, ones, b0, b1);
+  }
+
+  // Offsets and raw levels' bias need the sum of the group's tokens.
+  DEVICE void add_inputs(u32 b0, u32 b1) {
+    const u32 one = constant_pair(1), ones[4] = {one, one, one, one};
+    if constexpr (NEEDS_INPUTS) mma_16bit<Element>(inputs, ones, b0, b1);
   }
 
   // Adds the sum at a place of the tensor cores' result to `total`.
@@ -98,7 +106,6 @@ class GroupSums {
   }
 
  private:
-  static constexpr bool IS_RAW = GAINED && Levels::LOG_SHRINK, IS_BIASED = IS_RAW && Levels::RAW_BIAS;
   float products[4] = {}, inputs[4] = {};
 };
 
@@ -119,6 +126,7 @@ DEVICE void multiply_tiles(float (&sums)[4], u32 tiles, u32 records, u32 index, 
       if (w % 4 == 0) codes = TileCodes(tiles + w / 4 * TILE_BYTES);
       if (w % 2 == 0) tokens_of(w / 2, tokens);
       own.add(codes, w % 4, tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
+      own.add_inputs(tokens[w % 2 * 2], tokens[w % 2 * 2 + 1]);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) own.add_scaled(totals[i], i, group);

@@ -60,6 +60,13 @@ class PackedBand {
 #pragma unroll
       for (int i = 0; i < 2; i++) own.add(codes, pair % 2 * 2 + i, tokens[2 * i], tokens[2 * i + 1]);
     }
+    // The tokens' own sums meet no weights, so all columns can take their groups at once.
+    if constexpr (GroupSums<true>::NEEDS_INPUTS) {
+      u32 tokens[4];
+      load_matrices(tokens, input + 2 * (step * STEP_FEATURES + lane % 8 * 16 / GROUP * GROUP));
+      own.add_inputs(tokens[0], tokens[1]);
+      if constexpr (GROUP == 32) own.add_inputs(tokens[2], tokens[3]);
+    }
     float totals[2] = {-0.0f, -0.0f};
 #pragma unroll
     for (int column = 0; column < 32 / GROUP; column++) {
