@@ -18,12 +18,17 @@ _MUCH_IN_EMBEDDINGS = 0.2
 _MUCH_IN_CONVOLUTIONS = 0.3
 
 
+def may_round_attention(facts: Facts) -> bool:
+    """Whether the model's long attention bears on the choice. It takes a call of the model to find that."""
+    return facts.workload.get("task") == "diffusion" and facts.environment.get("capability") == _HOPPER
+
+
 def torch_variants(facts: Facts) -> list[str]:
     task = facts.workload.get("task")
     variants = list(_FOR_DECODING if task == "causal-lm" else _FOR_ARITHMETIC)
     if task == "diffusion" and not str(facts.environment.get("device")).startswith("cpu"):
         variants = list(_FOR_DIFFUSION_ON_GPU)
-        if facts.environment.get("capability") == _HOPPER and _ROUNDED_HEADS & set(facts.long_attention):
+        if may_round_attention(facts) and _ROUNDED_HEADS & set(facts.long_attention):
             variants.insert(1, _ROUNDED_ATTENTION)
     # It leaves convolutions as they are, so `dense` would be the smaller.
     if facts.convolution_share > _MUCH_IN_CONVOLUTIONS:

@@ -52,6 +52,7 @@ class Measure:
     runtimes: the run's others, by name. All rows score the same tokens, so these concern torch's too.
     against: for the baseline, where each model of `--against` is, by its name as typed.
     in_torch: whether torch is one of the run's runtimes.
+    needs_makeup: whether qplug is to choose torch's variants, by what the model is made of.
     """
 
     model: ModelSpec
@@ -67,6 +68,7 @@ class Measure:
     runtimes: Mapping[str, Runtime] = field(default_factory=dict)
     against: Mapping[str, str] = field(default_factory=dict)
     in_torch: bool = True
+    needs_makeup: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Facts:
     cast: the model's dtype, unless it kept its own.
     embedding_share: the share of its bytes in embedding tables and output heads.
     convolution_share: the share in the 2-D convolutions that a backend may take.
-    long_attention: the widths of the heads that attend over long sequences, in a denoiser on a GPU.
+    long_attention: the widths of the heads that attend over long sequences, where a kernel could round them.
     against: for each model of `--against`, the runtimes that run it.
     """
 

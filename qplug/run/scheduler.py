@@ -68,7 +68,8 @@ class RowScheduler:
             check_model(workers, model)
         settle_pools(workers, self._builder, [each.label for each in rows])
         job = Measure(model, None, metrics, repeats, reload, scratch="", shapes=self._shapes)
-        job = replace(job, runtimes=lineup.runtimes, in_torch=lineup.in_torch)
+        needs_makeup = lineup.in_torch and lineup.variants is None
+        job = replace(job, runtimes=lineup.runtimes, in_torch=lineup.in_torch, needs_makeup=needs_makeup)
         workers.expect(functools.partial(_preparations, rows, model))
 
         if needs_model:

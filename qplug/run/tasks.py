@@ -25,6 +25,7 @@ from qplug.records import Calibration, Metric, Settings, Workload
 from qplug.registry import METRICS, load_plugin
 from qplug.results import BASELINE, Case, Result
 from qplug.run.against import TORCH_SUFFIXES, fetch, runtimes_for, stored_files
+from qplug.run.default_variants import may_round_attention
 from qplug.run.exporting import export
 from qplug.run.flag_use import check_flags
 from qplug.run.inspection import Candidate
@@ -162,7 +163,9 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
         against = {
             ref: runtimes_for(ref, path, names, workload, trusted) for ref, path in job.against.items()
         }
-        send(replace(_with_makeup(facts, workload), warnings=warnings, fingerprint=own, against=against))
+        if job.needs_makeup:
+            facts = _with_makeup(facts, workload)
+        send(replace(facts, warnings=warnings, fingerprint=own, against=against))
     else:
         _require_same(own, job.fingerprint)
     return sharing_calibration(replace(workload, scratch=job.scratch), Path(job.scratch, "calibration.pt"))
@@ -171,8 +174,8 @@ def _shared_workload(job: Measure, further: Sequence[ShapeInputs], send: Send) -
 def _with_makeup(facts: Facts, workload: Workload) -> Facts:
     """Add what the default variants are chosen by."""
     model = workload.model
-    if workload.task == "diffusion" and (device := model_device(model)).type == "cuda":
-        with forked_rng(device):
+    if may_round_attention(facts):
+        with forked_rng(model_device(model)):
             facts = replace(facts, long_attention=long_attention_widths(workload))
     whole = held_bytes(model) or 1
     convolutions = sum(held_bytes(each) for each in model.modules() if isinstance(each, nn.Conv2d))

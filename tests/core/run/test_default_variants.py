@@ -67,6 +67,16 @@ def test_only_long_attention_without_a_mask_counts():
     assert long_attention_widths(qplug.Workload(Attends(), args=(torch.randn(1, 1, 2048, 8),))) == (8,)
 
 
+@pytest.mark.parametrize(
+    ("task", "capability", "calls"), [("diffusion", "9.0", 1), ("diffusion", "8.9", 0), ("vision", "9.0", 0)]
+)
+def test_a_model_is_called_only_if_its_attention_bears_on_the_choice(task, capability, calls):
+    model, seen = torch.nn.Linear(2, 2), []
+    model.register_forward_hook(lambda *_: seen.append(True))
+    _with_makeup(Facts({"capability": capability}, {"task": task}), qplug.Workload(model, (torch.ones(2),)))
+    assert len(seen) == calls
+
+
 @pytest.mark.hopper
 def test_a_worker_reports_a_denoisers_long_attention():
     device = torch.device("cuda", 0)
