@@ -25,15 +25,16 @@ def time_quantizing(config, variant, windows, length, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b-a3b")
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--variants", nargs="+", default=["int4", "int4:method=nearest", "dense"])
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--seq-len", type=int, default=2048)
     options, gpu = parser.parse_args(), torch.device("cuda")
     print(f"{torch.cuda.get_device_name()}, {options.windows} windows of {options.seq_len}")
-    # This imports the plugins and loads CUDA's solvers, which a whole model pays for only once.
-    time_quantizing(SHAPES[options.shape](1), "int4:include=*.experts.1?.*", 1, 512, gpu)
     for variant in options.variants:
+        # This loads CUDA's solvers and compiles the experts' kernels, which a whole model pays for only once.
+        once, _ = time_quantizing(SHAPES[options.shape](2), variant, 1, options.seq_len, gpu)
         config = SHAPES[options.shape](options.layers)
         seconds, added = time_quantizing(config, variant, options.windows, options.seq_len, gpu)
-        print(f"{variant}: {seconds / options.layers:.2f} s a block, {added / 1e9:.1f} GB more", flush=True)
+        figures = f"{seconds / options.layers:.2f} s a block, {added / 1e9:.1f} GB more"
+        print(f"{variant}: {figures}, after {once:.0f} s to warm up", flush=True)

@@ -307,7 +307,8 @@ def decoded_weights(module: nn.Module, decoding: Decoding) -> Iterator[None]:
     """Has the compressed layers now in `module` multiply by their decoded weights, where that is quicker.
 
     It is on CUDA, where calibration would spend its time compiling kernels for shapes that never come again.
-    "once" holds the weights meanwhile, which also spares a runner that decodes on every call.
+    "once" holds the weights meanwhile, which also spares a runner that decodes on every call. Experts keep
+    their grouped kernels, since a launch for each expert would soon cost more than compiling those.
     """
     caches = [layer._cache for layer in module.modules() if isinstance(layer, QuantizedLayer)]
     before = [cache.decoding for cache in caches]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from qplug.layers.base import QuantizedLayer
 from qplug.layers.interception import is_intercepted
 from qplug.layers.layers_state import LayersState
 from qplug.layers.runner_cache import ALIGNMENT
@@ -42,8 +41,7 @@ class GroupedRunner:
 
     def __call__(self, inputs: Tensor, picks: Tensor, weights: Tensor) -> Tensor | None:
         """Map [tokens, features] by the picks and their weights [tokens, k], or give `None` to decline."""
-        is_decoded = isinstance(self._first, QuantizedLayer) and self._first._cache.decoding
-        if self.run is None or is_intercepted(self._parts[0]) or is_decoded:
+        if self.run is None or is_intercepted(self._parts[0]):
             return None
         if torch.is_grad_enabled() and any(
             each.requires_grad for each in (inputs, weights, *self._parameters)

@@ -270,7 +270,7 @@ def test_on_a_gpu_the_row_has_a_graph_or_says_why_not(family, variant):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["int4", "dense"])
+@pytest.mark.parametrize("variant", ["int4", "dense", "int4:exclude=*.experts.*.down_proj"])
 @pytest.mark.parametrize("family", EXPERTS)
 @torch.no_grad()
 def test_grouped_experts_give_what_the_loop_does_and_can_be_captured(family, variant):
@@ -293,3 +293,21 @@ def test_grouped_experts_give_what_the_loop_does_and_can_be_captured(family, var
     looped = block(*args, **kwargs)
     assert seen
     assert (grouped - looped).float().norm() < (0.02 if variant == "dense" else 0.003) * looped.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["int4", "iq4_nl"])
+def test_calibration_runs_experts_as_one_and_loses_no_more_for_it(monkeypatch, variant):
+    model = todays_model("Qwen3Moe").to("cuda", torch.float16)
+    *calibration, held_out = torch.randint(96, (5, 32, 48), device="cuda")
+
+    @torch.no_grad()
+    def error_after_quantizing():
+        qplug.quantize(compressed := copy.deepcopy(model), variant, calibration)
+        return relative_error(compressed(held_out).logits, model(held_out).logits)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Experts, "run_expert", lambda *_: pytest.fail("an expert ran alone"))
+        grouped = error_after_quantizing()
+    monkeypatch.setattr(Experts, "_run_grouped", lambda *_: None)
+    assert grouped == pytest.approx(error_after_quantizing(), rel=0.1)
