@@ -297,7 +297,7 @@ def test_grouped_experts_give_what_the_loop_does_and_can_be_captured(family, var
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["int4", "iq4_nl"])
-def test_calibration_runs_experts_as_one_and_loses_no_more_for_it(monkeypatch, variant):
+def test_calibration_runs_compressed_experts_as_one_and_loses_no_more_for_it(monkeypatch, variant):
     model = todays_model("Qwen3Moe").to("cuda", torch.float16)
     *calibration, held_out = torch.randint(96, (5, 32, 48), device="cuda")
 
@@ -306,8 +306,13 @@ def test_calibration_runs_experts_as_one_and_loses_no_more_for_it(monkeypatch, v
         qplug.quantize(compressed := copy.deepcopy(model), variant, calibration)
         return relative_error(compressed(held_out).logits, model(held_out).logits)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Experts, "run_expert", lambda *_: pytest.fail("an expert ran alone"))
-        grouped = error_after_quantizing()
+    def noting(experts, index, inputs):
+        ran_alone.add(type(experts.expert(index).gate_up_proj))
+        return run_expert(experts, index, inputs)
+
+    ran_alone, run_expert = set(), Experts.run_expert
+    monkeypatch.setattr(Experts, "run_expert", noting)
+    grouped = error_after_quantizing()
+    assert ran_alone == {nn.Linear}
     monkeypatch.setattr(Experts, "_run_grouped", lambda *_: None)
-    assert grouped == pytest.approx(error_after_quantizing(), rel=0.1)
+    assert grouped == pytest.approx(error_after_quantizing(), rel=0.1) and len(ran_alone) == 2
