@@ -35,10 +35,16 @@ class Processors:
     eager: the processors that must run first, as they are.
     settings: the rest, but for the least lengths.
     min_lengths: for each set of end tokens, the length below which they cannot be chosen.
+    penalized: [batch, length], the tokens of the prompt that count for the penalty. Some may be repeated.
     """
 
     def __init__(
-        self, processors: Sequence[Any], is_sampled: bool, wants_scores: bool, sorts_stably: bool
+        self,
+        processors: Sequence[Any],
+        prompt: Tensor,
+        is_sampled: bool,
+        wants_scores: bool,
+        sorts_stably: bool,
     ) -> None:
         """A chooser never forms the processed scores, so it replaces nothing if they are wanted.
 
@@ -50,7 +56,7 @@ class Processors:
 
         def take(kind: type) -> Any:
             is_next = not wants_scores and self.eager and type(self.eager[-1]) is kind
-            return self.eager.pop() if is_next and _is_usual(self.eager[-1]) else None
+            return self.eager.pop() if is_next and _is_usual(self.eager[-1], prompt) else None
 
         # This is the reverse of the order in which `generate` lists them.
         found = {}
@@ -65,6 +71,7 @@ class Processors:
         if each := take(transformers.MinLengthLogitsProcessor):
             self._forbid(each.eos_token_id, each.min_length)
         found["penalty"] = take(transformers.RepetitionPenaltyLogitsProcessor)
+        self.penalized = _without_leading(prompt, getattr(found["penalty"], "prompt_ignore_length", None))
         values = {name: getattr(each, name) for name, each in found.items() if each is not None}
         self.settings = Settings(is_sampled, **values)
 
@@ -73,13 +80,25 @@ class Processors:
         self.min_lengths[key] = max(length, self.min_lengths.get(key, 0))
 
 
-def _is_usual(processor: Any) -> bool:
-    """Tell whether it is as `generate` makes it. Top-k has counted `min_tokens_to_keep` into its k."""
+def _is_usual(processor: Any, prompt: Tensor) -> bool:
+    """Tell whether it is as `generate` makes it. Top-k has counted `min_tokens_to_keep` into its k.
+
+    Newer transformers has the penalty ignore each row's padding. A chooser always counts the last token.
+    """
+    ignored = getattr(processor, "prompt_ignore_length", None)
     return (
         getattr(processor, "filter_value", -math.inf) == -math.inf
         and (hasattr(processor, "top_k") or getattr(processor, "min_tokens_to_keep", 1) == 1)
-        and not getattr(processor, "prompt_ignore_length", None)
+        and (ignored is None or int(torch.as_tensor(ignored).max()) < prompt.shape[1])
     )
+
+
+def _without_leading(tokens: Tensor, counts: Tensor | int | None) -> Tensor:
+    """Put each row's last token in the place of its first `counts`, which is [batch] or one for all."""
+    if counts is None:
+        return tokens
+    firsts = torch.as_tensor(counts, device=tokens.device).view(-1, 1)
+    return tokens.where(torch.arange(tokens.shape[1], device=tokens.device) >= firsts, tokens[:, -1:])
 
 
 class Chooser:
@@ -104,7 +123,7 @@ class Chooser:
         self._replay = capture_step(self._choose) if logits.is_cuda else None
 
     def start(self, tokens: Tensor, min_lengths: dict[tuple[int, ...], int]) -> None:
-        """Begin a call whose prompt is `tokens` [batch, length]."""
+        """Begin a call. `tokens` [batch, length] are those of its prompt that count for the penalty."""
         if self._seen is not None:
             self._seen.zero_().scatter_(1, tokens.long(), True)
         self._min_lengths = []

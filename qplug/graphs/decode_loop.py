@@ -10,20 +10,13 @@ from torch import Tensor
 
 from qplug.graphs.chooser import Processors, chooser_for
 from qplug.graphs.decoder import Decoder
-from qplug.graphs.prompt import CACHE_ARGUMENTS, empty_cache, read_prompt, unsupported_prompt, with_unnamed
+from qplug.graphs.prompt import cache_names, empty_cache, read_prompt, unsupported_prompt, with_unnamed
 
 # transformers raises a RuntimeError here too, from `torch.multinomial`.
 _NO_DISTRIBUTION = (
     "no token can be sampled, since the scores contain inf or nan, or every token is ruled out; check the "
     "logits processors, or use bfloat16 if the model overflows in float16"
 )
-
-
-def cache_name() -> str:
-    """Of the argument and of the output's field: "past_key_values", or "cache" in newer transformers."""
-    from transformers.generation.utils import ALL_CACHE_NAMES
-
-    return str(ALL_CACHE_NAMES[0])
 
 
 def unsupported_argument(
@@ -43,7 +36,7 @@ def unsupported_argument(
 
 
 def _has_own_cache(config: Any, arguments: Mapping[str, Any], model: Any) -> bool:
-    caches = [arguments[name] for name in CACHE_ARGUMENTS if arguments.get(name) is not None]
+    caches = [arguments[name] for name in cache_names() if arguments.get(name) is not None]
     may_be_made = model._supports_default_dynamic_cache()
     given = any(getattr(cache, "_is_user_defined", not may_be_made) for cache in caches)
     return given or config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window")
@@ -73,7 +66,11 @@ def decode(
     )
     kept: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
     processors = Processors(
-        logits_processor, bool(config.do_sample), wants_scores=scores is not None, sorts_stably=tokens.is_cuda
+        logits_processor,
+        tokens,
+        bool(config.do_sample),
+        wants_scores=scores is not None,
+        sorts_stably=tokens.is_cuda,
     )
     host_criteria, device_criteria = _split_criteria(stopping_criteria)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
@@ -83,7 +80,7 @@ def decode(
     # A recurrent state cannot take back a step, so it must not run ahead if the caller gets to see it.
     runs_ahead = not (config.return_dict_in_generate and getattr(decoder, "is_recurrent", False))
     chooser = chooser_for(decoder, processors.settings, logits)
-    chooser.start(tokens, processors.min_lengths)
+    chooser.start(processors.penalized, processors.min_lengths)
     while True:
         if processors.eager or scores is not None or kept is not None:
             logits = logits.to(torch.float32, copy=True)
@@ -120,7 +117,7 @@ def decode(
     if not config.return_dict_in_generate:
         return tokens
     cache = _copied_cache(decoder, model, unnamed + tokens.shape[1] - 1)
-    fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": kept, cache_name(): cache}
+    fields: dict[str, Any] = {"sequences": tokens, "scores": scores, "logits": kept, cache_names()[0]: cache}
     return GenerateDecoderOnlyOutput(**fields)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Mamba and RWKV have names of their own for the cache.
-CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
-_TEXT_ARGUMENTS = ("attention_mask", "position_ids", "use_cache", *CACHE_ARGUMENTS)
+_TEXT_ARGUMENTS = ("attention_mask", "position_ids", "use_cache", "tokenizer")
 _SWITCHES = ("synced_gpus", "output_attentions", "output_hidden_states", "output_router_logits")
 # transformers lists the pixels and sounds that only the prompt needs. These describe or replace them.
 _PROMPT_INPUTS = (
@@ -27,6 +26,17 @@ _PROMPT_INPUTS = (
     "video_position_ids",
     "feature_attention_mask",
 )
+
+
+@functools.cache
+def cache_names() -> tuple[str, ...]:
+    """The names under which a model may take its cache. The first is the one that `generate` returns it by.
+
+    That is "past_key_values", or "cache" in newer transformers. Mamba and RWKV have names of their own.
+    """
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return ALL_CACHE_NAMES[0], "past_key_values", "cache_params", "state"
 
 
 def unsupported_prompt(decoder: Any, model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
@@ -77,7 +87,7 @@ def read_prompt(
     confirm()
     # The call's own cache may be a static one.
     cache = prompt_cache(model)
-    given = {name: cache if name in CACHE_ARGUMENTS else value for name, value in arguments.items()}
+    given = {name: cache if name in cache_names() else value for name, value in arguments.items()}
     given = {name: value for name, value in given.items() if name not in ("tokenizer", "synced_gpus")}
     if config.prefill_chunk_size is not None and axes is not None and _are_alike(axes):
         # transformers cuts the positions into chunks along their second dimension.
@@ -106,7 +116,7 @@ def prompt_cache(model: Any) -> Any:
 
 def filled_cache(given: Any, output: Any) -> Any:
     """Give the cache that holds the prompt, after a call that was given what `prompt_cache` gave."""
-    return next(output[name] for name in CACHE_ARGUMENTS if name in output) if given is None else given
+    return next(output[name] for name in cache_names() if name in output) if given is None else given
 
 
 def _beyond_prefill(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
@@ -124,7 +134,7 @@ def _other_inputs(model: Any, arguments: Mapping[str, Any]) -> list[str]:
 
 
 def _is_plain_text(model: Any, name: str, value: Any) -> bool:
-    if value is None or name in (*_TEXT_ARGUMENTS, "tokenizer") or (isinstance(value, dict) and not value):
+    if value is None or name in (*_TEXT_ARGUMENTS, *cache_names()) or (isinstance(value, dict) and not value):
         return True
     if name == "logits_to_keep":
         # A tensor picks other tokens than the last.

@@ -71,7 +71,7 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
                 vars(module.config).pop("_is_quantized", None)
         return model
 
-    def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """A save has the model's own tensors, which must not be transposed or joined a second time."""
         if "_saved" not in vars(self):
             return conversions

@@ -6,7 +6,7 @@ import json
 import re
 from urllib.parse import unquote
 
-import httpx
+from huggingface_hub.utils import httpx
 
 _ROUTE = re.compile(
     r"(?:/api/models)?/(?P<name>[^/]+/[^/]+)(?:/(?P<verb>\w+)/(?P<revision>[^/]+)/?(?P<path>.*))?"

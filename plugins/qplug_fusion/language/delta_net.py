@@ -56,6 +56,9 @@ class Recurrence:
         # transformers has the convolution's inputs in order, and the state with the keys' axis first.
         cache.update_conv_state(self.held.history.roll(-self._batch.lead - length, 1).mT, index)
         cache.update_recurrent_state(self.held.state.mT.contiguous(), index)
+        # In newer transformers the layer counts its tokens, and has just counted only those of the history.
+        if hasattr(layer := cache.layers[index], "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(length)
 
     def copy_from(self, layer: Any, length: int) -> None:
         self.held.history.copy_(layer.conv_states[0].mT.roll(length, 1))

@@ -20,13 +20,15 @@ from qplug.measure.capture import CaptureError
 
 # Each of these has its tokens along the last axis but one.
 _TOKEN_TENSORS = ("keys", "values", "indexer_keys")
+# These are in `cache_utils`, but no version of transformers has them all.
 _KNOWN_LAYERS = (
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.DynamicIndexedLayer,
-    cache_utils.LinearAttentionLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    "DummyLayer",
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DynamicIndexedLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
 )
 # Matrix products are quickest over a multiple of this many slots.
 _RING_STEP = 8
@@ -214,10 +216,11 @@ class _RingOffset:
 
 
 def _fixed_layer(source: Any, slot: Tensor) -> Any:
-    if type(source) not in _KNOWN_LAYERS:
-        raise CaptureError(f"its cache has a {type(source).__name__}")
+    kind = type(source)
+    if kind.__module__ != cache_utils.__name__ or kind.__name__ not in _KNOWN_LAYERS:
+        raise CaptureError(f"its cache has a {kind.__name__}")
     if not isinstance(source, cache_utils.DynamicLayer):
-        layer = cache_utils.LinearAttentionLayer()
+        layer = kind()
     elif isinstance(source, cache_utils.LinearAttentionLayer):
         layer = _SlotsAndStates(source, slot)
     else:
@@ -228,7 +231,13 @@ def _fixed_layer(source: Any, slot: Tensor) -> Any:
 
 def _states(layer: Any) -> list[Tensor]:
     tables = (getattr(layer, name, {}) for name in ("conv_states", "recurrent_states"))
-    return [state for table in tables for state in table.values() if state is not None]
+    states = [state for table in tables for state in table.values() if state is not None]
+    # In newer transformers a recurrent layer counts its tokens.
+    return (
+        [*states, layer.cumulative_length_linear]
+        if states and hasattr(layer, "cumulative_length_linear")
+        else states
+    )
 
 
 def _copy_states(source: Any, target: Any) -> None:

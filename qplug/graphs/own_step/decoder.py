@@ -19,7 +19,7 @@ from qplug.graphs.own_step.carried import Attribute, Place, places_of, tensor_at
 from qplug.graphs.own_step.trial import TRIAL_STEPS, compare_steps
 from qplug.graphs.own_step.twin import StepFunctions, frequency_limit, step_twin, twin_of
 from qplug.graphs.own_tensors import OwnTensors
-from qplug.graphs.prompt import CACHE_ARGUMENTS, filled_cache, prompt_cache
+from qplug.graphs.prompt import cache_names, filled_cache, prompt_cache
 from qplug.layers.experts import NOT_CAPTURED, uncapturable_experts
 from qplug.layers.interception import has_active_dropout, is_intercepted
 from qplug.measure.capture import CaptureError
@@ -40,7 +40,7 @@ def _obstacles(model: Any) -> Iterator[str]:
     if model.config.is_encoder_decoder:
         yield "it has an encoder"
     parameters = inspect.signature(model.forward).parameters
-    if not parameters.keys() & CACHE_ARGUMENTS:
+    if not parameters.keys() & cache_names():
         yield "it takes no cache that the loop knows"
     if (kind := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
         yield f'its attention is {kind}; load it with attn_implementation="sdpa"'
@@ -71,7 +71,7 @@ class OwnStepDecoder:
         self.fixed_frequencies = frequency_limit(model)
         self._model, self._capture = model, capture
         self._parameters = inspect.signature(model.forward).parameters
-        self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameters)
+        self._cache_name = next(name for name in cache_names() if name in self._parameters)
         learned = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         self._known_positions: int = self.fixed_frequencies or learned or sys.maxsize
         self._twin: Any = None

@@ -12,6 +12,7 @@ from replaying import UNDESCRIBED, Replaying
 import qplug
 from qplug.graphs.generation import EAGER_LOOP, REPLAYED_STEPS
 from qplug.graphs.model_state import ModelState
+from qplug.graphs.prompt import cache_names
 from qplug.layers.experts import Experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:qplug.graphed used")
@@ -208,7 +209,7 @@ def test_what_a_replay_would_get_wrong_runs_eagerly(change, reason):
 
     class Changed(type(model.model.layers[1])):
         def forward(self, x, **arguments):
-            return super().forward(change(self, x, arguments["past_key_values"]), **arguments)
+            return super().forward(change(self, x, arguments[cache_names()[0]]), **arguments)
 
     model.model.layers[1].__class__ = Changed
     fast = qplug.graphed(model)

@@ -61,13 +61,14 @@ def test_a_seed_gives_transformers_tokens_in_each_call(is_sampled, penalty, devi
             *([transformers.TemperatureLogitsWarper(0.7), *warpers(20, 0.8123, 0.01)] if is_sampled else []),
         ]
     )
-    processors, choosers = Processors(listed, is_sampled, wants_scores=False, sorts_stably=True), set()
-    assert not processors.eager
+    choosers = set()
     for seed in range(2):
         ours = theirs = torch.randint(5003, (len(logits), 4), device=device)
+        processors = Processors(listed, ours, is_sampled, wants_scores=False, sorts_stably=True)
+        assert not processors.eager
         torch.manual_seed(seed)
         choosers.add(chooser := chooser_for(decoder, processors.settings, logits))
-        chooser.start(ours, processors.min_lengths)
+        chooser.start(processors.penalized, processors.min_lengths)
         for _ in range(12):
             ours = torch.cat([ours, chooser(logits, ours)], 1)
         torch.manual_seed(seed)
@@ -127,7 +128,8 @@ CALLS = [
     own(transformers.TopKLogitsWarper(1, min_tokens_to_keep=4)),
     own(transformers.TopKLogitsWarper(3, filter_value=-1.0)),
     own(transformers.TopPLogitsWarper(0.5), transformers.TemperatureLogitsWarper(3.0)),
-    own(transformers.RepetitionPenaltyLogitsProcessor(9.0, prompt_ignore_length=8)),
+    own(transformers.RepetitionPenaltyLogitsProcessor(9.0, prompt_ignore_length=6)),
+    own(transformers.RepetitionPenaltyLogitsProcessor(9.0, prompt_ignore_length=9)),
 ]
 
 

@@ -69,7 +69,10 @@ def released_wan(folder, dtype):
 def test_a_single_file_with_a_named_configuration(tmp_path, stored, loaded):
     model = released_wan(tmp_path, stored)
     workload = build(f"{tmp_path}/wan.safetensors:config={tmp_path}/config", own_dtype=True, **SIZE)
-    torch.testing.assert_close(workload.model.state_dict(), model.to(loaded).state_dict(), rtol=0, atol=0)
+    # Newer diffusers keeps Wan's norms in FP32.
+    actual, expected = workload.model.state_dict(), model.to(loaded).state_dict()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)
+    assert {each.dtype for name, each in actual.items() if ".ffn." in name or ".to_" in name} == {loaded}
     assert output_of(workload).shape == (2, 16, 5, 4, 8)
 
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from qplug_fusion.language.attention import Attention, heads_of
-from qplug_fusion.language.families.llama import mlp_of, model_of
+from qplug_fusion.language.families.llama import epsilon_of, mlp_of, model_of
 from qplug_fusion.language.parts import LanguageModel, Layer
 from qplug_fusion.language.projections import Reading, Writing
 from qplug_kernels.decoder.terms import RmsNorm
 
 
 def norm_of(module: Any) -> RmsNorm:
-    return RmsNorm(module.weight.detach(), module.eps, offset=1)
+    return RmsNorm(module.weight.detach(), epsilon_of(module), offset=1)
 
 
 def _layer(block: Any) -> Layer:

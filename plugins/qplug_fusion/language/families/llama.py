@@ -12,8 +12,13 @@ from qplug_fusion.language.projections import Reading, Writing
 from qplug_kernels.decoder.terms import Heads, RmsNorm
 
 
+def epsilon_of(norm: Any) -> float:
+    """Its name differs between families, and between versions of transformers."""
+    return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+
+
 def norm_of(module: Any) -> RmsNorm:
-    return RmsNorm(module.weight.detach(), module.variance_epsilon)
+    return RmsNorm(module.weight.detach(), epsilon_of(module))
 
 
 def attention_of(block: Any, heads: Heads, **joining: Any) -> Attention:
