@@ -5,6 +5,9 @@ INSTALLED := .venv/.installed
 # A process for each core, with one thread each.
 PARALLEL := --numprocesses=logical --maxprocesses=8 --dist=loadgroup
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
+# What test-latest installs, and what it runs. The kernels' tests need neither library.
+LATEST ?= transformers diffusers comfy-kitchen
+LATEST_TESTS ?= --ignore=tests/kernels
 QUICK := -m 'not slow and not extended' --durations=15
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -44,9 +47,9 @@ test-extended: $(INSTALLED)
 	$(PYTEST) -m extended --durations=15
 
 test-latest: .venv-latest/.installed
-	$(<D)/bin/pip install --quiet --upgrade transformers diffusers comfy-kitchen
+	$(<D)/bin/pip install --quiet --upgrade $(LATEST)
 	$(<D)/bin/pip list | grep -E '^(transformers|diffusers) '
-	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(PARALLEL) $(QUICK)
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(PARALLEL) $(QUICK) $(LATEST_TESTS)
 
 # Without the import, a broken timm would only make its test skip.
 test-timm: .venv-timm/.installed

@@ -134,3 +134,17 @@ UNDESCRIBED = {
     "RecurrentGemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 5},
     "Rwkv": {"rescale_every": 1},
 }
+# With few heads, an indexer would give many tokens a score of just zero, and pick among them by chance.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 4}
+# An attention layer of these keeps more than keys and values.
+WITH_MORE_THAN_KEYS = {
+    "DeepseekV32": UNDESCRIBED["DeepseekV3"] | INDEXER,
+    "DeepseekV4": ROUTED
+    | INDEXER
+    | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"], "sliding_window": 5}
+    | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}}
+    | {"head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "num_key_value_heads": 1},
+    "InklingText": ROUTED
+    | {"layer_types": ["hybrid_sliding", "hybrid"], "sliding_window_size": 5, "head_dim": 32}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 32},
+}

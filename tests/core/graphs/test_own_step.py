@@ -7,7 +7,8 @@ import torch
 from clear_picks import LAST_BLOCK, asserting_clear_picks, with_clear_picks
 from language_models import language_model, prompts
 from peft import LoraConfig, get_peft_model
-from replaying import UNDESCRIBED, Replaying
+from replaying import UNDESCRIBED, WITH_MORE_THAN_KEYS, Replaying
+from transformers import cache_utils
 
 import qplug
 from qplug.graphs.generation import EAGER_LOOP, REPLAYED_STEPS
@@ -66,6 +67,20 @@ def test_a_returned_cache_can_be_continued(family):
     arguments |= WITH_LOGITS | {"max_new_tokens": 3}
     continued = model.generate(**arguments, past_key_values=first.past_key_values)
     torch.testing.assert_close(continued.logits, model.generate(**arguments).logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", WITH_MORE_THAN_KEYS)
+def test_indexers_pooled_tokens_and_convolved_keys_are_replayed_and_returned(family):
+    if family == "DeepseekV4" and not hasattr(cache_utils, "DynamicCompressedLayer"):
+        pytest.skip("its step goes by counters on the host in this transformers")
+    model, inputs = language_model(family, **WITH_MORE_THAN_KEYS[family]), prompts(3, 11)
+    fast, longer = qplug.graphed(model), torch.nn.functional.pad(inputs["attention_mask"], (0, 14), value=1)
+    ours = assert_same(model, fast, **inputs, max_new_tokens=14)
+    assert_same(model, fast, **prompts(9, 2), max_new_tokens=7)
+    arguments = {"input_ids": ours.sequences, "attention_mask": longer, "max_new_tokens": 6} | WITH_LOGITS
+    theirs = model.generate(**inputs, **WITH_LOGITS, max_new_tokens=14)
+    continued = (model.generate(**arguments, past_key_values=each.past_key_values) for each in (ours, theirs))
+    torch.testing.assert_close(*(each.logits for each in continued), atol=2e-4, rtol=0)
 
 
 @pytest.mark.extended
