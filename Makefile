@@ -25,6 +25,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 .venv-latest/.installed: $(INSTALLED)
 	$(PYTHON) -m venv --clear $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
+	# NVRTC is looked for only in an environment's own folder.
+	ln -s "$$($(BIN)/python $(SITE_PACKAGES))/nvidia" "$$($(@D)/bin/python $(SITE_PACKAGES))"
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
