@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from transformers.configuration_utils import PreTrainedConfig
 from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -67,8 +68,8 @@ class QplugQuantizer(SharedQuantizer, HfQuantizer):  # type: ignore[misc]
         super().postprocess_model(model, **kwargs)
         # Some models, as Jamba, would take another path than the model that was saved.
         for module in model.modules():
-            if hasattr(module, "config"):
-                vars(module.config).pop("_is_quantized", None)
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                vars(config).pop("_is_quantized", None)
         return model
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from qplug.checkpoint.unused_tensors import unused_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # One of each kind that has gone wrong.
-QUICK = ("whisper", "marian", "pegasus", "falcon_mamba", "got_ocr2", "olmo")
+QUICK = ("whisper", "marian", "pegasus", "falcon_mamba", "got_ocr2", "olmo", "idefics")
 
 
 def built(model_type):
