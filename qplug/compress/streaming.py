@@ -73,7 +73,7 @@ class StreamingQuantizer:
         if tensor.shape != expected:
             raise UsageError(f"{key} has the shape {list(tensor.shape)}, but must have {list(expected)}")
         module.register_parameter(role, nn.Parameter(tensor))
-        if any(parameter.is_meta for parameter in module.parameters()):
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
             return
         with opened(module, tables=False):
             for name in self._waiting.pop(owner):

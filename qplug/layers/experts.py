@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -168,20 +169,42 @@ class ScaledExperts(Experts):
         return activated
 
 
+class NormedExperts(Experts):
+    """Each pick's output passes a norm before the picks are added up, so each runs as a token of its own."""
+
+    pickled_as = "normed experts"
+    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run_apart(super().forward, hidden_states, *_picks_and_weights(args, kwargs))
+
+    def run_all(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run_apart(super().run_all, hidden_states, *_picks_and_weights(args, kwargs))
+
+    def _run_apart(
+        self, run: Callable[..., Tensor], inputs: Tensor, picks: Tensor, weights: Tensor
+    ) -> Tensor:
+        rows, lone_picks = inputs.flatten(0, -2).repeat_interleave(picks.shape[-1], 0), picks.reshape(-1, 1)
+        outputs = run(rows, lone_picks, weights.new_ones(lone_picks.shape))
+        # A masked pick has given zeros, which any expert's norm leaves as they are.
+        normed = self._apply_post_expert_norm(outputs, picks.flatten().clamp(max=self.num_experts - 1))
+        return _mixed(normed, weights, inputs)
+
+
 def kind_of_experts(module: nn.Module) -> type[Experts] | None:
     """Find the class that can take this module's place, if it holds stacked experts and does nothing more."""
     own = vars(module)
     is_scaled = _is_scaled(module)
     is_standard = {"has_gate", "has_bias", "is_transposed"} <= own.keys() and hasattr(module, "_apply_gate")
-    if not (is_scaled or is_standard) or own.get("has_post_expert_norm") or "num_experts" not in own:
+    if not (is_scaled or is_standard) or "num_experts" not in own:
         return None
-    names = _projections(module)
+    names, is_normed = _projections(module), bool(own.get("has_post_expert_norm"))
     expected = {*names, *(f"{name}_bias" for name in names if own.get("has_bias"))}
-    if {name for name, _ in module.named_parameters()} != expected:
+    if {name for name, _ in module.named_parameters(recurse=not is_normed)} != expected:
         return None
     if any(module.get_parameter(name).shape[:-2] != (own["num_experts"],) for name in names):
         return None
-    return ScaledExperts if is_scaled else Experts
+    return ScaledExperts if is_scaled else NormedExperts if is_normed else Experts
 
 
 def is_transposed(experts: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Tiny models of the families whose weights are not all in plain linear layers."""
 
+import pytest
 import torch
 import transformers
 from language_models import SIZES, language_model, varied
@@ -21,6 +22,9 @@ EXPERTS = {
     "DeepseekV3": {"n_routed_experts": 4, "moe_intermediate_size": 32, **_LATENT, **_GROUPS},
     "GptOss": {"num_local_experts": 4, "head_dim": 16},
     "Llama4Text": {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 64},
+    # It has a norm after each expert, and only newer transformers has it.
+    "Ergo": {"num_experts": 8, "moe_intermediate_size": 32, "shared_intermediate_size": 32}
+    | {"first_dense_intermediate_size": 64},
 }
 
 
@@ -35,10 +39,14 @@ def todays_model(family, **changes):
             text_config=transformers.LlamaConfig(**SIZES), vision_config=vision, image_token_index=95
         )
         return varied(transformers.LlavaForConditionalGeneration(config))
+    if not hasattr(transformers, f"{family}Config"):
+        pytest.skip(f"this transformers has no {family}")
     model = language_model(family, **_SMALL | EXPERTS[family] | changes)
     for name, parameter in model.named_parameters():
         if name.endswith("_proj_bias"):
             parameter.data.normal_(std=0.1)
+        if "post_expert_norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
     return model
 
 

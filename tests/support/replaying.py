@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from qplug.layers.base import QuantizedLayer
-from qplug.layers.experts import Experts
+from qplug.layers.experts import Experts, NormedExperts
 from qplug.measure.capture import CaptureError
 from qplug_kernels.chains import reference
 
@@ -63,7 +63,7 @@ class Replaying:
         monkeypatch.setattr("qplug.graphs.own_step.decoder._wrong_place", lambda model: None)
         monkeypatch.setattr("qplug_fusion.traced.chains.step.can_fuse", lambda x: fuse)
         monkeypatch.setattr("qplug_fusion.traced.chains.pending.run_chain", self.run_chain)
-        for kind in (QuantizedLayer, Experts):
+        for kind in (QuantizedLayer, Experts, NormedExperts):
             monkeypatch.setattr(kind, "forward", self._as_one_launch(kind.forward))
         monkeypatch.setattr(Experts, "is_grouped", lambda experts: True)
 
@@ -147,4 +147,7 @@ WITH_MORE_THAN_KEYS = {
     "InklingText": ROUTED
     | {"layer_types": ["hybrid_sliding", "hybrid"], "sliding_window_size": 5, "head_dim": 32}
     | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 32},
+    "Qwen4ExpText": UNDESCRIBED["Qwen3Next"]
+    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
 }

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from qplug.compress.calibration.blocks import Block
 from qplug.compress.calibration.placement import Forward, intercepted
 from qplug.inputs.batches import Call
-from qplug.layers.experts import Experts, stack_of
+from qplug.layers.experts import Experts, NormedExperts, stack_of
 from qplug.measure.outputs import tensors_in
 
 # A closer's name, and the place of the output that it writes to among the block's tensors.
@@ -29,12 +29,16 @@ _NUDGE = 0.25
 
 
 def closer_for(model: nn.Module, layer: str) -> str | None:
-    """The module that gives this layer's output: itself, or its experts. Their first layers have none."""
+    """The module that gives this layer's output: itself, or its experts.
+
+    Their first layers have none. Nor have those before an expert's norm, which would undo a part of any move.
+    """
     holder = model.get_submodule(stack_of(layer))
     if not isinstance(holder, Experts):
         return layer
     *_, (narrowing, _) = holder.expert(0).named_children()
-    return stack_of(layer) if layer.endswith(f".{narrowing}") else None
+    is_last = layer.endswith(f".{narrowing}") and not isinstance(holder, NormedExperts)
+    return stack_of(layer) if is_last else None
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from tiny_models import relative_error
 from torch import nn
 
 import qplug
+from qplug.compress.calibration.closers import closer_for
 from qplug.compress.calibration.stacked_inputs import StackedInputs
 from qplug.compress.holders import opened
 from qplug.layers.experts import Experts
@@ -22,7 +23,7 @@ from qplug.measure.capture import capture
 from qplug.measure.memory import stored_bytes
 from qplug.report import read_report
 
-FAMILIES = ["Mixtral", "Qwen3Moe", "DeepseekV3", "GptOss", "Llama4Text", "Falcon", "Llava"]
+FAMILIES = ["Mixtral", "Qwen3Moe", "DeepseekV3", "GptOss", "Llama4Text", "Ergo", "Falcon", "Llava"]
 
 
 def batches():
@@ -111,7 +112,7 @@ def test_a_model_whose_experts_are_left_is_exactly_as_it_was(monkeypatch):
     assert anatomy(model.model.layers[0].mlp) == experts
 
 
-@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss", "Ergo"])
 def test_some_experts_may_stay_float(tmp_path, family):
     model = todays_model(family)
     qplug.quantize(model, "int4:include=*.1.mlp.experts.2.*")
@@ -188,7 +189,7 @@ def test_calibrating_128_experts_holds_few_hessians_and_takes_few_passes(monkeyp
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe", "GptOss", "Llama4Text"])
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe", "GptOss", "Llama4Text", "Ergo"])
 @pytest.mark.parametrize("options", ["", ":exclude=*.experts.1.*"])
 def test_compressing_while_loading_gives_the_same_model(tmp_path, family, options):
     model, variant = todays_model(family), f"int4:embeddings=true{options}"
@@ -254,6 +255,18 @@ def test_experts_with_no_gate():
     assert relative_error(experts(inputs, top_k_weights=weights, top_k_index=picks), expected) < 0.05
     assert experts(inputs[:0], picks[:0], weights[:0]).shape == (0, 8)
     assert not experts(inputs, torch.full_like(picks, 3), weights).any()
+
+
+def test_experts_with_a_norm_after_each_take_masked_picks_and_are_not_aimed():
+    model, name = todays_model("Ergo"), "model.layers.1.mlp.experts"
+    experts, inputs, weights = model.get_submodule(name), torch.randn(5, 64), torch.rand(5, 2)
+    picks = torch.tensor([[0, 1], [8, 7], [3, 8], [8, 8], [5, 2]])
+    expected = experts(inputs, picks.clamp(max=7), weights * (picks < 8))
+    with opened(model, tables=False):
+        torch.testing.assert_close(experts(inputs, picks, weights), expected)
+        torch.testing.assert_close(experts.run_all(inputs, picks, weights), expected)
+        assert experts(inputs[:0], picks[:0], weights[:0]).shape == (0, 64)
+        assert closer_for(model, f"{name}.0.down_proj") is None
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from clear_picks import LAST_BLOCK, asserting_clear_picks, with_clear_picks
+from expert_models import todays_model
 from language_models import language_model, prompts
 from peft import LoraConfig, get_peft_model
 from replaying import UNDESCRIBED, WITH_MORE_THAN_KEYS, Replaying
@@ -71,9 +72,11 @@ def test_a_returned_cache_can_be_continued(family):
 
 @pytest.mark.parametrize("family", WITH_MORE_THAN_KEYS)
 def test_indexers_pooled_tokens_and_convolved_keys_are_replayed_and_returned(family):
-    if family == "DeepseekV4" and not hasattr(cache_utils, "DynamicCompressedLayer"):
-        pytest.skip("its step goes by counters on the host in this transformers")
+    if family in ("DeepseekV4", "Qwen4ExpText") and not hasattr(cache_utils, "DynamicCompressedLayer"):
+        pytest.skip("its step goes by counts on the host in this transformers")
     model, inputs = language_model(family, **WITH_MORE_THAN_KEYS[family]), prompts(3, 11)
+    # If the pad token is generated, its embedding of zeros would tie all of an indexer's scores.
+    model.get_input_embeddings().weight.data[0].normal_(std=0.08)
     fast, longer = qplug.graphed(model), torch.nn.functional.pad(inputs["attention_mask"], (0, 14), value=1)
     ours = assert_same(model, fast, **inputs, max_new_tokens=14)
     assert_same(model, fast, **prompts(9, 2), max_new_tokens=7)
@@ -134,6 +137,15 @@ def test_a_few_experts_without_a_grouped_kernel_all_run(family, monkeypatch):
     monkeypatch.setattr("qplug.layers.experts.MAX_UNGROUPED_EXPERTS", 3)
     assert_same(model, fast := qplug.graphed(model), EAGER_LOOP, **prompts(5), max_new_tokens=2)
     assert "picked on the host" in fast.generate.reason
+
+
+@pytest.mark.parametrize("is_grouped", [True, False])
+def test_experts_with_a_norm_after_each_are_replayed(is_grouped, monkeypatch):
+    monkeypatch.setattr("qplug_fusion.traced.chains.step.can_fuse", lambda x: is_grouped)
+    monkeypatch.setattr(Experts, "is_grouped", lambda experts: is_grouped)
+    model = todays_model("Ergo")
+    assert "model.layers.1.mlp.experts.0.up_proj" in qplug.quantize(model, "float").quantized
+    assert_same(model, qplug.graphed(model), **prompts(5, 3), max_new_tokens=6)
 
 
 def test_a_step_that_updates_a_buffer_does_so_once():

@@ -72,7 +72,7 @@ def test_awq(tmp_path):
     assert model.get_submodule(DOWN).format == qplug.WeightFormat(range(-8, 8), 32, zero_point=True)
 
 
-@pytest.mark.parametrize("family", sorted(EXPERTS.keys() - {"GptOss", "Llama4Text"}))
+@pytest.mark.parametrize("family", sorted(EXPERTS.keys() - {"Ergo", "GptOss", "Llama4Text"}))
 def test_experts_are_found_by_the_conversion_rules(tmp_path, family):
     def wanted(name, weight):
         return is_projection(name, weight) and len(weight) % 8 == 0
