@@ -20,9 +20,11 @@ from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_
 # 16 must divide a head's features, and those of them that are rotated.
 WIDTH_STEP, MAX_WIDTH = 16, 512
 _STORE_PROMPT, _PROMPT_THREADS = SOURCES / "store_prompt.cu", 256
-# These are attend.cu's.
+# These are those of attend.cu and splits.cuh.
 TILE_KEYS, _MAX_QUERIES = 16, 8
 _MAX_SPLITS = 32
+# Each round over the splits waits for L2 several times, so beyond this many a kernel of its own is quicker.
+_MAX_JOINING_ROUNDS = 1
 _NO_WINDOW = 2**30
 
 _Heads = structure(
@@ -57,11 +59,15 @@ class Step(NamedTuple):
             step = step._replace(warps=2)
         # While there are multiprocessors to spare, a block takes only what its threads finish in one round.
         blocks = batch * heads.keys * ceil_div(capacity, TILE_KEYS * step.warps)
-        while step.queries * heads.width > 128 * step.warps and step.queries > 1:
+        while step.rounds(heads) > 1 and step.queries > 1:
             if blocks * ceil_div(group, step.queries // 2) > device.multiprocessors:
                 break
             step = step._replace(queries=step.queries // 2)
         return step
+
+    def rounds(self, heads: Heads) -> int:
+        """A thread finishes four features at a time."""
+        return ceil_div(self.queries * heads.width, 4 * 32 * self.warps)
 
     def shared_bytes(self, heads: Heads) -> int:
         gates = self.queries * heads.width if heads.is_gated else VECTOR
@@ -80,10 +86,14 @@ def prompt_spec(heads: Heads, rotated: int, dtype: torch.dtype) -> KernelSpec:
     return KernelSpec(_STORE_PROMPT, "store_prompt", tuple(macros.items()))
 
 
-def step_spec(heads: Heads, rotated: int, dtype: torch.dtype, step: Step) -> KernelSpec:
+def step_specs(heads: Heads, rotated: int, dtype: torch.dtype, step: Step) -> list[KernelSpec]:
+    """Give the kernel that attends, and then the one that joins its splits, if it does not do that itself."""
     own = {"WARPS": step.warps, "QUERIES": step.queries, "GROUP": heads.queries // heads.keys}
-    macros = _macros(heads, rotated, dtype) | own | {"SINKS": heads.sinks is not None}
-    return KernelSpec(SOURCES / "attend.cu", "attend", tuple(macros.items()))
+    is_joined_later = step.rounds(heads) > _MAX_JOINING_ROUNDS
+    flags = {"SINKS": heads.sinks is not None, "JOINED_LATER": is_joined_later}
+    macros = tuple((_macros(heads, rotated, dtype) | own | flags).items())
+    names = ("attend", "join_splits") if is_joined_later else ("attend",)
+    return [KernelSpec(SOURCES / f"{name}.cu", name, macros) for name in names]
 
 
 def store_prompt(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: LayerCache) -> list[Tensor]:
@@ -110,28 +120,30 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: Heads, cache: Layer
     warps, queries = step = Step.fitting(heads, batch, cache.keys.shape[2], device)
     runs = heads.keys * ceil_div(group, queries)
     splits = max(1, min(device.multiprocessors // (batch * runs), _MAX_SPLITS))
-    blocks, shared_bytes = one_block_each(batch * runs * splits, step.shared_bytes(heads), device)
     output = query.new_empty(batch, 1, heads.queries * heads.width)
-    launch_overlapped(
-        step_spec(heads, cache.cosines.shape[-1], query.dtype, step),
-        query.device,
-        _AttendParams,
-        blocks,
-        32 * warps,
-        shared_bytes,
-        heads=_fields(query, key, value, heads, cache),
-        slot=cache.slot,
-        padding=cache.padding,
-        sinks=heads.sinks,
-        output=output,
+    fields = {
+        "heads": _fields(query, key, value, heads, cache),
+        "slot": cache.slot,
+        "padding": cache.padding,
+        "sinks": heads.sinks,
+        "output": output,
         # Freed on return, which is safe: the allocator reuses it only in this stream's order.
-        partials=query.new_empty((batch, runs, splits, queries, heads.width + 4), dtype=torch.float32),
-        arrivals=cache.arrivals,
-        scale=heads.scale * math.log2(math.e),
-        window=min(heads.window or _NO_WINDOW, _NO_WINDOW),
-        batch=batch,
-        splits=splits,
-    )
+        "partials": query.new_empty((batch, runs, splits, queries, heads.width + 4), dtype=torch.float32),
+        "arrivals": cache.arrivals,
+        "scale": heads.scale * math.log2(math.e),
+        "window": min(heads.window or _NO_WINDOW, _NO_WINDOW),
+        "batch": batch,
+        "splits": splits,
+    }
+
+    def launch(spec: KernelSpec, blocks: int, threads: int, shared_bytes: int) -> None:
+        blocks, shared_bytes = one_block_each(blocks, shared_bytes, device)
+        launch_overlapped(spec, query.device, _AttendParams, blocks, threads, shared_bytes, **fields)
+
+    attending, *joining = step_specs(heads, cache.cosines.shape[-1], query.dtype, step)
+    launch(attending, batch * runs * splits, 32 * warps, step.shared_bytes(heads))
+    if joining and splits > 1:
+        launch(joining[0], batch * heads.queries, heads.width // 4, 0)
     return output
 
 

@@ -24,6 +24,7 @@ LAYOUTS = [
     (16, 2, 64, 64, 21, "sinks", BFLOAT),
     (16, 2, 256, 64, None, "norms gates", BFLOAT),
     (16, 2, 512, 512, None, "norms values", BFLOAT),
+    (22, 2, 272, 64, 700, "sinks gates", HALF),
 ]
 
 
@@ -50,7 +51,7 @@ def assert_rounds_like(actual, expected):
 def test_attention_compiles(layout):
     sizes = heads_of(layout, "cpu"), layout[3], layout[-1]
     step = attention.Step.fitting(sizes[0], 1, 768, H100)
-    for spec in (attention.prompt_spec(*sizes), attention.step_spec(*sizes, step)):
+    for spec in (attention.prompt_spec(*sizes), *attention.step_specs(*sizes, step)):
         assert_compiles_cleanly(spec, "sm_90a" if layout[-1] == BFLOAT else "sm_80")
 
 

@@ -2,44 +2,19 @@
 //
 // A block takes up to 8 query heads that share a key head, so the cache is read once and never repeated. Those heads
 // are the 8 columns of an mma, and 16 keys are its rows. The filled part of the cache is split among blocks and then
-// among warps, each with a softmax of its own; the last block to finish joins them. Since its length is read from
-// memory, one captured launch serves every step.
+// among warps, each with a softmax of its own. The last block to finish joins them, unless JOINED_LATER leaves that to
+// join_splits.cu. Since the cache's length is read from memory, one captured launch serves every step.
 //
 // The slot, the padding and the older keys are read before the kernel in front has finished, so that kernel must not
 // write them.
 //
-// Macros: WARPS; GROUP query heads for each key head, of which a block takes QUERIES; SINKS, a score for each head that
-// has no value; those of heads.cuh.
-#include "heads.cuh"
+// Macros: JOINED_LATER, and those of splits.cuh.
 #include "sm80.cuh"
+#include "splits.cuh"
 
 constexpr int THREADS = 32 * WARPS;
-constexpr int KEYS = 16;
-constexpr int RUNS = ceil_div(GROUP, QUERIES);
 // The 16 spare bytes put the rows in different banks.
 constexpr int ROW = HEAD + VECTOR;
-// Finite, so that a softmax that saw no key can be joined like any other.
-constexpr float LOWEST = -1e30f;
-
-// One query's attention over some of the keys: the sums of weighted values and of weights, relative to the peak score.
-struct alignas(16) Partial {
-  float values[HEAD];
-  float peak, total;
-};
-
-struct Params {
-  Heads heads;
-  const i64* slot;       // of the new token
-  const i64* padding;    // [batch]: the slots before each sequence's first token
-  const Element* sinks;  // [query_heads]
-  Element* output;       // [batch, query_heads, HEAD]
-  Partial* partials;     // [batch, kv_heads * RUNS, splits, QUERIES]
-  int* arrivals;         // [batch, kv_heads * RUNS], zero between launches
-  float scale;           // times log2(e)
-  int window;            // the most tokens that a query sees, its own included
-  int batch;
-  int splits;  // the most, for each run of queries
-};
 
 union alignas(16) WarpStorage {
   Element tiles[2][KEYS][ROW];  // keys and values
@@ -117,37 +92,6 @@ class Softmax {
     return value;
   }
 };
-
-// Four features of a Partial.
-struct Piece {
-  float4 values = {};
-  float peak = LOWEST, total = 0;
-
-  DEVICE void join(const Piece& other) {
-    const float higher = fmaxf(peak, other.peak), own = exp2f(peak - higher), theirs = exp2f(other.peak - higher);
-    values = {values.x * own + other.values.x * theirs, values.y * own + other.values.y * theirs,
-              values.z * own + other.values.z * theirs, values.w * own + other.values.w * theirs};
-    peak = higher, total = total * own + other.total * theirs;
-  }
-};
-
-// Joins `count` partials, which `partial_at` gives. Eight are read at a time, since those of other blocks are far away.
-template <class PartialAt>
-DEVICE Piece joined(int count, int column, PartialAt partial_at) {
-  Piece result;
-  for (int first = 0; first < count; first += 8) {
-    Piece pieces[8];
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      if (first + i < count) {
-        const Partial& partial = partial_at(first + i);
-        pieces[i] = {*reinterpret_cast<const float4*>(partial.values + column), partial.peak, partial.total};
-      }
-#pragma unroll
-    for (int i = 0; i < 8; i++) result.join(pieces[i]);
-  }
-  return result;
-}
 
 // What a block works on. Those past the batch are idle.
 struct Task {
@@ -230,9 +174,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
   // An idle block holds its place until the others start work, so that the next kernel's blocks are spread evenly.
   if (task.batch >= params.batch) return wait_for_previous_kernel();
   const int warp = threadIdx.x / 32;
-  const int slot = *params.slot, oldest = max(int(params.padding[task.batch]), slot + 1 - params.window);
-  const int split_keys = KEYS * max(WARPS, ceil_div(slot - oldest, KEYS * params.splits));
-  const int splits = max(1, ceil_div(slot - oldest, split_keys));
+  const auto [slot, oldest, split_keys, splits] = Splits(params, task.batch);
   if (task.split >= splits) return wait_for_previous_kernel();
   const int end = min(slot, oldest + (task.split + 1) * split_keys);
   int next = oldest + task.split * split_keys + warp * KEYS;
@@ -259,20 +201,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
   const int features = min(QUERIES, GROUP - task.first_query) * HEAD;
   Partial* const partials = params.partials + i64(task.run) * params.splits * QUERIES;
   const int first_head = task.kv_head * GROUP + task.first_query;
-  Element* const output = params.output + (i64(task.batch) * heads.query_heads + first_head) * HEAD;
   auto write = [&](int feature, const Piece& piece) {
-    constexpr float LOG2_E = 1.44269504f;
-    const int head = first_head + feature / HEAD;
-    const float sink = SINKS ? exp2f(to_float(params.sinks[head]) * LOG2_E - piece.peak) : 0;
-    const float factor = 1.0f / (piece.total + sink);
-    auto finished = [&](float value, int i) {
-      if constexpr (!GATED) return value * factor;
-      const float gate = to_float(storage.gates[feature / HEAD][feature % HEAD + i]);
-      return __fdividef(value * factor, 1.0f + __expf(-gate));
-    };
-    *reinterpret_cast<uint2*>(output + feature) = {
-        pack_pair<Element>(finished(piece.values.x, 0), finished(piece.values.y, 1)),
-        pack_pair<Element>(finished(piece.values.z, 2), finished(piece.values.w, 3))};
+    const int query = feature / HEAD;
+    write_piece(params, task.batch, first_head + query, feature % HEAD, piece, storage.gates[GATED ? query : 0]);
   };
   for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS) {
     const int query = feature / HEAD, column = feature % HEAD;
@@ -286,7 +217,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_con
       if (column == 0) partial.peak = piece.peak, partial.total = piece.total;
     }
   }
-  if (splits == 1 || !arrives_last(params.arrivals + task.run, splits)) return;
+  if (JOINED_LATER || splits == 1 || !arrives_last(params.arrivals + task.run, splits)) return;
   for (int feature = 4 * threadIdx.x; feature < features; feature += 4 * THREADS)
     write(feature, joined(splits, feature % HEAD,
                           [&](int i) -> const Partial& { return partials[i * QUERIES + feature / HEAD]; }));
