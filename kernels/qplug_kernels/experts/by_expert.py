@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qplug_kernels.experts.projection import SOURCES, Projection, ProjectionField
 from qplug_kernels.experts.routing import Groups
-from qplug_kernels.runtime import KernelSpec, wgmma_function
+from qplug_kernels.runtime import DeviceInfo, KernelSpec, wgmma_function
 from qplug_kernels.runtime.overlapped import launch_overlapped
 from qplug_kernels.runtime.params import ceil_div, integers, next_power_of_two, pointers, structure
 from qplug_kernels.weight_only.layout import BAND
@@ -54,8 +54,10 @@ class ExpertTile:
     wgmma: bool = False
 
     @classmethod
-    def fitting(cls, projection: Projection, tokens: int, has_wgmma: bool, shared_bytes: int) -> ExpertTile:
-        """The choices are fitted to packed weights on an H200."""
+    def fitting(
+        cls, projection: Projection, tokens: int, groups: int, has_wgmma: bool, device: DeviceInfo
+    ) -> ExpertTile:
+        """Choose for up to `groups` groups of `tokens`, as fitted to packed weights on an H200."""
         depth = 2 if projection.storage.slot_bytes < 128 * BAND else 1
         if has_wgmma and tokens >= 32:
             stages, resident = (3, 2) if tokens <= 64 else (4, 1)
@@ -66,9 +68,20 @@ class ExpertTile:
             # Long rows are split, since large blocks would leave the last few to run alone.
             splits = 2 if projection.storage.slices > 16 else 1
             tile = cls(tokens, 4 // splits, splits, depth, 3, 8)
-        while tile.shared_bytes(projection) > shared_bytes:
+            # A stage less is worth it if no block must then wait for another's place.
+            shallow, blocks = replace(tile, stages=2), groups * tile.channel_tiles(projection)
+            if tile.places(projection, device) < blocks <= shallow.places(projection, device):
+                tile = shallow
+        while tile.shared_bytes(projection) > device.shared_bytes:
             tile = replace(tile, depth=1) if tile.depth > 1 else replace(tile, stages=tile.stages - 1)
         return tile
+
+    def channel_tiles(self, projection: Projection) -> int:
+        return ceil_div(projection.storage.channels, self.units * 2 // projection.sources * BAND)
+
+    def places(self, projection: Projection, device: DeviceInfo) -> int:
+        """How many blocks can run at once."""
+        return device.multiprocessors * min(self.resident, device.blocks_of(self.shared_bytes(projection)))
 
     def shared_bytes(self, projection: Projection) -> int:
         slices, storage = self.splits * self.depth, projection.storage
@@ -93,7 +106,7 @@ class ExpertTile:
         output, scales = x.new_empty(experts.numel(), projection.outputs), None
         if projection.storage.rounds_inputs:
             (x, scales), is_early = _round_picks(projection, x, experts), True
-        tiles = ceil_div(projection.storage.channels, self.units * 2 // projection.sources * BAND)
+        tiles = self.channel_tiles(projection)
         launch_overlapped(
             self.spec(projection, is_early),
             x.device,

@@ -17,7 +17,7 @@ from qplug_kernels.experts.fp8 import rounded_for
 from qplug_kernels.experts.gates import CLAMPED, gate_of
 from qplug_kernels.experts.projection import Projection
 from qplug_kernels.experts.terms import GivenPicks, Matrix, Picks, ScoredPicks
-from qplug_kernels.runtime import device_info, gpu_obstacle
+from qplug_kernels.runtime import PlanCache, device_info, gpu_obstacle
 from qplug_kernels.weight_only.layout import BAND
 from qplug_kernels.weight_only.product import KERNEL_DTYPES
 
@@ -53,7 +53,7 @@ class GroupedExperts:
             each.storage.allows_wgmma for each in (self.widening, self.narrowing)
         )
         self._fitted: dict[tuple[int, int], tuple[TokenTile, TokenTile] | None] = {}
-        self._expert_tiles: dict[int, list[ExpertTile]] = {}
+        self._expert_tiles: PlanCache[list[ExpertTile]] = PlanCache()
         # An overlapping launch reads the weights before it waits for the kernel in front of it.
         torch.cuda.current_stream(self.narrowing.device).synchronize()
 
@@ -78,12 +78,12 @@ class GroupedExperts:
 
     def multiply(self, x: Tensor, experts: Tensor, groups: routing.Groups) -> Tensor:
         """Both products, from [tokens, features] to [tokens * picks, features]."""
-        if groups.size not in self._expert_tiles:
-            self._expert_tiles[groups.size] = [
-                ExpertTile.fitting(each, groups.size, self._has_wgmma, self._device.shared_bytes)
-                for each in (self.widening, self.narrowing)
-            ]
-        (first, second), x = self._expert_tiles[groups.size], rounded_for(self.widening.storage, x)
+        if (sizes := (groups.size, len(groups.groups))) not in self._expert_tiles.plans:
+            both = (self.widening, self.narrowing)
+            self._expert_tiles.add(
+                sizes, [ExpertTile.fitting(each, *sizes, self._has_wgmma, self._device) for each in both]
+            )
+        (first, second), x = self._expert_tiles.plans[sizes], rounded_for(self.widening.storage, x)
         widened = self._activated(first.run(self.widening, x, experts, groups, is_early=False))
         return second.run(self.narrowing, widened, experts, groups, is_early=True)
 

@@ -32,6 +32,10 @@ class DeviceInfo:
         """What lets two blocks share a multiprocessor, of whose memory the driver keeps 1 KiB for each."""
         return (self.shared_bytes - 1024) // 2
 
+    def blocks_of(self, shared_bytes: int) -> int:
+        """How many blocks with this much shared memory a multiprocessor has room for."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
     @property
     def architecture(self) -> str:
         compiler = compiler_info()

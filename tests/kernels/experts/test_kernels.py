@@ -133,6 +133,12 @@ def test_a_gate_that_differs_only_for_large_inputs_is_another():
     assert gate_of(functional.relu, 64) is None
 
 
+@pytest.mark.parametrize(("groups", "stages"), [(32, 3), (64, 2), (128, 3)])
+def test_a_ring_is_shortened_only_if_all_blocks_then_run_at_once(groups, stages):
+    experts = matrices("int4", 1, 2048, 1024, False, BFLOAT, "cpu")
+    assert ExpertTile.fitting(Projection([experts], "silu", BFLOAT), 8, groups, True, H100).stages == stages
+
+
 @pytest.mark.parametrize("index", [0, 1, 3, 5, 6, 10, 16])
 def test_the_products_compile(index):
     widening, narrowing, _, dtype = arguments(BLOCKS[index], 2, "cpu")
@@ -141,10 +147,8 @@ def test_the_products_compile(index):
     specs = [
         TokenTile.fitting(first, 1, 4, False, H100).spec(first, picks, with_norm=True),
         TokenTile.fitting(second, 1, 4, True, H100).spec(second, picks.blank(), with_norm=False),
-        ExpertTile.fitting(first, 8, has_wgmma, H100.shared_bytes).spec(first, is_early=False),
-        ExpertTile.fitting(second, 144 if has_wgmma else 32, has_wgmma, H100.shared_bytes).spec(
-            second, is_early=True
-        ),
+        ExpertTile.fitting(first, 8, 64, has_wgmma, H100).spec(first, is_early=False),
+        ExpertTile.fitting(second, 144 if has_wgmma else 32, 64, has_wgmma, H100).spec(second, is_early=True),
     ]
     if first.storage.rounds_inputs:
         specs.append(by_expert.round_spec(first)[0])
@@ -212,7 +216,7 @@ def test_one_fp8_product_in_bf16(storage, size):
     experts = matrices(storage, 3, 1168, 208, True, BFLOAT, "cuda")
     projection, picks = Projection([[each] for each in experts], None, BFLOAT), torch.arange(90).cuda() % 3
     x = (torch.randn(90, 1168) * torch.rand(1168) ** 4).to("cuda", BFLOAT)
-    tile = ExpertTile.fitting(projection, size, False, device_info(x.device).shared_bytes)
+    tile = ExpertTile.fitting(projection, size, 14, False, device_info(x.device))
     rounded = fp8.rounded_for(projection.storage, x)
     output = tile.run(projection, rounded, picks, routing.sort(picks, 3, size), is_early=False)
     for index, expert in enumerate(experts):
