@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qplug_kernels.decoder.terms import Pending, RmsNorm
 from qplug_kernels.runtime import ELEMENT_TYPES, KernelSpec, device_info
-from qplug_kernels.runtime.overlapped import launch_overlapped, one_block_each
+from qplug_kernels.runtime.overlapped import launch_overlapped, one_block_each, with_addresses
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
 
 SOURCES = Path(__file__).with_name("cuda")
@@ -20,13 +21,15 @@ _THREADS = 256
 # Up to this many rows go on to a product that has one block for each multiprocessor.
 _FEW_ROWS = 8
 
-_NORMS = ("norm", "after", "first_norm", "second_norm")
+_NORMS = ("after", "first_norm", "second_norm")
 _Norm = structure("Norm", pointers("weight"), floats("epsilon offset"))
+PendingField = structure(
+    "Pending", [(name, _Norm) for name in _NORMS], pointers("first second gain sum"), floats("addend_gain")
+)
 _NormParams = structure(
     "NormParams",
-    [(name, _Norm) for name in _NORMS],
-    pointers("input first second gain sum output"),
-    floats("addend_gain"),
+    [("norm", _Norm), ("pending", PendingField)],
+    pointers("input output"),
     integers("features rows"),
 )
 _GateParams = structure("GateParams", pointers("gates values output"), integers("features stride"))
@@ -37,14 +40,38 @@ def _norm_threads(features: int) -> int:
     return min(_THREADS, max(32, next_power_of_two(features // VECTOR)))
 
 
+class PendingKind(NamedTuple):
+    """What a kernel must know of a `Pending` when it is compiled."""
+
+    addends: int
+    has_after: bool = False
+    gain: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, pending: Pending) -> PendingKind:
+        gain = torch.float32 if pending.gain is None else pending.gain.dtype
+        return cls(len(pending.addends), pending.after is not None, gain)
+
+    def macros(self, features: int, threads: int) -> dict[str, str | int]:
+        """Those of `residual.cuh`, but for its `ELEMENT`."""
+        sizes = {"BLOCK_THREADS": threads, "VECTORS": ceil_div(features, VECTOR * threads)}
+        return {"ADDENDS": self.addends, "AFTER": self.has_after, "GAIN": ELEMENT_TYPES[self.gain], **sizes}
+
+
+def pending_field(pending: Pending, total: Tensor) -> Any:
+    """Give a kernel what is pending, and the tensor that is to hold the new residual."""
+    first, second, *_ = (*pending.addends, None, None)
+    norms = {
+        name: RmsNorm.fields(each) for name, each in zip_longest(_NORMS, (pending.after, *pending.norms))
+    }
+    tensors = with_addresses({"first": first, "second": second, "gain": pending.gain, "sum": total})
+    return PendingField(**norms, **tensors, addend_gain=pending.addend_gain)
+
+
 @functools.cache
-def norm_spec(
-    dtype: torch.dtype, features: int, addends: int, after: bool = False, gain: torch.dtype = torch.float32
-) -> KernelSpec:
-    threads = _norm_threads(features)
-    types: dict[str, str | int] = {"ELEMENT": ELEMENT_TYPES[dtype], "GAIN": ELEMENT_TYPES[gain]}
-    sizes = {"BLOCK_THREADS": threads, "VECTORS": ceil_div(features, VECTOR * threads), "ADDENDS": addends}
-    return KernelSpec(SOURCES / "rms_norm.cu", "rms_norm", (*types.items(), *sizes.items(), ("AFTER", after)))
+def norm_spec(dtype: torch.dtype, features: int, kind: PendingKind) -> KernelSpec:
+    macros = {"ELEMENT": ELEMENT_TYPES[dtype]} | kind.macros(features, _norm_threads(features))
+    return KernelSpec(SOURCES / "rms_norm.cu", "rms_norm", tuple(macros.items()))
 
 
 @functools.cache
@@ -59,30 +86,23 @@ def rms_norm(x: Tensor, norm: RmsNorm, pending: Pending | None = None) -> tuple[
     """Give `x` once it has taken in what is pending, and the norm of that. All are contiguous [..., K]."""
     total, output = torch.empty_like(x) if pending else x, torch.empty_like(x)
     features, pending = x.shape[-1], pending or _NOTHING
-    first, second, *_ = (*pending.addends, None, None)
-    gain = torch.float32 if pending.gain is None else pending.gain.dtype
-    norms = zip_longest(_NORMS, (norm, pending.after, *pending.norms))
     count = x.numel() // features
     blocks, shared_bytes = (
         one_block_each(count, 0, device_info(x.device)) if count <= _FEW_ROWS else (count, 0)
     )
     launch_overlapped(
-        norm_spec(x.dtype, features, len(pending.addends), pending.after is not None, gain),
+        norm_spec(x.dtype, features, PendingKind.of(pending)),
         x.device,
         _NormParams,
         blocks,
         _norm_threads(features),
         shared_bytes,
+        norm=RmsNorm.fields(norm),
+        pending=pending_field(pending, total),
         input=x,
-        first=first,
-        second=second,
-        gain=pending.gain,
-        sum=total,
         output=output,
-        addend_gain=pending.addend_gain,
         features=features,
         rows=count,
-        **{name: RmsNorm.fields(each) for name, each in norms},
     )
     return total, output
 

@@ -12,16 +12,17 @@ from qplug_kernels.decoder.terms import RmsNorm
 from qplug_kernels.runtime import PlanCache, device_info
 from qplug_kernels.weight_only.layout import BAND
 from qplug_kernels.weight_only.matvec import Format, Matvec
-from qplug_kernels.weight_only.product import SOURCES, Layer, ProductLaunch, Shape, arranged
+from qplug_kernels.weight_only.normed_product import NormedProduct
+from qplug_kernels.weight_only.product import SOURCES, Layer, ProductLaunch, arranged
 
 FLOAT_FORMAT = Format(SOURCES / "float_matvec.cu", "float_matvec", 64, BAND * 128, (("ROW_SCALES", False),))
 
 
-class FloatProduct:
+class FloatProduct(NormedProduct):
     """Takes and gives what a fused runner does, but only for the inputs that it `takes`."""
 
     def __init__(self, layers: Sequence[Layer], norm: RmsNorm | None, gate: str | None) -> None:
-        self._layers, self._norm, self._gate = layers, norm, gate
+        super().__init__(layers, norm, gate)
         self._cache: PlanCache[ProductLaunch | None] = PlanCache()
 
     @classmethod
@@ -42,12 +43,7 @@ class FloatProduct:
 
     def takes(self, x: Tensor) -> bool:
         if x.numel() not in self._cache.plans:
-            channels, device = tuple(layer.channels for layer in self._layers), device_info(x.device)
-            shape = Shape(x.numel() // x.shape[-1], x.shape[-1], channels, x.dtype, self._gate)
-            rooms = (device.half_shared_bytes, device.shared_bytes)
-            matvec = next(
-                filter(None, (Matvec.fitting(FLOAT_FORMAT, shape, device, room) for room in rooms)), None
-            )
+            matvec = self._matvec(x)
             self._cache.add(x.numel(), matvec.prepare(self._layers, self._norm) if matvec else None)
         return self._cache.plans[x.numel()] is not None
 
@@ -56,3 +52,8 @@ class FloatProduct:
         assert launch is not None
         outputs = launch(x, addend)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _matvec(self, x: Tensor) -> Matvec | None:
+        shape, device = self._shape(x), device_info(x.device)
+        rooms = (device.half_shared_bytes, device.shared_bytes)
+        return next(filter(None, (Matvec.fitting(FLOAT_FORMAT, shape, device, room) for room in rooms)), None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qplug_kernels.decoder.rows import PendingField, PendingKind
 from qplug_kernels.decoder.terms import RmsNorm
 from qplug_kernels.runtime import DeviceInfo, KernelSpec, Launch, load_kernel
 from qplug_kernels.runtime.params import ceil_div, floats, integers, next_power_of_two, pointers, structure
@@ -22,13 +23,14 @@ _MIN_STAGES, _MAX_STAGES = 2, 4
 _RING_BYTES = 4300
 _STATIC_BYTES = 256
 
-_Params = structure(
-    "MatvecParams",
+_FIELDS = (
     [("product", ProductField)],
     pointers("norm_weight input_scale"),
     floats("norm_epsilon norm_offset"),
     integers("runs input_bytes"),
 )
+_Params = structure("MatvecParams", *_FIELDS)
+_JoiningParams = structure("JoiningMatvecParams", *_FIELDS, [("pending", PendingField)])
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,20 @@ class Matvec:
         rings = self.warps * self.stages * self.format.step_bytes
         return rings + next_power_of_two(self.shape.tokens) * for_each_token
 
-    def spec(self, with_norm: bool) -> KernelSpec:
+    def spec(self, with_norm: bool, pending: PendingKind | None = None) -> KernelSpec:
         own = {"WARPS": self.warps, "STAGES": self.stages, "TOKENS": next_power_of_two(self.shape.tokens)}
         macros = self.shape.macros() | own | {"NORMALIZES": with_norm}
+        if pending is not None:
+            macros |= pending.macros(self.shape.features, 32 * self.warps)
         return KernelSpec(self.format.source, self.format.entry, (*self.format.macros, *macros.items()))
 
-    def prepare(self, layers: Sequence[Layer], norm: RmsNorm | None = None) -> ProductLaunch:
-        kernel = load_kernel(self.spec(norm is not None), layers[0].weights.device, shares=True)
-        launch = Launch(kernel, _Params, self.blocks, 32 * self.warps, self.shared_bytes, overlap=True)
+    def prepare(
+        self, layers: Sequence[Layer], norm: RmsNorm | None = None, pending: PendingKind | None = None
+    ) -> ProductLaunch:
+        """With `pending`, which needs a norm and one token, each call must first set `params.pending`."""
+        kernel = load_kernel(self.spec(norm is not None, pending), layers[0].weights.device, shares=True)
+        params = _Params if pending is None else _JoiningParams
+        launch = Launch(kernel, params, self.blocks, 32 * self.warps, self.shared_bytes, overlap=True)
         launch.params.runs, launch.params.input_bytes = self.shape.runs(BAND), self.input_bytes
         if norm is not None:
             launch.params.norm_weight, launch.params.norm_epsilon = norm.weight.data_ptr(), norm.epsilon

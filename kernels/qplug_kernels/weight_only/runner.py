@@ -16,7 +16,8 @@ from qplug_kernels.runtime import PlanCache, device_info
 from qplug_kernels.steps import FusingRunner, Steps
 from qplug_kernels.weight_only.choice import choose
 from qplug_kernels.weight_only.matvec import Matvec
-from qplug_kernels.weight_only.product import KERNEL_DTYPES, Layer, Shape, arranged
+from qplug_kernels.weight_only.normed_product import NormedProduct
+from qplug_kernels.weight_only.product import KERNEL_DTYPES, Layer, arranged
 from qplug_kernels.weight_only.reference import ReferenceRunner
 from qplug_kernels.weight_only.tiles import Tile
 from qplug_kernels.weight_only.unpacking import Tiles, Unpacking
@@ -26,7 +27,7 @@ _ALIGNMENT = 16
 _VECTOR = 8
 
 
-class Product:
+class Product(NormedProduct):
     """Maps a contiguous, 16-byte aligned [..., K] of one 16-bit dtype to an output, or to a list of several.
 
     norm: applied first. A few tokens get it inside the product's kernel, and more a pass of its own.
@@ -45,8 +46,8 @@ class Product:
         gate: str | None = None,
         tile: Matvec | Tile | None = None,
     ) -> None:
-        self._layers, self._unpacking, self._kernel = layers, unpacking, kernel
-        self._norm, self._gate, self._tile = norm, gate, tile
+        super().__init__(layers, norm, gate)
+        self._unpacking, self._kernel, self._tile = unpacking, kernel, tile
         self._cache: PlanCache[Callable[[Tensor, Tensor | None], list[Tensor]]] = PlanCache()
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Any:
@@ -57,16 +58,17 @@ class Product:
         return outputs if len(outputs) > 1 else outputs[0]
 
     def _plan(self, x: Tensor) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
-        features, channels = x.shape[-1], tuple(layer.channels for layer in self._layers)
-        shape, device = (
-            Shape(x.numel() // features, features, channels, x.dtype, self._gate),
-            device_info(x.device),
-        )
-        chosen, norm = self._tile or choose(shape, self._unpacking, self._kernel, device), self._norm
+        chosen, norm = self._choose(x), self._norm
         if isinstance(chosen, Matvec):
             return chosen.prepare(self._layers, norm)
-        launch = chosen.prepare(shape, self._unpacking, self._layers, device)
+        launch = chosen.prepare(self._shape(x), self._unpacking, self._layers, device_info(x.device))
         return launch if norm is None else lambda x, addend: launch(rms_norm(x, norm)[1], addend)
+
+    def _choose(self, x: Tensor) -> Matvec | Tile:
+        return self._tile or choose(self._shape(x), self._unpacking, self._kernel, device_info(x.device))
+
+    def _matvec(self, x: Tensor) -> Matvec | None:
+        return chosen if isinstance(chosen := self._choose(x), Matvec) else None
 
 
 class CudaRunner(FusingRunner):

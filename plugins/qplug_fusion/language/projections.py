@@ -17,6 +17,7 @@ from qplug_kernels.decoder import rows
 from qplug_kernels.decoder.terms import Pending, RmsNorm
 from qplug_kernels.steps import Steps
 from qplug_kernels.weight_only.float_product import FloatProduct
+from qplug_kernels.weight_only.normed_product import NormedProduct
 
 
 class Reading:
@@ -33,9 +34,11 @@ class Reading:
 
     def keeping_norm(self, residual: Residual) -> tuple[Tensor, Tensor | None, list[Tensor]]:
         """Give those, and between them the normalized residual if it had to be written out."""
-        x, pending = residual
-        if pending is None and self._with_norm and _takes(self._with_norm, x):
-            return x, None, _listed(self._with_norm(x))
+        (x, pending), fused = residual, self._with_norm
+        if pending is None and fused and _takes(fused, x):
+            return x, None, _listed(fused(x))
+        if pending and isinstance(fused, NormedProduct) and (joined := fused.after_joining(x, pending)):
+            return joined[0], None, joined[1]
         x, normalized = rows.rms_norm(x, self.norm, pending)
         if self._without_norm and _takes(self._without_norm, x):
             return x, normalized, _listed(self._without_norm(normalized))

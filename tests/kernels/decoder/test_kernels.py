@@ -59,7 +59,7 @@ def test_attention_compiles(layout):
 def test_the_other_kernels_compile(architecture, dtype):
     matvec = Matvec.fitting(FLOAT_FORMAT, Shape(2, 576, (1536, 1536), dtype, "silu"), H100, H100.shared_bytes)
     for spec in (
-        rows.norm_spec(dtype, 5376, 2, True, dtype),
+        rows.norm_spec(dtype, 5376, rows.PendingKind(2, True, dtype)),
         rows.gate_spec(dtype, "gelu"),
         matvec.spec(True),
     ):

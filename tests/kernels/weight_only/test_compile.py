@@ -7,6 +7,7 @@ import torch
 from compiling import H100, RTX_3060, assert_compiles_cleanly
 from random_packed import INT4, OTHERS
 
+from qplug_kernels.decoder.rows import PendingKind
 from qplug_kernels.weight_only.choice import SM80_TILES, SM90_TILES, choose
 from qplug_kernels.weight_only.matvec import Matvec
 from qplug_kernels.weight_only.product import Shape
@@ -34,6 +35,13 @@ def test_every_tile_compiles(index, tile):
 def test_the_matvec_compiles(index):
     matvec = choose(varied_shape(index, (1, 2, 3, 8)[index % 4]), UNPACKINGS[index], "sm80", H100)
     assert_compiles_cleanly(matvec.spec(with_norm=index < 9), ("sm_90a", "sm_80")[index % 2])
+
+
+@pytest.mark.parametrize(("addends", "architecture"), [(1, "sm_90a"), (2, "sm_80")])
+def test_the_matvec_that_joins_the_residual_compiles(addends, architecture):
+    shape = Shape(1, 8192 // addends, (1024, 1024), torch.bfloat16, "gelu_tanh")
+    matvec = choose(shape, UNPACKINGS[0], "sm80", H100)
+    assert_compiles_cleanly(matvec.spec(True, PendingKind(addends, True, shape.dtype)), architecture)
 
 
 def test_every_shape_has_a_kernel_within_shared_memory():

@@ -8,6 +8,8 @@ struct RoundedInput {
   using Total = int;
   static constexpr bool IS_SCALED = true;
 
+  DEVICE explicit RoundedInput(const Params&) {}
+
   static DEVICE void stage(const Params& params, u8* staged, float* token_scales) {
     __shared__ float scratch[WARPS];
     const Product& product = params.product;

@@ -1,5 +1,5 @@
 // A few tokens times weights that are stored in any way, at the speed of memory. It takes on the RMSNorm before the
-// product, and the gate or the addition after it.
+// product, and the gate or the addition after it. One token's residual can also take in what was waiting for it.
 //
 // A block has a run of bands and keeps the input in shared memory. The bands are cut into steps along K, of which each
 // warp takes an equal, contiguous share and streams it through a ring of its own. So the main loop has no barrier, and
@@ -8,16 +8,21 @@
 // The rings are filled before the kernel in front has finished. A block takes at most half of a multiprocessor, so the
 // memory keeps working on the next layer's weights while this layer waits for its input and writes its output.
 //
-// Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), NORMALIZES, and those of product.cuh.
+// Macros: WARPS, STAGES, TOKENS (1, 2, 4 or 8; at least the real count), NORMALIZES, those of product.cuh, and
+// those of residual.cuh if something waits.
 // A Format has STEP_FEATURES and STEP_BYTES; Format(layer, channel, features).fetch(slot, step) starts the copies of a
 // band's step; and Format::multiply(sums, slot, input, step) adds its product. If it SPREADS_SUMS, four lanes
 // each have a part of one token's.
-// An Input has the type Total of the sums, and stage(params, staged, token_scales), which writes the tokens as the
-// tensor cores take them. If it IS_SCALED, it also gives a factor on each token's sums.
+// An Input is made from the parameters before the kernel in front has finished. It has the type Total of the sums, and
+// stage(params, staged, token_scales), which writes the tokens as the tensor cores take them. If it IS_SCALED, it also
+// gives a factor on each token's sums.
 #pragma once
 #include "product.cuh"
 #include "sm80.cuh"
 #include "vectors.cuh"
+#ifdef ADDENDS
+#include "residual.cuh"
+#endif
 
 constexpr int THREADS = 32 * WARPS;
 
@@ -28,13 +33,36 @@ struct Params {
   float norm_epsilon, norm_offset;
   int runs;         // of 16 output channels, over all layers
   int input_bytes;  // between tokens in shared memory; whole steps, and 16 more to put them in different banks
+#ifdef ADDENDS
+  Pending pending;
+#endif
 };
 
 // The tokens in 16 bits, times 2^LOG_GAIN.
+#ifdef ADDENDS
 template <int LOG_GAIN = 0>
 struct PlainInput {
   using Total = float;
   static constexpr bool IS_SCALED = false;
+  Residual residual;
+
+  DEVICE explicit PlainInput(const Params& params)
+      : residual({params.norm_weight, params.norm_epsilon, params.norm_offset}, params.pending,
+                 params.product.features) {}
+
+  // Every block works out the whole row, and the first one keeps the new residual.
+  DEVICE void stage(const Params& params, u8* staged, float*) const {
+    residual.normalized_row(params.product.input, 0, blockIdx.x == 0, power_of_two(LOG_GAIN))
+        .store(reinterpret_cast<Element*>(staged), params.input_bytes / 2 - VECTOR);
+  }
+};
+#else
+template <int LOG_GAIN = 0>
+struct PlainInput {
+  using Total = float;
+  static constexpr bool IS_SCALED = false;
+
+  DEVICE explicit PlainInput(const Params&) {}
 
   static DEVICE void stage(const Params& params, u8* staged, float*);
 };
@@ -79,6 +107,7 @@ DEVICE void PlainInput<LOG_GAIN>::stage(const Params& params, u8* staged, float*
     }
   }
 }
+#endif
 
 // This block's part of the work. Its band b is source b % SOURCES of run first_run + b / SOURCES.
 struct Share {
@@ -173,10 +202,11 @@ DEVICE void run_matvec(const Params& params) {
   if constexpr (Input::IS_SCALED)
     for (int column = threadIdx.x * VECTOR; params.input_scale && column < product.features; column += THREADS * VECTOR)
       prefetch_to_l2(params.input_scale + column);
+  const Input tokens(params);
 
   wait_for_previous_kernel();
   const Output first_output(product, share, threadIdx.x);
-  Input::stage(params, staged, token_scales);
+  tokens.stage(params, staged, token_scales);
   __syncthreads();
 
   // Lanes 8i to 8i + 7 point at the tokens' features 8i and on. Sums for tokens that do not exist are dropped.
