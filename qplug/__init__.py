@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from qplug.inputs.sounds import Sound as Sound
     from qplug.inputs.sounds import read_sounds as read_sounds
     from qplug.inputs.text import text_workload as text_workload
+    from qplug.layers.hub_kernels import without_hub_kernels as without_hub_kernels
     from qplug.layers.interception import has_active_dropout as has_active_dropout
     from qplug.layers.interception import is_intercepted as is_intercepted
     from qplug.layers.linear_and_conv import QuantizedConv2d as QuantizedConv2d

@@ -120,7 +120,8 @@ def _float_copy(model: nn.Module, layers: Collection[str], store: qplug.DiskStor
             own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
             copies |= {id(tensor): store.keep(_as_float(tensor)) for tensor in own}
     store.catch_up()
-    return copy.deepcopy(model, copies)
+    with qplug.without_hub_kernels(model):
+        return copy.deepcopy(model, copies)
 
 
 def _as_float(tensor: Tensor) -> Tensor:

@@ -59,6 +59,9 @@ def load_unsealed(
         # Its config records no dtype.
         layers = SavedConfig.from_dict(_config(folder)["quantization_config"]).layers
         options["dtype"] = getattr(torch, next((layer.dtype for layer in layers.values()), "float32"))
+    else:
+        # transformers would download kernels for a GPU, which `qplug.load` does for no other checkpoint.
+        options["use_kernels"] = False
     return cast(nn.Module, model_class(entry).from_pretrained(folder, use_safetensors=True, **options))
 
 

@@ -30,6 +30,7 @@ from qplug.compress.replace import PlannedVariant, fuse_model
 from qplug.compress.summary import QuantizeError, Summary, layer_notes
 from qplug.compress.walk import Site, find_layers, require_module
 from qplug.errors import UsageError, one_line
+from qplug.layers.hub_kernels import without_hub_kernels
 from qplug.measure.judge import LOW_COVERAGE, MIN_COVERAGE, NO_SMALLER
 from qplug.measure.memory import stored_bytes
 from qplug.methods.shrinkage import MIN_SAMPLES
@@ -82,7 +83,7 @@ def quantize(
     # A lazy module has no size yet.
     if not any(map(nn.parameter.is_lazy, model.parameters())):
         summary.original_bytes = stored_bytes(model)
-    with ExitStack() as planning:
+    with without_hub_kernels(model), ExitStack() as planning:
         planning.enter_context(opened(model, tables=takes_embeddings(variant), skipped=summary.skipped))
         sites = find_layers(model)
         recovery = recovery or Recovery()
@@ -109,7 +110,7 @@ def quantize(
             journal.open(model, work, batches)
         still_open = planning.pop_all()
 
-    with _saying_what_was_converted(model, summary):
+    with without_hub_kernels(model), _saying_what_was_converted(model, summary):
         finished = () if journal is None else journal.finished
         with still_open, closing(_statistics(model, sites, work, batches, target, finished)) as layers:
             converter = Converter(sites, work, target, journal)

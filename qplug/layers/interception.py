@@ -8,6 +8,8 @@ from types import MethodType
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from qplug.layers.hub_kernels import has_hub_kernel
+
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 
 
@@ -16,14 +18,17 @@ def is_intercepted(module: nn.Module) -> bool:
 
     Hooks that are registered for every module count, and those of the module's children do not. The hooks by
     which transformers collects hidden states and attentions count only during a call that asks for those,
-    so the answer can change from one call of the model to the next.
+    so the answer can change from one call of the model to the next. A kernel from the hub is no patch, since
+    it computes what the module's own `forward` does.
     """
     if every_module._global_forward_pre_hooks or every_module._global_forward_hooks:
         return True
     if module._forward_pre_hooks or not all(map(_is_dormant, module._forward_hooks.values())):
         return True
+    if "forward" not in vars(module) or has_hub_kernel(module):
+        return False
     # A diffusers hook that has been removed leaves the module's own forward behind as an attribute.
-    return "forward" in vars(module) and module.forward != MethodType(type(module).forward, module)
+    return module.forward != MethodType(type(module).forward, module)
 
 
 def has_active_dropout(module: nn.Module) -> bool:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from qplug.compress.walk import Site, find_layers
 from qplug.errors import UsageError
 from qplug.inputs.batches import forked_rng, map_tensors, model_device, run_batch
+from qplug.layers.hub_kernels import without_hub_kernels
 from qplug.measure.outputs import tensors_in
 from qplug.tune.goal import LimitMetric
 
@@ -136,7 +137,7 @@ def _by_gradients(
 ) -> dict[str, float]:
     """The sums of errors of the layers that a finite gradient reaches."""
     gates = {name: _Gate(replacement, _rows(batch)) for name, replacement in replacements.items()}
-    with contextlib.ExitStack() as stack, torch.enable_grad():
+    with contextlib.ExitStack() as stack, torch.enable_grad(), without_hub_kernels(model):
         for name, gate in gates.items():
             stack.enter_context(
                 sites[name].module.register_forward_hook(gate, prepend=True, with_kwargs=True)

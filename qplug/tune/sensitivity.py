@@ -25,6 +25,7 @@ from qplug.compress.calibration.observer import layer_input
 from qplug.compress.calibration.placement import block_by_block
 from qplug.compress.walk import Site, find_layers, plain_layer
 from qplug.inputs.batches import model_device
+from qplug.layers.hub_kernels import without_hub_kernels
 from qplug.methods.shrinkage import trusted
 from qplug.tune.effects import DRAWS, Scale, by_swapping, judged_outputs, projection
 from qplug.tune.goal import LimitMetric
@@ -63,12 +64,13 @@ def find_sensitivities(
     """
     sites = {name: site for name, site in find_layers(model).items() if name in names}
     gradients, scale = _Gradients(model, sites), Scale(metric)
-    with block_by_block(model, device, recomputes=by_block):
+    with without_hub_kernels(model), block_by_block(model, device, recomputes=by_block):
         for done, batch in enumerate(batches):
             progress(done, 2 * len(batches))
             gradients.add(batch, scale, len(batches))
     multiplied = {name: site.module for name, site in sites.items() if name in gradients.called}
-    energies = _energies(model, multiplied, batches, progress, device)
+    with without_hub_kernels(model):
+        energies = _energies(model, multiplied, batches, progress, device)
 
     found: dict[str, list[Sensitivity]] = {}
     for name, (rows, columns) in gradients.of_products.items():

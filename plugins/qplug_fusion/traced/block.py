@@ -137,7 +137,8 @@ def _first_call(
         return call()
     programs.recordings += 1
     programs.by_call[key] = None
-    expected, graph = record(call, tensors, state.whole_modules, state.layer_norms)
+    with qplug.without_hub_kernels(block):
+        expected, graph = record(call, tensors, state.whole_modules, state.layer_norms)
     if graph is None or not state.holds(block):
         return expected
     program = Program(graph, like, type(block).__module__.startswith(_TAKE_CHANNELS_LAST))

@@ -15,17 +15,18 @@ from qplug.graphs.own_step.attention import Expansion, attend
 from qplug.graphs.shallow_twin import shallow_twin
 from qplug.layers.base import QuantizedLayer
 from qplug.layers.experts import Experts
+from qplug.layers.hub_kernels import own_code_of
 from qplug.registry import FUSIONS, load_plugin, plugin_names
 
 
 def twin_of(module: Any) -> Any:
-    """Copy the modules without their hooks. Compressed layers and experts call their originals."""
+    """Copy the modules without hooks or hub kernels. Compressed layers and experts call their originals."""
     twin = shallow_twin(module, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
     if isinstance(module, QuantizedLayer | Experts):
         vars(twin).update(forward=module.forward, qplug_runs_whole=True)
     else:
         children = {name: None if each is None else twin_of(each) for name, each in module._modules.items()}
-        vars(twin).update(_modules=children, _buffers=dict(module._buffers))
+        vars(twin).update(own_code_of(twin), _modules=children, _buffers=dict(module._buffers))
     return twin
 
 

@@ -125,7 +125,7 @@ def test_a_device_map_over_the_gpu_and_the_cpu(tmp_path, variant):
     expected = model.cuda()(TOKENS.cuda()).logits
     rest = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)
     for device_map in ("cuda", rest | {"model.layers.0": 0, "model.layers.1": "cpu"}):
-        loaded = type(model).from_pretrained(tmp_path, device_map=device_map)
+        loaded = type(model).from_pretrained(tmp_path, device_map=device_map, use_kernels=False)
         assert torch.equal(loaded(TOKENS.cuda()).logits, expected)
     assert not any(tensor.is_cuda for tensor in loaded.model.layers[1].buffers())
 

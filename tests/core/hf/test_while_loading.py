@@ -98,6 +98,8 @@ def test_the_gpu_never_holds_the_float_model(tmp_path):
     model.save_pretrained(tmp_path)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    loaded = type(model).from_pretrained(tmp_path, quantization_config=QplugConfig("fp8"), device_map="cuda")
+    loaded = type(model).from_pretrained(
+        tmp_path, quantization_config=QplugConfig("fp8"), device_map="cuda", use_kernels=False
+    )
     assert torch.cuda.max_memory_allocated() - before < 0.75 * model.get_memory_footprint()
     assert loaded(torch.arange(8, device="cuda")[None]).logits.isfinite().all()
