@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from qplug.layers.hub_kernels import without_hub_kernels
 from qplug.layers.interception import is_intercepted
 from qplug.layers.layers_state import LayersState
 from qplug.layers.runner_cache import ALIGNMENT
@@ -32,7 +33,8 @@ class GroupedRunner:
         self.run: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
         is_plain = all(len(pair) == 2 for pair in pairs) and not any(map(is_intercepted, parts))
         if is_plain and (offer := getattr(self._first, "experts_runner", None)):
-            with torch.inference_mode(False), torch.no_grad():
+            # A backend may try the activation on the CPU, where a GPU's kernel cannot run.
+            with torch.inference_mode(False), torch.no_grad(), without_hub_kernels(nn.ModuleList(parts)):
                 self.run = offer(pairs, activate, dtype)
 
     def holds(self, dtype: torch.dtype) -> bool:

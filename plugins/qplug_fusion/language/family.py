@@ -43,7 +43,9 @@ class Family:
         if reason := next(self._obstacles(model), None) or _wrong_place(model):
             return qplug.Skip(reason)
         try:
-            described = self.describe(model)
+            # The experts' activation is tried on the CPU, where a GPU's kernel cannot run.
+            with qplug.without_hub_kernels(model):
+                described = self.describe(model)
             reason = _other_windows(model, described)
             # Its `fill_cache` stands in for `keys_and_values`.
             return qplug.Skip(reason) if reason else cast(qplug.Decoder, LanguageDecoder(described, capture))

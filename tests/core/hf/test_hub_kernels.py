@@ -16,6 +16,12 @@ from qplug.graphs.generation import DECODE_LOOP, REPLAYED_STEPS
 from qplug.layers.hub_kernels import has_hub_kernel
 from qplug.tune.effects import estimate_effects
 from qplug.tune.sensitivity import find_sensitivities
+from qplug_fusion.language.decoder import LanguageDecoder
+from qplug_fusion.language.families import mixtral
+from qplug_fusion.language.family import Family
+from qplug_kernels.experts import runner
+from qplug_kernels.experts.gates import gate_of
+from qplug_kernels.experts.reference import ReferenceExperts
 
 if not transformers.utils.is_kernels_available():
     pytest.skip("needs the library `kernels`, as a newer transformers brings it", allow_module_level=True)
@@ -24,7 +30,7 @@ import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:qplug.graphed used", "ignore:.*no smaller")
 
-# Like the real ones, these fill an empty tensor where torch cannot see it, and have no gradient.
+# These fill an empty tensor where torch cannot see it, and have no gradient, as a kernel from the hub may.
 SOURCE = """
 import types
 
@@ -129,6 +135,32 @@ def test_generation_takes_its_quickest_path(folder, calls, monkeypatch, family, 
         ours.generate(**arguments, max_new_tokens=length)
         counts.append(len(calls))
     assert counts[0] == counts[1]
+
+
+def test_the_experts_gate_is_tried_on_their_own_code(folder, calls, monkeypatch):
+    """The trial is on the CPU, where a GPU's kernel would raise, and the gate would then stay unfused."""
+    model, gates = with_kernels(language_model("mixtral"), folder), []
+    qplug.quantize(model, "int4")
+    experts = model.model.layers[0].mlp.experts
+    assert has_hub_kernel(experts.act_fn)
+
+    def try_gate(widening, narrowing, activate, dtype):
+        gates.append(gate_of(activate, 64))
+        return ReferenceExperts(widening, narrowing, activate, dtype)
+
+    def offer(layer, pairs, activate, dtype):
+        gates.append(gate_of(activate, 64))
+
+    monkeypatch.setattr(type(experts.expert(0).gate_up_proj), "experts_runner", offer)
+    assert experts.grouped_runner(model.dtype) is experts.grouped_runner(model.dtype)
+    assert gates == ["silu"] and not calls
+
+    decode_with_references(monkeypatch)
+    monkeypatch.setattr(runner, "GroupedExperts", try_gate)
+    model = with_kernels(language_model("mixtral"), folder)
+    family = Family(type(model).__module__, mixtral.describe)
+    assert isinstance(family.qplug_build_decoder(model, lambda step: step), LanguageDecoder)
+    assert gates == ["silu"] * 3 and not calls
 
 
 @pytest.mark.parametrize("variant", ["int4", "dense:kernel=reference", "int4:method=nearest:recover=3"])
