@@ -64,12 +64,12 @@ def find_sensitivities(
     """
     sites = {name: site for name, site in find_layers(model).items() if name in names}
     gradients, scale = _Gradients(model, sites), Scale(metric)
-    with without_hub_kernels(model), block_by_block(model, device, recomputes=by_block):
-        for done, batch in enumerate(batches):
-            progress(done, 2 * len(batches))
-            gradients.add(batch, scale, len(batches))
-    multiplied = {name: site.module for name, site in sites.items() if name in gradients.called}
     with without_hub_kernels(model):
+        with block_by_block(model, device, recomputes=by_block):
+            for done, batch in enumerate(batches):
+                progress(done, 2 * len(batches))
+                gradients.add(batch, scale, len(batches))
+        multiplied = {name: site.module for name, site in sites.items() if name in gradients.called}
         energies = _energies(model, multiplied, batches, progress, device)
 
     found: dict[str, list[Sensitivity]] = {}

@@ -23,8 +23,6 @@ _STORE_PROMPT, _PROMPT_THREADS = SOURCES / "store_prompt.cu", 256
 # These are those of attend.cu and splits.cuh.
 TILE_KEYS, _MAX_QUERIES = 16, 8
 _MAX_SPLITS = 32
-# Each round over the splits waits for L2 several times, so beyond this many a kernel of its own is quicker.
-_MAX_JOINING_ROUNDS = 1
 _NO_WINDOW = 2**30
 
 _Heads = structure(
@@ -59,15 +57,15 @@ class Step(NamedTuple):
             step = step._replace(warps=2)
         # While there are multiprocessors to spare, a block takes only what its threads finish in one round.
         blocks = batch * heads.keys * ceil_div(capacity, TILE_KEYS * step.warps)
-        while step.rounds(heads) > 1 and step.queries > 1:
+        while not step.takes_one_round(heads) and step.queries > 1:
             if blocks * ceil_div(group, step.queries // 2) > device.multiprocessors:
                 break
             step = step._replace(queries=step.queries // 2)
         return step
 
-    def rounds(self, heads: Heads) -> int:
-        """A thread finishes four features at a time."""
-        return ceil_div(self.queries * heads.width, 4 * 32 * self.warps)
+    def takes_one_round(self, heads: Heads) -> bool:
+        """Whether a block finishes all its features at once, four to a thread."""
+        return self.queries * heads.width <= 4 * 32 * self.warps
 
     def shared_bytes(self, heads: Heads) -> int:
         gates = self.queries * heads.width if heads.is_gated else VECTOR
@@ -89,7 +87,8 @@ def prompt_spec(heads: Heads, rotated: int, dtype: torch.dtype) -> KernelSpec:
 def step_specs(heads: Heads, rotated: int, dtype: torch.dtype, step: Step) -> list[KernelSpec]:
     """Give the kernel that attends, and then the one that joins its splits, if it does not do that itself."""
     own = {"WARPS": step.warps, "QUERIES": step.queries, "GROUP": heads.queries // heads.keys}
-    is_joined_later = step.rounds(heads) > _MAX_JOINING_ROUNDS
+    # Each round over the splits waits for L2 several times, so a second one costs more than a launch.
+    is_joined_later = not step.takes_one_round(heads)
     flags = {"SINKS": heads.sinks is not None, "JOINED_LATER": is_joined_later}
     macros = tuple((_macros(heads, rotated, dtype) | own | flags).items())
     names = ("attend", "join_splits") if is_joined_later else ("attend",)
